@@ -1,0 +1,38 @@
+"""Side-by-side timing on a noisy machine."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+
+def interleave(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, warmup: int = 1
+) -> dict[str, list[float]]:
+    """Time each contender once a round, in rotating order, so that drift hits all alike."""
+    names = list(contenders)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for index in range(-warmup, rounds):
+        shift = index % len(names)
+        for name in names[shift:] + names[:shift]:
+            start = _now()
+            contenders[name]()
+            if index >= 0:
+                seconds[name].append(_now() - start)
+    return seconds
+
+
+def ratio(seconds: list[float], baseline: list[float]) -> tuple[float, float, float]:
+    """Return the median, lower quartile and upper quartile of the round-by-round ratios."""
+    ratios = [a / b for a, b in zip(seconds, baseline, strict=True)]
+    if len(ratios) == 1:
+        return ratios[0], ratios[0], ratios[0]
+    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    return median, low, high
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

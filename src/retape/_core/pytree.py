@@ -1,0 +1,71 @@
+"""Nested containers of tensors: everything that torch registers, and any dataclass."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from retape._torch.pytree import Rebuild, split_registered
+
+
+class Spec(NamedTuple):
+    """The structure of a container without its leaves. A leaf's structure is None."""
+
+    rebuild: Rebuild
+    context: Any
+    children: tuple["Spec | None", ...]
+
+
+def flatten(tree: Any) -> tuple[list[Any], Spec | None]:
+    """Return the leaves of `tree`, depth first, and what `unflatten` needs to restore it."""
+    leaves: list[Any] = []
+    return leaves, _flatten_into(tree, leaves)
+
+
+def unflatten(leaves: Iterable[Any], spec: Spec | None) -> Any:
+    """Invert `flatten`."""
+    return _unflatten_from(iter(leaves), spec)
+
+
+def tensors(tree: Any) -> list[torch.Tensor]:
+    """Return the leaves of `tree` that are tensors."""
+    return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    """Return a copy of `tree` with `fn` applied to each tensor."""
+    leaves, spec = flatten(tree)
+    return unflatten([fn(x) if isinstance(x, torch.Tensor) else x for x in leaves], spec)
+
+
+def _flatten_into(node: Any, leaves: list[Any]) -> Spec | None:
+    parts = None if isinstance(node, torch.Tensor) else _split(node)
+    if parts is None:
+        leaves.append(node)
+        return None
+    children, context, rebuild = parts
+    return Spec(rebuild, context, tuple([_flatten_into(child, leaves) for child in children]))
+
+
+def _unflatten_from(leaves: Iterator[Any], spec: Spec | None) -> Any:
+    if spec is None:
+        return next(leaves)
+    return spec.rebuild([_unflatten_from(leaves, child) for child in spec.children], spec.context)
+
+
+def _split(node: Any) -> tuple[list[Any], Any, Rebuild] | None:
+    parts = split_registered(node)
+    if parts is None and dataclasses.is_dataclass(node) and not isinstance(node, type):
+        names = tuple(field.name for field in dataclasses.fields(node))
+        return [getattr(node, name) for name in names], (type(node), names), _build_dataclass
+    return parts
+
+
+def _build_dataclass(children: Iterable[Any], context: Any) -> Any:
+    # Not through __init__: __post_init__ has already run on these values.
+    cls, names = context
+    instance = object.__new__(cls)
+    for name, child in zip(names, children, strict=True):
+        object.__setattr__(instance, name, child)
+    return instance

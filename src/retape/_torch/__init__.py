@@ -1,0 +1,1 @@
+"""The only package that touches private torch API or depends on the torch version."""

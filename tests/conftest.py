@@ -1,0 +1,30 @@
+import gc
+import os
+
+import pytest
+import torch
+
+from tests.support import DEVICE
+
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+torch.set_num_threads(1)
+if DEVICE.type != "cpu":
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    return DEVICE
+
+
+@pytest.fixture
+def no_gc():
+    """Only reference counting frees memory, so a cycle shows as a leak."""
+    gc.disable()
+    yield
+    gc.enable()

@@ -1,0 +1,129 @@
+"""Reads an autograd graph, and makes those edits to it that need no C++."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+# torch.autograd.graph.Node is abstract, and describes only part of what real nodes offer.
+Node = Any
+
+_SAVED_NAMES: dict[type, tuple[str, ...]] = {}
+
+
+def walk(starts: Iterable[Node], skip: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
+    """Yield each reachable node once. Its edges are read after it has been yielded."""
+    # Holding the nodes matters: a node's Python object, and so its hash, may not outlive its use.
+    seen = set(starts)
+    stack = list(seen)
+    while stack:
+        node = stack.pop()
+        yield node
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen and not skip(child):
+                seen.add(child)
+                stack.append(child)
+
+
+def is_accumulator(node: Node) -> bool:
+    """Tell whether `node` stands for a leaf, which is then `node.variable`."""
+    return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+def saved_slots(node: Node) -> list[Any]:
+    """Return the node's saved tensors, still packed. They are valid only while `node` lives."""
+    kind = type(node)
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        names: tuple[str, ...] = ("_raw_saved_tensors",)
+    elif kind in _SAVED_NAMES:
+        names = _SAVED_NAMES[kind]
+    else:
+        names = _SAVED_NAMES[kind] = tuple(n for n in dir(kind) if n.startswith("_raw_saved_"))
+    slots: list[Any] = []
+    for name in names:
+        try:
+            found = getattr(node, name)
+        except RuntimeError:  # A list that an earlier backward has freed.
+            continue
+        slots += found if isinstance(found, tuple) else [found]
+    return [slot for slot in slots if slot is not None]
+
+
+def is_reentrant_checkpoint(node: Node) -> bool:
+    """Tell whether `node` runs a forward pass again, as `use_reentrant=True` and its copies do."""
+    return "Checkpoint" in type(node).__name__
+
+
+def stub_backward(node: Node) -> None:
+    """If `node` belongs to a Python Function, drop its attributes and its backward."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        context: Any = node
+        nothing = partial(_no_gradients, len(context.needs_input_grad))
+        vars(context).clear()
+        context.set_materialize_grads(False)
+        context.apply = context.apply_boxed = nothing
+
+
+def _no_gradients(count: int, *grads: object) -> tuple[None, ...]:
+    return (None,) * count
+
+
+def drop_hooks(tensor: torch.Tensor) -> None:
+    """Remove every hook that was added with `tensor.register_hook`."""
+    if tensor._backward_hooks is not None:
+        tensor._backward_hooks.clear()  # Its node holds this same dict.
+        tensor._backward_hooks = None
+
+
+class Cut(torch.autograd.Function):
+    """The grad_fn of a cut tensor when there is no C++ extension."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, *leaves: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        ctx.set_materialize_grads(False)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, *grads: object) -> tuple[None, ...]:
+        return _no_gradients(len(ctx.needs_input_grad))
+
+
+def seat_on_stub(tensor: torch.Tensor, accumulators: list[Node]) -> None:
+    """Keep later uses of `tensor` away from its history, as far as Python can."""
+    if tensor._is_view():
+        # After a write, a view takes a new grad_fn from its base, which would bypass the cut.
+        # torch refuses to do so for views of this kind.
+        private: Any = torch._C._autograd
+        private._set_creation_meta(tensor, private.CreationMeta.NO_GRAD_MODE)
+    elif not tensor.retains_grad:  # torch asserts that such a tensor never loses its grad_fn.
+        # The tensor must end up with some grad_fn, or every node that saved it fails to unpack it.
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor),
+        ):
+            leaves = [node.variable for node in accumulators]
+            anchor = torch.zeros((), requires_grad=True)
+            Cut.apply(tensor.detach_(), anchor, *leaves)  # type: ignore[no-untyped-call]
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor that autograd regards `tensor` as a view of, if any."""
+    return tensor._base
+
+
+def in_backward() -> bool:
+    """Tell whether this thread is inside a backward pass."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def will_run(node: Node) -> bool:
+    """Tell whether `node` is part of the backward pass that is running."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Tell whether `tensor` is a wrapper made by a `torch.func` transform."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))

@@ -1,0 +1,211 @@
+"""`cut`: no gradient passes a tensor from now on.
+
+Edges point from consumers to producers, so a tensor's past consumers cannot be found from it.
+The cut is therefore made at the producer, in up to three steps:
+
+1. The tensor gets a stub for its grad_fn, so that later uses never meet its history.
+2. The producer masks the gradient of that one output.
+3. Once all its outputs are cut, the producer is emptied of edges, hooks and saved tensors.
+
+A producer with an uncut output must stay whole, and a saved view holds its base's history. Both
+can be mended only from downstream, which is what `_tidy` does.
+"""
+
+import sys
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils.hooks import unserializable_hook
+
+from retape._core.errors import RetapeError, UsageError
+from retape._torch import edges
+from retape._torch.edges import Node
+from retape.graph import checks, native
+
+Grads = tuple[torch.Tensor | None, ...]
+
+
+@dataclass
+class _Barrier:
+    """What a cut does with a gradient. Hooks hold it, so it must not refer to any node."""
+
+    place: str
+    check: bool
+
+    def inspect(self, grad: torch.Tensor | None) -> None:
+        if self.check and grad is not None and grad.any():
+            raise RetapeError(
+                f"A non-zero gradient reached {self.place} with check=True. The loss depends on "
+                "that tensor, so the cut changes its gradient. Cut once no loss depends on the "
+                "tensor any more, or drop check=True to accept the truncation."
+            )
+
+
+@dataclass(frozen=True)
+class _CutOutput:
+    barrier: _Barrier
+    stub: Node | None  # Where `_tidy` sends the edges that lead to this output.
+
+
+def cut(*tensors: Any, check: bool = False, roots: Any = ()) -> None:
+    """Stop gradients at `tensors`, for past uses as well as later ones, and free their history.
+
+    Gradients are those of the same forward pass with `.detach()` on each of these tensors. Other
+    outputs of the same op, and tensors upstream, keep their own gradients.
+
+    Args:
+        tensors: Tensors, or nested containers of them. Those that need no gradient are skipped.
+        check: Raise during backward if a non-zero gradient ever reaches the cut.
+        roots: Tensors computed from the cut ones, such as the newest state. With them, history
+            is dropped at once even behind a view, or behind one of an op's several outputs.
+    """
+    checks.refuse_compilation("cut()")
+    if not isinstance(check, bool):
+        raise UsageError(f"`check` must be True or False; got {check!r}.")
+    targets = _with_history(checks.flatten_state(tensors, "The argument of cut()")[0])
+    downstream = [
+        root.grad_fn
+        for root in checks.flatten_state(roots, "`roots`")[0]
+        if isinstance(root, torch.Tensor) and root.grad_fn is not None
+    ]
+    if not targets:
+        return
+    cpp = native.extension()
+    caller = sys._getframe(1)
+    line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+
+    producers: dict[Node, bool] = {}  # Whether a view was among the node's cut outputs.
+    for tensor in targets:
+        node, is_view = tensor.grad_fn, edges.base_of(tensor) is not None
+        if _mask_output(tensor, line, check, cpp):
+            producers[node] = producers.get(node, False) or is_view
+    if cpp is None:
+        return
+
+    whole = [n for n in producers if len(_cuts(n)) < cpp.differentiable_outputs(n)]
+    if not edges.in_backward():
+        # What lies behind this cut lies downstream of earlier ones. Tidying it keeps a loop that
+        # cuts at every step bounded, with no `roots`.
+        _tidy([*downstream, *whole, *(n for n, is_view in producers.items() if is_view)], cpp)
+    for node in producers.keys() - whole:
+        _empty(node, cpp)
+
+
+def _with_history(leaves: list[Any]) -> list[torch.Tensor]:
+    """Return the tensors to cut. All are checked before any is touched."""
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    if any(edges.is_transformed(tensor) for tensor in tensors):
+        raise RetapeError(
+            "cut() was called inside a torch.func transform, whose graph it cannot edit. "
+            "Use .detach() there."
+        )
+    tensors = [tensor for tensor in tensors if tensor.requires_grad]
+    for tensor in tensors:
+        if tensor.grad_fn is None:
+            raise UsageError(
+                f"cut() was given a leaf that needs a gradient (shape {tuple(tensor.shape)}). A "
+                "leaf has no history to cut. To freeze it, call requires_grad_(False); to cut a "
+                "learned initial state, use and cut a clone of it."
+            )
+        # A checkpointed function runs again during backward, with grad on, and builds a new graph.
+        if edges.in_backward() and (
+            not torch.is_grad_enabled()
+            or (edges.will_run(tensor.grad_fn) and tensor.output_nr not in _cuts(tensor.grad_fn))
+        ):
+            raise RetapeError(
+                "cut() was called during backward, when the engine has already planned its walk "
+                "of the graph. Call it before or after backward."
+            )
+    return tensors
+
+
+def _cuts(node: Node) -> dict[int, _CutOutput]:
+    """Return the cut outputs of `node`, by index."""
+    cuts: dict[int, _CutOutput] = node.metadata.get("retape.cuts", {})
+    return cuts
+
+
+def _mask_output(tensor: torch.Tensor, line: str, check: bool, cpp: ModuleType | None) -> bool:
+    """Mask `tensor` at its producer and give it a stub. Return False if it was cut already."""
+    node: Node = tensor.grad_fn
+    index = tensor.output_nr
+    cuts = node.metadata.setdefault("retape.cuts", {})
+    if index in cuts:
+        cuts[index].barrier.check |= check
+        return False
+    shape = "" if tensor.is_nested else f", shape {tuple(tensor.shape)}"
+    barrier = _Barrier(f"output {index} of {node.name()}{shape}, which was cut at {line}", check)
+
+    # autograd.grad skips nodes with no path to its inputs, and would skip the check with them.
+    leaves = [n for n in edges.walk([node]) if edges.is_accumulator(n)] if check else []
+    edges.drop_hooks(tensor)
+    (cpp or edges).seat_on_stub(tensor, leaves)
+    stub: Node = tensor.grad_fn
+    if stub is not node:
+        stub.metadata["retape.cuts"] = {0: _CutOutput(barrier, None)}
+    tensor.register_hook(unserializable_hook(partial(_zero, barrier)))
+
+    if not cuts:
+        node.register_prehook(partial(_mask, cuts))
+        node.register_hook(_nothing_from_nothing)
+    cuts[index] = _CutOutput(barrier, stub if cpp else None)
+    return True
+
+
+def _zero(barrier: _Barrier, grad: torch.Tensor | None) -> torch.Tensor | None:
+    # Otherwise the gradient with respect to a cut tensor would count later uses but not past ones.
+    barrier.inspect(grad)
+    return None if grad is None else torch.zeros_like(grad)
+
+
+def _mask(cuts: dict[int, _CutOutput], grads: Grads) -> Grads:
+    for index, output in cuts.items():
+        output.barrier.inspect(grads[index])
+    return tuple(None if index in cuts else grad for index, grad in enumerate(grads))
+
+
+def _nothing_from_nothing(results: Grads, grads: Grads) -> Grads | None:
+    # Some nodes turn missing gradients into zeros, and zero times infinity is NaN.
+    return (None,) * len(results) if all(grad is None for grad in grads) else None
+
+
+def _empty(node: Node, cpp: ModuleType) -> None:
+    for slot in edges.saved_slots(node):
+        cpp.blank(slot)
+    cpp.empty(node)
+    edges.stub_backward(node)
+    cuts = _cuts(node)
+    node.register_prehook(partial(_mask, cuts))
+    cpp.seal(node, next((output.stub for output in cuts.values() if output.barrier.check), None))
+
+
+def _tidy(starts: list[Node], cpp: ModuleType) -> None:
+    """Remove whatever, at or behind `starts`, still refers to history across a cut."""
+    for node in edges.walk(starts):
+        for slot in edges.saved_slots(node):
+            saved = slot.data
+            if isinstance(saved, torch.Tensor) and _is_view_across_cut(saved):
+                cpp.forget_base(saved)
+        for position, (child, index) in enumerate(node.next_functions):
+            output = None if child is None else _cuts(child).get(index)
+            if output is not None and output.stub is not None:
+                cpp.redirect(node, position, output.stub)
+
+
+def _is_view_across_cut(tensor: torch.Tensor) -> bool:
+    base = edges.base_of(tensor)
+    if base is None or base.grad_fn is None:
+        return False
+    try:
+        node: Node = tensor.grad_fn
+    except RuntimeError:  # torch refuses some views whose base has been written to.
+        return False
+    index = tensor.output_nr
+    while node is not None and node is not base.grad_fn:
+        if index in _cuts(node):
+            return True
+        node, index = node.next_functions[0] if node.next_functions else (None, 0)
+    return False

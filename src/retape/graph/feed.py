@@ -1,0 +1,94 @@
+"""Deals sequences of different lengths into the rows of a batch, one time step at a time."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from retape._core import pytree
+from retape._core.errors import UsageError
+
+_END = object()
+
+
+@dataclass
+class Sequence:
+    """A sequence that has been read from the stream."""
+
+    index: int
+    start: int  # The batch's time step at which it entered.
+    length: int
+    inputs: list[tuple[torch.Tensor, ...]]  # By leaf, then by time step.
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+
+class Feed:
+    """Reads sequences as they are needed, and checks that they can share a batch."""
+
+    def __init__(self, sequences: Iterable[Any]) -> None:
+        try:
+            self._source = iter(sequences)
+        except TypeError:
+            found = type(sequences).__name__
+            raise UsageError(f"`sequences` must be iterable; got {found}.") from None
+        self._count = 0
+        self._spec: pytree.Spec | None = None
+        self._signature: list[tuple[object, ...]] | None = None
+
+    def read(self, start: int) -> Sequence | None:
+        """Return the next sequence, or None at the end. A bad one is an error, and is skipped."""
+        item = next(self._source, _END)
+        if item is _END:
+            self._source = iter(())
+            return None
+        index, self._count = self._count, self._count + 1
+        leaves, spec = pytree.flatten(item)
+        for leaf in leaves:
+            if not isinstance(leaf, torch.Tensor) or leaf.ndim == 0:
+                found = "a 0-d tensor" if isinstance(leaf, torch.Tensor) else type(leaf).__name__
+                raise UsageError(
+                    f"Sequence {index} holds {found}. A sequence is a tensor whose first dimension "
+                    "is time, or a tuple, dict or dataclass of such tensors."
+                )
+        lengths = {len(leaf) for leaf in leaves} or {0}
+        if len(lengths) > 1:
+            raise UsageError(
+                f"The tensors of sequence {index} have lengths {sorted(lengths)}. Each needs one "
+                "entry for each time step."
+            )
+        length = lengths.pop()
+        if length:
+            self._check_like_others(index, leaves, spec)
+        # Copied, because a loader may reuse its buffer while the sequence is still running.
+        return Sequence(index, start, length, [leaf.clone().unbind() for leaf in leaves])
+
+    def gather(self, rows: list[Sequence], step: int) -> Any:
+        """Return the inputs of `rows` at `step`, batched, in the structure of a sequence."""
+        leaves = [
+            torch.stack([row.inputs[leaf][step - row.start] for row in rows])
+            for leaf in range(len(rows[0].inputs))
+        ]
+        return pytree.unflatten(leaves, self._spec)
+
+    def _check_like_others(
+        self, index: int, leaves: list[torch.Tensor], spec: pytree.Spec | None
+    ) -> None:
+        signature: list[tuple[object, ...]]
+        signature = [(tuple(leaf.shape[1:]), leaf.dtype, str(leaf.device)) for leaf in leaves]
+        if self._signature is None:
+            self._signature, self._spec = signature, spec
+        elif spec != self._spec:
+            raise UsageError(
+                f"Sequence {index} is not structured like the earlier ones, so they cannot share "
+                "a batch. Use the same containers and keys, with time as each tensor's first "
+                "dimension."
+            )
+        elif signature != self._signature:
+            raise UsageError(
+                f"A time step of sequence {index} is {signature}, but earlier ones were "
+                f"{self._signature}. Sequences in one batch may differ only in length."
+            )

@@ -1,0 +1,129 @@
+"""`Window`: truncated backpropagation through time, with overlap.
+
+This is BPTT(h, h') of Williams and Peng, "An efficient gradient-based algorithm for on-line
+training of recurrent network trajectories" (1990), with no step run twice.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
+
+import torch
+
+from retape._core import pytree
+from retape._core.errors import RetapeError, UsageError
+from retape._torch import edges
+from retape.graph import checks
+from retape.graph.history import History
+from retape.graph.rows import reset_rows
+
+State = TypeVar("State")
+
+
+class Window:
+    """Lets gradients reach back through the last `steps` pushes, and frees what is older.
+
+    Weights may be updated while the window is open. Each step's gradient uses the weights that
+    the step ran with. A window can be entered again, and carries on where it was left.
+
+        with Window(steps=50) as window:
+            for t, (x, y) in enumerate(stream, 1):
+                state = window.push(cell(x, state))
+                loss = loss + criterion(head(state), y)
+                if t % 10 == 0:
+                    window.backward(loss)
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    loss = 0
+    """
+
+    def __init__(self, steps: int) -> None:
+        self._steps = checks.positive_int(steps, "steps")
+        self._history = History()
+        self._recording: AbstractContextManager[None] | None = None
+
+    @property
+    def steps(self) -> int:
+        """How many pushes a gradient reaches back through."""
+        return self._steps
+
+    def __repr__(self) -> str:
+        return f"Window(steps={self._steps})"
+
+    def __enter__(self) -> "Window":
+        if self._recording is not None:
+            raise RetapeError("This Window is already open. Leave it first, or use a second one.")
+        recording = self._history.recording()
+        recording.__enter__()
+        self._recording = recording
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        recording, self._recording = self._recording, None
+        if recording is not None:
+            recording.__exit__(None, None, None)
+
+    def push(self, state: State) -> State:
+        """End a time step, and return the state to use from here on in place of `state`.
+
+        `state` is a tensor or a nested container. Push all of it in one call: history that the
+        next step reaches by any other route is never dropped.
+        """
+        self._check_context("Window.push()")
+        leaves, spec = checks.flatten_state(state, "The state")
+        self._history.drop_before(self._history.steps + 1 - self._steps)
+        return cast(State, pytree.unflatten(self._history.push(leaves)[0], spec))
+
+    def reset(self, state: State, rows: Any, initial: Any = 0, *, dim: int = 0) -> State:
+        """Return `state` with some rows restarted, so that no gradient crosses a sequence's end.
+
+        Args:
+            state: What `push` returned.
+            rows: One bool for each row, true where a new sequence starts.
+            initial: A number or tensor to restart from, or a container of them in the structure
+                of `state`. Tensors are broadcast, and may be learned.
+            dim: The batch dimension, which is 1 for the states of `nn.GRU` and `nn.LSTM`.
+        """
+        leaves, spec = checks.flatten_state(state, "The state")
+        starts, initial_spec = pytree.flatten(initial)
+        if initial_spec is None:
+            starts *= len(leaves)
+        elif initial_spec != spec:
+            raise UsageError(
+                "`initial` is not structured like the state. Use the same containers and keys, in "
+                "the same order, or pass one number for all of it."
+            )
+        if not isinstance(dim, int):
+            raise UsageError(f"`dim` must be the index of the batch dimension; got {dim!r}.")
+        return cast(State, pytree.unflatten(reset_rows(leaves, _mask(rows), starts, dim), spec))
+
+    def backward(self, loss: torch.Tensor, gradient: torch.Tensor | None = None) -> None:
+        """Do `loss.backward(gradient)`, and keep what later backward passes will need."""
+        self._check_context("Window.backward()")
+        if not isinstance(loss, torch.Tensor):
+            raise UsageError(f"Window.backward() takes the loss as a tensor; got {loss!r}.")
+        self._history.backward(loss, gradient)
+
+    def _check_context(self, what: str) -> None:
+        checks.refuse_compilation(what)
+        if self._recording is None:
+            raise RetapeError(
+                f"{what} was called outside the window's `with` block, where it cannot keep the "
+                "weights that each step ran with. Run the loop inside `with window:`."
+            )
+        if edges.in_backward():
+            raise RetapeError(
+                f"{what} was called during backward, from a hook or a checkpointed function. "
+                "Call it from the loop itself, once for each time step."
+            )
+
+
+def _mask(rows: Any) -> torch.Tensor:
+    try:
+        mask = torch.as_tensor(rows)
+    except (RuntimeError, TypeError, ValueError):
+        found = type(rows).__name__
+    else:
+        if mask.dtype == torch.bool and mask.ndim == 1:
+            return mask
+        found = f"{mask.dtype} of shape {tuple(mask.shape)}"
+    raise UsageError(f"`rows` must hold one bool for each row of the batch; got {found}.")

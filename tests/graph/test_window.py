@@ -1,0 +1,328 @@
+"""`Window` against running every window's forward pass again."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import retape
+from retape._core.errors import UsageError
+from retape._torch import aliases
+from tests.graph.helpers import (
+    Net,
+    assert_same,
+    fused_adam,
+    grads_of,
+    graph_size,
+    randn,
+    sgd,
+    window_matches_oracle,
+)
+
+pytestmark = pytest.mark.usefixtures("cpp")
+
+
+def by_hand(write):
+    def make_update(model):
+        @torch.no_grad()
+        def update():
+            for p in model.parameters():
+                write(p, 0.1 * p.grad)
+
+        return update
+
+    return make_update
+
+
+UPDATES = {
+    "sgd": sgd,
+    "fused adam": fused_adam,
+    "in place": by_hand(lambda p, change: p.sub_(change)),
+    "through data": by_hand(lambda p, change: p.data.sub_(change)),
+    "new storage": by_hand(lambda p, change: setattr(p, "data", p - change)),
+}
+updates = pytest.mark.parametrize("update", UPDATES.values(), ids=list(UPDATES))
+
+
+def compiled(model):
+    cell = torch.compile(model.cell.forward, backend="aot_eager")
+    return lambda x, state: {"hc": tuple(cell(x, state["hc"])), "t": 0}
+
+
+def checkpointed(reentrant):
+    def make_step(model):
+        def step(x, state):
+            def cell(x, h, c):
+                return model.cell(x, (h, c))
+
+            x = x.clone().requires_grad_()
+            return {"hc": checkpoint(cell, x, *state["hc"], use_reentrant=reentrant), "t": 0}
+
+        return step
+
+    return make_step
+
+
+@pytest.mark.parametrize(("k1", "k2"), [(1, 1), (1, 4), (2, 5), (3, 3), (4, 2), (3, 99)])
+@pytest.mark.parametrize("update", [None, sgd])
+def test_windows_of_any_overlap(either, k1, k2, update):
+    window_matches_oracle(k1, k2, update)
+
+
+@updates
+@pytest.mark.parametrize("step", [None, compiled])
+def test_each_step_uses_the_weights_it_ran_with(update, step):
+    window_matches_oracle(2, 5, update, step)
+
+
+@pytest.mark.parametrize("update", [sgd, fused_adam])
+@pytest.mark.parametrize("step", [None, compiled])
+def test_under_hooks_that_keep_aliases(update, step):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: [t.detach()], lambda p: p[0]):
+        window_matches_oracle(2, 5, update, step)
+
+
+def test_a_compiled_optimizer_step():
+    def update(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        return torch.compile(lambda: optimizer.step(), backend="eager")
+
+    window_matches_oracle(2, 5, update)
+
+
+class Fused(nn.Module):
+    """nn.GRU, whose state is a view here, with all weights in one buffer as on cuDNN."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(3, 5).to(randn(1))
+        flat = nn.utils.parameters_to_vector(self.parameters()).detach()
+        nn.utils.vector_to_parameters(flat, self.parameters())
+
+    def start(self):
+        return randn(2, 5) * 0
+
+    def forward(self, x, state):
+        return self.gru(x.expand(2, -1, -1), state[None])[0][-1]
+
+    def loss(self, state):
+        return state.square().sum()
+
+
+def test_weights_that_share_one_buffer():
+    window_matches_oracle(2, 5, sgd, make_model=Fused)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w, h: h @ w.conj().t(),
+        lambda w, h: h * w.conj().imag,
+        lambda w, h: h @ w + h * w.detach(),
+        lambda w, h: h * w[1].expand(3, 3),
+    ],
+)
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_update_between_forward_and_backward(use, fused):
+    real, h = randn(3, 3, 2, grad=True), torch.view_as_complex(randn(3, 3, 2)).requires_grad_()
+    (expected,) = torch.autograd.grad(use(torch.view_as_complex(real), h).abs().sum(), h)
+    real.grad = torch.ones_like(real)
+    with retape.Window(2) as window:
+        loss = window.push(use(torch.view_as_complex(real), h)).abs().sum()
+        torch.optim.Adam([real], lr=1, fused=fused).step()
+        window.backward(loss)
+    assert_same([h.grad], [expected])
+
+
+def test_a_sparse_weight():
+    w, h = torch.eye(3).to_sparse().requires_grad_(), torch.ones(3, 1, requires_grad=True)
+    with retape.Window(2) as window:
+        loss = window.push(torch.sparse.mm(w, h)).sum()
+        window.backward(loss)
+        with torch.no_grad():
+            w.mul_(5)
+        window.backward(loss)
+    assert h.grad.tolist() == [[2], [2], [2]]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_steps(reentrant):
+    window_matches_oracle(2, 5, None, checkpointed(reentrant))
+    window_matches_oracle(3, 3, sgd, checkpointed(reentrant))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("update", ["sgd", "fused adam", "in place"])
+def test_checkpointed_steps_cannot_outlive_their_weights(either, reentrant, update):
+    with pytest.raises(retape.RetapeError, match="before the last weight update"):
+        window_matches_oracle(2, 5, UPDATES[update], checkpointed(reentrant))
+
+
+def test_other_tensors_go_to_the_outer_hooks_unwrapped():
+    w, packed = randn(3, grad=True), []
+
+    def pack(tensor):
+        packed.append([tensor.detach()])
+        return packed[-1]
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda p: p[0]), retape.Window(3) as window:
+        h = window.push(w * 2)
+        product = h * w
+        loss = (product * randn(3)).sum()
+        assert len(packed) == 2  # h and the constant, but not w.
+        assert product.grad_fn._raw_saved_self.data is packed[0]
+        window.backward(loss)
+
+
+@pytest.mark.parametrize("target", ["activation", "weight"])
+def test_the_in_place_check_still_holds(target):
+    w = randn(3, grad=True)
+    with retape.Window(3) as window:
+        h = window.push(w * 2)
+        loss = (h * w).sum()
+        with torch.no_grad():
+            (h if target == "activation" else w).add_(1)
+        torch.optim.SGD([w], lr=1).step()
+        with pytest.raises(retape.RetapeError, match="modified by an inplace operation"):
+            window.backward(loss)
+
+
+@pytest.mark.parametrize("update", [False, True])
+def test_old_steps_and_weights_are_freed(no_gc, update):
+    w, h = randn(4, 4, grad=True), randn(4, 4, grad=True)
+    optimizer = torch.optim.SGD([w], lr=0.01)
+    copies, activations, sizes = weakref.WeakSet(), weakref.WeakSet(), []
+    with retape.Window(3) as window:
+        for _ in range(20):
+            product = h @ w.t()
+            out = product.tanh()
+            h = window.push(out[:, :])
+            window.backward(h.sum())
+            if update:
+                optimizer.step()
+            copies.add(product.grad_fn._saved_mat2.untyped_storage())
+            activations.add(out.untyped_storage())
+            sizes.append(graph_size(h))
+    assert len(copies) == (3 if update else 1)
+    assert len(activations) == 3
+    assert sizes[-1] == sizes[4]
+    del window, h, out, product
+    assert len(copies) == len(activations) == 0
+
+
+def test_resets_match_separate_sequences(either):
+    cell, xs = nn.GRUCell(3, 5).to(randn(1)), randn(6, 2, 3)
+    start = randn(5, grad=True)
+    ends = [(2, 6), (1, 2, 6)]
+    for row, stops in enumerate(ends):
+        for first, stop in zip((0, *stops), stops, strict=False):
+            h = start
+            for x in xs[first:stop, row]:
+                h = cell(x, h)
+                h.square().sum().backward(retain_graph=True)
+    expected = [*grads_of(cell), start.grad]
+    cell.zero_grad()
+    start.grad = None
+
+    h, done = start.expand(2, 5), torch.zeros(2, dtype=torch.bool)
+    with retape.Window(4) as window:
+        for t, x in enumerate(xs, 1):
+            h = window.push(cell(x, h))
+            window.backward(h.square().sum())
+            done.copy_(torch.tensor([t in stops for stops in ends]))
+            h = window.reset(h, done, start)
+    assert_same([*grads_of(cell), start.grad], expected)
+
+
+def test_reset_of_containers_along_any_dimension():
+    state = {"h": torch.full((1, 2, 2), torch.nan), "n": torch.tensor([[5, 6]]), "name": None}
+    window = retape.Window(1)
+    zeroed = window.reset(state, [True, False], dim=1)
+    assert zeroed["h"][0, 0].tolist() == [0, 0]
+    assert zeroed["h"][0, 1].isnan().all()
+    given = window.reset(state, [False, True], {"h": torch.ones(2), "n": 9, "name": None}, dim=1)
+    assert given["h"][0, 1].tolist() == [1, 1]
+    assert given["n"].tolist() == [[5, 9]]
+
+
+def test_entering_again_for_every_step_with_updates_outside():
+    model, xs = Net(), randn(6, 2, 3)
+    results = []
+    for twin, again in ((copy.deepcopy(model), False), (model, True)):
+        window, state, update = retape.Window(3), twin.start(), fused_adam(twin)
+        window.__enter__()
+        for x in xs:
+            state = window.push(twin(x, state))
+            if again:
+                loss = twin.loss(state)
+                window.__exit__()
+                loss.backward(retain_graph=True)
+                update()
+                window.__enter__()
+            else:
+                window.backward(twin.loss(state))
+                update()
+        window.__exit__()
+        results.append(grads_of(twin))
+    assert_same(*results)
+
+
+def test_an_exception_leaves_no_hooks(no_gc):
+    window = retape.Window(2)
+    history = weakref.ref(window._history)
+    with pytest.raises(KeyError), window:
+        raise KeyError
+    assert aliases.current_hooks() is None
+    del window
+    assert history() is None  # The optimizer hook would hold it.
+
+
+def test_without_gradients():
+    model = Net()
+    with retape.Window(1) as window, torch.inference_mode():
+        state = window.push(window.push(model(randn(2, 3), model.start())))
+    assert state["t"] == 1
+    assert not state["hc"][0].requires_grad
+
+
+@pytest.mark.parametrize("steps", [0, -1, 2.5, "3", None, True])
+def test_bad_steps(steps):
+    with pytest.raises(UsageError, match="`steps`"):
+        retape.Window(steps)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda w, h: w.push((h, object())), "type object"),
+        (lambda w, h: w.backward(0), "as a tensor"),
+        (lambda w, h: w.reset(h, [0, 1]), "one bool"),
+        (lambda w, h: w.reset(h, None), "one bool"),
+        (lambda w, h: w.reset(h, [True] * 3), "3 rows"),
+        (lambda w, h: w.reset(h, [True] * 2, dim=2), "dimension 2"),
+        (lambda w, h: w.reset(h, [True] * 2, dim="0"), "`dim`"),
+        (lambda w, h: w.reset(h, [True] * 2, torch.ones(4)), "does not fit"),
+        (lambda w, h: w.reset(h, [True] * 2, (0, 0)), "structured"),
+        (lambda w, h: w.__enter__(), "already open"),
+    ],
+)
+def test_misuse_loses_nothing(call, message):
+    w = randn(2, 3, grad=True)
+    with retape.Window(1) as window:
+        h = window.push(w * 2)
+        with pytest.raises(retape.RetapeError, match=message):
+            call(window, h)
+        window.backward(h, torch.ones_like(h))
+    assert (w.grad == 2).all()
+
+
+def test_outside_the_block_or_during_backward():
+    window, h = retape.Window(1), randn(3, grad=True) * 2
+    with pytest.raises(retape.RetapeError, match="outside"):
+        window.push(h)
+    h.register_hook(window.push)
+    with window, pytest.raises(retape.RetapeError, match="during backward"):
+        window.backward(h.sum())

@@ -1,7 +1,7 @@
 """Nested containers of tensors: everything that torch registers, and any dataclass."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -39,8 +39,29 @@ def map_tensors(fn: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return unflatten([fn(x) if isinstance(x, torch.Tensor) else x for x in leaves], spec)
 
 
+def split(node: Any) -> tuple[list[Any], Any, Rebuild] | None:
+    """Return a container's children, its context and `rebuild(children, context)`, or None."""
+    parts = split_registered(node)
+    if parts is None and _is_record(node):
+        names = _attributes(node)
+        return [getattr(node, name) for name in names], (type(node), names), _build_dataclass
+    return parts
+
+
+def child_keys(node: Any, count: int) -> list[Any]:
+    """Return the keys or field names of the `count` children of `node`, or else their positions."""
+    keys: list[Any] = []
+    if isinstance(node, Mapping):
+        keys = list(node.keys())
+    elif isinstance(node, tuple):
+        keys = list(getattr(node, "_fields", ()))
+    elif _is_record(node):
+        keys = list(_attributes(node))
+    return keys if len(keys) == count else list(range(count))
+
+
 def _flatten_into(node: Any, leaves: list[Any]) -> Spec | None:
-    parts = None if isinstance(node, torch.Tensor) else _split(node)
+    parts = None if isinstance(node, torch.Tensor) else split(node)
     if parts is None:
         leaves.append(node)
         return None
@@ -54,12 +75,15 @@ def _unflatten_from(leaves: Iterator[Any], spec: Spec | None) -> Any:
     return spec.rebuild([_unflatten_from(leaves, child) for child in spec.children], spec.context)
 
 
-def _split(node: Any) -> tuple[list[Any], Any, Rebuild] | None:
-    parts = split_registered(node)
-    if parts is None and dataclasses.is_dataclass(node) and not isinstance(node, type):
-        names = tuple(field.name for field in dataclasses.fields(node))
-        return [getattr(node, name) for name in names], (type(node), names), _build_dataclass
-    return parts
+def _is_record(node: Any) -> bool:
+    # A module may be declared as a dataclass, but its fields are not its whole state.
+    return hasattr(type(node), "__dataclass_fields__") and not isinstance(node, torch.nn.Module)
+
+
+def _attributes(record: Any) -> tuple[str, ...]:
+    """Return the fields that are set, then whatever else `__post_init__` has added."""
+    names = [field.name for field in dataclasses.fields(record) if hasattr(record, field.name)]
+    return (*names, *[name for name in getattr(record, "__dict__", ()) if name not in names])
 
 
 def _build_dataclass(children: Iterable[Any], context: Any) -> Any:

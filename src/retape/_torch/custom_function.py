@@ -1,0 +1,156 @@
+"""What a custom Function needs to know about the engine, `torch.func` and the compiler."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_functorch = torch._C._functorch
+_eval_frame = torch._C._dynamo.eval_frame
+_version_of = operator.attrgetter("_version")
+
+transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
+any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
+unwrap_if_dead: Callable[[torch.Tensor], torch.Tensor] = _functorch.unwrap_if_dead
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return `function.apply` without its Python wrapper, for use outside `torch.func`.
+
+    The caller passes tensors through `unwrap_if_dead` first, as the wrapper would.
+    """
+    node_class: Any = function._backward_cls  # type: ignore[attr-defined]
+    node_class.apply = function.backward  # otherwise looked up again on every call
+    apply: Callable[..., Any] = torch._C._FunctionBase.__dict__["apply"].__get__(None, function)
+    return apply
+
+
+def never_compiled_alone(fn: F) -> F:
+    """Let the compiler inline `fn`, but where it gives up, run `fn` and its callees eagerly."""
+    skip = _eval_frame._FrameAction.SKIP
+    _eval_frame.set_code_exec_strategy(fn.__code__, _eval_frame._FrameExecStrategy(skip, skip))  # type: ignore[arg-type]
+    return fn
+
+
+def graph_break(reason: str) -> None:
+    """Stop the compiler's tracing here. With `fullgraph=True`, `reason` is in the error."""
+    torch._dynamo.graph_break(msg=reason)
+
+
+def forward_mode_active() -> bool:
+    """Return whether tensors may be carrying tangents."""
+    return forward_ad._current_level >= 0
+
+
+def forward_mode_depth() -> int:
+    """Return the number of `torch.func.jvp` calls in progress."""
+    return len(_jvp_levels())
+
+
+def _jvp_levels() -> list[int]:
+    stack = _functorch.get_interpreter_stack() or ()
+    return [entry.level() for entry in stack if entry.key() == _functorch.TransformType.Jvp]
+
+
+def _levels(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    yield tensor
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+        yield tensor
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the ordinary tensor inside all the wrappers of `torch.func`."""
+    return list(_levels(tensor))[-1]
+
+
+def requires_grad_at_any_level(tensor: torch.Tensor) -> bool:
+    """Return whether autograd or any enclosing `torch.func.grad` is tracking `tensor`."""
+    return any(level.requires_grad for level in _levels(tensor))
+
+
+def carries_derivative(tensor: torch.Tensor, recording: bool) -> bool:
+    """Return whether `tensor` may have a tangent or, if `recording`, a history."""
+    if not transforms_active():
+        return (recording and tensor.requires_grad) or (
+            forward_mode_active() and forward_ad.unpack_dual(tensor).tangent is not None
+        )
+    if recording and requires_grad_at_any_level(tensor):
+        return True
+    # A tangent at an outer level cannot be read from here, but it needs that level's wrapper.
+    jvp_levels = _jvp_levels()
+    continuous = tensor.is_floating_point() or tensor.is_complex()
+    return continuous and any(_functorch.maybe_get_level(t) in jvp_levels for t in _levels(tensor))
+
+
+class memory_access_allowed(TorchFunctionMode):
+    """Lets NumPy and kernels read a tensor that `torch.func` wraps but does not differentiate."""
+
+    _READS = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr, torch.Tensor.tolist)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._READS and not any(
+            level.requires_grad or _functorch.is_batchedtensor(level) for level in _levels(args[0])
+        ):
+            with torch._C._DisableFuncTorch():
+                return func(plain(args[0]), *args[1:], **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Return how often each of `tensors` has been written. Inference tensors do not count."""
+    if is_dynamo_compiling():
+        return [_traced_version(tensor) for tensor in tensors]
+    if transforms_active():
+        tensors = [plain(tensor) for tensor in tensors]
+    try:
+        return list(map(_version_of, tensors))
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def _traced_version(tensor: torch.Tensor) -> int:
+    # The compiler traces `_version` as an unknown, but its stand-in for the tensor counts writes.
+    version = 0
+    torch._dynamo.comptime.comptime(_read_traced_version)
+    return version
+
+
+def _read_traced_version(context: Any) -> None:
+    fake = context.get_local("tensor").as_fake()
+    if not fake.is_inference():
+        frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+        constant = torch._dynamo.variables.ConstantVariable.create(fake._version)
+        frame.symbolic_locals["version"] = constant
+
+
+def storage_ids(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Return a number for each of `tensors`, equal for those that share memory."""
+    try:
+        return list(map(torch._C._storage_id, tensors))  # type: ignore[attr-defined]
+    except RuntimeError:
+        return [_storage_id(plain(tensor)) for tensor in tensors]
+
+
+def _storage_id(tensor: torch.Tensor) -> int:
+    if tensor.layout == torch.sparse_coo:
+        tensor = tensor._values()
+    elif tensor.layout not in (torch.strided, torch._mkldnn):  # type: ignore[attr-defined]
+        tensor = tensor.values()
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+
+
+def engine_wants(node: Any) -> bool:
+    """Return whether the backward pass now running has any use for a gradient sent to `node`."""
+    try:
+        return node is not None and bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    except RuntimeError:
+        # Raised for a leaf that `autograd.grad` was asked about, and outside the engine.
+        return True

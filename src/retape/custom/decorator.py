@@ -1,0 +1,116 @@
+"""`function`: a custom gradient for an ordinary Python function."""
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import torch
+
+from retape._core.errors import UsageError
+from retape._torch.custom_function import never_compiled_alone
+from retape.custom.dispatch import Operation
+from retape.custom.signature import Forward, Rule
+
+P = ParamSpec("P")
+R = TypeVar("R")
+RuleT = TypeVar("RuleT", bound=Callable[..., Any])
+
+
+class Function(Generic[P, R]):
+    """What `function` returns: call it like the function, and give it rules."""
+
+    __name__: str
+    __qualname__: str
+    __wrapped__: Callable[P, R]
+
+    def __init__(self, fn: Callable[P, R], has_aux: bool) -> None:
+        if isinstance(fn, type | torch.nn.Module) or not callable(fn):
+            raise UsageError(
+                f"retape.function decorates a function, but got {fn!r}. Options go by keyword, as "
+                "in @retape.function(has_aux=True); for a module, subclass retape.CustomModule."
+            )
+        if isinstance(fn, Function):
+            raise UsageError(f"{fn.__qualname__} is a retape.function already.")
+        if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn):
+            raise UsageError(f"{fn!r} returns before it computes. Decorate an ordinary function.")
+        forward = Forward(fn, has_aux)
+        self.__name__ = self.__qualname__ = forward.name
+        functools.update_wrapper(self, fn)
+        self._operation = Operation(forward, self.__name__)
+
+    @never_compiled_alone
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        operation = self._operation
+        return operation.call(operation.forward.bind(*args, **kwargs))  # type: ignore[no-any-return]
+
+    def backward(self, rule: RuleT) -> RuleT:
+        """Set the reverse-mode rule, `rule(grad, ...)`, and return it.
+
+        `grad` has the structure of the output. Each further parameter is filled by its name: an
+        argument, a stashed value, `output` or `needs`. The rule returns a dict from argument names
+        to gradients, each in the structure of its argument; None is zero.
+        """
+        self._operation.backward = self._rule(rule, "backward")
+        return rule
+
+    def jvp(self, rule: RuleT) -> RuleT:
+        """Set the forward-mode rule, `rule(tangents, ...)`, and return it.
+
+        `tangents` is a dict by argument name, and further parameters are filled as for `backward`.
+        The rule returns the tangent of the output, in the structure of the output.
+        """
+        self._operation.jvp = self._rule(rule, "jvp")
+        return rule
+
+    def _rule(self, rule: Callable[..., Any], kind: str) -> Rule:
+        name = self.__qualname__
+        if getattr(rule, "__qualname__", None) == name and not name.endswith(("<lambda>", "_")):
+            raise UsageError(
+                f"The {kind} rule of {name} has the same name as the function, and would replace "
+                "it. Name the rule `_`."
+            )
+        return Rule(rule, self._operation.forward, kind)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        found: Any = sys.modules.get(self.__module__)
+        for name in self.__qualname__.split("."):
+            found = getattr(found, name, None)
+        if found is self:
+            return self.__qualname__
+        operation = self._operation
+        rules = [rule and rule.fn for rule in (operation.backward, operation.jvp)]
+        return _restore, (self.__wrapped__, operation.forward.has_aux, *rules)
+
+    def __repr__(self) -> str:
+        return f"<retape.function {self.__qualname__}>"
+
+
+def _restore(fn: Callable[P, R], has_aux: bool, backward: Any, jvp: Any) -> Function[P, R]:
+    restored = Function(fn, has_aux)
+    if backward:
+        restored.backward(backward)
+    if jvp:
+        restored.jvp(jvp)
+    return restored
+
+
+@overload
+def function(fn: Callable[P, R], /, *, has_aux: bool = False) -> Function[P, R]: ...
+@overload
+def function(*, has_aux: bool = False) -> Callable[[Callable[P, R]], Function[P, R]]: ...
+def function(fn: Any = None, /, *, has_aux: bool = False) -> Any:
+    """Decorate a function whose gradient comes from a rule, set with `@fn.backward`.
+
+    Arguments bind as in any Python function. Tensors get gradients wherever they are: alone, or
+    in lists, tuples, dicts, dataclasses and modules. With `has_aux`, the function returns
+    `(output, aux)`, where aux is any object and gets no gradient.
+    """
+    if fn is None:
+        return functools.partial(Function, has_aux=has_aux)
+    return Function(fn, has_aux)

@@ -1,0 +1,186 @@
+"""Join a call to autograd. Each of PyTorch's modes needs a differently shaped Function."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from retape._core import tags
+from retape._torch import custom_function as engine
+from retape._torch.custom_function import never_compiled_alone
+from retape.custom.call import Call
+from retape.custom.closures import closure_error, refuse_closed_over
+from retape.custom.rules import Blank, run_backward, run_jvp, tag_saved
+from retape.custom.signature import Forward, Rule
+
+
+class Operation:
+    """A forward and its rules."""
+
+    def __init__(self, forward: Forward, node_name: str) -> None:
+        self.forward = forward
+        self.backward: Rule | None = None
+        self.jvp: Rule | None = None
+        self.apply = _eager_apply(node_name)
+
+    @never_compiled_alone
+    def call(self, values: Sequence[Any]) -> Any:
+        """Call the forward with a value for each of its parameters."""
+        transformed = engine.transforms_active() or engine.forward_mode_active()
+        call = Call(self.forward, self.backward, self.jvp, values, transformed)
+        if is_dynamo_compiling():
+            return call.finish(_call_compiled(call))
+        if transformed:
+            return call.finish(_call_transformed(call))
+        return call.finish(self.apply(call, *map(engine.unwrap_if_dead, call.inputs)))
+
+
+class _Eager(torch.autograd.Function):
+    """The usual case. The forward runs inside, so a Tape knows not to replay it op by op."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
+        engine.set_grad_enabled(call.recording)  # see closures.py; `apply` restores the mode
+        pool = call.run()
+        count, first = call.input_count, call.first_output
+        for index in range(count, len(pool)):
+            if pool[index].requires_grad and call.recording:
+                refuse_closed_over(call, inputs, pool)
+            # A new tensor object, since the old one may be held elsewhere and must get no history.
+            pool[index] = pool[index].detach()
+        storages = engine.storage_ids(pool)
+        if len(set(storages)) < len(storages):
+            _separate_outputs(call, pool, storages)
+        pool[:count] = inputs
+        ctx.call = call
+        if call.saved:
+            if tags.active.listener is not None:
+                tag_saved(call, pool, tags.active.listener)
+            ctx.save_for_backward(*map(pool.__getitem__, call.saved))
+            if call.derived:
+                _remember_unsaved(call, inputs)
+        return tuple(pool[first:])
+
+    backward = staticmethod(run_backward)
+
+
+@functools.lru_cache(maxsize=1024)
+def _eager_apply(name: str) -> Callable[..., Any]:
+    """The class only lends its name to graph nodes, so functions with one name share it."""
+    return engine.direct_apply(type(name, (_Eager,), {}))
+
+
+def _separate_outputs(call: Call, pool: list[Tensor], storages: list[int]) -> None:
+    """Copy each output that shares memory: autograd would not know that a write changes both."""
+    used = set(storages[: call.input_count])
+    for index in range(call.first_output, len(pool)):
+        if storages[index] in used:
+            pool[index] = pool[index].clone()
+        used.add(storages[index])
+
+
+def _remember_unsaved(call: Call, inputs: Sequence[Tensor]) -> None:
+    """Only a higher derivative would need these (see history.py), so do not keep them alive."""
+    call.unsaved = [
+        (index, weakref.ref(inputs[index]), version)
+        for index, version in enumerate(engine.versions(inputs))
+        if index not in call.saved
+    ]
+
+
+def _call_compiled(call: Call) -> Sequence[Tensor]:
+    if call.transformed:
+        engine.graph_break(
+            "A retape.function or CustomModule cannot be compiled under torch.func or forward-mode "
+            "differentiation, where the compiler drops custom rules. Without fullgraph=True it "
+            "runs eagerly."
+        )
+        return _call_transformed(call)
+    inputs = call.inputs
+    pool = call.run()
+    outputs = pool[call.first_output :]
+    if call.recording and any(output.requires_grad for output in outputs):
+        raise closure_error(call.forward, None)
+    if not (outputs and call.differentiated):
+        return outputs
+    # Views, since the compiler refuses a Function that gets one tensor twice.
+    operands = [*inputs, *[tensor.detach() for tensor in pool[len(inputs) :]]]
+    return _Compiled.apply(call, *[x.view_as(x) for x in operands])  # type: ignore[no-any-return]
+
+
+class _Compiled(torch.autograd.Function):
+    """Gives history to outputs that are already computed.
+
+    The forward is traced as ordinary code, where it may have side effects and return anything.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
+        ctx.call = call
+        outputs = [output.clone() for output in operands[call.first_output :]]
+        pool = [*operands[: call.first_output], *outputs]
+        ctx.save_for_backward(*[pool[index] for index in call.saved])
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return _padded(ctx, run_backward(ctx, *grads))
+
+
+def _call_transformed(call: Call) -> Sequence[Tensor]:
+    inputs = call.inputs
+    with engine.memory_access_allowed():
+        pool = call.run()
+    outputs = pool[call.first_output :]
+    if call.recording and any(map(engine.requires_grad_at_any_level, outputs)):
+        raise closure_error(call.forward, None)
+    if call.derived:  # `grad` always builds a graph of its backward, so see history.py
+        call.saved += [index for index in range(len(inputs)) if index not in call.saved]
+    extras = [extra.detach() for extra in pool[len(inputs) : call.first_output]]
+    return _Transformed.apply(call, *inputs, *extras, *outputs)  # type: ignore[no-any-return]
+
+
+class _Transformed(torch.autograd.Function):
+    """Like `_Compiled`, for `torch.func` and forward mode.
+
+    Inside a Function the transforms are suspended, and would take a closed-over tensor for a
+    constant. Outside, its derivative reaches the outputs, where it can be refused.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
+        return tuple(output.clone() for output in operands[call.first_output :])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        call, *operands = inputs
+        pool = [*operands[: call.first_output], *output]
+        ctx.call = call
+        ctx.blanks = [Blank(tensor) for tensor in pool]
+        ctx.set_materialize_grads(False)  # so that `jvp` can tell no tangent from a zero one
+        ctx.save_for_backward(*[pool[index] for index in call.saved])
+        ctx.save_for_forward(*[pool[index] for index in call.saved])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        blanks = ctx.blanks[ctx.call.first_output :]
+        given = [b.zeros() if g is None else g for b, g in zip(blanks, grads, strict=True)]
+        return _padded(ctx, run_backward(ctx, *given))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        call: Call = ctx.call
+        if any(tangent is not None for tangent in tangents[call.first_output :]):
+            raise closure_error(call.forward, None)
+        pairs = zip(ctx.blanks, tangents[: call.input_count], strict=False)
+        return run_jvp(ctx, [b.zeros() if t is None else t for b, t in pairs])
+
+
+def _padded(ctx: Any, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))

@@ -1,0 +1,61 @@
+"""`stash`, and the forward that it reports to."""
+
+import threading
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from retape._core import pytree
+from retape._core.errors import UsageError
+from retape._torch.custom_function import versions
+
+
+class Frame:
+    """One run of a forward, as `stash` sees it."""
+
+    __slots__ = ("arguments", "stamps", "stashed", "taken", "wanted")
+
+    def __init__(
+        self, wanted: Collection[str], taken: Collection[str], arguments: Sequence[Any]
+    ) -> None:
+        self.wanted = wanted
+        self.taken = taken
+        self.arguments = arguments
+        self.stashed: dict[str, Any] = {}
+        self.stamps: dict[str, tuple[list[torch.Tensor], list[int]]] = {}
+
+
+class _Running(threading.local):  # torch.compile can trace this, but not a ContextVar
+    def __init__(self) -> None:
+        # A stack, changed in place: the compiler's guards misread a thread-local's own attributes.
+        self.frames: list[Frame] = []
+
+
+running = _Running()
+
+
+def stash(**values: Any) -> None:
+    """Offer intermediates of the running forward to its rules, which ask for them by name.
+
+    A value may be a tensor, a container of tensors or any other object. One that no rule names
+    is not kept.
+    """
+    frames = running.frames
+    if not frames:
+        raise UsageError(
+            "stash() was called outside the forward of a retape.function or CustomModule, or on "
+            "another thread, so no rule could receive the values. Call it from the forward."
+        )
+    frame = frames[-1]
+    for name, value in values.items():
+        if name in frame.taken:
+            raise UsageError(
+                f"stash({name}=...) uses the name of an argument, or a reserved one, so a rule "
+                "that asked for it would be ambiguous. Choose another name; arguments need no "
+                "stashing."
+            )
+        if name in frame.wanted:
+            tensors = [value] if isinstance(value, torch.Tensor) else pytree.tensors(value)
+            frame.stashed[name] = value
+            frame.stamps[name] = tensors, versions(tensors)

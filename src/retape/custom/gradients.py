@@ -1,0 +1,199 @@
+"""Match what a rule returns, by name, with the tensors that it is about."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from retape._core import pytree
+from retape._core.errors import RetapeError, UsageError
+from retape._torch.custom_function import engine_wants
+from retape.custom.call import Call, describe
+from retape.custom.signature import suggestion
+from retape.custom.skeleton import Container, ModuleSkeleton, Node, Skeleton, paths
+
+LEFT_OUT: Any = object()
+
+
+class Needs:
+    """The inputs that this backward pass wants gradients for: `if "x" in needs`.
+
+    A name is an argument, or a dotted path into one, such as "net.0.weight". Asking about a name
+    that does not exist is an error, since a silent False would become a missing gradient.
+    """
+
+    def __init__(self, call: Call, wanted: list[bool]) -> None:
+        self._call = call
+        self._wanted = wanted
+
+    def __contains__(self, name: str) -> bool:
+        call = self._call
+        skeleton = _find(call, name)
+        if skeleton is None:
+            if call.forward.keywords and "." not in str(name):
+                return False
+            raise UsageError(
+                f"The backward rule of {call.forward.name} asked whether {name!r} is in `needs`, "
+                f"but it has no such input.{suggestion(name, _input_names(call))}"
+            )
+        if isinstance(skeleton, int):
+            return self._wanted[skeleton]
+        return any(self._wanted[index] for _, index in paths(skeleton, name))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([self._call.path(i) for i, wanted in enumerate(self._wanted) if wanted])
+
+    def __len__(self) -> int:
+        return sum(self._wanted)
+
+    def __repr__(self) -> str:
+        return f"needs({', '.join(self)})"
+
+
+def wanted_inputs(ctx: Any, count: int) -> list[bool]:
+    """Return, for each input, whether this backward pass has a use for its gradient."""
+    flags = ctx.needs_input_grad[1 : count + 1]
+    if torch.compiler.is_dynamo_compiling():
+        return list(flags)
+    edges = ctx.next_functions
+    return [flag and engine_wants(edges[index][0]) for index, flag in enumerate(flags)]
+
+
+def input_gradients(call: Call, result: Any, ctx: Any) -> list[Tensor | None]:
+    """Return one gradient for each input, from the dict that the backward rule returned."""
+    if type(result) is not dict and not isinstance(result, Mapping):
+        example = ", ".join(f'"{name}": ...' for name in _input_names(call)[:2])
+        raise RetapeError(
+            f"The backward rule of {call.forward.name} returned {describe(result)}. Gradients go "
+            f"back by name: return {{{example}}}."
+        )
+    shapes, positions, flags = call.shapes, call.forward.index, ctx.needs_input_grad
+    gradients = [LEFT_OUT] * len(shapes)
+    for name, value in result.items():
+        skeleton = call.arguments[positions[name]] if name in positions else _find(call, name)
+        if (
+            type(skeleton) is int
+            and isinstance(value, Tensor)
+            and gradients[skeleton] is LEFT_OUT
+            and value.shape == shapes[skeleton]
+        ):
+            gradients[skeleton] = value  # the common case of `Matcher.put`
+            continue
+        matcher = Matcher(f"The backward rule of {call.forward.name}", "gradient", shapes, gradients)
+        if skeleton is None:
+            raise matcher.unknown(name, name, _input_names(call))
+        matcher.put(skeleton, value, name)
+    wanted = None
+    for index, gradient in enumerate(gradients):
+        if gradient is LEFT_OUT:
+            if flags[index + 1]:
+                wanted = wanted or wanted_inputs(ctx, len(shapes))
+                if wanted[index]:
+                    raise RetapeError(
+                        f"The backward rule of {call.forward.name} returned no gradient for "
+                        f"`{call.path(index)}`, which needs one. Return it, or return None for it "
+                        "if it is zero."
+                    )
+            gradients[index] = None
+        elif not flags[index + 1]:
+            gradients[index] = None
+    return gradients
+
+
+class Matcher:
+    """Sorts nested derivatives into `found`, by the indices in a skeleton."""
+
+    def __init__(self, author: str, noun: str, shapes: Any, found: Any) -> None:
+        self.author = author
+        self.noun = noun
+        self.shapes = shapes
+        self.found = found
+
+    def put(self, skeleton: Skeleton, value: Any, path: str) -> None:
+        if value is None:
+            for _, index in paths(skeleton, path):
+                if self.found[index] is LEFT_OUT:
+                    self.found[index] = None
+        elif isinstance(skeleton, int):
+            self._put_tensor(skeleton, value, path)
+        elif isinstance(skeleton, Node):  # a constant takes anything: it may be a tensor next time
+            for key, part in self._parts(skeleton, value, path):
+                child = descend(skeleton, key)
+                if child is None:
+                    raise self.unknown(f"{path}.{key}", key, list(skeleton.children))
+                self.put(child, part, f"{path}.{key}")
+
+    def _put_tensor(self, index: int, value: Any, path: str) -> None:
+        if not isinstance(value, Tensor):
+            raise RetapeError(
+                f"{self.author} returned {describe(value)} as the {self.noun} of `{path}`. "
+                "Return a tensor, or None for zero."
+            )
+        if value.shape != self.shapes[index]:
+            raise RetapeError(
+                f"{self.author} returned a {self.noun} of shape {tuple(value.shape)} for `{path}`, "
+                f"which has shape {tuple(self.shapes[index])}. They must be equal; where the "
+                "forward broadcast a tensor, use .sum_to_size()."
+            )
+        earlier = self.found[index]  # a tied parameter may be given under each of its names
+        self.found[index] = earlier + value if isinstance(earlier, Tensor) else value
+
+    def _parts(self, skeleton: Node, value: Any, path: str) -> list[tuple[Any, Any]]:
+        if isinstance(value, Mapping):
+            return list(value.items())
+        if isinstance(skeleton, ModuleSkeleton):
+            expected = "a dict by parameter name"
+        else:
+            expected = f"a container like it, of length {len(skeleton.children)}"
+            parts = None if isinstance(value, Tensor) else pytree.split(value)
+            if parts is not None:
+                keys = pytree.child_keys(value, len(parts[0]))
+                if type(value) not in (list, tuple):
+                    return list(zip(keys, parts[0], strict=True))
+                if len(keys) == len(skeleton.children) and not _is_dict(skeleton):
+                    return list(zip(skeleton.children, parts[0], strict=True))
+        raise RetapeError(
+            f"{self.author} returned {describe(value)} as the {self.noun} of `{path}`. "
+            f"Return {expected}."
+        )
+
+    def unknown(self, path: Any, key: Any, known: Sequence[Any]) -> RetapeError:
+        return RetapeError(
+            f"{self.author} returned a {self.noun} for `{path}`, which does not exist."
+            f"{suggestion(key, known)} The names are: {', '.join(map(str, known))}."
+        )
+
+
+def descend(skeleton: Skeleton, key: Any) -> Skeleton | None:
+    """Return the part of `skeleton` under a key or dotted path, or None."""
+    if not isinstance(skeleton, Node):
+        return skeleton if isinstance(skeleton, tuple) else None
+    if key in skeleton.children:
+        return skeleton.children[key]
+    head, _, rest = str(key).partition(".")
+    for name, child in skeleton.children.items():
+        if str(name) == head:
+            return descend(child, rest) if rest else child
+    return None
+
+
+def _find(call: Call, name: Any) -> Skeleton | None:
+    forward = call.forward
+    head, _, rest = str(name).partition(".")
+    if head in forward.index:
+        skeleton = call.arguments[forward.index[head]]
+        return descend(skeleton, rest) if rest else skeleton
+    for position in forward.spread:
+        if (found := descend(call.arguments[position], name)) is not None:
+            return found
+    return None
+
+
+def _input_names(call: Call) -> list[str]:
+    return [call.path(index) for index in range(call.input_count)]
+
+
+def _is_dict(skeleton: Node) -> bool:
+    """The order of a dict is the caller's choice, so a rule cannot go by position."""
+    return isinstance(skeleton, Container) and skeleton.is_mapping

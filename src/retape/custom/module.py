@@ -1,0 +1,112 @@
+"""`CustomModule`: an `nn.Module` whose `backward` method is used."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from torch import nn
+
+from retape._core.errors import UsageError
+from retape.custom.dispatch import Operation
+from retape.custom.frame import running
+from retape.custom.signature import Forward, Rule
+from retape.custom.snapshot import INTERMEDIATES
+
+_RULES = ("backward", "jvp")
+
+
+class CustomModule(nn.Module):
+    """A module whose gradient comes from its `backward(self, grad, ...)` method.
+
+    The method follows the rules of `retape.function`, and returns the gradients of parameters
+    under their names, next to those of the arguments. Its `self` is the module as it was at that
+    call, however options have changed since. An optional `jvp(self, tangents, ...)` gives forward
+    mode, and `class Solver(CustomModule, has_aux=True)` lets `forward` return `(output, aux)`.
+    """
+
+    _operation: ClassVar[Operation | None] = None
+    _has_aux: ClassVar[bool] = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        module = super().__new__(cls)
+        module.__dict__[INTERMEDIATES] = ()
+        return module
+
+    def __init_subclass__(cls, has_aux: bool | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        forward = _method(cls, "forward")
+        rules = {kind: _method(cls, kind) for kind in _RULES}
+        if has_aux is not None:
+            cls._has_aux = has_aux
+        if forward is nn.Module.forward:
+            return  # an abstract class
+        inherited = getattr(forward, "_operation", None)
+        if inherited is not None:
+            forward = inherited.forward.fn
+            if inherited.forward.has_aux == cls._has_aux and _uses(inherited, rules):
+                return
+        _check_rules_fit(cls, forward, rules)
+        operation = Operation(Forward(forward, cls._has_aux, is_method=True), cls.__name__)
+        operation.forward.name = cls.__qualname__
+        for kind, rule in rules.items():
+            setattr(operation, kind, rule and Rule(rule, operation.forward, kind))
+        cls._operation = operation
+        cls.forward = _entry_point(operation)
+
+
+def _method(cls: type, name: str) -> Any:
+    method = inspect.getattr_static(cls, name, None)
+    if method is not None and not isinstance(method, types.FunctionType):
+        raise UsageError(
+            f"{cls.__qualname__}.{name} must be an ordinary method, which takes `self` first; "
+            f"it is a {type(method).__name__}. Remove its decorator."
+        )
+    return method
+
+
+def _uses(operation: Operation, rules: dict[str, Any]) -> bool:
+    own = (operation.backward, operation.jvp)
+    return all((r and r.fn) is rules[kind] for r, kind in zip(own, _RULES, strict=True))
+
+
+def _check_rules_fit(cls: type[CustomModule], forward: Any, rules: dict[str, Any]) -> None:
+    """Refuse a rule that is inherited along with a different forward."""
+    parent = cls._operation
+    if parent is None or parent.forward.fn is forward:
+        return
+    for kind, rule in rules.items():
+        old = getattr(parent, kind)
+        if old is not None and old.fn is rule and kind not in vars(cls):
+            raise UsageError(
+                f"{cls.__qualname__} replaces the forward of {parent.forward.name} but inherits "
+                f"its {kind}, which is the derivative of the old forward. Define {kind} too; write "
+                f"`{kind} = {parent.forward.name}.{kind}` if it still holds. To add ordinary "
+                "operations around the module, make it a submodule instead."
+            )
+
+
+def _entry_point(operation: Operation) -> Callable[..., Any]:
+    """Return the `forward` that callers see, so that calling it directly uses the rule too."""
+
+    def forward(self: CustomModule, /, *args: Any, **kwargs: Any) -> Any:
+        frames = running.frames
+        if type(self)._operation is not operation:
+            if frames and any(value is self for value in frames[-1].arguments[:1]):
+                # super().forward(...): a part of the subclass's forward, and of its stash.
+                return operation.forward.fn(self, *args, **kwargs)
+        elif "backward" in self.__dict__ or not _uses(
+            operation, {kind: getattr(type(self), kind, None) for kind in _RULES}
+        ):
+            raise UsageError(
+                f"A rule of {type(self).__qualname__} was assigned after the class was defined, "
+                "and would be ignored. Define it in the class, or in a subclass."
+            )
+        return operation.call(operation.forward.bind(self, *args, **kwargs))
+
+    # The compiler caches, and limits recompilations, by code object: give each class its own.
+    forward.__code__ = forward.__code__.replace()
+    functools.update_wrapper(forward, operation.forward.fn)
+    forward._operation = operation  # type: ignore[attr-defined]
+    return forward

@@ -1,0 +1,196 @@
+import dataclasses
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import retape
+from retape import RetapeError
+from tests.custom.functions import (
+    Dense,
+    assert_same_gradients,
+    cubic,
+    leaf,
+    plain_cubic,
+    product,
+    reverse,
+)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(f, fullgraph=True, **options):
+    return torch.compile(f, backend="aot_eager", fullgraph=fullgraph, **options)
+
+
+def test_options_stash_and_repeated_input(device):
+    f = compiled(lambda x, p: product(x, x) + reverse(cubic(x, p=p), scale=2).mul_(3))
+    for size, p in [(3, 0.5), (4, 2.0), (5, 3.0)]:  # the later calls have dynamic shapes
+        x = leaf(size, device=device)
+        c = plain_cubic(x, p)
+        assert_same_gradients(f(x, p), x * x + 9 * c.detach() - 6 * c, [x])
+
+
+def test_function_compiled_directly():
+    f, x = compiled(reverse), leaf(3)
+    assert_close(torch.autograd.grad(f(x, scale=2.0).sum(), x)[0], torch.full_like(x, -2))
+    with torch.no_grad():
+        assert_close(f(x), x)
+
+
+@dataclasses.dataclass
+class Parts:
+    a: torch.Tensor
+    b: torch.Tensor
+
+
+def test_structures_aux_needs_and_output():
+    @retape.function(has_aux=True)
+    def f(parts, **more):
+        return {"y": (parts.a * parts.b + more["c"]).exp()}, {"top": parts.a.max(), "status": "ok"}
+
+    @f.backward
+    def _(grad, parts, output, needs):
+        assert "parts.b" not in needs
+        inner = grad["y"] * output["y"]
+        return {"parts": {"a": inner * parts.b}, "c": inner}
+
+    a, b, c = leaf(3), leaf(3).detach(), leaf(3)
+    output, aux = compiled(lambda a, b, c: f(Parts(a, b), c=c))(a, b, c)
+    assert aux == {"top": a.max(), "status": "ok"} and not aux["top"].requires_grad
+    assert_same_gradients(output["y"], (a * b + c).exp(), [a, c])
+
+
+def test_module():
+    class Negated(Dense):
+        def backward(self, grad, x, hidden, needs):
+            return super().backward(-grad, x, hidden, needs)
+
+    module, x = Negated().double(), leaf(4, 3)
+    f = compiled(module)
+    first, plain = f(x), module.plain(x)
+    module.gain = 5.0
+    total, plain = first + f(x), plain + module.plain(x)
+    assert_same_gradients(total, 2 * plain.detach() - plain, [x, *module.parameters()])
+    assert module.calls == 2
+
+
+def test_module_argument():
+    @retape.function
+    def f(net, x):
+        return net(x)
+
+    f.backward(lambda grad, net, x: {"net": {"0.weight": -grad.T @ x, "0.bias": None}})
+    net, x = torch.nn.Sequential(torch.nn.Linear(3, 2)), torch.randn(4, 3)
+    compiled(lambda x: f(net, x))(x).sum().backward()
+    assert_close(net[0].weight.grad, -x.sum(0).expand(2, 3))
+
+
+def test_autocast():
+    matmul = retape.function(lambda a, b: a @ b)
+    matmul.backward(lambda grad, a, b: {"a": grad @ b.T, "b": a.T @ grad})
+
+    def mixed(f, a, b):
+        with torch.autocast("cpu", torch.bfloat16):
+            return f(a, b)
+
+    a, b = (leaf(4, 4, dtype=torch.float32) for _ in range(2))
+    assert_same_gradients(compiled(mixed)(matmul, a, b), mixed(torch.matmul, a, b), [a, b])
+
+
+@pytest.mark.parametrize("victim", ["x", "k", "scale", "grad"])
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_writes_are_still_errors(victim, fullgraph):
+    @retape.function
+    def f(x, k):
+        scale = k * 2
+        retape.stash(scale=scale)
+        y = x * scale * k
+        {"x": x, "k": k, "scale": scale, "grad": y}[victim][:1].zero_()
+        return y
+
+    f.backward(lambda grad, k, scale: {"x": grad.mul_(scale * k)})
+    with pytest.raises(Exception if fullgraph else RetapeError, match="wrote"):
+        compiled(lambda x, k: f(x + 1, k).square(), fullgraph)(leaf(3), torch.ones(3)).sum().backward()
+
+
+def test_value_changed_later_in_the_compiled_code():
+    def f(x, k):
+        y = product(x, k)
+        k.zero_()
+        return y
+
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        compiled(f)(leaf(3), torch.ones(3)).sum().backward()
+
+
+def test_module_with_buffers_and_intermediates():
+    class Noisy(retape.CustomModule):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.tensor(3.0))
+            self.register_buffer("calls", torch.tensor(0))
+
+        def forward(self, x):
+            self.calls += 1
+            self.noise = torch.rand_like(x)
+            return x * self.noise * self.scale
+
+        def backward(self, grad):
+            return {"x": grad * self.noise * self.scale}
+
+    module, x = Noisy(), leaf(3)
+    f = compiled(lambda x: module(module(x)))
+    for _ in range(3):
+        y = f(x)
+        assert_close(torch.autograd.grad(y.sum(), x)[0], y / x)
+    assert module.calls == 6
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_mistakes_are_still_errors(fullgraph):
+    weight = leaf(3)
+    closed = retape.function(lambda x: x * weight)
+    closed.backward(lambda grad: {"x": grad * weight})
+    forgetful = retape.function(lambda x: x * 2)
+    forgetful.backward(lambda grad: {})
+    for f, message in [(closed, "not among its arguments"), (forgetful, "no gradient for `x`")]:
+        with pytest.raises(RetapeError if not fullgraph else Exception, match=message):
+            compiled(lambda x, f=f: f(x + 1), fullgraph)(leaf(3)).sum().backward()
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_what_cannot_be_traced_runs_eagerly(where):
+    @retape.function
+    def f(x):
+        retape.stash(square=x * x)
+        return x if where == "forward" and x.sum() > 1e9 else x**3
+
+    @f.backward
+    def _(grad, square):
+        return {"x": grad if where == "backward" and grad.sum() > 1e9 else -3 * grad * square}
+
+    x = leaf(3)
+    y = compiled(lambda x: f(x + 1) * 2, fullgraph=False)(x)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], -6 * (x + 1) ** 2)
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacrev])
+def test_compiled_transform_keeps_the_rule_or_fails(transform):
+    f, x = transform(lambda x: reverse(x).sum()), torch.randn(3)
+    with pytest.raises(Exception, match=r"cannot be compiled under torch\.func"):
+        compiled(f)(x)
+    torch.compiler.reset()
+    assert_close(compiled(f, fullgraph=False)(x), -torch.ones(3))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_second_derivative_is_an_error(backend):
+    x = leaf(3)
+    y = torch.compile(lambda x: cubic(x).sin(), backend=backend, fullgraph=True)(x)
+    with pytest.raises(RuntimeError, match=r"double backward|donated buffer"):
+        (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        first.sum().backward()

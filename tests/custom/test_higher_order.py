@@ -1,0 +1,150 @@
+"""Second and higher derivatives, and forward mode, outside `torch.func`."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad, grad, gradcheck, gradgradcheck
+from torch.testing import assert_close
+
+import retape
+from retape import RetapeError
+from tests.custom.functions import Dense, cubic, leaf, plain_cubic, product, reverse
+
+
+def derivatives(f, x, order):
+    found = [f(x)]
+    for _ in range(order):
+        found += grad(found[-1].sum(), x, create_graph=True)
+    return found
+
+
+def times_stash(compute):
+    """Return `x ** 2`, with a rule that multiplies by whatever `compute` stashed."""
+
+    @retape.function
+    def f(x):
+        retape.stash(value=compute(x))
+        return x * x
+
+    f.backward(lambda grad, x, value: {"x": grad * x * value})
+    return f
+
+
+def test_second_derivative_through_a_stash():
+    @retape.function
+    def quartic(x):
+        retape.stash(square=x * x)
+        return x**4 / 2
+
+    quartic.backward(lambda grad, x, square: {"x": grad * 2 * x * square})
+    x = torch.tensor(2.0, requires_grad=True)
+    assert [d.item() for d in derivatives(quartic, x, 4)] == [8, 16, 24, 24, 12]
+
+
+def test_input_that_the_rule_does_not_name(device):
+    x = leaf(3, device=device)
+    assert_close(derivatives(cubic, x, 3), derivatives(plain_cubic, x, 3))
+    assert gradgradcheck(cubic, x, check_fwd_over_rev=True)
+
+
+def test_freed_or_changed_input_is_an_error():
+    x = leaf(3)
+    h = x + 1
+    outputs = cubic(x + 1), cubic(h)
+    h.neg_()
+    for y in outputs:
+        with pytest.raises(RetapeError, match="Add `x` to the parameters of the backward rule"):
+            grad(y.sum(), x, create_graph=True)
+
+
+def test_saved_arguments_and_output():
+    exp = retape.function(lambda x: x.exp())
+    exp.backward(lambda grad, output: {"x": grad * output})
+    assert gradgradcheck(lambda a, b: exp(product(a.sin(), b)), (leaf(3), leaf(3)))
+
+
+def test_stash_that_is_the_output_or_an_input():
+    @retape.function
+    def f(x):
+        y = x.exp()
+        retape.stash(y=y, same=x)
+        return y, x * x
+
+    f.backward(lambda grad, y, same: {"x": grad[0] * y + grad[1] * 2 * same})
+    assert gradgradcheck(lambda x: f(x.sin()), leaf(3))
+
+
+def test_forward_runs_again_only_if_a_derivative_needs_it():
+    runs = []
+    f = times_stash(lambda x: runs.append(1) or x.sin())
+    x = leaf(3)
+    (first,) = grad(f(x).sum(), x, create_graph=True)
+    assert len(runs) == 1
+    first.sum().backward()
+    assert len(runs) == 2
+
+
+def test_module():
+    module, x = Dense().double(), leaf(4, 3)
+    inputs = [x, module.weight, module.bias]
+
+    def penalty_gradients(f):
+        first = grad(f(x.sin()).square().sum(), inputs, create_graph=True)
+        return grad(sum(g.square().sum() for g in first), inputs)
+
+    assert_close(penalty_gradients(module), penalty_gradients(module.plain))
+    assert module.calls == 1
+
+
+@pytest.mark.parametrize("compute", [torch.rand_like, lambda x: (x > 0).double(), torch.sign])
+def test_noise_and_masks_are_constants(compute):
+    x = torch.cat([leaf(50), torch.tensor([-1e-12])]).detach().requires_grad_()
+    (first,) = grad(times_stash(compute)(x).sum(), x, create_graph=True)
+    state = torch.get_rng_state()
+    assert_close(grad(first.sum(), x)[0], first / x)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    "compute, message",
+    [
+        (lambda x: x * torch.rand_like(x), "came out different"),
+        (lambda x: torch.from_numpy(x.numpy() ** 2), "that failed with"),
+        (lambda x: torch.from_numpy(x.detach().numpy() ** 2), "autograd cannot see"),
+        (lambda x: x.detach().softmax(0), "autograd cannot see"),
+    ],
+)
+def test_stash_whose_history_cannot_be_found(compute, message):
+    with pytest.raises(RetapeError, match=f"stashed `value`.*{message}"):
+        derivatives(times_stash(compute), leaf(3), 2)
+
+
+def test_forward_mode():
+    assert gradcheck(lambda a, b: product(cubic(a), b), (leaf(3), leaf(3)), check_forward_ad=True)
+
+
+def test_forward_over_reverse_without_create_graph():
+    x, v = leaf(3), torch.randn(3).double()
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, v)
+        (first,) = grad(cubic(dual).sum(), dual)
+        assert_close(forward_ad.unpack_dual(first).tangent, 15 * x * v)
+
+
+def test_reverse_over_forward():
+    x, v = leaf(3), torch.randn(3).double()
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(cubic(forward_ad.make_dual(x, v))).tangent
+    assert_close(grad(tangent.sum(), x)[0], 15 * x * v)
+
+
+def test_forward_mode_mistakes():
+    split = retape.function(lambda x: {"a": x + 1, "b": x + 2})
+    split.jvp(lambda tangents: {"a": tangents["x"]})
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.ones(2), torch.ones(2))
+        with pytest.raises(RetapeError, match=r"no jvp rule.*@reverse\.jvp"):
+            reverse(dual)
+        with pytest.raises(RetapeError, match="not among its arguments"):
+            retape.function(lambda x: x * dual)(torch.ones(2))
+        with pytest.raises(RetapeError, match=r"no tangent for `output\.b`"):
+            split(dual)

@@ -1,4 +1,7 @@
+from contextlib import nullcontext
+
 import pytest
+import torch
 
 from retape.graph import native
 
@@ -19,3 +22,23 @@ def masking(monkeypatch):
 def either(request):
     request.getfixturevalue(request.param)
     return request.param
+
+
+@pytest.fixture(params=["alone", "under hooks", "masking"])
+def mode(request, cpp):
+    """Saved weights are found by a walk in the first case, and by hooks in the others."""
+    if request.param == "masking":
+        request.getfixturevalue("masking")
+    hooks = torch.autograd.graph.saved_tensors_hooks(checked_alias, unpack_checked)
+    with hooks if request.param == "under hooks" else nullcontext():
+        yield request.param
+
+
+def checked_alias(tensor):
+    return tensor.detach(), tensor._version
+
+
+def unpack_checked(packed):
+    if packed[0]._version != packed[1]:
+        raise RuntimeError("modified by an inplace operation")
+    return packed[0]

@@ -236,6 +236,7 @@ def test_rows_that_affect_one_another(either):
         {"step": None},
         {"sequences": 3},
         {"initial": object()},
+        {"initial": {"t": 0}},
         {"rows": 0},
         {"merge": 1.5},
         {"reduction": "none"},

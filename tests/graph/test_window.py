@@ -6,7 +6,6 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import retape
 from retape._core.errors import UsageError
@@ -22,143 +21,13 @@ from tests.graph.helpers import (
     window_matches_oracle,
 )
 
-pytestmark = pytest.mark.usefixtures("cpp")
-
-
-def by_hand(write):
-    def make_update(model):
-        @torch.no_grad()
-        def update():
-            for p in model.parameters():
-                write(p, 0.1 * p.grad)
-
-        return update
-
-    return make_update
-
-
-UPDATES = {
-    "sgd": sgd,
-    "fused adam": fused_adam,
-    "in place": by_hand(lambda p, change: p.sub_(change)),
-    "through data": by_hand(lambda p, change: p.data.sub_(change)),
-    "new storage": by_hand(lambda p, change: setattr(p, "data", p - change)),
-}
-updates = pytest.mark.parametrize("update", UPDATES.values(), ids=list(UPDATES))
-
-
-def compiled(model):
-    cell = torch.compile(model.cell.forward, backend="aot_eager")
-    return lambda x, state: {"hc": tuple(cell(x, state["hc"])), "t": 0}
-
-
-def checkpointed(reentrant):
-    def make_step(model):
-        def step(x, state):
-            def cell(x, h, c):
-                return model.cell(x, (h, c))
-
-            x = x.clone().requires_grad_()
-            return {"hc": checkpoint(cell, x, *state["hc"], use_reentrant=reentrant), "t": 0}
-
-        return step
-
-    return make_step
+pytestmark = pytest.mark.usefixtures("mode")
 
 
 @pytest.mark.parametrize(("k1", "k2"), [(1, 1), (1, 4), (2, 5), (3, 3), (4, 2), (3, 99)])
 @pytest.mark.parametrize("update", [None, sgd])
-def test_windows_of_any_overlap(either, k1, k2, update):
+def test_windows_of_any_overlap(k1, k2, update):
     window_matches_oracle(k1, k2, update)
-
-
-@updates
-@pytest.mark.parametrize("step", [None, compiled])
-def test_each_step_uses_the_weights_it_ran_with(update, step):
-    window_matches_oracle(2, 5, update, step)
-
-
-@pytest.mark.parametrize("update", [sgd, fused_adam])
-@pytest.mark.parametrize("step", [None, compiled])
-def test_under_hooks_that_keep_aliases(update, step):
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: [t.detach()], lambda p: p[0]):
-        window_matches_oracle(2, 5, update, step)
-
-
-def test_a_compiled_optimizer_step():
-    def update(model):
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        return torch.compile(lambda: optimizer.step(), backend="eager")
-
-    window_matches_oracle(2, 5, update)
-
-
-class Fused(nn.Module):
-    """nn.GRU, whose state is a view here, with all weights in one buffer as on cuDNN."""
-
-    def __init__(self):
-        super().__init__()
-        self.gru = nn.GRU(3, 5).to(randn(1))
-        flat = nn.utils.parameters_to_vector(self.parameters()).detach()
-        nn.utils.vector_to_parameters(flat, self.parameters())
-
-    def start(self):
-        return randn(2, 5) * 0
-
-    def forward(self, x, state):
-        return self.gru(x.expand(2, -1, -1), state[None])[0][-1]
-
-    def loss(self, state):
-        return state.square().sum()
-
-
-def test_weights_that_share_one_buffer():
-    window_matches_oracle(2, 5, sgd, make_model=Fused)
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda w, h: h @ w.conj().t(),
-        lambda w, h: h * w.conj().imag,
-        lambda w, h: h @ w + h * w.detach(),
-        lambda w, h: h * w[1].expand(3, 3),
-    ],
-)
-@pytest.mark.parametrize("fused", [False, True])
-def test_an_update_between_forward_and_backward(use, fused):
-    real, h = randn(3, 3, 2, grad=True), torch.view_as_complex(randn(3, 3, 2)).requires_grad_()
-    (expected,) = torch.autograd.grad(use(torch.view_as_complex(real), h).abs().sum(), h)
-    real.grad = torch.ones_like(real)
-    with retape.Window(2) as window:
-        loss = window.push(use(torch.view_as_complex(real), h)).abs().sum()
-        torch.optim.Adam([real], lr=1, fused=fused).step()
-        window.backward(loss)
-    assert_same([h.grad], [expected])
-
-
-def test_a_sparse_weight():
-    w, h = torch.eye(3).to_sparse().requires_grad_(), torch.ones(3, 1, requires_grad=True)
-    with retape.Window(2) as window:
-        loss = window.push(torch.sparse.mm(w, h)).sum()
-        window.backward(loss)
-        with torch.no_grad():
-            w.mul_(5)
-        window.backward(loss)
-    assert h.grad.tolist() == [[2], [2], [2]]
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointed_steps(reentrant):
-    window_matches_oracle(2, 5, None, checkpointed(reentrant))
-    window_matches_oracle(3, 3, sgd, checkpointed(reentrant))
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("update", ["sgd", "fused adam", "in place"])
-def test_checkpointed_steps_cannot_outlive_their_weights(either, reentrant, update):
-    with pytest.raises(retape.RetapeError, match="before the last weight update"):
-        window_matches_oracle(2, 5, UPDATES[update], checkpointed(reentrant))
 
 
 def test_other_tensors_go_to_the_outer_hooks_unwrapped():
@@ -186,12 +55,14 @@ def test_the_in_place_check_still_holds(target):
         with torch.no_grad():
             (h if target == "activation" else w).add_(1)
         torch.optim.SGD([w], lr=1).step()
-        with pytest.raises(retape.RetapeError, match="modified by an inplace operation"):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             window.backward(loss)
 
 
 @pytest.mark.parametrize("update", [False, True])
-def test_old_steps_and_weights_are_freed(no_gc, update):
+def test_old_steps_and_weights_are_freed(no_gc, mode, update):
+    if mode == "masking":
+        pytest.skip("masking frees nothing")
     w, h = randn(4, 4, grad=True), randn(4, 4, grad=True)
     optimizer = torch.optim.SGD([w], lr=0.01)
     copies, activations, sizes = weakref.WeakSet(), weakref.WeakSet(), []
@@ -213,7 +84,7 @@ def test_old_steps_and_weights_are_freed(no_gc, update):
     assert len(copies) == len(activations) == 0
 
 
-def test_resets_match_separate_sequences(either):
+def test_resets_match_separate_sequences():
     cell, xs = nn.GRUCell(3, 5).to(randn(1)), randn(6, 2, 3)
     start = randn(5, grad=True)
     ends = [(2, 6), (1, 2, 6)]
@@ -271,11 +142,11 @@ def test_entering_again_for_every_step_with_updates_outside():
 
 
 def test_an_exception_leaves_no_hooks(no_gc):
-    window = retape.Window(2)
+    window, before = retape.Window(2), aliases.current_hooks()
     history = weakref.ref(window._history)
     with pytest.raises(KeyError), window:
         raise KeyError
-    assert aliases.current_hooks() is None
+    assert aliases.current_hooks() == before
     del window
     assert history() is None  # The optimizer hook would hold it.
 

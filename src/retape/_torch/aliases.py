@@ -1,14 +1,13 @@
 """Finds the saved tensors that share a weight's memory, and moves them onto a copy of it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def current_hooks() -> Hooks | None:
@@ -30,18 +29,31 @@ def trainable_leaf(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor if tensor.is_leaf and tensor.requires_grad else None
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Tell whether `tensor` is a view of a storage: not sparse, nested or a wrapper subclass."""
+    if tensor.layout != torch.strided or tensor.is_nested or not torch._C._has_storage(tensor):
+        return False
+    return not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
 def memory_key(tensor: torch.Tensor) -> int | None:
     """Identify the storage of a plain tensor while it lives. Other tensors give None."""
-    if type(tensor) not in _PLAIN or tensor.layout != torch.strided or tensor.is_nested:
+    if not is_plain(tensor):
         return None
-    return int(tensor.untyped_storage()._cdata)
+    storage = tensor.untyped_storage()
+    # Sharded training shrinks a weight's storage to nothing between uses, and refills it itself.
+    return int(storage._cdata) if storage.nbytes() else None
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide the ops of this block, which must be on plain tensors, from dispatch modes."""
-    with torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
-        yield
+def may_be_saved(leaf: torch.Tensor) -> bool:
+    """Tell whether anything but Python and its gradient accumulator holds `leaf` or its memory."""
+    storage = leaf.untyped_storage()  # Itself one of the two expected owners.
+    return bool(leaf._use_count() > 2 or torch._C._storage_Use_Count(storage._cdata) > 2)
+
+
+def unobserved() -> AbstractContextManager[object]:
+    """Hide the ops of this block from dispatch modes."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
 
 
 def all_bytes(tensor: torch.Tensor) -> torch.Tensor:

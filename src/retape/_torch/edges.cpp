@@ -5,13 +5,20 @@
 
 #include <torch/csrc/python_headers.h>
 
+#include <ATen/SavedTensorHooks.h>
+#include <c10/util/ScopeExit.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/generated/Functions.h>
 #include <torch/csrc/autograd/python_cpp_function.h>
 #include <torch/csrc/autograd/python_function.h>
 #include <torch/csrc/autograd/python_variable.h>
+
+#include <typeindex>
+#include <unordered_map>
+#include <unordered_set>
 
 namespace {
 
@@ -118,12 +125,166 @@ void reseat(const at::Tensor& tensor, Edge edge) {
   tensor.unsafeGetTensorImpl()->set_autograd_meta(std::move(meta));
 }
 
+// One walk of a graph that finds its leaves and saved tensors. See graph/sweep.py.
+class Sweep {
+ public:
+  // The sequence number of the next node when a copy was taken, the weight's version, the copy.
+  using Earlier = std::tuple<uint64_t, int64_t, at::Tensor>;
+
+  Sweep(py::list starts, py::list stops, py::function slots_of) : slots_of_(std::move(slots_of)) {
+    std::unordered_set<Node*> seen;
+    std::vector<NodePtr> stack;
+    auto visit = [&](const NodePtr& node) {
+      if (node && seen.insert(node.get()).second) {
+        stack.push_back(node);
+      }
+    };
+    for (auto stop : stops) {
+      seen.insert(node_of(stop).get());
+    }
+    for (auto start : starts) {
+      visit(node_of(start));
+    }
+    while (!stack.empty()) {
+      NodePtr node = std::move(stack.back());
+      stack.pop_back();
+      for (const auto& edge : node->next_edges()) {
+        visit(edge.function);
+      }
+      collect(node);
+    }
+  }
+
+  // Points each save of a storage in `weights` at the copy that has the value it was saved with.
+  void move(const std::unordered_map<uintptr_t, std::vector<Earlier>>& weights, py::function copy) {
+    bool tracing = at::SavedTensorDefaultHooks::set_tracing(true);  // Keeps pack hooks away.
+    auto restore = c10::make_scope_exit([=] { at::SavedTensorDefaultHooks::set_tracing(tracing); });
+    std::unordered_map<uintptr_t, at::Tensor> current;
+    for (auto& [node, slot, data] : saves_) {
+      if (!data.has_storage() || data.is_nested() || data.key_set().has(c10::DispatchKey::Python)) {
+        const at::TensorBase& base = data.is_view() ? data._base() : data;
+        auto saved = base.is_leaf() && base.requires_grad() ? unpack(node, slot) : at::Tensor();
+        if (saved.defined()) {
+          replace(node, slot, saved, data.detach().clone());
+        }
+        continue;
+      }
+      auto key = reinterpret_cast<uintptr_t>(data.storage().unsafeGetStorageImpl());
+      auto found = weights.find(key);
+      if (found == weights.end()) {
+        continue;
+      }
+      at::Tensor memory, saved = unpack(node, slot);
+      for (const auto& [boundary, version, earlier] : found->second) {
+        if (node->sequence_nr() < boundary) {
+          if (!saved.defined()) {  // It is intact if it was so when the copy was taken.
+            auto counter = impl::version_counter(data);
+            auto now = counter.current_version();
+            counter.set_version(version);
+            saved = unpack(node, slot);
+            counter.set_version(now);
+          }
+          memory = earlier;
+          break;
+        }
+      }
+      if (!saved.defined() || (memory.defined() && memory.nbytes() != data.storage().nbytes())) {
+        continue;  // Backward will report the write.
+      }
+      if (!memory.defined()) {
+        if (!current.count(key)) {
+          current[key] = copy(data).cast<at::Tensor>();
+        }
+        memory = current[key];
+      }
+      auto view = data.tensor_data();
+      view.unsafeGetTensorImpl()->set_storage_keep_dtype(memory.storage());
+      view.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
+      replace(node, slot, saved, view);
+    }
+    saves_.clear();
+  }
+
+  std::vector<at::Tensor> leaves;
+  bool opaque = false;  // Whether any node may hold weights that `move` cannot see.
+
+ private:
+  void collect(const NodePtr& node) {
+    // torch lists a node's saved tensors only through Python, which is slow. Unless they are in a
+    // list they are plain members, so their offsets are the same for every node of a type.
+    static std::unordered_map<std::type_index, std::vector<std::ptrdiff_t>> offsets;
+    auto* address = reinterpret_cast<char*>(node.get());
+    if (auto known = offsets.find(typeid(*node)); known != offsets.end()) {
+      for (auto offset : known->second) {
+        note(node, reinterpret_cast<SavedVariable*>(address + offset));
+      }
+    } else if (auto* accumulator = dynamic_cast<AccumulateGrad*>(node.get())) {
+      leaves.push_back(accumulator->variable);
+    } else if (auto* slices = dynamic_cast<CopySlices*>(node.get())) {
+      if (slices->fn) {
+        collect(slices->fn);
+      }
+    } else {
+      auto object = py::reinterpret_steal<py::object>(functionToPyObject(node));
+      auto [slots, are_members, hides] = slots_of_(object).cast<std::tuple<py::list, bool, bool>>();
+      opaque |= hides;
+      std::vector<std::ptrdiff_t> found;
+      for (auto slot : slots) {
+        note(node, slot.cast<SavedVariable*>());
+        found.push_back(reinterpret_cast<char*>(slot.cast<SavedVariable*>()) - address);
+      }
+      if (are_members) {
+        offsets[typeid(*node)] = std::move(found);
+      }
+    }
+  }
+
+  void note(const NodePtr& node, SavedVariable* slot) {
+    auto data = slot->get_raw_data();
+    opaque |= !data;
+    if (data && data->defined()) {
+      saves_.emplace_back(node, slot, std::move(*data));
+    }
+  }
+
+  // Returns an undefined tensor if the save fails autograd's check for writes.
+  static at::Tensor unpack(const NodePtr& node, SavedVariable* slot) {
+    try {
+      return slot->unpack(node);
+    } catch (const std::exception&) {
+      return {};
+    }
+  }
+
+  // The copy takes the saved tensor's place in the graph, for the sake of second derivatives.
+  static void replace(
+      const NodePtr& node, SavedVariable* slot, const at::Tensor& saved, at::Tensor copy) {
+    Edge edge = impl::gradient_edge(saved);
+    bool is_output = edge.function == node;
+    *slot = SavedVariable(edge.is_valid() ? make_variable(copy, edge) : copy, is_output);
+  }
+
+  py::function slots_of_;
+  std::vector<std::tuple<NodePtr, SavedVariable*, at::Tensor>> saves_;
+};
+
 }  // namespace
 
 PYBIND11_MODULE(retape_edges, m) {
+  py::type::of<SavedVariable>();  // Fails the import if this compiler's ABI is not torch's.
+
   py::class_<Edges>(m, "Edges", py::module_local());
 
+  py::class_<Sweep>(m, "Sweep", py::module_local())
+      .def(py::init<py::list, py::list, py::function>())
+      .def("move", &Sweep::move)
+      .def_readonly("leaves", &Sweep::leaves)
+      .def_readonly("opaque", &Sweep::opaque);
+
   m.def("take_edges", [](py::handle node) { return take_edges(*node_of(node)); });
+
+  // In older versions of torch, a Python Function's `ctx` does not keep its node alive.
+  m.def("hold", [](py::handle node) { return Edges{{Edge(node_of(node), 0)}}; });
 
   m.def("restore_edges", [](py::handle node, const Edges& edges) {
     node_of(node)->next_edges() = edges.list;

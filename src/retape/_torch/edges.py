@@ -33,6 +33,11 @@ def is_accumulator(node: Node) -> bool:
 
 def saved_slots(node: Node) -> list[Any]:
     """Return the node's saved tensors, still packed. They are valid only while `node` lives."""
+    return describe_saved(node)[0]
+
+
+def describe_saved(node: Node) -> tuple[list[Any], bool, bool]:
+    """Return `saved_slots`, whether none is kept in a list, and `is_reentrant_checkpoint`."""
     kind = type(node)
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         names: tuple[str, ...] = ("_raw_saved_tensors",)
@@ -40,14 +45,27 @@ def saved_slots(node: Node) -> list[Any]:
         names = _SAVED_NAMES[kind]
     else:
         names = _SAVED_NAMES[kind] = tuple(n for n in dir(kind) if n.startswith("_raw_saved_"))
-    slots: list[Any] = []
-    for name in names:
-        try:
-            found = getattr(node, name)
-        except RuntimeError:  # A list that an earlier backward has freed.
-            continue
-        slots += found if isinstance(found, tuple) else [found]
-    return [slot for slot in slots if slot is not None]
+    found = [_read(node, name) for name in names]
+    slots = [slot for item in found for slot in (item if isinstance(item, tuple) else [item])]
+    are_members = not any(item is None or isinstance(item, tuple) for item in found)
+    return [s for s in slots if s is not None], are_members, is_reentrant_checkpoint(node)
+
+
+def _read(node: Node, name: str) -> Any:
+    try:
+        return getattr(node, name)
+    except RuntimeError:  # A list that an earlier backward has freed.
+        return ()
+
+
+def sequence_number(node: Node) -> int:
+    """Return the position of `node` among those that its thread has made."""
+    return int(node._sequence_nr())
+
+
+def next_sequence_number() -> int:
+    """Return a number above those of all nodes that this thread has made, and of no later one."""
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def is_reentrant_checkpoint(node: Node) -> bool:

@@ -40,7 +40,8 @@ def load() -> ModuleType:
     except (OSError, ImportError, RuntimeError) as error:
         raise Unavailable(
             f"it could not be stored or loaded ({error}). Set RETAPE_CACHE_DIR to an empty folder "
-            "in which you can write and execute files."
+            "in which you can write and execute files, and CXX to the kind of compiler that built "
+            "torch."
         ) from error
 
 
@@ -105,7 +106,7 @@ def _compile_command() -> list[str]:
         str(_SOURCE),
         f"-std=c++{_standard()}",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *("-O0", "-w", "-shared", "-fPIC", "-fvisibility=hidden"),
+        *("-O1", "-w", "-shared", "-fPIC", "-fvisibility=hidden"),
         f"-I{headers}",
         *(f"-I{root / 'include'}" for root in roots),
         f"-I{_TORCH / 'include/torch/csrc/api/include'}",

@@ -82,6 +82,12 @@ class ContinuousBatch:
         self._size = checks.positive_int(rows, "rows")
         self._merge = 8 * self._size if merge is None else checks.positive_int(merge, "merge")
         self._initial, self._spec = checks.flatten_state(initial, "`initial`")
+        for leaf in self._initial:
+            if leaf is not None and not isinstance(leaf, torch.Tensor):
+                raise UsageError(
+                    f"`initial` holds {leaf!r}, which could not differ between rows or restart "
+                    "with a sequence. Make it a tensor."
+                )
         self._feed = Feed(sequences)
         self._history = History()
         self._state: list[Any] = []
@@ -95,7 +101,7 @@ class ContinuousBatch:
 
     def __next__(self) -> Finished:
         checks.refuse_compilation("ContinuousBatch")
-        with self._history.recording():
+        with self._history.recording(native.extension()):
             while len(self._ended) < self._merge and self._refill():
                 self._advance()
             if not self._ended:
@@ -135,7 +141,7 @@ class ContinuousBatch:
 
         self._state, gate = self._history.push(leaves)
         self._steps.append(_Step(self._entrance, [sequence.index for sequence in rows], losses))
-        self._entrance = gate.nodes
+        self._entrance = gate
         self._rows = [sequence if sequence.stop > now + 1 else None for sequence in rows]
         for sequence in rows:
             if sequence.stop == now + 1:
@@ -162,16 +168,18 @@ class ContinuousBatch:
         wanted = [None if (s := _shape(leaf)) is None else (count, *s) for leaf in self._initial]
         if spec != self._spec or found != wanted:
             raise UsageError(
-                f"`step` must return first the next state, structured like `initial` and with "
+                "`step` must return first the next state, structured like `initial` and with "
                 f"shapes {wanted}; got {type(result[0]).__name__} with shapes {found}. `initial` "
                 "is the state of one sequence, with no batch dimension."
             )
         losses = result[1]
-        if _shape(losses) != (count,) or not losses.is_floating_point():
+        shape = _shape(losses)
+        if shape != (count,) or not losses.is_floating_point():
+            got = type(losses).__name__ if shape is None else f"{losses.dtype} of shape {shape}"
             raise UsageError(
-                f"`step` must return second one floating-point loss for each row, shape ({count},);"
-                f" got {_shape(losses) if _shape(losses) is not None else type(losses).__name__}. "
-                "Rows are back-propagated at different times, so use reduction='none'."
+                f"`step` must return second a floating-point loss for each of its {count} rows; "
+                f"got {got}. Rows are back-propagated at different times, so compute the loss "
+                "with reduction='none'."
             )
         return leaves, losses
 

@@ -77,6 +77,7 @@ def cut(*tensors: Any, check: bool = False, roots: Any = ()) -> None:
     caller = sys._getframe(1)
     line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
 
+    _alive = [cpp.hold(tensor.grad_fn) for tensor in targets] if cpp else []
     producers: dict[Node, bool] = {}  # Whether a view was among the node's cut outputs.
     for tensor in targets:
         node, is_view = tensor.grad_fn, edges.base_of(tensor) is not None
@@ -141,16 +142,15 @@ def _mask_output(tensor: torch.Tensor, line: str, check: bool, cpp: ModuleType |
 
     # autograd.grad skips nodes with no path to its inputs, and would skip the check with them.
     leaves = [n for n in edges.walk([node]) if edges.is_accumulator(n)] if check else []
+    if not cuts:
+        node.register_prehook(partial(_mask, cuts))
+        node.register_hook(_nothing_from_nothing)
     edges.drop_hooks(tensor)
     (cpp or edges).seat_on_stub(tensor, leaves)
     stub: Node = tensor.grad_fn
     if stub is not node:
         stub.metadata["retape.cuts"] = {0: _CutOutput(barrier, None)}
     tensor.register_hook(unserializable_hook(partial(_zero, barrier)))
-
-    if not cuts:
-        node.register_prehook(partial(_mask, cuts))
-        node.register_hook(_nothing_from_nothing)
     cuts[index] = _CutOutput(barrier, stub if cpp else None)
     return True
 

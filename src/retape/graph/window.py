@@ -12,7 +12,7 @@ import torch
 from retape._core import pytree
 from retape._core.errors import RetapeError, UsageError
 from retape._torch import edges
-from retape.graph import checks
+from retape.graph import checks, native
 from retape.graph.history import History
 from retape.graph.rows import reset_rows
 
@@ -52,7 +52,7 @@ class Window:
     def __enter__(self) -> "Window":
         if self._recording is not None:
             raise RetapeError("This Window is already open. Leave it first, or use a second one.")
-        recording = self._history.recording()
+        recording = self._history.recording(native.extension())
         recording.__enter__()
         self._recording = recording
         return self
@@ -69,9 +69,13 @@ class Window:
         next step reaches by any other route is never dropped.
         """
         self._check_context("Window.push()")
-        leaves, spec = checks.flatten_state(state, "The state")
-        self._history.drop_before(self._history.steps + 1 - self._steps)
-        return cast(State, pytree.unflatten(self._history.push(leaves)[0], spec))
+        bare = isinstance(state, torch.Tensor)  # Worth a shortcut when the cell is small.
+        leaves, spec = ([state], None) if bare else checks.flatten_state(state, "The state")
+        history = self._history
+        history.drop_before(history.steps + 1 - self._steps)
+        gated = history.push(leaves)[0]
+        pushed: State = gated[0] if bare else pytree.unflatten(gated, spec)
+        return pushed
 
     def reset(self, state: State, rows: Any, initial: Any = 0, *, dim: int = 0) -> State:
         """Return `state` with some rows restarted, so that no gradient crosses a sequence's end.

@@ -1,0 +1,71 @@
+"""The steps that per-example gradients and curvature have in common."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from retape._core.errors import UsageError
+from retape.layers.audit import audit, hidden_calls_error
+from retape.layers.pieces import parameters_of
+from retape.layers.record import Record
+from retape.layers.recorder import Recorder
+from retape.layers.uses import Binding, bind
+
+
+class Analysis(NamedTuple):
+    """How a per-example loss depends on some parameters. Those that it ignores are absent."""
+
+    records: list[Record]
+    bindings: list[Binding]
+    unruled: list[Tensor]
+    claimed: set[int]  # parameters with a rule, even if it does not explain all their uses
+
+
+def analyse(recorder: Recorder, per_example: Tensor, parameters: Sequence[Tensor]) -> Analysis:
+    """Split `parameters` into those that layer rules account for, and the rest."""
+    check_loss(per_example)
+    if per_example.dim() != 1 or not len(per_example):
+        raise UsageError(
+            f"Expected one loss for each example, of shape (B,); got {tuple(per_example.shape)}. "
+            "A batch's sum or mean does not determine its examples' gradients. Compute the loss "
+            "with reduction='none', and sum over every dimension but the batch."
+        )
+    found = audit(recorder, per_example)
+    wanted = {id(parameter): parameter for parameter in parameters}
+    if found.has_functions:
+        # A Function that takes the parameter as an input is fine: the fallback sees through it.
+        unseen = wanted.keys() - found.unexplained
+        hidden = recorder.hidden.items()
+        if names := [name for name, m in hidden if any(id(p) in unseen for p in m.parameters())]:
+            raise hidden_calls_error(names)
+    bindings = bind(found, wanted, len(per_example))
+    claimed = {key for _, key in found.explained}
+    ruled = {id(p) for binding in bindings for p in parameters_of(binding.piece)}
+    unruled = (claimed | found.unexplained) - ruled
+    return Analysis(found.records, bindings, [p for p in parameters if id(p) in unruled], claimed)
+
+
+def check_loss(loss: object) -> None:
+    """Refuse what cannot be differentiated."""
+    if not isinstance(loss, Tensor) or not loss.is_floating_point():
+        got = loss.dtype if isinstance(loss, Tensor) else type(loss).__name__
+        raise UsageError(f"The loss must be a real floating-point tensor; got {got}.")
+    if not loss.requires_grad:
+        raise UsageError(
+            "The loss does not require a gradient, so it has no graph to read. Compute it from "
+            "the captured forward pass, outside no_grad and without detach()."
+        )
+
+
+@contextlib.contextmanager
+def full_precision(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Switch off grad mode, and autocast on the devices of `tensors`."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        for device in {tensor.device.type for tensor in tensors}:
+            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        yield

@@ -1,0 +1,88 @@
+"""Walk a loss's graph, to learn whether the layer rules account for every use of a parameter."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
+
+from retape._core.errors import RetapeError
+from retape._torch.module_calls import is_function_node, write_count
+from retape.layers.pieces import parameters_of
+from retape.layers.record import EdgeKey, Record
+from retape.layers.recorder import Recorder
+
+
+@dataclass
+class Audit:
+    """What a loss depends on. Parameters are given by id()."""
+
+    records: list[Record] = field(default_factory=list)
+    explained: set[tuple[Record, int]] = field(default_factory=set)
+    unexplained: set[int] = field(default_factory=set)
+    has_functions: bool = False
+
+
+def audit(recorder: Recorder, loss: Tensor) -> Audit:
+    """Follow every path from `loss` to a leaf, noting which ruled calls the path is inside."""
+    entries: dict[EdgeKey, list[Record]] = defaultdict(list)
+    claims: dict[Record, set[int]] = {}
+    for record in recorder.records:
+        claims[record] = {id(p) for piece in record.pieces for p in parameters_of(piece)}
+        for output in record.differentiable():
+            entries[output.key].append(record)
+
+    result = Audit()
+    reached: set[Record] = set()
+    seen: set[tuple[Node, frozenset[Record]]] = set()
+    root = get_gradient_edge(loss)
+    todo: list[tuple[EdgeKey, frozenset[Record]]] = [((root.node, root.output_nr), frozenset())]
+    while todo:
+        edge, inside = todo.pop()
+        entered = entries.get(edge, ())
+        reached.update(entered)
+        if inside or entered:
+            inside = frozenset(r for r in (*inside, *entered) if r.pieces and edge not in r.sources)
+        node = edge[0]
+        if (node, inside) in seen:
+            continue
+        seen.add((node, inside))
+        following = node.next_functions
+        todo.extend(((child, slot), inside) for child, slot in following if child is not None)
+        if is_function_node(node):
+            result.has_functions = True
+            if node.name() == "CheckpointFunctionBackward":
+                raise hidden_calls_error(list(recorder.hidden))
+        elif not following and hasattr(node, "variable"):
+            leaf = id(node.variable)
+            claimants = [record for record in inside if leaf in claims[record]]
+            if len(claimants) == 1:
+                result.explained.add((claimants[0], leaf))
+            else:
+                result.unexplained.add(leaf)
+
+    result.records = [record for record in recorder.records if record in reached]
+    if not reached:
+        if recorder.hidden and result.has_functions:
+            raise hidden_calls_error(list(recorder.hidden))
+        raise RetapeError(
+            "This loss does not depend on any captured call, so there is nothing to read. Run its "
+            "forward pass inside the `with capture_layers(model)` block, as `model(x)`, with "
+            "gradients enabled and outside torch.func transforms."
+        )
+    return result
+
+
+def hidden_calls_error(names: list[str]) -> RetapeError:
+    """The error for layers whose calls left no trace in the graph."""
+    subject = f"Layers {', '.join(map(repr, names))}" if names else "Part of this loss"
+    return RetapeError(
+        f"{subject} ran inside a reentrant checkpoint or another autograd.Function, which hides "
+        "the gradients in there. Pass use_reentrant=False to checkpoint(), or call the layers "
+        "outside the Function."
+    )
+
+
+def is_overwritten(record: Record) -> bool:
+    """Whether a write has rerouted the gradient of an output that is a view of an argument."""
+    return any(write_count(view) != count for view, count in record.aliases)

@@ -1,0 +1,125 @@
+"""Rules for the layers of torch and transformers."""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from retape.layers.call import LayerCall
+from retape.layers.pieces import Affine, FunctionalLinear, Lookup, ScaleShift
+from retape.layers.registry import register_rule
+
+
+@register_rule(nn.Linear)
+def _linear(layer: nn.Linear) -> list[Affine]:
+    return [Affine(layer.weight, layer.bias)]
+
+
+@register_rule("transformers.pytorch_utils.Conv1D")
+def _transposed_linear(layer: nn.Linear) -> list[Affine]:
+    return [Affine(layer.weight, layer.bias, transposed=True)]
+
+
+@register_rule(nn.MultiheadAttention)
+def _attention(layer: nn.MultiheadAttention) -> list[FunctionalLinear]:
+    separate = layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight
+    packed = layer.in_proj_weight, layer.in_proj_bias
+    return [FunctionalLinear((*packed, *separate, *layer.out_proj.parameters(recurse=False)))]
+
+
+@register_rule(nn.Conv1d, nn.Conv2d, nn.Conv3d)
+def _convolution(layer: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> list[Affine]:
+    rank = len(layer.kernel_size)
+    spans = [d * (k - 1) + 1 for k, d in zip(layer.kernel_size, layer.dilation, strict=True)]
+    if layer.padding == "same":
+        margins = [((span - 1) // 2, span // 2) for span in spans]
+    else:
+        margins = [] if isinstance(layer.padding, str) else [(p, p) for p in layer.padding]
+
+    def patches(call: LayerCall) -> tuple[Tensor, Tensor]:
+        x, grad = call.input, call.grad_output
+        if x.dim() == rank + 1:
+            x, grad = x[None], grad[None]
+        if any(any(pair) for pair in margins):
+            mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+            x = F.pad(x, [side for pair in reversed(margins) for side in pair], mode)
+        # Overlapping views, not copies: (batch, *positions, channels, *kernel).
+        for dim in range(rank):
+            x = x.unfold(2 + dim, spans[dim], layer.stride[dim])[..., :: layer.dilation[dim]]
+        return x.movedim(1, rank + 1), grad.movedim(1, -1)
+
+    return [Affine(layer.weight, layer.bias, patches, groups=layer.groups)]
+
+
+@register_rule(nn.Embedding)
+def _embedding(layer: nn.Embedding) -> list[Lookup]:
+    def unpadded(call: LayerCall) -> tuple[Tensor, Tensor]:
+        indices, grad = call.input, call.grad_output
+        if layer.padding_idx is not None:
+            grad = grad.masked_fill((indices == layer.padding_idx)[..., None], 0)
+        return indices, grad
+
+    return [] if layer.scale_grad_by_freq else [Lookup(layer.weight, unpadded)]
+
+
+@register_rule(nn.LayerNorm, nn.RMSNorm)
+def _trailing_norm(layer: nn.LayerNorm | nn.RMSNorm) -> list[ScaleShift]:
+    shape = list(layer.normalized_shape)
+
+    def normalized(call: LayerCall) -> tuple[Tensor, Tensor]:
+        if isinstance(layer, nn.LayerNorm):
+            x = F.layer_norm(call.input, shape, eps=layer.eps)
+        else:
+            x = F.rms_norm(call.input, shape, eps=layer.eps)
+        return x, call.grad_output.flatten(-len(shape))
+
+    return [ScaleShift(layer.weight, getattr(layer, "bias", None), normalized)]
+
+
+@register_rule(nn.GroupNorm)
+def _group_norm(layer: nn.GroupNorm) -> list[ScaleShift]:
+    operands = _by_channel(lambda x: F.group_norm(x, layer.num_groups, eps=layer.eps))
+    return [ScaleShift(layer.weight, layer.bias, operands)]
+
+
+@register_rule(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+def _batch_norm(layer: nn.BatchNorm1d) -> list[ScaleShift]:
+    normalize = _frozen_norm(layer) or (
+        lambda x: F.batch_norm(x, None, None, training=True, eps=layer.eps)
+    )
+    return [ScaleShift(layer.weight, layer.bias, _by_channel(normalize))]
+
+
+@register_rule(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+def _instance_norm(layer: nn.InstanceNorm1d) -> list[ScaleShift]:
+    rank = 1 + isinstance(layer, nn.InstanceNorm2d) + 2 * isinstance(layer, nn.InstanceNorm3d)
+    batched = _by_channel(_frozen_norm(layer) or (lambda x: F.instance_norm(x, eps=layer.eps)))
+
+    def operands(call: LayerCall) -> tuple[Tensor, Tensor]:
+        if call.input.dim() == rank + 1:
+            call = dataclasses.replace(
+                call, args=(call.input[None],), grad_output=call.grad_output[None]
+            )
+        return batched(call)
+
+    return [ScaleShift(layer.weight, layer.bias, operands)]
+
+
+def _frozen_norm(layer: nn.BatchNorm1d | nn.InstanceNorm1d) -> Callable[[Tensor], Tensor] | None:
+    """Return normalization by the running statistics as they are now, if the layer uses them."""
+    if layer.training or layer.running_mean is None or layer.running_var is None:
+        return None
+    mean, variance = layer.running_mean.clone(), layer.running_var.clone()
+    return lambda x: F.batch_norm(x, mean.to(x.dtype), variance.to(x.dtype), eps=layer.eps)
+
+
+def _by_channel(
+    normalize: Callable[[Tensor], Tensor],
+) -> Callable[[LayerCall], tuple[Tensor, Tensor]]:
+    def operands(call: LayerCall) -> tuple[Tensor, Tensor]:
+        x = call.input.to(torch.promote_types(call.input.dtype, torch.float32))
+        return normalize(x).movedim(1, -1), call.grad_output.movedim(1, -1)
+
+    return operands

@@ -1,0 +1,180 @@
+"""True per-example gradients of parameters that no layer rule accounts for.
+
+The quick way runs the parameter's module again under `vmap`, with a copy of the parameter for
+each example. That presumes a lot (batch first, no randomness, no use elsewhere), so the result
+is checked against autograd every time. The sure way is one backward pass for each example.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from retape._core.pytree import flatten, unflatten
+from retape.layers.audit import is_overwritten
+from retape.layers.probe import probe_weights, rounding
+from retape.layers.record import Gradients, Record, pull_back
+
+_CHUNK_ELEMENTS = 1 << 24
+_HOLDERS = (nn.ParameterList, nn.ParameterDict)
+
+
+@dataclass
+class Collector:
+    """Gathers one parameter's gradients, or, to save memory, only the sum of their squares."""
+
+    squares: bool
+    replayed: bool = False
+    parts: list[Tensor] = field(default_factory=list)
+
+    def add(self, gradients: Tensor) -> None:
+        if self.squares:
+            self.parts = [sum(self.parts, gradients.square().sum(0))]
+        else:
+            self.parts.append(gradients)
+
+    def result(self) -> Tensor:
+        return self.parts[0] if len(self.parts) == 1 else torch.cat(self.parts)
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Return a module's parameters, with those in containers that its `forward` reads directly."""
+    owned = dict(module.named_parameters(recurse=False))
+    for name, child in module.named_children():
+        if isinstance(child, _HOLDERS) or (
+            name == "parametrizations" and parametrize.is_parametrized(module)
+        ):
+            owned.update(child.named_parameters(name))
+    return owned
+
+
+def fallback_gradients(
+    per_example: Tensor,
+    records: Sequence[Record],
+    parameters: Sequence[Tensor],
+    scale: float,
+    squares: bool,
+) -> dict[int, Collector]:
+    """Collect the gradients of `per_example`, by id(parameter). Backward passes carry `scale`."""
+    if not parameters:
+        return {}
+    done = _by_replay(per_example, records, parameters, scale, squares)
+    rest = [parameter for parameter in parameters if id(parameter) not in done]
+    done.update((id(parameter), Collector(squares)) for parameter in rest)
+    for example in range(len(per_example) if rest else 0):
+        weights = torch.zeros_like(per_example)
+        weights[example] = scale
+        gradients = pull_back(per_example, weights, (), rest)
+        for p in rest:
+            gradient = gradients[id(p)] if id(p) in gradients else torch.zeros_like(p)
+            done[id(p)].add(_widen(gradient)[None] / scale)
+    return done
+
+
+def _by_replay(
+    per_example: Tensor,
+    records: Sequence[Record],
+    parameters: Sequence[Tensor],
+    scale: float,
+    squares: bool,
+) -> dict[int, Collector]:
+    wanted = {id(parameter) for parameter in parameters}
+    calls: dict[Record, dict[str, Tensor]] = {}
+    for record in records:
+        if record.module is not None and not is_overwritten(record):
+            owned = own_parameters(record.module).items()
+            if chosen := {name: p for name, p in owned if id(p) in wanted}:
+                calls[record] = dict(chosen)
+    involved = {id(p): p for chosen in calls.values() for p in chosen.values()}
+    if not involved:
+        return {}
+
+    batch, weights = len(per_example), probe_weights(per_example)
+    plain = pull_back(per_example, torch.full_like(per_example, scale), list(calls))
+    expected = pull_back(per_example, weights * scale, (), list(involved.values()))
+    collectors = {key: Collector(squares, replayed=True) for key in involved}
+    errors = {key: _widen(expected.get(key, torch.zeros_like(p))) for key, p in involved.items()}
+    errors = {key: gradient / scale for key, gradient in errors.items()}
+    sizes = {key: torch.linalg.vector_norm(total).square() for key, total in errors.items()}
+    step = max(1, _CHUNK_ELEMENTS // max(1, sum(p.numel() for p in involved.values())))
+    for start in range(0, batch, step):
+        chunk = slice(start, min(start + step, batch))
+        totals: dict[int, Tensor] = {}
+        for record, chosen in calls.items():
+            if not any(id(p) in collectors for p in chosen.values()):
+                continue
+            try:
+                shares = _replay(record, chosen, plain, chunk, batch)
+            except Exception:  # whatever vmap cannot run takes the sure way
+                for parameter in chosen.values():
+                    collectors.pop(id(parameter), None)
+                continue
+            for parameter, share in zip(chosen.values(), shares, strict=True):
+                totals[id(parameter)] = totals.get(id(parameter), 0) + _widen(share) / scale
+        for key, collector in collectors.items():
+            collector.add(totals[key])
+            errors[key] -= torch.tensordot(weights[chunk].to(totals[key]), totals[key], 1)
+            sizes[key] += torch.linalg.vector_norm(totals[key]).square()
+    noise = rounding(per_example, records)
+    return {
+        key: collector
+        for key, collector in collectors.items()
+        if torch.linalg.vector_norm(errors[key]) <= noise * sizes[key].sqrt()
+    }
+
+
+def _replay(
+    record: Record, chosen: dict[str, Tensor], gradients: Gradients, chunk: slice, batch: int
+) -> tuple[Tensor, ...]:
+    module = record.module
+    assert module is not None
+    leaves, structure = flatten((record.args, record.kwargs))
+    split = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.shape[:1] == (batch,)]
+    live = [(i, gradients[o.key]) for i, o in enumerate(record.outputs) if o and o.key in gradients]
+    state = {name: parameter.detach() for name, parameter in module.named_parameters()}
+    state.update((name, buffer.clone()) for name, buffer in module.named_buffers())
+
+    def one_example(own: dict[str, Tensor], rows: list[Tensor]) -> list[Tensor]:
+        given = [
+            x.clone() if isinstance(x, Tensor) and i not in split else x
+            for i, x in enumerate(leaves)
+        ]
+        for index, row in zip(split, rows, strict=True):
+            given[index] = row[None].clone()
+        output = torch.func.functional_call(module, state | own, *unflatten(given, structure))
+        returned = flatten(output)[0]
+        return [returned[index].squeeze(0) for index, _ in live]
+
+    count = chunk.stop - chunk.start
+    copies = {n: p.detach().expand(count, *p.shape).requires_grad_() for n, p in chosen.items()}
+    with torch.enable_grad(), _as_recorded(module, record.autocast):
+        outputs = torch.vmap(one_example)(copies, [leaves[index][chunk] for index in split])
+    pairs = [(y, g[chunk]) for y, (_, g) in zip(outputs, live, strict=True) if y.requires_grad]
+    return torch.autograd.grad(
+        [y for y, _ in pairs], list(copies.values()), [g for _, g in pairs], materialize_grads=True
+    )
+
+
+@contextlib.contextmanager
+def _as_recorded(module: nn.Module, autocast: dict[str, torch.dtype]) -> Iterator[None]:
+    """Restore the call's autocast, and afterwards undo what `forward` assigned to `self`."""
+    attributes = [(vars(child), dict(vars(child))) for child in module.modules()]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        for device, dtype in autocast.items():
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        try:
+            yield
+        finally:
+            for current, before in attributes:
+                current.clear()
+                current.update(before)
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

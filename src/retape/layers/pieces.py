@@ -1,0 +1,71 @@
+"""The kinds of operation that a layer rule can say a parameter takes part in.
+
+`operands(call)` returns an input and a gradient that share their leading dimensions, the "rows":
+the batch and every position that shares the weights, in any order. The last dimension of the
+gradient, and all remaining dimensions of the input, are features.
+"""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+
+from torch import Tensor
+
+from retape.layers.call import LayerCall
+
+Operands = Callable[[LayerCall], tuple[Tensor, Tensor]]
+
+
+def _as_called(call: LayerCall) -> tuple[Tensor, Tensor]:
+    return call.input, call.grad_output
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """In each row, `output = weight @ input + bias`.
+
+    `weight` is read as a matrix (outputs, everything else), or as (inputs, outputs) if
+    `transposed`. With `groups`, inputs and outputs are split evenly, as in a grouped convolution.
+    """
+
+    weight: Tensor | None
+    bias: Tensor | None = None
+    operands: Operands = _as_called
+    _: KW_ONLY
+    groups: int = 1
+    transposed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """In each row, `output = weight[input]`: the input is one integer."""
+
+    weight: Tensor | None
+    operands: Operands = _as_called
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleShift:
+    """In each row, `output = weight * input + bias`, feature by feature."""
+
+    weight: Tensor | None
+    bias: Tensor | None = None
+    operands: Operands = _as_called
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionalLinear:
+    """The layer passes these parameters, or ranges of their rows, to `F.linear`.
+
+    Capture watches for those calls, so the operands need not be visible from outside the layer.
+    """
+
+    parameters: tuple[Tensor | None, ...]
+
+
+Piece = Affine | Lookup | ScaleShift
+
+
+def parameters_of(piece: Piece) -> list[Tensor]:
+    """Return the weight and the bias, where present."""
+    both = (piece.weight,) if isinstance(piece, Lookup) else (piece.weight, piece.bias)
+    return [tensor for tensor in both if tensor is not None]

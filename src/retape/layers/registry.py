@@ -1,0 +1,68 @@
+"""The table of layer rules."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from retape._core.errors import UsageError
+from retape.layers.pieces import FunctionalLinear, Piece
+
+Rule = Callable[[Any], Sequence[Piece | FunctionalLinear]]
+R = TypeVar("R", bound=Rule)
+
+_rules: dict[type | str, Rule] = {}
+
+
+def register_rule(*layer_types: type[nn.Module] | str) -> Callable[[R], R]:
+    """Decorate a function that lists how a layer of one of these types uses its parameters.
+
+    The function takes the layer, just before each captured call, and returns a list of `Affine`,
+    `Lookup`, `ScaleShift` or `FunctionalLinear`. Parameters that it leaves out get the general
+    fallback. A type may be given by its full dotted name, to avoid importing it. The rule extends
+    to subclasses that leave the forward pass alone, and replaces any earlier rule for the type.
+    """
+    for kind in layer_types or (None,):
+        if not (isinstance(kind, str) or (isinstance(kind, type) and issubclass(kind, nn.Module))):
+            raise UsageError(
+                f"register_rule() takes Module classes or their dotted names; got {kind!r}. "
+                "Write @register_rule(MyLayer) above the rule."
+            )
+
+    def register(rule: R) -> R:
+        _rules.update(dict.fromkeys(layer_types, rule))
+        _rule_for.cache_clear()
+        return rule
+
+    return register
+
+
+def describe(module: nn.Module) -> Sequence[Piece | FunctionalLinear]:
+    """Return what the module's rule says about it; nothing, if no rule can be trusted to fit."""
+    rule = _rule_for(type(module))  # type: ignore[arg-type]
+    # Merely reading a parametrized weight runs code: spectral norm would take a power step.
+    if rule is None or "forward" in vars(module) or parametrize.is_parametrized(module):
+        return ()
+    pieces = rule(module)
+    if not isinstance(pieces, Sequence) or not all(
+        isinstance(piece, Piece | FunctionalLinear) for piece in pieces
+    ):
+        raise UsageError(
+            f"The layer rule for {type(module).__name__} returned {type(pieces).__name__}. It must "
+            "return a list of Affine, Lookup, ScaleShift or FunctionalLinear."
+        )
+    return pieces
+
+
+@functools.lru_cache(maxsize=512)
+def _rule_for(kind: type) -> Rule | None:
+    for base in kind.__mro__:
+        rule = _rules.get(base) or _rules.get(f"{base.__module__}.{base.__qualname__}")
+        if rule is not None:
+            steps = [name for name in dir(base) if name == "forward" or name.endswith("_forward")]
+            lookup = inspect.getattr_static
+            return rule if all(lookup(kind, n) is lookup(base, n) for n in steps) else None
+    return None

@@ -1,0 +1,165 @@
+"""Uses of parameters, in the one form that all later maths works on."""
+
+import dataclasses
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from retape._core.errors import RetapeError
+from retape.layers.audit import Audit, is_overwritten
+from retape.layers.pieces import Affine, Lookup, Piece, ScaleShift, parameters_of
+from retape.layers.record import Gradients, Record
+
+
+class Layout(NamedTuple):
+    """Where the batch is among a use's rows."""
+
+    dim: int
+    fastest: bool  # if the dimension holds positions too: whether the example varies fastest
+    exact: bool  # False if a row also feeds other examples' losses a little, as under BatchNorm
+
+
+class Binding(NamedTuple):
+    """A piece of one call, cut down to the parameters that rules fully account for."""
+
+    record: Record
+    piece: Piece
+    key: str  # the same in later passes, for as long as the layout can be expected to be
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """`grad` is (*rows, outputs), and `input` is (*rows, *features)."""
+
+    piece: Piece
+    input: Tensor
+    grad: Tensor
+    layout: Layout | None  # None if rows cannot be assigned to examples
+
+    @property
+    def rows(self) -> torch.Size:
+        return self.grad.shape[:-1]
+
+
+def bind(found: Audit, wanted: Collection[int], batch: int) -> list[Binding]:
+    """Return the uses of those `wanted` parameters that need no fallback."""
+    roles: dict[int, set[object]] = defaultdict(set)
+    for record in found.records:
+        for piece in record.pieces:
+            for parameter in parameters_of(piece):
+                if (record, id(parameter)) in found.explained:
+                    usable = not parameter.is_complex() and not is_overwritten(record)
+                    roles[id(parameter)].add(_role(piece, parameter) if usable else None)
+    ruled = {key for key, role in roles.items() if len(role) == 1 and None not in role}
+    ruled = ruled.intersection(wanted) - found.unexplained
+
+    bindings = []
+    calls: Counter[str] = Counter()
+    for record in found.records:
+        for piece in record.pieces:
+            calls[record.name] += 1
+            dropped = {
+                slot: None
+                for slot in ("weight", "bias")
+                if (tensor := getattr(piece, slot, None)) is not None
+                and not (id(tensor) in ruled and (record, id(tensor)) in found.explained)
+            }
+            if len(dropped) < len(parameters_of(piece)):
+                key = f"{record.name}#{calls[record.name]}:{_pattern(record, batch)}"
+                piece = dataclasses.replace(piece, **dropped) if dropped else piece  # type: ignore[arg-type]
+                bindings.append(Binding(record, piece, key))
+    return bindings
+
+
+def _role(piece: Piece, parameter: Tensor) -> object:
+    """Uses of a parameter can share a block only if their roles are equal."""
+    if isinstance(piece, ScaleShift):
+        return "elementwise"
+    if parameter is not piece.weight:
+        return "bias"
+    return piece.groups if isinstance(piece, Affine) else 1
+
+
+def _pattern(record: Record, batch: int) -> str:
+    """Which output dimensions could hold the batch."""
+    if batch == 1:
+        return "single"
+    return ",".join(
+        "".join("-" if size % batch else "B" if size == batch else "m" for size in output.shape)
+        for output in record.differentiable()
+    )
+
+
+def make_use(binding: Binding, gradients: Gradients, layout: Layout | None = None) -> Use:
+    """Apply the layer's rule to one backward pass. The result has at least single precision."""
+    piece = binding.piece
+    x, grad = piece.operands(binding.record.as_call(gradients))
+    _check_shapes(binding, x, grad)
+    dtype = torch.promote_types(parameters_of(piece)[0].dtype, torch.float32)
+    x = x.long() if isinstance(piece, Lookup) else x.to_dense().to(dtype)
+    if grad.dim() == 1:
+        x, grad = x[None], grad[None]
+    return Use(piece, x, grad.to(dtype), layout)
+
+
+def _check_shapes(binding: Binding, x: object, grad: object) -> None:
+    piece, weight = binding.piece, binding.piece.weight
+    if isinstance(x, Tensor) and isinstance(grad, Tensor) and grad.dim():
+        rank, outputs = grad.dim() - 1, grad.shape[-1]
+        inputs = math.prod(x.shape[rank:])
+        fits = x.shape[:rank] == grad.shape[:rank]
+        if isinstance(piece, Lookup):
+            fits &= x.dim() == rank and weight is not None and weight.shape[1:] == (outputs,)
+        else:
+            fits &= piece.bias is None or piece.bias.numel() == outputs
+        if isinstance(piece, ScaleShift) and weight is not None:
+            fits &= weight.numel() == inputs == outputs
+        if isinstance(piece, Affine) and weight is not None:
+            fits &= weight.numel() * piece.groups == inputs * outputs
+            fits &= weight.shape[-1 if piece.transposed else 0] == outputs
+            fits &= not piece.transposed or piece.groups == 1
+        if fits:
+            return
+    x, grad = (tuple(t.shape) if isinstance(t, Tensor) else type(t).__name__ for t in (x, grad))
+    raise RetapeError(
+        f"The layer rule for {binding.record.name!r} gave an input {x} and a gradient {grad} for "
+        f"parameters {[tuple(p.shape) for p in parameters_of(piece)]}, which do not fit. Its "
+        "`operands` must return tensors (*rows, *input features) and (*rows, outputs)."
+    )
+
+
+def by_example(tensor: Tensor, layout: Layout, batch: int) -> Tensor:
+    """View (*rows, *features) as (batch, *positions, *features)."""
+    positions = tensor.shape[layout.dim] // batch
+    sizes = (positions, batch) if layout.fastest else (batch, positions)
+    return tensor.unflatten(layout.dim, sizes).movedim(layout.dim + layout.fastest, 0)  # type: ignore[no-any-return]
+
+
+def example_gradients(use: Use, layout: Layout, batch: int) -> list[tuple[Tensor, Tensor]]:
+    """Return each of the use's parameters with its share of the gradient, (batch, *shape)."""
+    piece, outputs = use.piece, use.grad.shape[-1]
+    positions = math.prod(use.rows) // batch
+    grad = by_example(use.grad, layout, batch).reshape(batch, positions, outputs)
+    shares = []
+    if not isinstance(piece, Lookup) and piece.bias is not None:
+        shares.append((piece.bias, grad.sum(1)))
+    if (weight := piece.weight) is not None:
+        inputs = math.prod(use.input.shape[len(use.rows) :])
+        x = by_example(use.input, layout, batch).reshape(batch, positions, inputs)
+        if isinstance(piece, Lookup):
+            share = grad.new_zeros(batch, *weight.shape).scatter_add_(1, x.expand_as(grad), grad)
+        elif isinstance(piece, ScaleShift):
+            share = (x * grad).sum(1)
+        else:
+            grad, x = (t.unflatten(2, (piece.groups, -1)).transpose(1, 2) for t in (grad, x))
+            share = x.mT @ grad if piece.transposed else grad.mT @ x
+        shares.append((weight, share))
+    return [(p, share.reshape(batch, *p.shape)) for p, share in shares]
+
+
+WHOLE = Layout(0, False, True)  # with a batch of 1: all rows together

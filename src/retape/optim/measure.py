@@ -1,0 +1,96 @@
+"""The backward passes that turn a capture and a per-example loss into curvature sums."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from retape.layers.analysis import analyse, full_precision
+from retape.layers.fallback import fallback_gradients
+from retape.layers.probe import probe, rounding
+from retape.layers.record import listen, pull_back
+from retape.layers.recorder import Recorder
+from retape.layers.uses import Layout, make_use
+from retape.optim.gram import diagonal
+from retape.optim.statistics import Form, Sums, block_sums
+
+
+def measure(
+    recorder: Recorder,
+    per_example: Tensor,
+    parameters: Sequence[Tensor],
+    options: Callable[[int], Mapping[str, Any]],
+    layouts: dict[str, Layout | None],
+    *,
+    seed: int,
+    scale: float,
+    backward: Callable[[], object] | None,
+) -> dict[Form, Sums]:
+    """Return the batch's sums, and add newly found layouts to `layouts`.
+
+    Every backward pass carries `scale` on each example's loss. If given, `backward` is such a
+    pass that the caller wants run anyway; it comes last, since it frees the graph.
+    """
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    records, bindings, unruled, claimed = analyse(recorder, per_example, trainable)
+    batch, index = len(per_example), {id(p): i for i, p in enumerate(parameters)}
+    with full_precision(trainable):
+        weights, plain = torch.full_like(per_example, scale), None
+        calls = [binding.record for binding in bindings]
+        if any(binding.key not in layouts for binding in bindings):
+            plain = pull_back(per_example, weights, calls)
+            layouts.update(
+                probe(per_example, bindings, plain, scale, rounding(per_example, records))
+            )
+
+        # Where rows cannot be assigned to examples, give each loss a random sign: the products
+        # of different examples' gradients then cancel in expectation.
+        signed = {}
+        if shared := [b.record for b in bindings if b.key in layouts and layouts[b.key] is None]:
+            generator = torch.Generator().manual_seed(seed)
+            signs = 1 - 2 * torch.randint(2, (batch,), generator=generator, device="cpu")
+            signed = pull_back(per_example, weights * signs.to(weights), shared)
+        collected = fallback_gradients(per_example, records, unruled, scale, squares=True)
+
+        if backward is not None:
+            with torch.enable_grad():
+                plain = listen(backward, calls)
+        elif plain is None:
+            plain = pull_back(per_example, weights, calls)
+        uses = []
+        for binding in bindings:
+            if binding.key in layouts:
+                layout = layouts[binding.key]
+                uses.append(make_use(binding, signed if layout is None else plain, layout))
+            else:  # its gradient is zero, so any layout that fits will do, or it is not finite
+                use = make_use(binding, plain)
+                fits = [dim for dim, length in enumerate(use.rows) if length % batch == 0]
+                uses.append(make_use(binding, plain, Layout(fits[0], False, True)) if fits else use)
+        blocks = block_sums(uses, batch, index, options, scale)
+
+    for key, collector in collected.items():
+        cause = "also used outside its layer" if key in claimed else "no layer rule"
+        cost = "" if collector.replayed else "; one backward pass per example"
+        sums = Sums({"diagonal": collector.result()}, {"examples": batch}, cause + cost)
+        blocks[Form("diagonal", index[key])] = sums
+    return blocks
+
+
+def non_finite(blocks: Mapping[Form, Sums]) -> list[int]:
+    """Return the parameters whose sums are not finite. A factor's diagonal bounds the rest."""
+    totals = [
+        (form, (tensor if form.kind == "diagonal" else diagonal(tensor)).sum())
+        for form, sums in blocks.items()
+        for tensor in sums.tensors.values()
+    ]
+    flags = are_finite([total for _, total in totals])
+    bad = [form for (form, _), finite in zip(totals, flags, strict=True) if not finite]
+    return sorted({index for form in bad for index in form.members})
+
+
+def are_finite(scalars: Sequence[Tensor]) -> list[bool]:
+    """Test scalars with a single wait for the device."""
+    if not scalars:
+        return []
+    return torch.stack([x.to(scalars[0].device) for x in scalars]).isfinite().tolist()

@@ -1,0 +1,40 @@
+"""The valid values of K-FAC's options."""
+
+import math
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from torch import Tensor
+
+from retape._core.errors import UsageError
+
+
+def _number(test: Callable[[float], bool], kind: type = Real) -> Callable[[Any], bool]:
+    def check(value: Any) -> bool:
+        if isinstance(value, Tensor) and value.numel() == 1:
+            value = value.item()
+        return isinstance(value, kind) and math.isfinite(value) and test(value)  # type: ignore[arg-type]
+
+    return check
+
+
+_positive = _number(lambda x: x > 0)
+_VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "lr": (_number(lambda x: x >= 0), "a number that is not negative"),
+    "damping": (_positive, "a positive number"),
+    "momentum": (_number(lambda x: 0 <= x < 1), "in [0, 1)"),
+    "weight_decay": (_number(lambda x: x >= 0), "a number that is not negative"),
+    "decay": (_number(lambda x: 0 <= x <= 1), "in [0, 1]"),
+    "norm_constraint": (lambda x: x is None or _positive(x), "a positive number or None"),
+    "invert_every": (_number(lambda x: x >= 1, Integral), "a positive integer"),
+    "sharing": (lambda x: x in ("expand", "reduce"), "'expand' or 'reduce'"),
+    "max_factor_size": (_number(lambda x: x >= 0, Integral), "an integer that is not negative"),
+}
+
+
+def check_options(group: Mapping[str, Any]) -> None:
+    """Raise for the first invalid option of a parameter group."""
+    for name, (is_valid, expected) in _VALID.items():
+        if not is_valid(group[name]):
+            raise UsageError(f"KFAC's `{name}` must be {expected}; got {group[name]!r}.")

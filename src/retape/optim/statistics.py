@@ -1,0 +1,199 @@
+"""The sums that one batch contributes to each curvature block.
+
+An example's gradient of a matrix is the sum of `g a^T` over the positions that share it. K-FAC
+(Martens and Grosse, arXiv 1503.05671) replaces the second moment of that by `G (x) A`. With R
+positions and B examples, the two ways to share weights of Eschenhagen et al. (arXiv 2311.00636) are
+
+    expand:  A = sum(a a^T) / (B R)                  G = sum(g g^T) / B
+    reduce:  A = sum(mean_r(a) mean_r(a)^T) / B      G = sum(sum_r(g) sum_r(g)^T) / B
+
+Further calls of a layer, and layers tied to it, count as further positions. Everything here adds
+up over batches and processes; the divisions come later.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from retape._core.errors import RetapeError
+from retape.layers.pieces import Affine, Lookup, ScaleShift, parameters_of
+from retape.layers.uses import WHOLE, Use, by_example, example_gradients
+from retape.optim.gram import gram
+
+NONE = -1  # in place of a parameter's index
+
+
+class NonFiniteError(RetapeError):
+    """A batch's curvature or gradient holds NaN or infinity. The optimizer is unchanged."""
+
+
+class Form(NamedTuple):
+    """The structure of a block. Statistics can be added or averaged only within one form."""
+
+    kind: str  # "diagonal" or "kronecker"
+    weight: int  # indices into the optimizer's parameters
+    bias: int = NONE
+    sharing: str = ""
+    groups: int = 1
+    transposed: bool = False
+    dense_input: bool = False
+    dense_output: bool = False
+    two_sided: bool = False  # also used as its transpose, like an embedding tied to a head
+
+    @property
+    def members(self) -> list[int]:
+        return [index for index in (self.weight, self.bias) if index != NONE]
+
+
+@dataclass
+class Sums:
+    """Unnormalized factors, the counts to divide them by, and a remark for the summary."""
+
+    tensors: dict[str, Tensor]
+    counts: dict[str, int]
+    note: str = ""
+
+    def add(self, other: "Sums") -> None:
+        for name, tensor in other.tensors.items():
+            self.tensors[name] += tensor
+        for name, count in other.counts.items():
+            self.counts[name] += count
+        self.note = other.note
+
+
+def block_sums(
+    uses: Sequence[Use],
+    batch: int,
+    index: Mapping[int, int],
+    options: Callable[[int], Mapping[str, Any]],
+    scale: float,
+) -> dict[Form, Sums]:
+    """Return the sums of every block. The gradients in `uses` are `scale` times too large."""
+    by_parameter: dict[int, list[Use]] = defaultdict(list)
+    for use in uses:
+        for parameter in parameters_of(use.piece):
+            by_parameter[id(parameter)].append(use)
+
+    blocks: dict[Form, Sums] = {}
+    # Weights first, so that a bias can join its weight's block.
+    for key in sorted(by_parameter, key=lambda k: id(by_parameter[k][0].piece.weight) != k):
+        own = by_parameter[key]
+        if any(index[key] == form.bias for form in blocks):
+            continue
+        if isinstance(own[0].piece, ScaleShift):
+            form = Form("diagonal", index[key])
+            sums = Sums({"diagonal": _squares(own, key, batch) / scale**2}, {})
+        else:
+            form = _form(key, by_parameter, index, options(index[key]))
+            sums = _kronecker_sums(form, own, batch, scale)
+        sums.counts["examples"] = batch
+        if any(use.layout is None for use in own):
+            sums.note = "rows are not examples: estimated with random signs"
+        elif not all(use.layout and use.layout.exact for use in own):
+            sums.note = "examples interact: each row counted as its example's"
+        blocks[form] = sums
+    return blocks
+
+
+def _is_transposed(use: Use) -> bool:
+    return use.piece.transposed if isinstance(use.piece, Affine) else True
+
+
+def _form(
+    key: int, uses: Mapping[int, list[Use]], index: Mapping[int, int], options: Mapping[str, Any]
+) -> Form:
+    own, limit = uses[key], options["max_factor_size"]
+    piece, located = own[0].piece, all(use.layout is not None for use in own)
+    if (weight := piece.weight) is None or id(weight) != key:
+        # For a bias alone, "reduce" is the exact block.
+        sharing, outputs = "reduce" if located else "expand", own[0].grad.shape[-1]
+        return Form("kronecker", NONE, index[key], sharing, 1, False, True, outputs <= limit)
+
+    sides = {_is_transposed(use) for use in own}
+    transposed, groups = sides == {True}, piece.groups if isinstance(piece, Affine) else 1
+    bias = piece.bias if isinstance(piece, Affine) else None
+    joint = bias is not None and len(sides) == 1 and uses[id(bias)] == own
+    outputs = weight.shape[-1 if transposed else 0]
+    inputs = weight.numel() // max(outputs, 1)
+    sharing = options["sharing"] if located else "expand"
+    one_hot = sharing == "expand" and all(isinstance(use.piece, Lookup) for use in own)
+    return Form(
+        kind="kronecker",
+        weight=index[key],
+        bias=index[id(bias)] if joint else NONE,
+        sharing=sharing,
+        groups=groups,
+        transposed=transposed,
+        dense_input=inputs <= limit and not one_hot,
+        dense_output=outputs // groups <= limit,
+        two_sided=len(sides) == 2,
+    )
+
+
+def _kronecker_sums(form: Form, uses: list[Use], batch: int, scale: float) -> Sums:
+    sums = Sums({}, {})
+    pools = [("", uses, form)]
+    if form.two_sided:
+        other = form._replace(dense_input=form.dense_output, dense_output=form.dense_input)
+        pools = [
+            ("", [use for use in uses if not _is_transposed(use)], form),
+            ("other_", [use for use in uses if _is_transposed(use)], other),
+        ]
+    for prefix, pool, side in pools:
+        if form.sharing == "reduce":
+            x, grad = _reduced(pool, batch, form.weight != NONE)
+            pool = [Use(Affine(None), x, grad, None)]
+        inputs = [_input_gram(use, side) for use in pool]
+        outputs = [gram(u.grad, len(u.rows), side.groups, side.dense_output) for u in pool]
+        sums.tensors[prefix + "input"] = sum(inputs[1:], inputs[0])
+        sums.tensors[prefix + "output"] = sum(outputs[1:], outputs[0]).div_(scale**2)
+        sums.counts[prefix + "rows"] = sum(math.prod(use.rows) for use in pool)
+    return sums
+
+
+def _input_gram(use: Use, form: Form) -> Tensor:
+    if isinstance(use.piece, Lookup):
+        assert use.piece.weight is not None
+        indices = use.input.flatten()
+        counts = use.grad.new_zeros(len(use.piece.weight))
+        counts.index_add_(0, indices, counts.new_ones(len(indices)))
+        return (counts.diag() if form.dense_input else counts)[None]
+    x = use.input if form.weight != NONE else use.grad[..., :0]
+    return gram(x, len(use.rows), form.groups, form.dense_input, form.bias != NONE)
+
+
+def _reduced(uses: list[Use], batch: int, with_input: bool) -> tuple[Tensor, Tensor]:
+    """Return each example's mean input and summed gradient over all positions."""
+    inputs, grads, positions = [], [], 0
+    for use in uses:
+        assert use.layout is not None
+        dims = tuple(range(1, len(use.rows) + 1))
+        grads.append(by_example(use.grad, use.layout, batch).sum(dims))
+        x = by_example(use.input, use.layout, batch)
+        if not with_input:
+            inputs.append(use.grad.new_zeros(batch, 0))
+        elif isinstance(use.piece, Lookup) and use.piece.weight is not None:
+            bag, x = use.grad.new_zeros(batch, len(use.piece.weight)), x.flatten(1)
+            inputs.append(bag.scatter_add_(1, x, bag.new_ones(x.shape)))
+        else:
+            inputs.append(x.sum(dims).reshape(batch, -1))
+        positions += math.prod(use.rows) // batch
+    return sum(inputs[1:], inputs[0]) / max(positions, 1), sum(grads[1:], grads[0])
+
+
+def _squares(uses: list[Use], key: int, batch: int) -> Tensor:
+    """Sum the squared per-example gradients of an elementwise parameter."""
+    totals: dict[bool, Tensor] = {}
+    for use in uses:
+        located = use.layout is not None
+        for parameter, share in example_gradients(
+            use, use.layout or WHOLE, batch if located else 1
+        ):
+            if id(parameter) == key:
+                totals[located] = totals.get(located, 0) + share
+    return torch.cat(list(totals.values())).square().sum(0)

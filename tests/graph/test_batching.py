@@ -66,7 +66,7 @@ def check_against_one_at_a_time(lengths, rows, merge, reduction="sum"):
 
 
 @pytest.mark.parametrize(
-    "lengths", [[], [0], [1], [0, 0, 1, 0, 1, 1, 0], [9, 1, 2, 0, 1, 3, 1, 7, 2], [3] * 7]
+    "lengths", [[], [0], [1], [0, 0, 1, 0, 1, 1, 0], [9, 1, 2, 0, 1, 3, 1, 7, 2], [3] * 7, [40, 35]]
 )
 @pytest.mark.parametrize(("rows", "merge"), [(1, 1), (3, 1), (3, 2), (20, 99)])
 def test_matches_one_sequence_at_a_time(either, lengths, rows, merge):

@@ -16,7 +16,7 @@
 #include <torch/csrc/autograd/python_function.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include <typeindex>
+#include <typeinfo>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -44,11 +44,16 @@ NodePtr owning(const Ptr& pointer) {
   }
 }
 
+// THPFunction_Check needs a symbol that not every version of torch exports.
+bool is_python_function(py::handle object) {
+  return py::isinstance(object, py::module_::import("torch._C").attr("_FunctionBase"));
+}
+
 NodePtr node_of(py::handle object) {
   NodePtr node;
   if (THPCppFunction_Check(object.ptr())) {
     node = reinterpret_cast<THPCppFunction*>(object.ptr())->cdata;
-  } else if (THPFunction_Check(object.ptr())) {
+  } else if (is_python_function(object)) {
     node = owning(reinterpret_cast<THPFunction*>(object.ptr())->cdata);
   }
   if (!node) {
@@ -135,7 +140,8 @@ class Sweep {
     std::unordered_set<Node*> seen;
     std::vector<NodePtr> stack;
     auto visit = [&](const NodePtr& node) {
-      if (node && seen.insert(node.get()).second) {
+      // A node with one owner is reached only once.
+      if (node && (node.use_count() == 1 || seen.insert(node.get()).second)) {
         stack.push_back(node);
       }
     };
@@ -212,9 +218,9 @@ class Sweep {
   void collect(const NodePtr& node) {
     // torch lists a node's saved tensors only through Python, which is slow. Unless they are in a
     // list they are plain members, so their offsets are the same for every node of a type.
-    static std::unordered_map<std::type_index, std::vector<std::ptrdiff_t>> offsets;
+    static std::unordered_map<const std::type_info*, std::vector<std::ptrdiff_t>> offsets;
     auto* address = reinterpret_cast<char*>(node.get());
-    if (auto known = offsets.find(typeid(*node)); known != offsets.end()) {
+    if (auto known = offsets.find(&typeid(*node)); known != offsets.end()) {
       for (auto offset : known->second) {
         note(node, reinterpret_cast<SavedVariable*>(address + offset));
       }
@@ -234,7 +240,7 @@ class Sweep {
         found.push_back(reinterpret_cast<char*>(slot.cast<SavedVariable*>()) - address);
       }
       if (are_members) {
-        offsets[typeid(*node)] = std::move(found);
+        offsets[&typeid(*node)] = std::move(found);
       }
     }
   }
@@ -242,7 +248,11 @@ class Sweep {
   void note(const NodePtr& node, SavedVariable* slot) {
     auto data = slot->get_raw_data();
     opaque |= !data;
-    if (data && data->defined()) {
+    if (!data || !data->defined()) {
+      return;
+    }
+    bool is_activation = !data->is_view() && !data->is_leaf();
+    if (!is_activation) {
       saves_.emplace_back(node, slot, std::move(*data));
     }
   }
@@ -337,7 +347,7 @@ PYBIND11_MODULE(retape_edges, m) {
   // Drops what a node holds, other than through its `_raw_saved_*` attributes.
   m.def("empty", [](py::handle object) {
     auto node = node_of(object);
-    if (THPFunction_Check(object.ptr()) || dynamic_cast<CopySlices*>(node.get())) {
+    if (is_python_function(object) || dynamic_cast<CopySlices*>(node.get())) {
       node->release_variables();
     }
     node->tensor_pre_hooks().clear();

@@ -106,7 +106,7 @@ def _compile_command() -> list[str]:
         str(_SOURCE),
         f"-std=c++{_standard()}",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *("-O1", "-w", "-shared", "-fPIC", "-fvisibility=hidden"),
+        *("-O2", "-w", "-shared", "-fPIC", "-fvisibility=hidden"),
         f"-I{headers}",
         *(f"-I{root / 'include'}" for root in roots),
         f"-I{_TORCH / 'include/torch/csrc/api/include'}",

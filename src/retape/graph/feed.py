@@ -10,6 +10,7 @@ from retape._core import pytree
 from retape._core.errors import UsageError
 
 _END = object()
+_MAX_RUN = 16
 
 
 @dataclass
@@ -19,7 +20,7 @@ class Sequence:
     index: int
     start: int  # The batch's time step at which it entered.
     length: int
-    inputs: list[tuple[torch.Tensor, ...]]  # By leaf, then by time step.
+    inputs: list[torch.Tensor]
 
     @property
     def stop(self) -> int:
@@ -36,6 +37,8 @@ class Feed:
             found = type(sequences).__name__
             raise UsageError(f"`sequences` must be iterable; got {found}.") from None
         self._count = 0
+        self._run = range(0)
+        self._stacked: list[torch.Tensor] = []  # The inputs of the steps in `_run`.
         self._spec: pytree.Spec | None = None
         self._signature: list[tuple[object, ...]] | None = None
 
@@ -64,14 +67,19 @@ class Feed:
         if length:
             self._check_like_others(index, leaves, spec)
         # Copied, because a loader may reuse its buffer while the sequence is still running.
-        return Sequence(index, start, length, [leaf.clone().unbind() for leaf in leaves])
+        return Sequence(index, start, length, [leaf.clone() for leaf in leaves])
 
     def gather(self, rows: list[Sequence], step: int) -> Any:
         """Return the inputs of `rows` at `step`, batched, in the structure of a sequence."""
-        leaves = [
-            torch.stack([row.inputs[leaf][step - row.start] for row in rows])
-            for leaf in range(len(rows[0].inputs))
-        ]
+        if step not in self._run:
+            # Rows stay the same until one ends, and stacking costs little more for several steps.
+            stop = min(step + _MAX_RUN, *(row.stop for row in rows))
+            self._stacked = [
+                torch.stack([row.inputs[i][step - row.start : stop - row.start] for row in rows], 1)
+                for i in range(len(rows[0].inputs))
+            ]
+            self._run = range(step, stop)
+        leaves = [leaf[step - self._run.start].clone() for leaf in self._stacked]
         return pytree.unflatten(leaves, self._spec)
 
     def _check_like_others(

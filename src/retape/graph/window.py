@@ -1,7 +1,7 @@
 """`Window`: truncated backpropagation through time, with overlap.
 
-This is BPTT(h, h') of Williams and Peng, "An efficient gradient-based algorithm for on-line
-training of recurrent network trajectories" (1990), with no step run twice.
+This is the scheme of Williams and Peng, "An Efficient Gradient-Based Algorithm for On-Line
+Training of Recurrent Network Trajectories" (1990), with no step run twice.
 """
 
 from contextlib import AbstractContextManager

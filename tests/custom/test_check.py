@@ -66,6 +66,14 @@ def test_small_gradients_are_checked_too():
         check_gradients(tiny, leaf(2))
 
 
+def test_a_large_output_does_not_hide_a_small_error():
+    shifted = retape.function(lambda x: x + 1e5)
+    shifted.backward(lambda grad: {"x": grad * 1.005})
+    with pytest.raises(RetapeError, match="off by up to"):
+        check_gradients(shifted, leaf(2))
+    check_gradients(lambda x: cubic(x) + 1e5, leaf(2))
+
+
 def test_missing_conjugate():
     square = retape.function(lambda z: z * z)
     square.backward(lambda grad, z: {"z": grad * 2 * z})

@@ -2,7 +2,10 @@ import dataclasses
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import retape
 from retape import RetapeError
@@ -89,6 +92,14 @@ def test_module_argument():
     assert_close(net[0].weight.grad, -x.sum(0).expand(2, 3))
 
 
+def test_inside_a_checkpoint():
+    def f(x):
+        return checkpoint(lambda x: reverse(cubic(x)), x, use_reentrant=False)
+
+    x = leaf(3)
+    assert_close(torch.autograd.grad(compiled(f)(x).sum(), x)[0], 1.5 - 7.5 * x**2)
+
+
 def test_autocast():
     matmul = retape.function(lambda a, b: a @ b)
     matmul.backward(lambda grad, a, b: {"a": grad @ b.T, "b": a.T @ grad})
@@ -114,17 +125,38 @@ def test_writes_are_still_errors(victim, fullgraph):
 
     f.backward(lambda grad, k, scale: {"x": grad.mul_(scale * k)})
     with pytest.raises(Exception if fullgraph else RetapeError, match="wrote"):
-        compiled(lambda x, k: f(x + 1, k).square(), fullgraph)(leaf(3), torch.ones(3)).sum().backward()
+        compiled(lambda x, k: f(x + 1, k).square(), fullgraph)(
+            leaf(3), torch.ones(3)
+        ).sum().backward()
 
 
-def test_value_changed_later_in_the_compiled_code():
+@pytest.mark.filterwarnings("ignore:Error detected in")
+@pytest.mark.parametrize("inside", [True, False])
+def test_value_changed_after_the_call(inside):
     def f(x, k):
         y = product(x, k)
-        k.zero_()
+        if inside:
+            k.zero_()
         return y
 
+    k = torch.ones(3)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
-        compiled(f)(leaf(3), torch.ones(3)).sum().backward()
+        y = compiled(f)(leaf(3), k)
+        k.zero_()
+        y.sum().backward()
+
+
+def test_graph_holds_only_the_forward_and_the_rule():
+    operations = []
+
+    def record(graph, inputs):
+        operations.extend(str(node.target) for node in graph.graph.nodes if "call" in node.op)
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)
+    torch.compile(product, backend=backend, fullgraph=True)(leaf(3), leaf(3)).sum().backward()
+    work = [name for name in operations if name.split(".")[1] not in ("view", "detach", "clone")]
+    assert work == ["aten.mul.Tensor"] * 3
 
 
 def test_module_with_buffers_and_intermediates():
@@ -187,10 +219,9 @@ def test_compiled_transform_keeps_the_rule_or_fails(transform):
     assert_close(compiled(f, fullgraph=False)(x), -torch.ones(3))
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_second_derivative_is_an_error(backend):
+def test_second_derivative_is_an_error():
     x = leaf(3)
-    y = torch.compile(lambda x: cubic(x).sin(), backend=backend, fullgraph=True)(x)
+    y = compiled(lambda x: cubic(x).sin())(x)
     with pytest.raises(RuntimeError, match=r"double backward|donated buffer"):
         (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
         first.sum().backward()

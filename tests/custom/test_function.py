@@ -263,7 +263,7 @@ def test_needs_follows_the_backward_pass():
     @f.backward
     def _(grad, needs):
         seen.append((list(needs), "rest" in needs, "rest.c" in needs, "option" in needs))
-        return {name: grad for name in needs}
+        return dict.fromkeys(needs, grad)
 
     a, b, c = leaf(2), leaf(2), torch.ones(2)
     hidden = b * 2
@@ -335,9 +335,10 @@ def test_closures_over_options():
         ([2.0], lambda o: o[0], lambda o: o.insert(0, 9.0)),
         (types.SimpleNamespace(k=2.0), lambda o: o.k, lambda o: setattr(o, "k", 9.0)),
         (numpy.array([2.0]), lambda o: float(o[0]), lambda o: o.fill(9.0)),
+        (types.SimpleNamespace(d={1: 2.0}), lambda o: o.d[1], lambda o: o.d.clear()),
         ({2.0}, max, lambda o: o.add(9.0)),
     ],
-    ids=["dict", "list", "object", "array", "set"],
+    ids=["dict", "list", "object", "array", "nested", "set"],
 )
 def test_rule_sees_options_as_they_were(options, read, change):
     scale = retape.function(lambda x, options: x * read(options))
@@ -359,6 +360,14 @@ def test_forward_gets_the_callers_own_containers():
     assert len(log) == 2
 
 
+def test_rule_gets_an_unchanged_object_itself():
+    log = types.SimpleNamespace(seen=[])
+    f = retape.function(lambda x, log: x * 2)
+    f.backward(lambda grad, log: log.seen.append(1) or {"x": grad * 2})
+    f(leaf(), log).backward()
+    assert log.seen == [1]
+
+
 def test_optional_and_nested_stash():
     @retape.function
     def f(x, factors=None):
@@ -378,7 +387,7 @@ def test_only_what_the_rule_names_is_saved(no_gc):
     def f(x, y):
         used, unused = x * 2, x * 3
         retape.stash(used=used, unused=unused)
-        for name, tensor in dict(x=x, y=y, used=used, unused=unused).items():
+        for name, tensor in {"x": x, "y": y, "used": used, "unused": unused}.items():
             alive[name] = weakref.ref(tensor.untyped_storage())
         return x + y
 

@@ -118,6 +118,33 @@ def test_stash_whose_history_cannot_be_found(compute, message):
         derivatives(times_stash(compute), leaf(3), 2)
 
 
+def test_rule_that_autograd_cannot_see():
+    square = retape.function(lambda x, y: x * x + y.floor())
+
+    @square.backward
+    def _(grad, x):
+        with torch.no_grad():
+            return {"x": 2 * grad * x, "y": torch.zeros_like(x)}
+
+    x = leaf(3)
+    for _ in range(2):  # the second call takes the shortcut
+        with pytest.raises(RetapeError, match="gradient for `x` has no history"):
+            grad(square(x, x).sum(), x, create_graph=True)
+    assert not grad(square(x.detach(), x).sum(), x, create_graph=True)[0].any()
+
+
+def test_noise_under_hessian():
+    @retape.function
+    def f(x):
+        retape.stash(mask=(x > 0).double(), twice=2 * x)
+        return x.relu() ** 2
+
+    f.backward(lambda grad, mask, twice: {"x": grad * mask * twice})
+    f.jvp(lambda tangents, mask, twice: tangents["x"] * mask * twice)
+    x = torch.tensor([-1.0, 2.0]).double()
+    assert torch.func.hessian(lambda x: f(x).sum())(x).tolist() == [[0, 0], [0, 2]]
+
+
 def test_forward_mode():
     assert gradcheck(lambda a, b: product(cubic(a), b), (leaf(3), leaf(3)), check_forward_ad=True)
 

@@ -24,7 +24,10 @@ def with_rule(rule):
         (lambda g: {"x": g, "pair": {0: g}}, "no gradient for `pair.1`"),
         (lambda g: {"x": g, "pairs": [g, g]}, "`pairs`, which does not exist. Did you mean `pair"),
         (lambda g: {"x": g, "pair": {2: g}}, "`pair.2`, which does not exist"),
-        (lambda g: {"x": g.expand(2, 3), "pair": None}, r"\(2, 3\) for `x`, which has shape \(3,\)"),
+        (
+            lambda g: {"x": g.expand(2, 3), "pair": None},
+            r"\(2, 3\) for `x`, which has shape \(3,\)",
+        ),
         (lambda g: {"x": g, "pair": [g, g[:1]]}, r"shape \(1,\) for `pair.1`"),
         (lambda g: {"x": g, "pair": [g]}, "list of length 1 as the gradient of `pair`"),
         (lambda g: {"x": g, "pair": g}, "Tensor as the gradient of `pair`"),
@@ -87,6 +90,48 @@ def test_needed_value_changed_before_backward():
     k.mul_(6)
     with pytest.raises(RetapeError, match="needs `a`, `b`, and one was changed in place"):
         y.sum().backward()
+
+
+def test_tensor_in_an_option_object_changed():
+    f = retape.function(lambda x, config: x * config.k)
+    f.backward(lambda grad, config: {"x": grad * config.k})
+    config = types.SimpleNamespace(k=torch.tensor(4.0))
+    y = f(leaf(), config)
+    config.k.mul_(6)
+    with pytest.raises(RetapeError, match="attribute of one of its options"):
+        y.backward()
+
+
+GLOBAL_SCALE = 2.0
+
+
+@pytest.mark.parametrize("name", ["number", "tensor", "GLOBAL_SCALE"])
+def test_outside_variable_changed(name, monkeypatch):
+    number, tensor, calls = 2.0, torch.tensor(2.0), 0
+
+    @retape.function
+    def f(x):
+        nonlocal calls
+        calls += 1
+        return x * number * tensor * GLOBAL_SCALE
+
+    @f.backward
+    def _(grad):
+        nonlocal calls
+        calls += 1
+        return {"x": grad * number * tensor * GLOBAL_SCALE}
+
+    x = leaf()
+    y = f(f(x))
+    assert torch.autograd.grad(y, x, retain_graph=True) == (64,)
+    if name == "number":
+        number = 3.0
+    elif name == "tensor":
+        tensor.add_(1)
+    else:
+        monkeypatch.setitem(globals(), name, 3.0)
+    with pytest.raises(RetapeError, match=f"outside variable `{name}`, which has changed"):
+        y.backward()
 
 
 def test_unneeded_value_may_change():

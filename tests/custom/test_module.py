@@ -74,6 +74,22 @@ def test_backward_sees_the_options_of_its_call():
     assert torch.autograd.grad(first + second, x)[0] == 2 * 3 * 5 * 7 + 11
 
 
+def test_option_on_the_class():
+    class Scheduled(retape.CustomModule):
+        scale = 2.0
+
+        def forward(self, x):
+            return x * self.scale
+
+        def backward(self, grad):
+            return {"x": grad * self.scale}
+
+    module, x = Scheduled(), leaf()
+    y = module(x)
+    Scheduled.scale = 3.0
+    assert torch.autograd.grad(y, x) == (2,) and slope(module) == 3
+
+
 def test_changed_parameter_is_an_error():
     module = Dense()
     y = module(torch.randn(1, 3))
@@ -102,7 +118,7 @@ def test_statistics(no_gc):
             return {"x": grad * 2}
 
     module = Recording()
-    assert slope(lambda x: module(module(x))) == 4
+    assert slope(nn.Sequential(module, module)) == 4
     assert (module.calls, len(module.log), module.total[0], module.last_grad) == (2, 2, 2, 2)
     assert not any(tensor.requires_grad for tensor in (module.last, *module.log))
     reference = weakref.ref(module)

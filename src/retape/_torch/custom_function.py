@@ -13,11 +13,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _functorch = torch._C._functorch
 _eval_frame = torch._C._dynamo.eval_frame
-_version_of = operator.attrgetter("_version")
 
 transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
+# These two raise a RuntimeError for some kinds of tensor, unlike `versions` and `storage_ids`.
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+storage_id_of: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 unwrap_if_dead: Callable[[torch.Tensor], torch.Tensor] = _functorch.unwrap_if_dead
 
 
@@ -42,6 +44,14 @@ def never_compiled_alone(fn: F) -> F:
 def graph_break(reason: str) -> None:
     """Stop the compiler's tracing here. With `fullgraph=True`, `reason` is in the error."""
     torch._dynamo.graph_break(msg=reason)
+
+
+def untracked_effect(fn: Callable[..., None], *args: Any) -> None:
+    """Call `fn`, whose side effect is later undone, even in a compiled checkpoint region."""
+    if is_dynamo_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(fn, *args)
+    else:
+        fn(*args)
 
 
 def forward_mode_active() -> bool:
@@ -93,7 +103,12 @@ def carries_derivative(tensor: torch.Tensor, recording: bool) -> bool:
 class memory_access_allowed(TorchFunctionMode):
     """Lets NumPy and kernels read a tensor that `torch.func` wraps but does not differentiate."""
 
-    _READS = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.data_ptr, torch.Tensor.tolist)
+    _READS = (
+        torch.Tensor.numpy,
+        torch.Tensor.__array__,
+        torch.Tensor.data_ptr,
+        torch.Tensor.tolist,
+    )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self._READS and not any(
@@ -104,23 +119,26 @@ class memory_access_allowed(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def version(tensor: torch.Tensor) -> int:
+    """Return how often `tensor` has been written. Inference tensors do not count."""
+    try:
+        return (plain(tensor) if transforms_active() else tensor)._version
+    except RuntimeError:
+        return 0
+
+
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Return how often each of `tensors` has been written. Inference tensors do not count."""
+    """Return the `version` of each of `tensors`, while compiling too."""
     if is_dynamo_compiling():
         return [_traced_version(tensor) for tensor in tensors]
-    if transforms_active():
-        tensors = [plain(tensor) for tensor in tensors]
-    try:
-        return list(map(_version_of, tensors))
-    except RuntimeError:
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    return list(map(version, tensors))
 
 
 def _traced_version(tensor: torch.Tensor) -> int:
     # The compiler traces `_version` as an unknown, but its stand-in for the tensor counts writes.
-    version = 0
+    found = 0
     torch._dynamo.comptime.comptime(_read_traced_version)
-    return version
+    return found
 
 
 def _read_traced_version(context: Any) -> None:
@@ -128,13 +146,13 @@ def _read_traced_version(context: Any) -> None:
     if not fake.is_inference():
         frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
         constant = torch._dynamo.variables.ConstantVariable.create(fake._version)
-        frame.symbolic_locals["version"] = constant
+        frame.symbolic_locals["found"] = constant
 
 
 def storage_ids(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Return a number for each of `tensors`, equal for those that share memory."""
     try:
-        return list(map(torch._C._storage_id, tensors))  # type: ignore[attr-defined]
+        return list(map(storage_id_of, tensors))
     except RuntimeError:
         return [_storage_id(plain(tensor)) for tensor in tensors]
 

@@ -2,9 +2,6 @@
 
 All the tensors of a call are numbered in one pool: first the inputs, then the extras (what the
 forward made and a rule asks for), and last the outputs.
-
-On small tensors this code is most of the cost of a call. So a call with only tensors and atoms
-for arguments takes few Python calls and no comprehensions, and all else branches off.
 """
 
 import weakref
@@ -18,7 +15,7 @@ from retape._core import pytree
 from retape._core.errors import RetapeError, UsageError
 from retape._torch.custom_function import carries_derivative, versions
 from retape.custom import autocast
-from retape.custom.frame import Frame, running
+from retape.custom.frame import Frame
 from retape.custom.signature import Forward, Rule
 from retape.custom.skeleton import ATOMS, Skeleton, StandIn, Taker, fill, paths
 from retape.custom.snapshot import Snapshot, note_intermediates
@@ -37,7 +34,9 @@ class Call:
     precision: autocast.Settings | None = None
     derived: Sequence[int] = ()  # the extras that may depend on the inputs, differentiably
     unsaved: Sequence[tuple[int, "weakref.ref[Tensor]", int]] = ()
+    variables: dict[str, tuple[Any, int]] | None = None  # see `SharedVariables`
     aux: Any = None
+    outcome: tuple[Any, ...] | None = None  # of a forward that the shortcut has run
 
     def __init__(
         self,
@@ -102,13 +101,9 @@ class Call:
         if autocast.any_enabled():
             self.precision = autocast.current()
         self.input_count = len(pool)
-        stamp = versions(pool)
-        frames, frame = running.frames, Frame(names, forward.taken, self.values)
-        frames.append(frame)
-        try:
-            result = forward.invoke(forward.fn, *self.values)
-        finally:
-            frames.pop()
+        frame = Frame(names, forward.taken, self.values)
+        stamp, result = self.outcome or (versions(pool), frame.run(forward))
+        self.outcome = None
         now = versions(pool)
         edited = [] if now == stamp else [i for i, new in enumerate(now) if new != stamp[i]]
 
@@ -131,6 +126,8 @@ class Call:
             for stand_in in self.stand_ins.values():
                 stand_in.write_back()
             self.stand_ins = None
+        if rule and rule.shared.places and not torch.compiler.is_dynamo_compiling():
+            self.variables = rule.shared.stamp()
         if edited:
             self._refuse_edits(edited)
 

@@ -17,7 +17,7 @@ from retape.custom.skeleton import Skeleton, Taker, fill, paths
 
 _STEP = 1e-6
 _RELATIVE = 1e-4
-_NOISE = 1e-7  # of a central difference in float64, relative to the size of the output
+_NOISE = 1e-8  # of a central difference in float64, relative to the size of the outputs
 
 
 def check_gradients(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -53,8 +53,10 @@ def check_gradients(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None
         failures = []
         for index, jacobian in zip(indices, computed, strict=True):
             expected = _by_differences(problem, index)
-            floor = _NOISE * values.detach().abs().max()
-            if failure := _compare(jacobian, expected, floor, {checked[index]: pool[index]}, outputs):
+            floor = _NOISE * torch.cat([values.detach(), 10 * expected.flatten()]).abs().max()
+            if failure := _compare(
+                jacobian, expected, floor, {checked[index]: pool[index]}, outputs
+            ):
                 failures.append(failure)
     if failures:
         name = getattr(f, "__name__", type(f).__name__)
@@ -90,7 +92,9 @@ class _Problem:
         target, *args = [fill(skeleton, pool, {}) for skeleton in (self.target, *self.args)]
         kwargs = {name: fill(skeleton, pool, {}) for name, skeleton in self.kwargs.items()}
         with random_state_kept([self.target, *self.args, *self.kwargs.values()]):
-            result = self.method(target, *args, **kwargs) if self.method else target(*args, **kwargs)
+            result = (
+                self.method(target, *args, **kwargs) if self.method else target(*args, **kwargs)
+            )
         tensors: list[Tensor] = []
         skeleton = Taker(tensors).take(result[0] if self.has_aux else result)
         outputs = {p: tensors[i] for p, i in paths(skeleton, "output") if is_continuous(tensors[i])}
@@ -140,7 +144,9 @@ def _by_autograd(values: Tensor, inputs: list[Tensor]) -> list[Tensor]:
     # Not 1, so that a rule that forgets to multiply by its gradient, or squares it, is caught.
     weight = -1.5
     for row in range(len(values) if values.requires_grad else 0):
-        grads = torch.autograd.grad(weight * values[row], inputs, retain_graph=True, allow_unused=True)
+        grads = torch.autograd.grad(
+            weight * values[row], inputs, retain_graph=True, allow_unused=True
+        )
         for jacobian, grad in zip(jacobians, grads, strict=True):
             if grad is not None:
                 jacobian[row] = _flat({"": grad}) / weight
@@ -171,14 +177,14 @@ def _compare(
     outputs: dict[str, Tensor],
 ) -> str | None:
     error = (computed - expected).abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
-    wrong = ~(error <= _RELATIVE * expected.abs() + floor + 1e-12)
+    wrong = ~(error <= _RELATIVE * expected.abs() + floor)
     if not wrong.any():
         return None
     row, column = divmod(int(error.where(wrong, 0).argmax()), error.shape[1])
     line = (
-        f"  `{next(iter(inputs))}`: off by up to {error[row, column]:.3g}, in {int(wrong.sum())} of "
-        f"{wrong.numel()} entries. d {_element(outputs, row)} / d {_element(inputs, column)} is "
-        f"{computed[row, column]:.6g}, and should be {expected[row, column]:.6g}."
+        f"  `{next(iter(inputs))}`: off by up to {error[row, column]:.3g}, in {int(wrong.sum())} "
+        f"of {wrong.numel()} entries. d {_element(outputs, row)} / d {_element(inputs, column)} "
+        f"is {computed[row, column]:.6g}, and should be {expected[row, column]:.6g}."
     )
     factor = (computed * expected).sum() / expected.square().sum()
     if torch.allclose(computed, factor * expected, _RELATIVE, float(floor)):

@@ -82,7 +82,7 @@ class Function(Generic[P, R]):
         for name in self.__qualname__.split("."):
             found = getattr(found, name, None)
         if found is self:
-            return self.__qualname__
+            return str(self.__qualname__)
         operation = self._operation
         rules = [rule and rule.fn for rule in (operation.backward, operation.jvp)]
         return _restore, (self.__wrapped__, operation.forward.has_aux, *rules)

@@ -12,9 +12,11 @@ from torch.compiler import is_dynamo_compiling
 from retape._core import tags
 from retape._torch import custom_function as engine
 from retape._torch.custom_function import never_compiled_alone
+from retape.custom import autocast
 from retape.custom.call import Call
 from retape.custom.closures import closure_error, refuse_closed_over
 from retape.custom.rules import Blank, run_backward, run_jvp, tag_saved
+from retape.custom.shortcut import Short, Shortcut, Unusual
 from retape.custom.signature import Forward, Rule
 
 
@@ -25,18 +27,40 @@ class Operation:
         self.forward = forward
         self.backward: Rule | None = None
         self.jvp: Rule | None = None
-        self.apply = _eager_apply(node_name)
+        self._shortcuts: dict[tuple[type, ...], Shortcut] = {}
+        self._apply = _named_apply(_Eager, node_name)
+        self._apply_short = _named_apply(Short, node_name)
 
     @never_compiled_alone
     def call(self, values: Sequence[Any]) -> Any:
         """Call the forward with a value for each of its parameters."""
         transformed = engine.transforms_active() or engine.forward_mode_active()
-        call = Call(self.forward, self.backward, self.jvp, values, transformed)
-        if is_dynamo_compiling():
-            return call.finish(_call_compiled(call))
-        if transformed:
-            return call.finish(_call_transformed(call))
-        return call.finish(self.apply(call, *map(engine.unwrap_if_dead, call.inputs)))
+        if transformed or is_dynamo_compiling():
+            call = Call(self.forward, self.backward, self.jvp, values, transformed)
+            return call.finish(
+                (_call_compiled if is_dynamo_compiling() else _call_transformed)(call)
+            )
+
+        types = tuple(map(type, values))
+        shortcut, outcome = self._shortcuts.get(types), None
+        if (
+            shortcut is not None
+            and shortcut.rule is self.backward
+            and torch.is_grad_enabled()
+            and tags.active.listener is None
+            and not autocast.any_enabled()
+        ):
+            try:
+                return self._apply_short((shortcut, values), *shortcut.inputs_of(values))
+            except Unusual as unusual:
+                outcome = unusual.args or None
+
+        call = Call(self.forward, self.backward, self.jvp, values, False)
+        call.outcome, outcome = outcome, None
+        result = call.finish(self._apply(call, *map(engine.unwrap_if_dead, call.inputs)))
+        if Shortcut.fits(call, types):
+            self._shortcuts[types] = Shortcut(call)
+        return result
 
 
 class _Eager(torch.autograd.Function):
@@ -69,9 +93,9 @@ class _Eager(torch.autograd.Function):
 
 
 @functools.lru_cache(maxsize=1024)
-def _eager_apply(name: str) -> Callable[..., Any]:
+def _named_apply(function: type[torch.autograd.Function], name: str) -> Callable[..., Any]:
     """The class only lends its name to graph nodes, so functions with one name share it."""
-    return engine.direct_apply(type(name, (_Eager,), {}))
+    return engine.direct_apply(type(name, (function,), {}))
 
 
 def _separate_outputs(call: Call, pool: list[Tensor], storages: list[int]) -> None:
@@ -107,9 +131,14 @@ def _call_compiled(call: Call) -> Sequence[Tensor]:
         raise closure_error(call.forward, None)
     if not (outputs and call.differentiated):
         return outputs
+    pool = [*inputs, *[tensor.detach() for tensor in pool[len(inputs) :]]]
+    # The compiler does not notice a write to what a Function saved, but does for a product. These
+    # products are never used, so they are checked while tracing and then dropped.
+    zero = next(x for x in inputs if x.requires_grad).sum() * 0
+    witnesses = [zero * pool[index] for index in call.saved]
     # Views, since the compiler refuses a Function that gets one tensor twice.
-    operands = [*inputs, *[tensor.detach() for tensor in pool[len(inputs) :]]]
-    return _Compiled.apply(call, *[x.view_as(x) for x in operands])  # type: ignore[no-any-return]
+    operands = [tensor.view_as(tensor) for tensor in pool]
+    return _Compiled.apply(call, *operands, *witnesses)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _Compiled(torch.autograd.Function):
@@ -121,10 +150,9 @@ class _Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
         ctx.call = call
-        outputs = [output.clone() for output in operands[call.first_output :]]
-        pool = [*operands[: call.first_output], *outputs]
-        ctx.save_for_backward(*[pool[index] for index in call.saved])
-        return tuple(outputs)
+        ctx.save_for_backward(*[operands[index] for index in call.saved])
+        outputs = operands[call.first_output : len(operands) - len(call.saved)]
+        return tuple([output.clone() for output in outputs])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -141,7 +169,7 @@ def _call_transformed(call: Call) -> Sequence[Tensor]:
     if call.derived:  # `grad` always builds a graph of its backward, so see history.py
         call.saved += [index for index in range(len(inputs)) if index not in call.saved]
     extras = [extra.detach() for extra in pool[len(inputs) : call.first_output]]
-    return _Transformed.apply(call, *inputs, *extras, *outputs)  # type: ignore[no-any-return]
+    return _Transformed.apply(call, *inputs, *extras, *outputs)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _Transformed(torch.autograd.Function):

@@ -2,13 +2,16 @@
 
 import threading
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from retape._core import pytree
 from retape._core.errors import UsageError
-from retape._torch.custom_function import versions
+from retape._torch.custom_function import untracked_effect, versions
+
+if TYPE_CHECKING:
+    from retape.custom.signature import Forward
 
 
 class Frame:
@@ -25,6 +28,14 @@ class Frame:
         self.stashed: dict[str, Any] = {}
         self.stamps: dict[str, tuple[list[torch.Tensor], list[int]]] = {}
 
+    def run(self, forward: "Forward") -> Any:
+        """Call `forward` on the arguments, and collect what it stashes."""
+        untracked_effect(_push, self)
+        try:
+            return forward.invoke(forward.fn, *self.arguments)
+        finally:
+            untracked_effect(_pop)
+
 
 class _Running(threading.local):  # torch.compile can trace this, but not a ContextVar
     def __init__(self) -> None:
@@ -33,6 +44,14 @@ class _Running(threading.local):  # torch.compile can trace this, but not a Cont
 
 
 running = _Running()
+
+
+def _push(frame: Frame) -> None:
+    running.frames.append(frame)
+
+
+def _pop() -> None:
+    running.frames.pop()
 
 
 def stash(**values: Any) -> None:

@@ -60,7 +60,9 @@ def wanted_inputs(ctx: Any, count: int) -> list[bool]:
     return [flag and engine_wants(edges[index][0]) for index, flag in enumerate(flags)]
 
 
-def input_gradients(call: Call, result: Any, ctx: Any) -> list[Tensor | None]:
+def input_gradients(
+    call: Call, result: Any, ctx: Any, shapes: list[torch.Size]
+) -> list[Tensor | None]:
     """Return one gradient for each input, from the dict that the backward rule returned."""
     if type(result) is not dict and not isinstance(result, Mapping):
         example = ", ".join(f'"{name}": ...' for name in _input_names(call)[:2])
@@ -68,22 +70,14 @@ def input_gradients(call: Call, result: Any, ctx: Any) -> list[Tensor | None]:
             f"The backward rule of {call.forward.name} returned {describe(result)}. Gradients go "
             f"back by name: return {{{example}}}."
         )
-    shapes, positions, flags = call.shapes, call.forward.index, ctx.needs_input_grad
     gradients = [LEFT_OUT] * len(shapes)
+    matcher = Matcher(f"The backward rule of {call.forward.name}", "gradient", shapes, gradients)
     for name, value in result.items():
-        skeleton = call.arguments[positions[name]] if name in positions else _find(call, name)
-        if (
-            type(skeleton) is int
-            and isinstance(value, Tensor)
-            and gradients[skeleton] is LEFT_OUT
-            and value.shape == shapes[skeleton]
-        ):
-            gradients[skeleton] = value  # the common case of `Matcher.put`
-            continue
-        matcher = Matcher(f"The backward rule of {call.forward.name}", "gradient", shapes, gradients)
+        skeleton = _find(call, name)
         if skeleton is None:
             raise matcher.unknown(name, name, _input_names(call))
         matcher.put(skeleton, value, name)
+    flags = ctx.needs_input_grad
     wanted = None
     for index, gradient in enumerate(gradients):
         if gradient is LEFT_OUT:
@@ -180,10 +174,11 @@ def descend(skeleton: Skeleton, key: Any) -> Skeleton | None:
 
 def _find(call: Call, name: Any) -> Skeleton | None:
     forward = call.forward
+    if name in forward.index:
+        return call.arguments[forward.index[name]]
     head, _, rest = str(name).partition(".")
     if head in forward.index:
-        skeleton = call.arguments[forward.index[head]]
-        return descend(skeleton, rest) if rest else skeleton
+        return descend(call.arguments[forward.index[head]], rest)
     for position in forward.spread:
         if (found := descend(call.arguments[position], name)) is not None:
             return found

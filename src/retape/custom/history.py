@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from retape._core.errors import RetapeError
-from retape._torch.custom_function import plain, transforms_active, versions
+from retape._torch.custom_function import plain, transforms_active, version
 from retape.custom import autocast
-from retape.custom.call import Call
-from retape.custom.frame import Frame, running
+from retape.custom.call import Call, is_continuous
+from retape.custom.frame import Frame
 from retape.custom.randomness import random_state_kept
 from retape.custom.skeleton import fill, paths
-from retape.custom.snapshot import Snapshot, Withheld
+from retape.custom.snapshot import Snapshot
+from retape.custom.withheld import Withheld
 
 Tensors = Sequence[Tensor]
 
@@ -26,23 +27,44 @@ Tensors = Sequence[Tensor]
 def restore(call: Call, pool: dict[int, Any]) -> None:
     """Replace the stashed tensors in `pool` with equal ones that can be differentiated."""
     known = {index: tensor for index, tensor in pool.items() if index < call.first_output}
-    for index, reference, version in call.unsaved:
+    for index, reference, stamp in call.unsaved:
         tensor = reference()
-        if tensor is not None and versions([tensor]) == [version]:
+        if tensor is not None and version(tensor) == stamp:
             known[index] = tensor
         elif index in _needed(call):
             _withhold(call, pool, index)
             return
     for index in call.derived:
         known[index] = known[index].detach()
-    linked = _Link.apply(_Replay(call, list(known)), *known.values())
+    linked = _Link.apply(_Replay(call, list(known)), *known.values())  # type: ignore[no-untyped-call]
     pool.update(zip(call.derived, linked, strict=True))
+
+
+def tracked(grads: Tensors) -> list[Tensor]:
+    """Return `grads`, requiring grad. Any result of a differentiable rule then does, too."""
+    return [
+        g if g.requires_grad or not is_continuous(g) else g.clone().requires_grad_() for g in grads
+    ]
+
+
+def refuse_untracked(call: Call, gradients: Sequence[Tensor | None]) -> None:
+    """Raise if a rule that got `tracked` gradients computed one out of autograd's sight."""
+    for index, gradient in enumerate(gradients):
+        if gradient is not None and not gradient.requires_grad and plain(gradient).any():
+            raise RetapeError(
+                f"The backward rule of {call.forward.name} ran with create_graph=True, but its "
+                f"gradient for `{call.path(index)}` has no history, so a higher derivative would "
+                "miss it. Write the rule without detach, no_grad or NumPy, and give an inner "
+                "autograd.grad create_graph=True; or make that part a retape.function too."
+            )
 
 
 def _arguments(call: Call) -> list[Any]:
     """Return the skeleton of each argument, its snapshot if there is one."""
     named = zip(call.forward.names, call.arguments, strict=True)
-    return [skeleton if name == "output" else call.kept.get(name, skeleton) for name, skeleton in named]
+    return [
+        skeleton if name == "output" else call.kept.get(name, skeleton) for name, skeleton in named
+    ]
 
 
 def _needed(call: Call) -> set[int]:
@@ -99,14 +121,11 @@ class _Replay:
         call, forward = self.call, self.call.forward
         values = [fill(skeleton, pool, {}) for skeleton in _arguments(call)]
         frame = Frame(call.kept, forward.taken, values)
-        running.frames.append(frame)
         try:
             with random_state_kept(call.arguments):
-                autocast.run_under(call.precision or {}, lambda: forward.invoke(forward.fn, *values))
+                autocast.run_under(call.precision or {}, lambda: frame.run(forward))
         except RuntimeError as error:
             raise self._error(used[0], f"that failed with: {error}") from error
-        finally:
-            running.frames.pop()
         named = {**dict(zip(forward.names, values, strict=True)), **frame.stashed}
         snapshot = Snapshot([], [], [], {})
         found = {
@@ -197,5 +216,5 @@ def _differs(again: Tensor, first: Tensor) -> bool:
 def _nudge(tensor: Tensor, steps: int) -> Tensor:
     """Move each element up a little, unevenly, since many functions ignore a shift or a scale."""
     uneven = 2 + torch.arange(tensor.numel(), device=tensor.device).cos().view(tensor.shape)
-    step = steps * torch.finfo(tensor.dtype).eps ** 0.5 / 4
+    step: float = steps * torch.finfo(tensor.dtype).eps ** 0.5 / 4
     return tensor + (step * uneven * (tensor.abs() + 1)).to(tensor.dtype)

@@ -6,12 +6,15 @@ import types
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
 
 from retape._core.errors import UsageError
+from retape._torch import module_state
 from retape.custom.dispatch import Operation
 from retape.custom.frame import running
 from retape.custom.signature import Forward, Rule
+from retape.custom.skeleton import ATOMS
 from retape.custom.snapshot import INTERMEDIATES
 
 _RULES = ("backward", "jvp")
@@ -28,11 +31,20 @@ class CustomModule(nn.Module):
 
     _operation: ClassVar[Operation | None] = None
     _has_aux: ClassVar[bool] = False
+    _class_options: ClassVar[tuple[str, ...]] = ()  # these too are frozen for each call's rule
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         module = super().__new__(cls)
         module.__dict__[INTERMEDIATES] = ()
         return module
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if torch.compiler.is_dynamo_compiling() and isinstance(value, torch.Tensor):
+            buffers = module_state.store(self, module_state.BUFFERS)
+            if name in buffers:  # `nn.Module`'s way to set one cannot be traced on a stand-in
+                buffers[name] = value
+                return
+        super().__setattr__(name, value)
 
     def __init_subclass__(cls, has_aux: bool | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -40,10 +52,15 @@ class CustomModule(nn.Module):
         rules = {kind: _method(cls, kind) for kind in _RULES}
         if has_aux is not None:
             cls._has_aux = has_aux
+        cls._class_options = tuple(
+            name
+            for name in dir(cls)
+            if not hasattr(CustomModule, name) and type(inspect.getattr_static(cls, name)) in ATOMS
+        )
         if forward is nn.Module.forward:
             return  # an abstract class
         inherited = getattr(forward, "_operation", None)
-        if inherited is not None:
+        if inherited is not None and forward.__wrapped__ is inherited.forward.fn:
             forward = inherited.forward.fn
             if inherited.forward.has_aux == cls._has_aux and _uses(inherited, rules):
                 return

@@ -36,15 +36,21 @@ def run_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     named = {}
     if rule.asks_needs:
         named["needs"] = Needs(call, wanted_inputs(ctx, call.input_count))
+    # Under torch.func every backward builds a graph, whether or not anything will use it.
+    higher_order = torch.is_grad_enabled() and not (call.transformed or engine.transforms_active())
+    given = history.tracked(grads) if higher_order else grads
     if type(call.output) is int:
-        grad = grads[0]
+        grad = given[0]
     else:
-        grad = _derivative(call.output, dict(enumerate(grads, call.first_output)))
-    stamp = versions(grads)
+        grad = _derivative(call.output, dict(enumerate(given, call.first_output)))
+    stamp = versions(given)
     result = _invoke(call, rule, ctx, grad, named)
-    if versions(grads) != stamp:
-        raise _edited(rule, "gradient")
-    return None, *input_gradients(call, result, ctx)
+    if versions(given) != stamp:
+        raise edited_error(rule, "gradient")
+    gradients = input_gradients(call, result, ctx, call.shapes)
+    if higher_order:
+        history.refuse_untracked(call, gradients)
+    return None, *gradients
 
 
 def run_jvp(ctx: Any, tangents: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
@@ -67,7 +73,7 @@ def run_jvp(ctx: Any, tangents: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
     stamp = versions(tangents)
     result = _invoke(call, rule, ctx, by_name, {})
     if versions(tangents) != stamp:
-        raise _edited(rule, "tangents")
+        raise edited_error(rule, "tangents")
 
     outputs = dict(enumerate(ctx.blanks[call.first_output :], call.first_output))
     found = dict.fromkeys(outputs, LEFT_OUT)
@@ -100,9 +106,10 @@ class Blank:
         return given.to(self.dtype, copy=True)
 
 
-def _invoke(call: Call, rule: Rule, ctx: Any, first: Any, named: dict[str, Any]) -> Any:
+def saved_tensors(call: Call, rule: Rule, ctx: Any) -> Sequence[Tensor]:
+    """Return `ctx.saved_tensors`, or say by name what was changed since it was saved."""
     try:
-        pool = dict(zip(call.saved, ctx.saved_tensors))  # noqa: B905
+        return ctx.saved_tensors  # type: ignore[no-any-return]
     except RuntimeError as error:
         if isinstance(error, RetapeError) or "modified by an inplace" not in str(error):
             raise
@@ -111,14 +118,21 @@ def _invoke(call: Call, rule: Rule, ctx: Any, first: Any, named: dict[str, Any])
             f"{rule.title} needs {names}, and one was changed in place after the forward, so the "
             f"gradient would be wrong. Change a clone, or wait until after backward. ({error})"
         ) from error
+
+
+def _invoke(call: Call, rule: Rule, ctx: Any, first: Any, named: dict[str, Any]) -> Any:
+    pool = dict(zip(call.saved, saved_tensors(call, rule, ctx), strict=True))
+    if rule is call.backward and call.variables and (name := rule.shared.changed(call.variables)):
+        raise RetapeError(
+            f"{rule.title} uses the outside variable `{name}`, which has changed since the forward "
+            "used it. Pass it as an argument, or stash it, and name it in the rule."
+        )
     if call.derived and (torch.is_grad_enabled() or engine.forward_mode_active()):
         history.restore(call, pool)
     stand_ins: dict[Any, StandIn] = {}
-    kept = call.kept
     for name in rule.names:
-        if name in kept:
-            skeleton = kept[name]
-            named[name] = pool[skeleton] if type(skeleton) is int else fill(skeleton, pool, stand_ins)
+        if name in call.kept:
+            named[name] = fill(call.kept[name], pool, stand_ins)
     if stand_ins:
         withhold_ambiguous(stand_ins)
     leading = (named.pop(rule.owner), first) if rule.owner else (first,)
@@ -147,10 +161,12 @@ def _no_rule(call: Call, kind: str) -> RetapeError:
     name = call.forward.name
     mode = "Forward-mode differentiation" if kind == "jvp" else "A backward pass"
     fix = f"a `{kind}` method" if call.forward.owner else f"one with @{name.split('.')[-1]}.{kind}"
-    return RetapeError(f"{mode} reached {name}, which had no {kind} rule when called. Define {fix}.")
+    return RetapeError(
+        f"{mode} reached {name}, which had no {kind} rule when called. Define {fix}."
+    )
 
 
-def _edited(rule: Rule, what: str) -> RetapeError:
+def edited_error(rule: Rule, what: str) -> RetapeError:
     return RetapeError(
         f"{rule.title} wrote in place to the {what} that it was given, which other operations "
         "may share. Use an out-of-place operation, or work on a clone."

@@ -9,11 +9,12 @@ from inspect import Parameter
 from typing import Any
 
 from retape._core.errors import UsageError
+from retape.custom.objects import SharedVariables
 from retape.custom.stashed_names import stashed_names
 
 RESERVED = ("output", "needs")
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_STARS = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
+_STARS: dict[Any, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
 
 
 class Forward:
@@ -60,6 +61,7 @@ class Rule:
         self.fn = fn
         self.title = f"The {kind} rule of {forward.name}"
         self.owner = forward.owner
+        self.shared = SharedVariables(forward.fn, fn)
         first = "grad" if kind == "backward" else "tangents"
         parameters = list(_signature(fn).parameters.values())
         leading = 2 if forward.owner else 1

@@ -37,7 +37,9 @@ Skeleton: TypeAlias = int | tuple[Any] | Node
 
 
 class Container(Node):
-    def __init__(self, children: dict[Any, Skeleton], context: Any, rebuild: Any, is_mapping: bool) -> None:
+    def __init__(
+        self, children: dict[Any, Skeleton], context: Any, rebuild: Any, is_mapping: bool
+    ) -> None:
         self.is_mapping = is_mapping
         self.children = children
         self.context = context

@@ -1,17 +1,17 @@
 """What a rule sees of containers, modules and other objects: their state as the forward left it."""
 
 import copy
-import enum
 import types
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 
-from retape._core.errors import RetapeError
 from retape._torch import module_state
 from retape._torch.module_state import ATTRIBUTES, BUFFERS, PARAMETERS
+from retape.custom.objects import remember
 from retape.custom.skeleton import ModuleSkeleton, Node, Skeleton, StandIn, Taker
+from retape.custom.withheld import Withheld
 
 # On a CustomModule, the names of the attributes that its forward has created.
 INTERMEDIATES = "_retape_intermediates"
@@ -75,9 +75,7 @@ class Snapshot(Taker):
             return (value,)
         if isinstance(value, (set, bytearray)) or type(value).__name__ == "ndarray":
             return (value.copy(),)
-        if callable(value) or isinstance(value, types.ModuleType | enum.Enum):
-            return (value,)
-        return Attributes(value) if getattr(value, "__dict__", None) else (value,)
+        return Remembered(value) if hasattr(value, "__dict__") and not callable(value) else (value,)
 
     def module(self, module: nn.Module, seen: dict[Any, Skeleton]) -> Skeleton:
         stand_in = self.stand_ins.get(module)
@@ -87,6 +85,9 @@ class Snapshot(Taker):
         skeleton = super().module(module, seen)
         assert isinstance(skeleton, ModuleSkeleton)
         skeleton.real, skeleton.ambiguous = stand_in.real, ambiguous
+        for name in getattr(type(module), "_class_options", ()):
+            if name not in skeleton.children:
+                skeleton.kinds[name], skeleton.children[name] = ATTRIBUTES, (getattr(module, name),)
         return skeleton
 
     def _ambiguous(self, stand_in: StandIn) -> list[str]:
@@ -155,49 +156,12 @@ def withhold_ambiguous(stand_ins: dict[Any, StandIn]) -> None:
             stand_in.give(skeleton.kinds[name], name, Withheld(reason))
 
 
-class Attributes(Node):
-    """A plain object, such as a configuration. A copy stands in if its attributes are set later."""
+class Remembered(Node):
+    """A plain object, such as a configuration."""
 
     def __init__(self, value: Any) -> None:
         self.children = {}
-        self.value = value
-        self.before = dict(vars(value))
+        self.recall = remember(value)
 
     def fill(self, pool: Any, stand_ins: dict[Any, StandIn]) -> Any:
-        now, before = vars(self.value), self.before
-        if len(now) == len(before) and all(now.get(k, now) is v for k, v in before.items()):
-            return self.value
-        restored = copy.copy(self.value)
-        if restored is not self.value:  # a singleton, such as a logger, is its own copy
-            vars(restored).clear()
-            vars(restored).update(before)
-        return restored
-
-
-class Withheld:
-    """Takes the place of a value that a rule must not use. Any use raises the reason."""
-
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
-
-    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RetapeError(self.reason)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        self.refuse()
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for argument in (*args, *(kwargs or {}).values()):
-            for value in argument if isinstance(argument, list | tuple) else (argument,):
-                if isinstance(value, cls):
-                    value.refuse()
-        return NotImplemented
-
-
-_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
-_OTHER = "bool int float complex index len iter getitem contains call neg pos abs invert round"
-for _name in f"{_BINARY} r{_BINARY.replace(' ', ' r')} {_OTHER} eq ne lt le gt ge".split():
-    setattr(Withheld, f"__{_name}__", Withheld.refuse)
+        return self.recall()

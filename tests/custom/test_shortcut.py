@@ -1,0 +1,115 @@
+"""Repeated simple calls take a shorter route. It must end just as the first call would."""
+
+import weakref
+
+import pytest
+import torch
+
+import retape
+from retape import RetapeError
+from retape.custom.shortcut import Short
+from tests.custom.functions import assert_same_gradients, leaf
+
+WEIGHT = leaf(3)
+CONSTANT = torch.ones(3, dtype=torch.float64)
+
+
+def inner_autograd(x, k):
+    return x * k + torch.zeros(3, requires_grad=True)
+
+
+FORWARDS = {
+    "ordinary": lambda x, k: x * k,
+    "identity": lambda x, k: x,
+    "view": lambda x, k: k[:],
+    "constant": lambda x, k: CONSTANT,
+    "list": lambda x, k: [x * k],
+    "closure": lambda x, k: x * WEIGHT,
+    "edits input": lambda x, k: x.mul_(2) + 1,
+    "edits saved": lambda x, k: x * k.mul_(2),
+    "inner autograd": inner_autograd,
+    "unwanted stash": lambda x, k: retape.stash(unused=x) or x * k,
+    "bad stash": lambda x, k: retape.stash(x=x),
+}
+RULES = {
+    "ordinary": lambda g, k: {"x": g * k, "k": g},
+    "omits unneeded": lambda g, k: {"x": g * k},
+    "omits needed": lambda g, k: {"k": g, "scale": g},
+    "none": lambda g, k: {"x": None, "k": None},
+    "misnamed": lambda g, k: {"x": g, "k": g, "y": g},
+    "wrong shape": lambda g, k: {"x": g.expand(2, 3), "k": g},
+    "array": lambda g, k: {"x": g.numpy(), "k": g},
+    "tuple": lambda g, k: (g, g),
+    "edits grad": lambda g, k: {"x": g.mul_(2), "k": g},
+    "matmul": lambda g, k: {"x": (g.float() @ k.float().diag() / 7).double(), "k": g},
+}
+
+
+def observe(forward, rule, warm, change=None):
+    """Return what a caller can see of one call."""
+    runs = []
+
+    @retape.function
+    def f(x, k, *, scale=1.0, warming=False):
+        runs.append(warming)
+        return x * k if warming else forward(x, k)
+
+    @f.backward
+    def _(grad, scale, k, output):
+        return rule(scale * sum(grad) if isinstance(grad, list) else grad, k + scale * 0)
+
+    if warm:
+        f(leaf(5), torch.ones(5), scale=9.0, warming=True)
+    torch.manual_seed(0)
+    x, k = leaf(3), torch.randn(3).double()
+    try:
+        h = x * 1
+        y = f(h, k, scale=2.0)
+        y = y[0] if isinstance(y, list) else y
+        if change:
+            {"input": h, "saved": k, "output": y}[change].mul_(2)
+        with torch.autocast("cpu"):
+            y.square().sum().backward()
+        seen = [t if t is None else t.tolist() for t in (y, h, k, x.grad)]
+    except RetapeError as error:
+        seen = str(error).partition(" (")[0]
+    assert runs.count(False) == 1 and not CONSTANT.requires_grad
+    return seen
+
+
+@pytest.mark.parametrize("change", [None, "input", "saved"])
+@pytest.mark.parametrize("name", FORWARDS)
+def test_forwards(name, change):
+    first, later = (observe(FORWARDS[name], RULES["ordinary"], w, change) for w in (False, True))
+    assert first == later
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_rules(name):
+    first, later = (observe(FORWARDS["ordinary"], RULES[name], warm) for warm in (False, True))
+    assert first == later
+
+
+def test_sparse_and_inference_tensors():
+    add = retape.function(lambda x, k: (x + k).to_sparse() if k.is_sparse else x + k)
+    add.backward(lambda grad: {"x": grad.to_dense()})
+    with torch.inference_mode():
+        frozen = torch.ones(3)
+    x = leaf(3)
+    for k in (torch.ones(3), torch.ones(3).to_sparse(), frozen):
+        assert_same_gradients(add(x, k).to_dense(), x + 1, [x])
+
+
+def test_is_taken_with_each_calls_own_values(no_gc):
+    exp = retape.function(lambda k, x: (k * x).exp())
+    exp.backward(lambda grad, output, k: {"x": grad * output * k})
+    x = leaf(3)
+    y = exp(0.1, exp(0.2, exp(0.3, x)))
+    assert issubclass(y.grad_fn._forward_cls, Short)
+    assert_same_gradients(y, (0.1 * (0.2 * (0.3 * x).exp()).exp()).exp(), [x])
+    assert torch.autograd.gradgradcheck(lambda x: exp(0.5, x), x)
+    storage = weakref.ref(exp(0.5, x).untyped_storage())
+    assert storage() is None
+
+    exp.backward(lambda grad: {"x": -grad})
+    assert torch.autograd.grad(exp(0.5, x).sum(), x)[0].tolist() == [-1, -1, -1]

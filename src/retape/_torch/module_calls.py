@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
@@ -64,6 +64,16 @@ def is_in_function_forward() -> bool:
 def is_function_node(node: object) -> bool:
     """Whether `node` is the backward of an `autograd.Function`."""
     return isinstance(node, BackwardCFunction)
+
+
+def direct_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Return `named_parameters(recurse=False)`, several times faster."""
+    return {name: value for name, value in module._parameters.items() if value is not None}
+
+
+def is_parametrized(module: nn.Module) -> bool:
+    """Like `parametrize.is_parametrized`, without the cost of a failing attribute lookup."""
+    return isinstance(module._modules.get("parametrizations"), nn.ModuleDict)
 
 
 def root_of(tensor: Tensor) -> Tensor:

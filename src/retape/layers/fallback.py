@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from retape._core.pytree import flatten, unflatten
+from retape._torch.module_calls import direct_parameters, is_parametrized
 from retape.layers.audit import is_overwritten
 from retape.layers.probe import probe_weights, rounding
 from retape.layers.record import Gradients, Record, pull_back
@@ -43,11 +43,9 @@ class Collector:
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """Return a module's parameters, with those in containers that its `forward` reads directly."""
-    owned = dict(module.named_parameters(recurse=False))
+    owned = direct_parameters(module)
     for name, child in module.named_children():
-        if isinstance(child, _HOLDERS) or (
-            name == "parametrizations" and parametrize.is_parametrized(module)
-        ):
+        if isinstance(child, _HOLDERS) or (name == "parametrizations" and is_parametrized(module)):
             owned.update(child.named_parameters(name))
     return owned
 

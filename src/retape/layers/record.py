@@ -71,10 +71,12 @@ def begin_record(
     pieces: Sequence[Piece],
 ) -> Record:
     """Copy the arguments, since the caller or the layer itself may overwrite them."""
-    leaves, structure = flatten((args, kwargs))
+    flat = not kwargs and all(isinstance(arg, Tensor) for arg in args)  # most calls: skip pytrees
+    leaves, structure = (args, None) if flat else flatten((args, kwargs))
     given = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
     copies = {key: tensor.detach().clone() for key, tensor in given.items()}
-    args, kwargs = unflatten([copies.get(id(leaf), leaf) for leaf in leaves], structure)
+    copied = [copies.get(id(leaf), leaf) for leaf in leaves]
+    args, kwargs = (tuple(copied), {}) if flat else unflatten(copied, structure)
     edges = [get_gradient_edge(tensor) for tensor in given.values() if tensor.requires_grad]
     sources = frozenset((edge.node, edge.output_nr) for edge in edges)
     autocast = {
@@ -101,7 +103,9 @@ def pull_back(
             loss, list(targets.values()), weights, retain_graph=True, allow_unused=True
         )
     pairs = zip(targets, found, strict=True)
-    return {key: grad.to_dense() for key, grad in pairs if grad is not None}
+    return {
+        key: grad.to_dense() if grad.is_sparse else grad for key, grad in pairs if grad is not None
+    }
 
 
 def listen(backward: Callable[[], object], records: Sequence[Record]) -> Gradients:
@@ -115,10 +119,14 @@ def listen(backward: Callable[[], object], records: Sequence[Record]) -> Gradien
 
         return hook
 
-    with contextlib.ExitStack() as stack, _explaining_freed_graph():
-        for key in {out.key for record in records for out in record.differentiable()}:
-            stack.callback(key[0].register_prehook(note(key)).remove)
-        backward()
+    keys = {out.key for record in records for out in record.differentiable()}
+    handles = [key[0].register_prehook(note(key)) for key in keys]
+    try:
+        with _explaining_freed_graph():
+            backward()
+    finally:
+        for handle in handles:
+            handle.remove()
     return gradients
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.nn.utils import parametrize
 
 from retape._core.errors import UsageError
+from retape._torch.module_calls import is_parametrized
 from retape.layers.pieces import FunctionalLinear, Piece
 
 Rule = Callable[[Any], Sequence[Piece | FunctionalLinear]]
@@ -44,7 +44,7 @@ def describe(module: nn.Module) -> Sequence[Piece | FunctionalLinear]:
     """Return what the module's rule says about it; nothing, if no rule can be trusted to fit."""
     rule = _rule_for(type(module))  # type: ignore[arg-type]
     # Merely reading a parametrized weight runs code: spectral norm would take a power step.
-    if rule is None or "forward" in vars(module) or parametrize.is_parametrized(module):
+    if rule is None or "forward" in vars(module) or is_parametrized(module):
         return ()
     pieces = rule(module)
     if not isinstance(pieces, Sequence) or not all(

@@ -101,10 +101,13 @@ def make_use(binding: Binding, gradients: Gradients, layout: Layout | None = Non
     x, grad = piece.operands(binding.record.as_call(gradients))
     _check_shapes(binding, x, grad)
     dtype = torch.promote_types(parameters_of(piece)[0].dtype, torch.float32)
-    x = x.long() if isinstance(piece, Lookup) else x.to_dense().to(dtype)
+    if isinstance(piece, Lookup):
+        x = x.long()
+    elif x.dtype != dtype or x.layout != torch.strided:
+        x = x.to_dense().to(dtype)
     if grad.dim() == 1:
         x, grad = x[None], grad[None]
-    return Use(piece, x, grad.to(dtype), layout)
+    return Use(piece, x, grad if grad.dtype == dtype else grad.to(dtype), layout)
 
 
 def _check_shapes(binding: Binding, x: object, grad: object) -> None:

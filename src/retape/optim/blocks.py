@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from retape._core.errors import RetapeError
-from retape.optim.gram import diagonal
+from retape.optim.gram import diagonal, unpack
 from retape.optim.statistics import NONE, Form, Sums
 
 _RETRIES = 12
@@ -32,30 +32,37 @@ def normalize(pending: Mapping[Form, Sums], examples: int) -> list[Estimate]:
     """Divide sums by their counts. Where batches disagree on a form, the most general one wins."""
     estimates: list[Estimate] = []
     taken: set[int] = set()
+    forms_of: dict[int, list[Form]] = {}
+    for form in pending:
+        for index in form.members:
+            forms_of.setdefault(index, []).append(form)
     for form in sorted(pending):  # "diagonal" sorts first
         if not taken.isdisjoint(form.members):
             continue
         taken.update(form.members)
         # A batch that skipped the layer counts, with a gradient of zero. One under a rival form
         # is not represented in these sums, and must not.
-        rivals = [f for f in pending if f != form and form.members[0] in f.members]
+        rivals = [rival for rival in forms_of[form.members[0]] if rival != form]
         count = examples - sum(pending[rival].counts["examples"] for rival in rivals)
         sums = pending[form]
         if form.kind == "diagonal":
             factors = {"diagonal": sums.tensors["diagonal"] / count}
         else:
-            a, g = _pair(sums, "", count)
+            a, g = _pair(sums, "", count, form.inputs, form.outputs)
             if form.two_sided:
-                other_a, other_g = _pair(sums, "other_", count)
+                other_a, other_g = _pair(sums, "other_", count, form.outputs, form.inputs)
                 a, g = _nearest_product(a, g, other_g, other_a)
             factors = {"input": a, "output": g}
         estimates.append(Estimate(form, factors, sums.note))
     return estimates
 
 
-def _pair(sums: Sums, prefix: str, examples: int) -> tuple[Tensor, Tensor]:
-    rows = max(sums.counts[prefix + "rows"], 1)
-    return sums.tensors[prefix + "input"] / rows, sums.tensors[prefix + "output"] / examples
+def _pair(
+    sums: Sums, prefix: str, examples: int, inputs: int, outputs: int
+) -> tuple[Tensor, Tensor]:
+    a = unpack(sums.tensors[prefix + "input"], inputs)
+    g = unpack(sums.tensors[prefix + "output"], outputs)
+    return a / max(sums.counts[prefix + "rows"], 1), g / examples
 
 
 def _nearest_product(a: Tensor, g: Tensor, b: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,7 +117,7 @@ def _damped_inverse(factor: Tensor, alive: Tensor, shift: Tensor) -> Tensor:
     for _ in range(_RETRIES):
         damped = factor * alive[:, None, None]
         diagonal(damped).add_(shift[:, None])
-        root, failed = torch.linalg.cholesky_ex(damped)  # reads only the lower triangle
+        root, failed = torch.linalg.cholesky_ex(damped)
         if not failed.any():
             return torch.cholesky_inverse(root).contiguous()
         # Rounding has left an eigenvalue below minus the damping.

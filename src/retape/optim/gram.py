@@ -1,75 +1,96 @@
 """Sums of outer products, which are most of the cost of K-FAC.
 
-A factor is (groups, n, n), of which only the lower triangle counts, or (groups, n) if diagonal.
+A factor is (groups, n, n), or (groups, n) if diagonal. A wide one is summed in a packed form with
+four dimensions, which leaves out the half that symmetry implies, until `unpack`.
 """
 
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-_STRIP = 128  # narrower strips skip more of the upper triangle, but multiply less efficiently
+_BAND = 112  # narrower bands skip more of the matrix, but multiply less efficiently
 
 
 def gram(x: Tensor, rank: int, groups: int, dense: bool, bias: bool = False) -> Tensor:
     """Sum `v v^T` over the first `rank` dimensions: v is a row's features, then 1 if `bias`."""
     rows, width = math.prod(x.shape[:rank]), math.prod(x.shape[rank:]) // groups
-    size = width + bias
     if not dense:
         squares = x.square().sum(tuple(range(rank))).reshape(groups, width)
-        return torch.cat([squares, squares.new_full((groups, 1), rows)], 1) if bias else squares
-
-    factor = x.new_zeros(groups, size, size)
-    if bias:
-        factor[:, -1, -1] = rows
+        return F.pad(squares, (0, 1), value=rows) if bias else squares
     if rows == 0 or width == 0:
-        return factor
-    products = factor[:, :width, :width]
-    if _slides(x, rank):
-        sums = _sliding_products(x, rank, groups, products)
+        products, sums = x.new_zeros(groups, width, width), x.new_zeros(groups, width)
+    elif _slides(x, rank):
+        products, sums = _sliding_products(x, rank, groups)
+    elif rank > 1 and x.stride(rank - 1) < x.stride(rank) and rows // len(x) >= 2 * width:
+        # Large images with channels first: a product for each image spares a transposing copy.
+        images = x.permute(0, *range(rank, x.dim()), *range(1, rank))
+        images = images.reshape(len(x), groups, width, -1)
+        products = (images @ images.mT).sum(0)
+        if not bias:
+            return pack(products)
+        sums = images.sum((0, 3))
     else:
-        matrix = _as_matrices(x, rank, groups)
-        _lower_products(matrix, products)
-        sums = matrix.sum((0, 3)) if bias else None
-    if bias and sums is not None:
-        factor[:, -1, :width] = sums
-    return factor
+        return _row_products(x.reshape(rows, groups, width), bias)
+    if bias:
+        products = F.pad(products, (0, 1, 0, 1), value=rows)
+        products[:, -1, :-1] = products[:, :-1, -1] = sums
+    return pack(products)
 
 
-def symmetric(factor: Tensor) -> Tensor:
-    """Return a copy of a factor with both triangles filled in."""
-    return factor.clone() if factor.dim() == 2 else factor.tril() + factor.tril(-1).mT
+def unpack(factor: Tensor, size: int) -> Tensor:
+    """Return a result of `gram`, for vectors of length `size`, as a plain factor."""
+    if factor.dim() < 4:
+        return factor
+    groups, count, band, _ = factor.shape
+    full = factor.new_empty(groups, count, band, count, band)
+    for row in range(count):
+        for offset, block in enumerate(factor[:, row].split(band, 2)):
+            full[:, row, :, (row + offset) % count] = block
+            if offset:
+                full[:, (row + offset) % count, :, row] = block.mT
+    return full.view(groups, count * band, -1)[:, :size, :size]
 
 
 def diagonal(factor: Tensor) -> Tensor:
     """Return a view of a factor's diagonal."""
-    return factor if factor.dim() == 2 else factor.diagonal(dim1=1, dim2=2)
+    return factor if factor.dim() == 2 else factor.diagonal(dim1=-2, dim2=-1)
 
 
-def _as_matrices(x: Tensor, rank: int, groups: int) -> Tensor:
-    """Return (parts, groups, features, rows), with the fewest strided copies."""
-    rows = math.prod(x.shape[:rank])
-    if rank > 1 and x.stride(rank - 1) < x.stride(rank):
-        # Channels first, as images are. With long rows, a product for each image needs no copy.
-        features = list(range(rank, x.dim()))
-        positions, width = rows // len(x), x.numel() // rows // groups
-        if positions >= 2 * width:
-            return x.permute(0, *features, *range(1, rank)).reshape(len(x), groups, width, -1)
-        return x.permute(*features, *range(rank)).reshape(1, groups, width, rows)
-    return x.reshape(1, rows, groups, -1).permute(0, 2, 3, 1)
+def _bands(size: int, groups: int) -> tuple[int, int]:
+    """Return the number of bands, which is odd, and their width.
+
+    Multiplying each band with itself and the next half of the bands, in a circle, meets every
+    pair once. Unlike a triangle, that is one batched product.
+    """
+    count = 1 if groups > 1 or size < 4 * _BAND else min(size // _BAND | 1, 15)
+    return count, math.ceil(size / count)
 
 
-def _lower_products(matrix: Tensor, out: Tensor) -> None:
-    parts, groups, width, _ = matrix.shape
-    if parts > 1 or groups > 1 or width < 2 * _STRIP or matrix.device.type != "cpu":
-        products = matrix @ matrix.mT
-        out.copy_(products.sum(0) if parts > 1 else products[0])
-        return
-    matrix, out = matrix[0, 0], out[0]
-    step = 16 * math.ceil(width / 16 / min(width // _STRIP, 8))
-    for start in range(0, width, step):
-        stop = start + step
-        out[start:, start:stop].addmm_(matrix[start:], matrix[start:stop].T)
+def _row_products(x: Tensor, bias: bool) -> Tensor:
+    rows, groups, width = x.shape
+    count, band = _bands(width + bias, groups)
+    if count == 1:
+        x = (F.pad(x, (0, 1), value=1.0) if bias else x).transpose(0, 1)
+        return torch.bmm(x.mT, x)
+    filler = x.new_zeros(rows, 1, count * band - width)
+    if bias:
+        filler[..., 0] = 1
+    circle = torch.cat([x, filler, x[..., : count // 2 * band]], 2)
+    right = circle[:, 0].unfold(1, (count // 2 + 1) * band, band).transpose(0, 1)
+    return torch.bmm(right[..., :band].mT, right)[None]
+
+
+def pack(products: Tensor) -> Tensor:
+    """Return a dense factor in the form that `gram` gives for its size, so that they add up."""
+    groups, size, _ = products.shape
+    count, band = _bands(size, groups)
+    if count == 1:
+        return products
+    rows = F.pad(products, (0, count * band - size) * 2).split(band, 1)
+    reach = (count // 2 + 1) * band
+    return torch.stack([row.roll(-i * band, 2)[..., :reach] for i, row in enumerate(rows)], 1)
 
 
 def _slides(x: Tensor, rank: int) -> bool:
@@ -82,8 +103,8 @@ def _slides(x: Tensor, rank: int) -> bool:
     )
 
 
-def _sliding_products(x: Tensor, rank: int, groups: int, out: Tensor) -> Tensor:
-    """Write the products of convolution patches to `out`, and return the sum of the patches.
+def _sliding_products(x: Tensor, rank: int, groups: int) -> tuple[Tensor, Tensor]:
+    """Return the summed products of convolution patches, and the sum of the patches.
 
     Kernel lines i and j of the patch at height h are image lines h + i and h + j, so the product
     of two image lines serves every pair (i, j) at that distance. For a kernel of height k this
@@ -103,6 +124,6 @@ def _sliding_products(x: Tensor, rank: int, groups: int, out: Tensor) -> Tensor:
             if distance:
                 blocks[j, j + distance] = blocks[j + distance, j].mT
     blocks = blocks.view(kernel, kernel, groups, channels, rest, channels, rest)
-    out.copy_(blocks.permute(2, 3, 0, 4, 5, 1, 6).reshape(out.shape))
+    products = blocks.permute(2, 3, 0, 4, 5, 1, 6).reshape(groups, kernel * channels * rest, -1)
     sums = lines.sum(3).unfold(0, height, 1).sum(3).view(kernel, groups, channels, rest)
-    return sums.permute(1, 2, 0, 3).reshape(groups, -1)
+    return products, sums.permute(1, 2, 0, 3).reshape(groups, -1)

@@ -15,7 +15,7 @@ from retape.layers.capture import Capture, recorder_of
 from retape.optim import distributed
 from retape.optim.blocks import Estimate, invert, precondition
 from retape.optim.curvature import Curvature, dump, restore
-from retape.optim.measure import are_finite, measure, non_finite
+from retape.optim.measure import measure, non_finite, to_floats
 from retape.optim.options import check_options
 from retape.optim.statistics import NonFiniteError
 from retape.optim.summary import Block, as_block, tabulate
@@ -192,17 +192,15 @@ class KFAC(torch.optim.Optimizer):
                 )
             estimates = [_refreshed(e, groups[e.form.members[0]]) for e in estimates]
             directions = self._directions(estimates, gradients)
-            lengths = [(directions[i] * gradient).sum() for i, gradient in gradients.items()]
-            if bad := [i for i, ok in zip(gradients, are_finite(lengths), strict=True) if not ok]:
+            products = to_floats([(directions[i] * g).sum() for i, g in gradients.items()])
+            lengths = dict(zip(gradients, products, strict=True))
+            if bad := [index for index, x in lengths.items() if not math.isfinite(x)]:
                 raise NonFiniteError(self._refusal("gradient", bad))
+            length = sum(float(groups[index]["lr"]) ** 2 * x for index, x in lengths.items())
             curvature = self._curvature
             curvature.estimates, curvature.pending, curvature.examples = estimates, {}, 0
-            if gradients:
-                values = torch.stack([x.to(lengths[0].device) for x in lengths]).tolist()
-                rates = [float(groups[index]["lr"]) for index in gradients]
-                length = sum(rate**2 * x for rate, x in zip(rates, values, strict=True))
-                for index in gradients:
-                    self._move(parameters[index], directions[index], groups[index], length)
+            for index in gradients:
+                self._move(parameters[index], directions[index], groups[index], length)
         return loss
 
     def _estimates(self, synchronize: bool) -> list[Estimate]:

@@ -1,5 +1,6 @@
 """The backward passes that turn a capture and a per-example loss into curvature sums."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -79,18 +80,18 @@ def measure(
 
 def non_finite(blocks: Mapping[Form, Sums]) -> list[int]:
     """Return the parameters whose sums are not finite. A factor's diagonal bounds the rest."""
+    forms = [form for form, sums in blocks.items() for _ in sums.tensors]
     totals = [
-        (form, (tensor if form.kind == "diagonal" else diagonal(tensor)).sum())
+        (tensor if form.kind == "diagonal" else diagonal(tensor)).sum()
         for form, sums in blocks.items()
         for tensor in sums.tensors.values()
     ]
-    flags = are_finite([total for _, total in totals])
-    bad = [form for (form, _), finite in zip(totals, flags, strict=True) if not finite]
-    return sorted({index for form in bad for index in form.members})
+    pairs = zip(forms, to_floats(totals), strict=True)
+    return sorted({i for form, total in pairs if not math.isfinite(total) for i in form.members})
 
 
-def are_finite(scalars: Sequence[Tensor]) -> list[bool]:
-    """Test scalars with a single wait for the device."""
-    if not scalars:
-        return []
-    return torch.stack([x.to(scalars[0].device) for x in scalars]).isfinite().tolist()
+def to_floats(scalars: Sequence[Tensor]) -> list[float]:
+    """Read scalars with a single wait for the device."""
+    if all(scalar.is_cpu for scalar in scalars):
+        return [scalar.item() for scalar in scalars]
+    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist()

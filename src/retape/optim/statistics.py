@@ -23,7 +23,7 @@ from torch import Tensor
 from retape._core.errors import RetapeError
 from retape.layers.pieces import Affine, Lookup, ScaleShift, parameters_of
 from retape.layers.uses import WHOLE, Use, by_example, example_gradients
-from retape.optim.gram import gram
+from retape.optim.gram import gram, pack
 
 NONE = -1  # in place of a parameter's index
 
@@ -41,6 +41,8 @@ class Form(NamedTuple):
     sharing: str = ""
     groups: int = 1
     transposed: bool = False
+    inputs: int = 0  # the sizes of the factors
+    outputs: int = 0
     dense_input: bool = False
     dense_output: bool = False
     two_sided: bool = False  # also used as its transpose, like an embedding tied to a head
@@ -80,10 +82,11 @@ def block_sums(
             by_parameter[id(parameter)].append(use)
 
     blocks: dict[Form, Sums] = {}
+    joined: set[int] = set()
     # Weights first, so that a bias can join its weight's block.
     for key in sorted(by_parameter, key=lambda k: id(by_parameter[k][0].piece.weight) != k):
         own = by_parameter[key]
-        if any(index[key] == form.bias for form in blocks):
+        if index[key] in joined:
             continue
         if isinstance(own[0].piece, ScaleShift):
             form = Form("diagonal", index[key])
@@ -97,6 +100,7 @@ def block_sums(
         elif not all(use.layout and use.layout.exact for use in own):
             sums.note = "examples interact: each row counted as its example's"
         blocks[form] = sums
+        joined.add(form.bias)
     return blocks
 
 
@@ -112,7 +116,8 @@ def _form(
     if (weight := piece.weight) is None or id(weight) != key:
         # For a bias alone, "reduce" is the exact block.
         sharing, outputs = "reduce" if located else "expand", own[0].grad.shape[-1]
-        return Form("kronecker", NONE, index[key], sharing, 1, False, True, outputs <= limit)
+        form = Form("kronecker", NONE, index[key], sharing, inputs=1, outputs=outputs)
+        return form._replace(dense_input=True, dense_output=outputs <= limit)
 
     sides = {_is_transposed(use) for use in own}
     transposed, groups = sides == {True}, piece.groups if isinstance(piece, Affine) else 1
@@ -129,6 +134,8 @@ def _form(
         sharing=sharing,
         groups=groups,
         transposed=transposed,
+        inputs=inputs + joint,
+        outputs=outputs // groups,
         dense_input=inputs <= limit and not one_hot,
         dense_output=outputs // groups <= limit,
         two_sided=len(sides) == 2,
@@ -151,7 +158,7 @@ def _kronecker_sums(form: Form, uses: list[Use], batch: int, scale: float) -> Su
         inputs = [_input_gram(use, side) for use in pool]
         outputs = [gram(u.grad, len(u.rows), side.groups, side.dense_output) for u in pool]
         sums.tensors[prefix + "input"] = sum(inputs[1:], inputs[0])
-        sums.tensors[prefix + "output"] = sum(outputs[1:], outputs[0]).div_(scale**2)
+        sums.tensors[prefix + "output"] = sum(outputs[1:], outputs[0]).mul_(scale**-2)
         sums.counts[prefix + "rows"] = sum(math.prod(use.rows) for use in pool)
     return sums
 
@@ -162,7 +169,7 @@ def _input_gram(use: Use, form: Form) -> Tensor:
         indices = use.input.flatten()
         counts = use.grad.new_zeros(len(use.piece.weight))
         counts.index_add_(0, indices, counts.new_ones(len(indices)))
-        return (counts.diag() if form.dense_input else counts)[None]
+        return pack(counts.diag()[None]) if form.dense_input else counts[None]
     x = use.input if form.weight != NONE else use.grad[..., :0]
     return gram(x, len(use.rows), form.groups, form.dense_input, form.bias != NONE)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from retape.optim.blocks import Estimate
-from retape.optim.gram import symmetric
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +44,7 @@ def as_block(estimate: Estimate, names: Sequence[str]) -> Block:
     members = tuple(names[index] for index in form.members)
     if form.kind == "diagonal":
         return Block(form.kind, members, diagonal=factors["diagonal"].clone(), note=estimate.note)
-    a, g = symmetric(factors["input"]), symmetric(factors["output"])
+    a, g = factors["input"].clone(), factors["output"].clone()
     return Block(form.kind, members, form.sharing, a, g, note=estimate.note)
 
 

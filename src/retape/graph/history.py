@@ -126,15 +126,17 @@ class History:
     def _freeze(self, roots: list[Node], again: bool = False) -> None:
         """Freeze the new steps and all behind `roots`, or, with `again`, every open step."""
         self._note_writes()
-        # Copies outlive this call, so they must not be inference tensors. A Tape would take the
-        # making of them for a write to the weight.
-        with torch.inference_mode(False), torch.no_grad(), aliases.unobserved():
-            self._hooks.freeze()
-            if self._cpp is not None and not self._hooked:
-                old, new = self._split(0 if again else self._frozen.steps, self.steps)
-                self._opaque |= self._sweeper.freeze(self._cpp, roots + new, old, self.steps)
+        now = _Moment(self.steps, edges.next_sequence_number())
+        if roots or again or now != self._frozen:
+            # Copies outlive this call, so they must not be inference tensors. A Tape would take
+            # the making of them for a write to the weight.
+            with torch.inference_mode(False), torch.no_grad(), aliases.unobserved():
+                self._hooks.freeze()
+                if self._cpp is not None and not self._hooked:
+                    old, new = self._split(0 if again else self._frozen.steps, self.steps)
+                    self._opaque |= self._sweeper.freeze(self._cpp, roots + new, old, self.steps)
         self._weights.note_versions()
-        self._frozen = _Moment(self.steps, edges.next_sequence_number())
+        self._frozen = now
 
     def _note_writes(self) -> None:
         if self._weights.written():

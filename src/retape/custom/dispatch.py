@@ -135,7 +135,7 @@ def _call_compiled(call: Call) -> Sequence[Tensor]:
     # The compiler does not notice a write to what a Function saved, but does for a product. These
     # products are never used, so they are checked while tracing and then dropped.
     zero = next(x for x in inputs if x.requires_grad).sum() * 0
-    witnesses = [zero * pool[index] for index in call.saved]
+    witnesses = [zero.to(pool[index].device) * pool[index] for index in call.saved]
     # Views, since the compiler refuses a Function that gets one tensor twice.
     operands = [tensor.view_as(tensor) for tensor in pool]
     return _Compiled.apply(call, *operands, *witnesses)  # type: ignore[no-any-return, no-untyped-call]

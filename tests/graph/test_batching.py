@@ -246,3 +246,20 @@ def test_bad_arguments(bad):
     good = {"step": print, "sequences": [], "initial": (), "rows": 1}
     with pytest.raises(UsageError, match=f"`{next(iter(bad))}`"):
         retape.ContinuousBatch(**good | bad)
+
+
+def test_a_weight_that_only_the_next_step_depends_on_survives_updates():
+    w, sequences = randn(grad=True), [randn(n) for n in (7, 2, 2, 2)]
+    start, ran_with = randn(grad=True), []
+
+    def step(x, h):
+        ran_with.append(w.item())
+        return h * w, h * x
+
+    for finished in retape.ContinuousBatch(step, sequences, start, rows=2, merge=1):
+        if finished.indices == (0,):
+            factors = torch.tensor([1, *ran_with[:6]], dtype=w.dtype, device=w.device).cumprod(0)
+            assert_same([start.grad], [factors @ sequences[0]])
+        with torch.no_grad():
+            w += 1
+        start.grad = None

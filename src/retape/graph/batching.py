@@ -6,8 +6,8 @@ start to the last end among them, with every other row's loss left out.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -207,8 +207,11 @@ class ContinuousBatch:
                     "trained. To evaluate, iterate under torch.no_grad()."
                 )
             scale = sum(lengths) if self._reduction == "mean" else 1
-            with _stopping_at(steps[0].entrance):
-                self._history.backward(totals.sum() / scale)
+            entrance = steps[0].entrance
+            with ExitStack() as stack:
+                for node in entrance:
+                    stack.enter_context(node.register_prehook(_require_zero))
+                self._history.backward(totals.sum() / scale, None, stop=entrance)
         return Finished(indices, lengths, totals.detach())
 
     def _drop_unneeded(self) -> None:
@@ -217,18 +220,6 @@ class ContinuousBatch:
         self._history.drop_before(first)
         while len(self._steps) > self._history.steps - first:
             self._steps.popleft()
-
-
-@contextmanager
-def _stopping_at(gate: list[Node]) -> Iterator[None]:
-    """Close `gate` for one backward pass, which should bring it nothing but zeros."""
-    cpp = native.extension() if gate else None
-    with ExitStack() as stack:
-        for node in gate:
-            stack.enter_context(node.register_prehook(_require_zero))
-            if cpp is not None:
-                stack.callback(cpp.restore_edges, node, cpp.take_edges(node))
-        yield
 
 
 def _require_zero(grads: tuple[torch.Tensor | None, ...]) -> None:

@@ -7,8 +7,8 @@ cases of `cut`.
 
 import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -89,8 +89,13 @@ class History:
             self._last_closed = gate or self._last_closed
         self._sweeper.drop_before(step)
 
-    def backward(self, loss: torch.Tensor, gradient: torch.Tensor | None = None) -> None:
-        """Make it safe to update the weights, and run backward, keeping the graph."""
+    def backward(
+        self, loss: torch.Tensor, gradient: torch.Tensor | None, stop: Sequence[Node] = ()
+    ) -> None:
+        """Make it safe to update the weights, and run backward, keeping the graph.
+
+        The gate `stop` is closed for this pass alone.
+        """
         roots = [] if loss.grad_fn is None else [loss.grad_fn]
         if self._hooked and not self._has_run_backward:
             self._hooks.search(roots)
@@ -98,8 +103,13 @@ class History:
         self._freeze(roots)
         if self._opaque:
             self._audit(roots)
-        # The weights of a reentrant checkpoint show only now, when its forward runs again.
-        with self._hooks.install() if self._opaque and not self._hooked else nullcontext():
+        with ExitStack() as stack:
+            if self._opaque and not self._hooked:
+                # The weights of a reentrant checkpoint show only when its forward runs again.
+                stack.enter_context(self._hooks.install())
+            if self._cpp is not None:
+                for node in stop:
+                    stack.callback(self._cpp.restore_edges, node, self._cpp.take_edges(node))
             loss.backward(gradient, retain_graph=True)
         if self._opaque:
             self._note_writes()

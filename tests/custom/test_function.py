@@ -230,6 +230,16 @@ def test_complex_and_sparse():
     assert_same_gradients(times(matrix.to_sparse(), x), matrix @ x, [x])
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_sparse_input_gets_its_gradient(layout):
+    total = retape.function(lambda m: m.to_dense().sum())
+    total.backward(lambda grad, m: {"m": (grad * 2 * m.to_dense()).to_sparse(layout=layout)})
+    matrix = torch.eye(2).to_sparse(layout=layout).requires_grad_()
+    for _ in range(2):
+        assert_close(torch.autograd.grad(total(matrix), matrix)[0].to_dense(), 2 * torch.eye(2))
+
+
 def test_forward_may_use_numpy_and_its_own_autograd():
     @retape.function
     def energy(x):

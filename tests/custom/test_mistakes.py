@@ -180,6 +180,22 @@ def test_forward_edits_an_argument():
     assert arguments[2] == 1
 
 
+def test_forward_rearranges_or_replaces_an_argument():
+    @retape.function
+    def f(xs, replace):
+        if replace:
+            xs[0].data = xs[0].sign()
+        else:
+            xs.reverse()
+        return xs[0] * xs[1]
+
+    f.backward(lambda grad, xs: {"xs": [grad * xs[1], grad * xs[0]]})
+    with pytest.raises(RetapeError, match=r"moved `xs\.1` to `xs\.0`"):
+        f([leaf(), leaf()], False)
+    with pytest.raises(RetapeError, match=r"assigned to `xs\.0\.data`"):
+        f([leaf(), leaf()], True)
+
+
 def scaled(x, *, scale=2.0):
     retape.stash(square=torch.square(x))
     return x.abs() * scale

@@ -150,7 +150,7 @@ def _read_traced_version(context: Any) -> None:
 
 
 def storage_ids(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Return a number for each of `tensors`, equal for those that share memory."""
+    """Return a number for each of `tensors`, equal if they share memory, negative if unknown."""
     try:
         return list(map(storage_id_of, tensors))
     except RuntimeError:
@@ -158,11 +158,11 @@ def storage_ids(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 
 def _storage_id(tensor: torch.Tensor) -> int:
-    if tensor.layout == torch.sparse_coo:
-        tensor = tensor._values()
-    elif tensor.layout not in (torch.strided, torch._mkldnn):  # type: ignore[attr-defined]
-        tensor = tensor.values()
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
+    if tensor.is_mkldnn:
+        return int(torch.ops.mkldnn.data_ptr(tensor))
+    if tensor.layout != torch.strided:
+        tensor = tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else -id(tensor)
 
 
 def engine_wants(node: Any) -> bool:

@@ -17,7 +17,7 @@ from retape._torch.custom_function import carries_derivative, versions
 from retape.custom import autocast
 from retape.custom.frame import Frame
 from retape.custom.signature import Forward, Rule
-from retape.custom.skeleton import ATOMS, Skeleton, StandIn, Taker, fill, paths
+from retape.custom.skeleton import ATOMS, Container, Skeleton, StandIn, Taker, fill, paths
 from retape.custom.snapshot import Snapshot, note_intermediates
 
 
@@ -168,9 +168,22 @@ class Call:
                         raise rule.unknown(name, forward, frame.stashed)
                 continue
             self.kept[name] = snapshot.take(value)
+            if name in forward.index and isinstance(self.kept[name], Container):
+                self._refuse_moves(name)
         self.saved += [index for index in snapshot.taken if index not in self.saved]
         extras = range(self.input_count, len(pool))
         self.derived = [i for i in extras if is_continuous(pool[i]) and i not in snapshot.state]
+
+    def _refuse_moves(self, name: str) -> None:
+        """The rule sees a container as the forward left it, but gradients go by its first order."""
+        before = dict(paths(self.arguments[self.forward.index[name]], name))
+        for path, index in paths(self.kept[name], name):
+            moved = index < self.input_count and index != before.get(path, index)
+            if moved and self.pool[index] is not self.inputs[index]:
+                raise RetapeError(
+                    f"{self.forward.name} moved `{self.path(index)}` to `{path}`, so its gradient "
+                    f"would go to the wrong tensor. Rearrange a copy of `{name}`."
+                )
 
     def _refuse_edits(self, edited: list[int]) -> None:
         for index in edited:

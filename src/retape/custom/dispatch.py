@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from retape._core import tags
+from retape._core.errors import RetapeError
 from retape._torch import custom_function as engine
 from retape._torch.custom_function import never_compiled_alone
 from retape.custom import autocast
@@ -77,6 +78,7 @@ class _Eager(torch.autograd.Function):
             # A new tensor object, since the old one may be held elsewhere and must get no history.
             pool[index] = pool[index].detach()
         storages = engine.storage_ids(pool)
+        _refuse_new_data(call, inputs, storages)
         if len(set(storages)) < len(storages):
             _separate_outputs(call, pool, storages)
         pool[:count] = inputs
@@ -96,6 +98,16 @@ class _Eager(torch.autograd.Function):
 def _named_apply(function: type[torch.autograd.Function], name: str) -> Callable[..., Any]:
     """The class only lends its name to graph nodes, so functions with one name share it."""
     return engine.direct_apply(type(name, (function,), {}))
+
+
+def _refuse_new_data(call: Call, inputs: Sequence[Tensor], storages: list[int]) -> None:
+    for index, storage in enumerate(engine.storage_ids(inputs)):
+        if 0 < storage != storages[index] and type(inputs[index]) in (Tensor, torch.nn.Parameter):
+            raise RetapeError(
+                f"{call.forward.name} assigned to `{call.path(index)}.data`. The forward has only "
+                "an alias of it, so the caller and the rule would keep the old value. Compute a "
+                "new tensor, or make the assignment before the call."
+            )
 
 
 def _separate_outputs(call: Call, pool: list[Tensor], storages: list[int]) -> None:

@@ -52,6 +52,7 @@ def with_retape(model, x, y):
 
     def step():
         model.zero_grad()
+        opt._curvature.pending.clear()  # as step() does; the peers also start afresh
         with retape.capture_layers(model) as layers:
             losses = F.cross_entropy(model(x), y, reduction="none")
         opt.backward(layers, losses)
@@ -108,7 +109,8 @@ def with_curvlinops(model, x, y):
 def disagreement(ours, theirs):
     """Return the largest distance between two factors, each scaled to norm 1."""
     pairs = [pair for name in ours for pair in zip(ours[name], theirs[name], strict=True)]
-    return max(float((a / a.norm() - b / b.norm()).detach().norm()) for a, b in pairs)
+    doubled = [(a.double(), b.detach().double()) for a, b in pairs]
+    return max(float((a / a.norm() - b / b.norm()).norm()) for a, b in doubled)
 
 
 def main():

@@ -1,4 +1,5 @@
 import copy
+import types
 
 import pytest
 import torch
@@ -155,6 +156,22 @@ def test_the_fallback_leaves_no_trace_on_the_layer(device):
     layers.per_example_grad(losses)
     assert layer.calls == 1
     assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("witness", ["hook", "argument"])
+def test_the_fallback_does_not_repeat_side_effects(witness, device):
+    def forward(net, x, cache):
+        if cache is not None:
+            cache.seen.append(x)
+        return x * net.gain
+
+    model = Net(forward, gain=nn.Parameter(torch.randn(3))).to(device)
+    cache = types.SimpleNamespace(seen=[])
+    if witness == "hook":
+        model.register_forward_hook(lambda *call: cache.seen.append(call))
+    x = torch.randn(4, 3, device=device)
+    check(model, lambda: model(x, cache if witness == "argument" else None))
+    assert len(cache.seen) == 1
 
 
 def test_the_quick_fallback_is_checked(device):

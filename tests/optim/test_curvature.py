@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from retape import RetapeError, capture_layers
 from retape.optim import KFAC, sampled_cross_entropy, sampled_squared_error
-from retape.optim.gram import gram, pack, unpack
+from retape.optim.gram import accumulate, gram, pack, unpack
 from tests.layers.oracle import example_gradients
 from tests.zoo import ZOO, Net
 
@@ -111,10 +111,21 @@ def test_convolution_factors_match_unfolded_patches(options, layout, limit, devi
 def test_wide_factors_are_packed(width, bias, device):
     x = torch.randn(7, width, device=device)
     padded = F.pad(x, (0, int(bias)), value=1)
-    packed, expected = gram(x, 1, 1, True, bias), (padded.T @ padded)[None]
+    packed, expected = accumulate(None, gram(x, 1, 1, True, bias)), (padded.T @ padded)[None]
     assert packed.numel() < 0.7 * expected.numel()
-    assert_close(unpack(packed, width + bias), expected)
-    assert_close(packed, pack(expected))
+    assert_close(unpack(packed, width, bias, 7), expected / 7)
+    assert_close(packed, pack(expected[:, :width, :width], expected[:, -1, :-1] if bias else None))
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+def test_sliding_windows_of_other_ranks(rank, device):
+    x = torch.randn(2, 4, *[5] * rank, device=device)
+    for dim in range(rank):
+        x = x.unfold(2 + dim, 2, 1)
+    x = x.movedim(1, rank + 1)
+    rows = F.pad(x.reshape(-1, 2, 2 * 2**rank), (0, 1), value=1).transpose(0, 1)
+    actual = unpack(gram(x, rank + 1, 2, True, True), 2 * 2**rank, True, rows.shape[1])
+    assert_close(actual, rows.mT @ rows / rows.shape[1])
 
 
 def test_reuse_and_tying_count_every_use_in_one_block(device):

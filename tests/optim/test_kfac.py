@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import retape
 from retape import RetapeError, RetapeWarning, capture_layers
@@ -163,6 +164,15 @@ def test_accumulation_equals_one_large_batch(name, device):
     same(whole.model, parts.model, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("sharing", ["expand", "reduce"])
+def test_the_padding_entry_stays_as_it_is(sharing, device):
+    layer = nn.Embedding(3, 2, padding_idx=0).to(device)
+    opt = KFAC(layer, sharing=sharing)
+    feed(layer, opt, torch.tensor([[0, 1], [2, 0], [1, 2]], device=device))
+    opt.step()
+    assert not layer.weight[0].any()
+
+
 def test_groups(device):
     whole, split = twins("mlp", device)
     train(whole, KFAC(whole.model, norm_constraint=None))
@@ -231,9 +241,8 @@ def test_autocast_and_grad_scaler(name, fused, dtype, device):
     reference, opt = KFAC(full.model), KFAC(mixed.model)
     train(full, reference)
     scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10)
-    with torch.autocast(device.type, dtype):
-        with capture_layers(mixed.model) as layers:
-            losses = mixed.per_example().float()
+    with torch.autocast(device.type, dtype), capture_layers(mixed.model) as layers:
+        losses = mixed.per_example().float()
     if fused:
         opt.backward(layers, losses, scaler=scaler)
     else:
@@ -333,6 +342,7 @@ def test_mistakes_are_named(device):
         (lambda: KFAC(model, damping=0), "`damping` must be a positive"),
         (lambda: KFAC(model, params=[{"params": [model.bias], "sharing": "mean"}]), "`sharing`"),
         (lambda: KFAC(nn.Linear(2, 2, dtype=torch.cfloat)), "complex"),
+        (lambda: KFAC(model, process_group="world"), "`process_group` takes"),
         (lambda: KFAC(model).step(), "no curvature yet"),
         (lambda: KFAC(model).update_curvature(layers, out.sum()), r"shape \(B,\)"),
         (lambda: KFAC(model).update_curvature(out, out.sum(1)), "Expected the `layers`"),
@@ -340,6 +350,24 @@ def test_mistakes_are_named(device):
     ]:
         with pytest.raises(RetapeError, match=message):
             mistake()
+
+
+class Passive(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_whole_steps_under_a_dispatch_mode_and_saved_tensor_hooks(name, device):
+    plain, hooked = twins(name, device)
+    first, second = KFAC(plain.model), KFAC(hooked.model)
+    torch.manual_seed(1)
+    train(plain, first, 2)
+    torch.manual_seed(1)
+    with Passive(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.clone):
+        train(hooked, second, 2)
+    assert first.summary() == second.summary()
+    same(hooked.model, plain.model, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ZOO)

@@ -43,6 +43,12 @@ def _reduce_public(table: dict[int, Any], protocol: int) -> tuple[Any, ...]:
     return OrderedDict, (), None, None, iter(public)
 
 
+def has_other_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` would run a forward hook that is not a capture's."""
+    tables = [t for m in module.modules() for t in (m._forward_pre_hooks, m._forward_hooks)]
+    return not all(_private_hooks.issuperset(table) for table in tables)
+
+
 def run_eagerly() -> contextlib.AbstractContextManager[Any]:
     """Bypass compiled code, which does not notice hooks that were added after it was built."""
     if "torch._dynamo" not in sys.modules:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from retape._core.errors import UsageError
+from retape._torch.module_calls import active_autocast
 from retape.layers.audit import audit, hidden_calls_error
 from retape.layers.pieces import parameters_of
 from retape.layers.record import Record
@@ -63,9 +64,7 @@ def check_loss(loss: object) -> None:
 @contextlib.contextmanager
 def full_precision(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Switch off grad mode, and autocast on the devices of `tensors`."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        for device in {tensor.device.type for tensor in tensors}:
-            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-                stack.enter_context(torch.autocast(device, enabled=False))
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        for device in active_autocast(tensors):
+            stack.enter_context(torch.autocast(device, enabled=False))
         yield

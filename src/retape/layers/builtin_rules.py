@@ -55,13 +55,7 @@ def _convolution(layer: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> list[Affine]:
 
 @register_rule(nn.Embedding)
 def _embedding(layer: nn.Embedding) -> list[Lookup]:
-    def unpadded(call: LayerCall) -> tuple[Tensor, Tensor]:
-        indices, grad = call.input, call.grad_output
-        if layer.padding_idx is not None:
-            grad = grad.masked_fill((indices == layer.padding_idx)[..., None], 0)
-        return indices, grad
-
-    return [] if layer.scale_grad_by_freq else [Lookup(layer.weight, unpadded)]
+    return [] if layer.scale_grad_by_freq else [Lookup(layer.weight, padding_idx=layer.padding_idx)]
 
 
 @register_rule(nn.LayerNorm, nn.RMSNorm)

@@ -7,19 +7,21 @@ is checked against autograd every time. The sure way is one backward pass for ea
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
+from retape._core.errors import RetapeError
 from retape._core.pytree import flatten, unflatten
-from retape._torch.module_calls import direct_parameters, is_parametrized
+from retape._torch.module_calls import direct_parameters, has_other_hooks, is_parametrized
 from retape.layers.audit import is_overwritten
 from retape.layers.probe import probe_weights, rounding
 from retape.layers.record import Gradients, Record, pull_back
 
 _CHUNK_ELEMENTS = 1 << 24
+_IMMUTABLE = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
 _HOLDERS = (nn.ParameterList, nn.ParameterDict)
 
 
@@ -81,12 +83,12 @@ def _by_replay(
     squares: bool,
 ) -> dict[int, Collector]:
     wanted = {id(parameter) for parameter in parameters}
-    calls: dict[Record, dict[str, Tensor]] = {}
+    calls: dict[Record, dict[str, nn.Parameter]] = {}
     for record in records:
         if record.module is not None and not is_overwritten(record):
             owned = own_parameters(record.module).items()
             if chosen := {name: p for name, p in owned if id(p) in wanted}:
-                calls[record] = dict(chosen)
+                calls[record] = chosen
     involved = {id(p): p for chosen in calls.values() for p in chosen.values()}
     if not involved:
         return {}
@@ -107,7 +109,7 @@ def _by_replay(
                 continue
             try:
                 shares = _replay(record, chosen, plain, chunk, batch)
-            except Exception:  # whatever vmap cannot run takes the sure way
+            except Exception:  # whatever cannot be replayed takes the sure way
                 for parameter in chosen.values():
                     collectors.pop(id(parameter), None)
                 continue
@@ -126,11 +128,13 @@ def _by_replay(
 
 
 def _replay(
-    record: Record, chosen: dict[str, Tensor], gradients: Gradients, chunk: slice, batch: int
+    record: Record, chosen: Mapping[str, Tensor], gradients: Gradients, chunk: slice, batch: int
 ) -> tuple[Tensor, ...]:
     module = record.module
     assert module is not None
     leaves, structure = flatten((record.args, record.kwargs))
+    if has_other_hooks(module) or not all(isinstance(x, (Tensor, *_IMMUTABLE)) for x in leaves):
+        raise RetapeError("A second call would be noticed, by a hook or by a cache argument.")
     split = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.shape[:1] == (batch,)]
     live = [(i, gradients[o.key]) for i, o in enumerate(record.outputs) if o and o.key in gradients]
     state = {name: parameter.detach() for name, parameter in module.named_parameters()}

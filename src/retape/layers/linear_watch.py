@@ -52,9 +52,11 @@ class LinearWatch(TorchFunctionMode):
     def _locate(self, part: Tensor | None) -> tuple[Tensor | None, tuple[int, int]]:
         """Return the parameter that `part` is some rows of, and how many come before and after."""
         if part is not None and id(whole := root_of(part)) in self.watched and part.dim():
-            before, within = divmod(part.storage_offset() - whole.storage_offset(), whole.stride(0))
+            before, within = divmod(
+                int(part.storage_offset() - whole.storage_offset()), whole.stride(0)
+            )
             if not within and part.shape[1:] == whole.shape[1:] and part.stride() == whole.stride():
-                return whole, (int(before), len(whole) - int(before) - len(part))
+                return whole, (before, len(whole) - before - len(part))
         return None, (0, 0)
 
 

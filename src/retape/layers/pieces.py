@@ -37,10 +37,15 @@ class Affine:
 
 @dataclass(frozen=True, eq=False)
 class Lookup:
-    """In each row, `output = weight[input]`: the input is one integer."""
+    """In each row, `output = weight[input]`: the input is one integer.
+
+    The entry at `padding_idx` gets no gradient, and the optimizer leaves it as it is.
+    """
 
     weight: Tensor | None
     operands: Operands = _as_called
+    _: KW_ONLY
+    padding_idx: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,5 +72,5 @@ Piece = Affine | Lookup | ScaleShift
 
 def parameters_of(piece: Piece) -> list[Tensor]:
     """Return the weight and the bias, where present."""
-    both = (piece.weight,) if isinstance(piece, Lookup) else (piece.weight, piece.bias)
-    return [tensor for tensor in both if tensor is not None]
+    found = [] if piece.weight is None else [piece.weight]
+    return found if isinstance(piece, Lookup) or piece.bias is None else [*found, piece.bias]

@@ -11,6 +11,7 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from retape._core.errors import RetapeError
 from retape._core.pytree import Spec, flatten, unflatten
+from retape._torch.module_calls import active_autocast
 from retape.layers.call import LayerCall
 from retape.layers.pieces import Piece
 
@@ -79,11 +80,7 @@ def begin_record(
     args, kwargs = (tuple(copied), {}) if flat else unflatten(copied, structure)
     edges = [get_gradient_edge(tensor) for tensor in given.values() if tensor.requires_grad]
     sources = frozenset((edge.node, edge.output_nr) for edge in edges)
-    autocast = {
-        device: torch.get_autocast_dtype(device)
-        for device in {tensor.device.type for tensor in given.values()}
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    }
+    autocast = active_autocast(given.values())
     return Record(name, module, args, kwargs, sources, pieces, autocast)
 
 
@@ -115,7 +112,8 @@ def listen(backward: Callable[[], object], records: Sequence[Record]) -> Gradien
     def note(key: EdgeKey) -> Callable[[Any], None]:
         def hook(incoming: Any) -> None:
             if incoming[key[1]] is not None:
-                gradients[key] = incoming[key[1]].detach()
+                # The tensor itself: while we hold it, no `.grad` adopts and then changes it.
+                gradients[key] = incoming[key[1]]
 
         return hook
 

@@ -76,7 +76,7 @@ class Recorder:
         watch = None
         if watched:
             watch = LinearWatch(watched, functools.partial(self._inner_linear, name))
-            watch.__enter__()
+            watch.__enter__()  # type: ignore[no-untyped-call]
         self._open.stack.append((record, watch))
 
     def _after(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> Any:
@@ -92,7 +92,7 @@ class Recorder:
     def _close(self) -> Record:
         record, watch = self._open.stack.pop()
         if watch is not None:
-            watch.__exit__(None, None, None)
+            watch.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         return record
 
     def _inner_linear(self, host: str, x: Tensor, pieces: list[Affine], output: Tensor) -> Any:
@@ -106,7 +106,9 @@ class Recorder:
         return self._finish(record, x, output)
 
     def _finish(self, record: Record, arguments: Any, output: Any) -> Any:
-        leaves, record.structure = flatten(output)
+        leaves = [output]
+        if not isinstance(output, Tensor):
+            leaves, record.structure = flatten(output)
         copies: dict[int, Tensor] = {}
         for leaf in leaves:
             if not isinstance(leaf, Tensor) or not leaf.requires_grad:

@@ -103,6 +103,8 @@ def make_use(binding: Binding, gradients: Gradients, layout: Layout | None = Non
     dtype = torch.promote_types(parameters_of(piece)[0].dtype, torch.float32)
     if isinstance(piece, Lookup):
         x = x.long()
+        if piece.padding_idx is not None:
+            grad = grad.masked_fill((x == piece.padding_idx)[..., None], 0)
     elif x.dtype != dtype or x.layout != torch.strided:
         x = x.to_dense().to(dtype)
     if grad.dim() == 1:

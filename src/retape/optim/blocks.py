@@ -48,21 +48,22 @@ def normalize(pending: Mapping[Form, Sums], examples: int) -> list[Estimate]:
         if form.kind == "diagonal":
             factors = {"diagonal": sums.tensors["diagonal"] / count}
         else:
-            a, g = _pair(sums, "", count, form.inputs, form.outputs)
+            a, g = _pair(sums, "", form, count)
             if form.two_sided:
-                other_a, other_g = _pair(sums, "other_", count, form.outputs, form.inputs)
+                other_a, other_g = _pair(sums, "other_", form.flipped(), count)
                 a, g = _nearest_product(a, g, other_g, other_a)
             factors = {"input": a, "output": g}
         estimates.append(Estimate(form, factors, sums.note))
     return estimates
 
 
-def _pair(
-    sums: Sums, prefix: str, examples: int, inputs: int, outputs: int
-) -> tuple[Tensor, Tensor]:
-    a = unpack(sums.tensors[prefix + "input"], inputs)
-    g = unpack(sums.tensors[prefix + "output"], outputs)
-    return a / max(sums.counts[prefix + "rows"], 1), g / examples
+def _pair(sums: Sums, prefix: str, form: Form, examples: int) -> tuple[Tensor, Tensor]:
+    a, g = sums.tensors[prefix + "input"], sums.tensors[prefix + "output"]
+    rows = max(sums.counts[prefix + "rows"], 1)
+    return (
+        unpack(a, form.inputs, form.bias != NONE, rows) if form.dense_input else a / rows,
+        unpack(g, form.outputs, False, examples) if form.dense_output else g / examples,
+    )
 
 
 def _nearest_product(a: Tensor, g: Tensor, b: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from retape._core.errors import UsageError
 from retape.layers.uses import Layout
 from retape.optim.blocks import Estimate, average, normalize
-from retape.optim.statistics import Form, Sums
+from retape.optim.statistics import Contribution, Form, Sums
 
 VERSION = 1
 
@@ -24,13 +24,10 @@ class Curvature:
     updates: int = 0
     layouts: dict[str, Layout | None] = field(default_factory=dict)
 
-    def add(self, blocks: Mapping[Form, Sums], examples: int) -> None:
+    def add(self, blocks: Mapping[Form, Contribution], examples: int) -> None:
         """Count one more batch toward the next step."""
-        for form, sums in blocks.items():
-            if form in self.pending:
-                self.pending[form].add(sums)
-            else:
-                self.pending[form] = sums
+        for form, contribution in blocks.items():
+            self.pending.setdefault(form, Sums({}, {})).add(contribution)
         self.examples += examples
         self.updates += 1
 

@@ -48,7 +48,9 @@ def sum_over(
         zeros = {n: torch.zeros(s, dtype=d, device=home) for n, (s, d) in sorted(layout.items())}
         totals[form] = Sums(zeros, dict.fromkeys(names, 0), note)
         if form in pending:
-            totals[form].add(pending[form])
+            for name, tensor in pending[form].tensors.items():
+                zeros[name].copy_(tensor)
+            totals[form].counts.update(pending[form].counts)
     local = [examples, *(count for sums in totals.values() for count in sums.counts.values())]
     counts = torch.tensor(local, device=device)
     tensors = [counts, *(tensor for sums in totals.values() for tensor in sums.tensors.values())]

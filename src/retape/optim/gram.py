@@ -1,96 +1,123 @@
 """Sums of outer products, which are most of the cost of K-FAC.
 
-A factor is (groups, n, n), or (groups, n) if diagonal. A wide one is summed in a packed form with
-four dimensions, which leaves out the half that symmetry implies, until `unpack`.
+A factor is (groups, n, n), or (groups, n) if diagonal. While it is being summed, a dense factor
+is packed, to skip the half that symmetry implies: for each group, bands of rows up to and
+including their block on the diagonal, then any bias's row, all in one flat vector.
 """
 
+import functools
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_BAND = 112  # narrower bands skip more of the matrix, but multiply less efficiently
+
+class Rows(NamedTuple):
+    """The sum `weight * matrix^T matrix`, not yet multiplied out.
+
+    It can be checked for overflow first, and then added to a running sum with no copy between.
+    """
+
+    matrix: Tensor
+    bias: bool
+    weight: float
 
 
-def gram(x: Tensor, rank: int, groups: int, dense: bool, bias: bool = False) -> Tensor:
-    """Sum `v v^T` over the first `rank` dimensions: v is a row's features, then 1 if `bias`."""
+Term = Tensor | Rows
+
+
+def gram(
+    x: Tensor, rank: int, groups: int, dense: bool, bias: bool = False, weight: float = 1.0
+) -> Term:
+    """Sum `weight * v v^T` over the first `rank` dimensions, where v ends in a 1 if `bias`."""
     rows, width = math.prod(x.shape[:rank]), math.prod(x.shape[rank:]) // groups
     if not dense:
-        squares = x.square().sum(tuple(range(rank))).reshape(groups, width)
-        return F.pad(squares, (0, 1), value=rows) if bias else squares
-    if rows == 0 or width == 0:
-        products, sums = x.new_zeros(groups, width, width), x.new_zeros(groups, width)
-    elif _slides(x, rank):
+        total = x.square().sum(tuple(range(rank))).reshape(groups, width)
+        total = F.pad(total, (0, 1), value=rows) if bias else total
+    elif rows and _slides(x, rank):
         products, sums = _sliding_products(x, rank, groups)
-    elif rank > 1 and x.stride(rank - 1) < x.stride(rank) and rows // len(x) >= 2 * width:
+        total = pack(products, sums if bias else None)
+    elif rank > 1 and x.stride(rank - 1) < x.stride(rank) and rows >= 2 * width * len(x) > 0:
         # Large images with channels first: a product for each image spares a transposing copy.
-        images = x.permute(0, *range(rank, x.dim()), *range(1, rank))
-        images = images.reshape(len(x), groups, width, -1)
-        products = (images @ images.mT).sum(0)
-        if not bias:
-            return pack(products)
-        sums = images.sum((0, 3))
+        x = x.permute(0, *range(rank, x.dim()), *range(1, rank)).reshape(len(x), groups, width, -1)
+        total = pack((x @ x.mT).sum(0), x.sum((0, 3)) if bias else None)
+    elif groups > 1:
+        x = x.reshape(rows, groups, width).transpose(0, 1)
+        total = pack(x.mT @ x, x.sum(1) if bias else None)
     else:
-        return _row_products(x.reshape(rows, groups, width), bias)
+        return Rows(x if rank == 1 == x.dim() - 1 else x.reshape(rows, width), bias, weight)
+    return total if weight == 1 else total.mul_(weight)
+
+
+def bound(term: Term) -> Tensor:
+    """Return a scalar that, times the weight of `Rows`, is in range only if the whole term is."""
+    if isinstance(term, Tensor):
+        return term.sum()
+    flat = term.matrix.reshape(-1)
+    return torch.dot(flat, flat)
+
+
+def accumulate(total: Tensor | None, term: Term) -> Tensor:
+    """Add `term` to `total` in place, or start a total with it."""
+    if isinstance(term, Tensor):
+        return term if total is None else total.add_(term)
+    x, bias, alpha = term
+    (rows, width), (step, stride), offset = x.shape, x.stride(), int(x.storage_offset())
+    bands, used = _bands(width)
+    beta = int(total is not None)  # with 0, what was in memory is not read
+    if total is None:
+        total = x.new_empty(1, used + bias * width)
+    # For a small model the count of ops matters, so each view is made in one.
+    for start, stop, place in bands:
+        left = x.as_strided((stop - start, rows), (stride, step), offset + start * stride)
+        right = x if stop == width else x.as_strided((rows, stop), (step, stride))
+        out = total.as_strided((stop - start, stop), (stop, 1), place)
+        out.addmm_(left, right, beta=beta, alpha=alpha)
     if bias:
-        products = F.pad(products, (0, 1, 0, 1), value=rows)
-        products[:, -1, :-1] = products[:, :-1, -1] = sums
-    return pack(products)
+        out = total.as_strided((1, width), (width, 1), used)
+        out.addmm_(x.new_ones(1, rows), x, beta=beta, alpha=alpha)
+    return total
 
 
-def unpack(factor: Tensor, size: int) -> Tensor:
-    """Return a result of `gram`, for vectors of length `size`, as a plain factor."""
-    if factor.dim() < 4:
-        return factor
-    groups, count, band, _ = factor.shape
-    full = factor.new_empty(groups, count, band, count, band)
-    for row in range(count):
-        for offset, block in enumerate(factor[:, row].split(band, 2)):
-            full[:, row, :, (row + offset) % count] = block
-            if offset:
-                full[:, (row + offset) % count, :, row] = block.mT
-    return full.view(groups, count * band, -1)[:, :size, :size]
+def pack(products: Tensor, sums: Tensor | None = None) -> Tensor:
+    """Pack a dense factor, and the sums of its features if it has a bias."""
+    parts = [products[:, a:b, :b].flatten(1) for a, b, _ in _bands(products.shape[1])[0]]
+    return torch.cat(parts if sums is None else [*parts, sums], 1)
+
+
+def unpack(packed: Tensor, width: int, bias: bool, count: int) -> Tensor:
+    """Return the dense factor as a mean of `count` terms, which with a bias must be its rows."""
+    bands, used = _bands(width)
+    full = packed.new_empty(len(packed), width + bias, width + bias)
+    for start, stop, place in bands:
+        band = packed[:, place : place + (stop - start) * stop].unflatten(1, (-1, stop)) / count
+        full[:, :start, start:stop] = band[..., :start].mT
+        full[:, start:stop, :stop] = band
+    if bias:
+        full[:, -1, :-1] = full[:, :-1, -1] = packed[:, used:] / count
+        full[:, -1, -1] = 1
+    return full
 
 
 def diagonal(factor: Tensor) -> Tensor:
     """Return a view of a factor's diagonal."""
-    return factor if factor.dim() == 2 else factor.diagonal(dim1=-2, dim2=-1)
+    return factor if factor.dim() == 2 else factor.diagonal(dim1=1, dim2=2)
 
 
-def _bands(size: int, groups: int) -> tuple[int, int]:
-    """Return the number of bands, which is odd, and their width.
-
-    Multiplying each band with itself and the next half of the bands, in a circle, meets every
-    pair once. Unlike a triangle, that is one batched product.
-    """
-    count = 1 if groups > 1 or size < 4 * _BAND else min(size // _BAND | 1, 15)
-    return count, math.ceil(size / count)
-
-
-def _row_products(x: Tensor, bias: bool) -> Tensor:
-    rows, groups, width = x.shape
-    count, band = _bands(width + bias, groups)
-    if count == 1:
-        x = (F.pad(x, (0, 1), value=1.0) if bias else x).transpose(0, 1)
-        return torch.bmm(x.mT, x)
-    filler = x.new_zeros(rows, 1, count * band - width)
-    if bias:
-        filler[..., 0] = 1
-    circle = torch.cat([x, filler, x[..., : count // 2 * band]], 2)
-    right = circle[:, 0].unfold(1, (count // 2 + 1) * band, band).transpose(0, 1)
-    return torch.bmm(right[..., :band].mT, right)[None]
-
-
-def pack(products: Tensor) -> Tensor:
-    """Return a dense factor in the form that `gram` gives for its size, so that they add up."""
-    groups, size, _ = products.shape
-    count, band = _bands(size, groups)
-    if count == 1:
-        return products
-    rows = F.pad(products, (0, count * band - size) * 2).split(band, 1)
-    reach = (count // 2 + 1) * band
-    return torch.stack([row.roll(-i * band, 2)[..., :reach] for i, row in enumerate(rows)], 1)
+@functools.lru_cache(maxsize=1024)
+def _bands(width: int) -> tuple[list[tuple[int, int, int]], int]:
+    """Return each band's first row, last row plus 1 and place in the vector, and their total."""
+    # Narrower bands skip more, but multiply less efficiently, as do those that break alignment.
+    count = 1 if width < 256 else min(round(width / 160), 8)
+    height = max(16 * math.ceil(width / count / 16), 1)
+    bands, place = [], 0
+    for start in range(0, width, height):
+        stop = min(start + height, width)
+        bands.append((start, stop, place))
+        place += (stop - start) * stop
+    return bands, place
 
 
 def _slides(x: Tensor, rank: int) -> bool:

@@ -68,6 +68,10 @@ class KFAC(torch.optim.Optimizer):
                 f"KFAC takes the model itself, not {type(model).__name__}. To train only some "
                 "parameters, or to use groups, write KFAC(model, params=...)."
             )
+        if isinstance(process_group, str | int) and process_group != "auto":
+            raise UsageError(
+                f"`process_group` takes a ProcessGroup, 'auto' or None; got {process_group!r}."
+            )
         self._model, self._process_group = model, process_group
         self._curvature = Curvature()
         defaults = {
@@ -163,12 +167,13 @@ class KFAC(torch.optim.Optimizer):
                 "This loss does not depend on any trainable parameter of the optimizer. Capture "
                 "and run the same model that KFAC was given."
             )
-        if bad := non_finite(blocks):
-            if may_overflow:
-                return False
-            raise NonFiniteError(self._refusal("curvature", bad))
-        curvature.layouts = layouts
-        curvature.add(blocks, len(per_example))
+        with full_precision(parameters):
+            if bad := non_finite(blocks):
+                if may_overflow:
+                    return False
+                raise NonFiniteError(self._refusal("curvature", bad))
+            curvature.layouts = layouts
+            curvature.add(blocks, len(per_example))
         return True
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

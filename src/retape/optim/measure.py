@@ -1,6 +1,5 @@
 """The backward passes that turn a capture and a per-example loss into curvature sums."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,8 +12,8 @@ from retape.layers.probe import probe, rounding
 from retape.layers.record import listen, pull_back
 from retape.layers.recorder import Recorder
 from retape.layers.uses import Layout, make_use
-from retape.optim.gram import diagonal
-from retape.optim.statistics import Form, Sums, block_sums
+from retape.optim.gram import Rows, bound
+from retape.optim.statistics import Contribution, Form, block_sums
 
 
 def measure(
@@ -27,7 +26,7 @@ def measure(
     seed: int,
     scale: float,
     backward: Callable[[], object] | None,
-) -> dict[Form, Sums]:
+) -> dict[Form, Contribution]:
     """Return the batch's sums, and add newly found layouts to `layouts`.
 
     Every backward pass carries `scale` on each example's loss. If given, `backward` is such a
@@ -73,21 +72,21 @@ def measure(
     for key, collector in collected.items():
         cause = "also used outside its layer" if key in claimed else "no layer rule"
         cost = "" if collector.replayed else "; one backward pass per example"
-        sums = Sums({"diagonal": collector.result()}, {"examples": batch}, cause + cost)
+        sums = Contribution({"diagonal": [collector.result()]}, {"examples": batch}, cause + cost)
         blocks[Form("diagonal", index[key])] = sums
     return blocks
 
 
-def non_finite(blocks: Mapping[Form, Sums]) -> list[int]:
-    """Return the parameters whose sums are not finite. A factor's diagonal bounds the rest."""
-    forms = [form for form, sums in blocks.items() for _ in sums.tensors]
-    totals = [
-        (tensor if form.kind == "diagonal" else diagonal(tensor)).sum()
-        for form, sums in blocks.items()
-        for tensor in sums.tensors.values()
-    ]
-    pairs = zip(forms, to_floats(totals), strict=True)
-    return sorted({i for form, total in pairs if not math.isfinite(total) for i in form.members})
+def non_finite(blocks: Mapping[Form, Contribution]) -> list[int]:
+    """Return the parameters whose sums are not finite."""
+    terms = [(f, term) for f, own in blocks.items() for ts in own.terms.values() for term in ts]
+    bounds = [bound(term) for _, term in terms]
+    bad: set[int] = set()
+    for (form, term), scalar, size in zip(terms, bounds, to_floats(bounds), strict=True):
+        weight = term.weight if isinstance(term, Rows) else 1.0
+        if not abs(size) * weight <= torch.finfo(scalar.dtype).max:
+            bad.update(form.members)
+    return sorted(bad)
 
 
 def to_floats(scalars: Sequence[Tensor]) -> list[float]:

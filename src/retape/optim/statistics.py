@@ -23,7 +23,7 @@ from torch import Tensor
 from retape._core.errors import RetapeError
 from retape.layers.pieces import Affine, Lookup, ScaleShift, parameters_of
 from retape.layers.uses import WHOLE, Use, by_example, example_gradients
-from retape.optim.gram import gram, pack
+from retape.optim.gram import Term, accumulate, gram, pack
 
 NONE = -1  # in place of a parameter's index
 
@@ -41,7 +41,7 @@ class Form(NamedTuple):
     sharing: str = ""
     groups: int = 1
     transposed: bool = False
-    inputs: int = 0  # the sizes of the factors
+    inputs: int = 0  # the sizes of the factors, without the bias
     outputs: int = 0
     dense_input: bool = False
     dense_output: bool = False
@@ -50,6 +50,20 @@ class Form(NamedTuple):
     @property
     def members(self) -> list[int]:
         return [index for index in (self.weight, self.bias) if index != NONE]
+
+    def flipped(self) -> "Form":
+        """Return the form as the transposed uses of a two-sided block see it."""
+        flipped = self._replace(dense_input=self.dense_output, dense_output=self.dense_input)
+        return flipped._replace(inputs=self.outputs, outputs=self.inputs)
+
+
+@dataclass
+class Contribution:
+    """What one batch adds to a block's `Sums`."""
+
+    terms: dict[str, list[Term]]
+    counts: dict[str, int]
+    note: str = ""
 
 
 @dataclass
@@ -60,12 +74,13 @@ class Sums:
     counts: dict[str, int]
     note: str = ""
 
-    def add(self, other: "Sums") -> None:
-        for name, tensor in other.tensors.items():
-            self.tensors[name] += tensor
-        for name, count in other.counts.items():
-            self.counts[name] += count
-        self.note = other.note
+    def add(self, batch: Contribution) -> None:
+        for name, terms in batch.terms.items():
+            for term in terms:
+                self.tensors[name] = accumulate(self.tensors.get(name), term)
+        for name, count in batch.counts.items():
+            self.counts[name] = self.counts.get(name, 0) + count
+        self.note = batch.note
 
 
 def block_sums(
@@ -74,14 +89,14 @@ def block_sums(
     index: Mapping[int, int],
     options: Callable[[int], Mapping[str, Any]],
     scale: float,
-) -> dict[Form, Sums]:
+) -> dict[Form, Contribution]:
     """Return the sums of every block. The gradients in `uses` are `scale` times too large."""
     by_parameter: dict[int, list[Use]] = defaultdict(list)
     for use in uses:
         for parameter in parameters_of(use.piece):
             by_parameter[id(parameter)].append(use)
 
-    blocks: dict[Form, Sums] = {}
+    blocks: dict[Form, Contribution] = {}
     joined: set[int] = set()
     # Weights first, so that a bias can join its weight's block.
     for key in sorted(by_parameter, key=lambda k: id(by_parameter[k][0].piece.weight) != k):
@@ -90,7 +105,7 @@ def block_sums(
             continue
         if isinstance(own[0].piece, ScaleShift):
             form = Form("diagonal", index[key])
-            sums = Sums({"diagonal": _squares(own, key, batch) / scale**2}, {})
+            sums = Contribution({"diagonal": [_squares(own, key, batch) / scale**2]}, {})
         else:
             form = _form(key, by_parameter, index, options(index[key]))
             sums = _kronecker_sums(form, own, batch, scale)
@@ -116,7 +131,7 @@ def _form(
     if (weight := piece.weight) is None or id(weight) != key:
         # For a bias alone, "reduce" is the exact block.
         sharing, outputs = "reduce" if located else "expand", own[0].grad.shape[-1]
-        form = Form("kronecker", NONE, index[key], sharing, inputs=1, outputs=outputs)
+        form = Form("kronecker", NONE, index[key], sharing, outputs=outputs)
         return form._replace(dense_input=True, dense_output=outputs <= limit)
 
     sides = {_is_transposed(use) for use in own}
@@ -134,7 +149,7 @@ def _form(
         sharing=sharing,
         groups=groups,
         transposed=transposed,
-        inputs=inputs + joint,
+        inputs=inputs,
         outputs=outputs // groups,
         dense_input=inputs <= limit and not one_hot,
         dense_output=outputs // groups <= limit,
@@ -142,36 +157,43 @@ def _form(
     )
 
 
-def _kronecker_sums(form: Form, uses: list[Use], batch: int, scale: float) -> Sums:
-    sums = Sums({}, {})
+def _kronecker_sums(form: Form, uses: list[Use], batch: int, scale: float) -> Contribution:
+    sums = Contribution({}, {})
     pools = [("", uses, form)]
     if form.two_sided:
-        other = form._replace(dense_input=form.dense_output, dense_output=form.dense_input)
         pools = [
             ("", [use for use in uses if not _is_transposed(use)], form),
-            ("other_", [use for use in uses if _is_transposed(use)], other),
+            ("other_", [use for use in uses if _is_transposed(use)], form.flipped()),
         ]
     for prefix, pool, side in pools:
         if form.sharing == "reduce":
             x, grad = _reduced(pool, batch, form.weight != NONE)
             pool = [Use(Affine(None), x, grad, None)]
-        inputs = [_input_gram(use, side) for use in pool]
-        outputs = [gram(u.grad, len(u.rows), side.groups, side.dense_output) for u in pool]
-        sums.tensors[prefix + "input"] = sum(inputs[1:], inputs[0])
-        sums.tensors[prefix + "output"] = sum(outputs[1:], outputs[0]).mul_(scale**-2)
+        sums.terms[prefix + "input"] = [_input_gram(use, side) for use in pool]
+        sums.terms[prefix + "output"] = [
+            gram(use.grad, len(use.rows), side.groups, side.dense_output, weight=scale**-2)
+            for use in pool
+        ]
         sums.counts[prefix + "rows"] = sum(math.prod(use.rows) for use in pool)
     return sums
 
 
-def _input_gram(use: Use, form: Form) -> Tensor:
+def _input_gram(use: Use, form: Form) -> Term:
     if isinstance(use.piece, Lookup):
-        assert use.piece.weight is not None
-        indices = use.input.flatten()
-        counts = use.grad.new_zeros(len(use.piece.weight))
-        counts.index_add_(0, indices, counts.new_ones(len(indices)))
-        return pack(counts.diag()[None]) if form.dense_input else counts[None]
+        counts = _occurrences(use.piece, use.input.reshape(1, -1), use.grad)
+        return pack(counts.diag_embed()) if form.dense_input else counts
     x = use.input if form.weight != NONE else use.grad[..., :0]
     return gram(x, len(use.rows), form.groups, form.dense_input, form.bias != NONE)
+
+
+def _occurrences(piece: Lookup, indices: Tensor, like: Tensor) -> Tensor:
+    """Sum the one-hot vectors of each row of `indices`."""
+    assert piece.weight is not None
+    counts = like.new_zeros(len(indices), len(piece.weight))
+    counts.scatter_add_(1, indices, like.new_ones(indices.shape))
+    if piece.padding_idx is not None:
+        counts[:, piece.padding_idx] = 0  # or other entries' gradients would leak into it
+    return counts
 
 
 def _reduced(uses: list[Use], batch: int, with_input: bool) -> tuple[Tensor, Tensor]:
@@ -184,9 +206,8 @@ def _reduced(uses: list[Use], batch: int, with_input: bool) -> tuple[Tensor, Ten
         x = by_example(use.input, use.layout, batch)
         if not with_input:
             inputs.append(use.grad.new_zeros(batch, 0))
-        elif isinstance(use.piece, Lookup) and use.piece.weight is not None:
-            bag, x = use.grad.new_zeros(batch, len(use.piece.weight)), x.flatten(1)
-            inputs.append(bag.scatter_add_(1, x, bag.new_ones(x.shape)))
+        elif isinstance(use.piece, Lookup):
+            inputs.append(_occurrences(use.piece, x.flatten(1), use.grad))
         else:
             inputs.append(x.sum(dims).reshape(batch, -1))
         positions += math.prod(use.rows) // batch

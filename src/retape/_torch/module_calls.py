@@ -82,6 +82,17 @@ def is_parametrized(module: nn.Module) -> bool:
     return isinstance(module._modules.get("parametrizations"), nn.ModuleDict)
 
 
+def active_autocast(tensors: Iterable[Tensor]) -> dict[str, torch.dtype]:
+    """Return the autocast dtype for each type of device that holds one of `tensors` and has one."""
+    devices = {"cpu" if tensor.is_cpu else tensor.device.type for tensor in tensors}
+    return {
+        device: torch.get_autocast_dtype(device)
+        for device in devices
+        if (device == "cpu" or torch.amp.is_autocast_available(device))
+        and torch.is_autocast_enabled(device)
+    }
+
+
 def root_of(tensor: Tensor) -> Tensor:
     """Return the tensor that `tensor` is a view of, or `tensor` itself."""
     return tensor if tensor._base is None else tensor._base

@@ -48,7 +48,8 @@ def memory_key(tensor: torch.Tensor) -> int | None:
 def may_be_saved(leaf: torch.Tensor) -> bool:
     """Tell whether anything but Python and its gradient accumulator holds `leaf` or its memory."""
     storage = leaf.untyped_storage()  # Itself one of the two expected owners.
-    return bool(leaf._use_count() > 2 or torch._C._storage_Use_Count(storage._cdata) > 2)
+    owners = leaf._use_count()  # type: ignore[attr-defined]
+    return bool(owners > 2 or torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
 def unobserved() -> AbstractContextManager[object]:

@@ -1,0 +1,88 @@
+"""Custom functions together with the rest of retape."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import retape
+from examples.maskless_dropout import MasklessDropout
+from tests.custom.functions import Dense, cubic, leaf, product, reverse
+
+
+def saved_tags(run):
+    tags = []
+
+    def pack(tensor, info):
+        tags.append(info.tag)
+        return tensor.detach()
+
+    with retape.saved_tensors_hooks(pack, lambda tensor: tensor):
+        output = run()
+    output.sum().backward()
+    return sorted(tags)
+
+
+def test_saved_values_are_tagged_with_their_names():
+    exp = retape.function(lambda x: x.exp())
+    exp.backward(lambda grad, output: {"x": grad * output})
+    for _ in range(2):
+        product(leaf(2), leaf(2))  # would open the shortcut
+        assert saved_tags(lambda: product(leaf(2), leaf(2))) == ["a", "b"]
+    assert saved_tags(lambda: cubic(leaf(2))) == ["square"]
+    assert saved_tags(lambda: exp(leaf(2))) == ["output"]
+    assert saved_tags(lambda: Dense().double()(leaf(1, 3))) == ["bias", "hidden", "weight", "x"]
+
+
+@retape.function
+def through_numpy(x):
+    y = torch.empty_like(x)
+    y.numpy()[...] = 2 * x.numpy()
+    return y
+
+
+through_numpy.backward(lambda grad: {"x": 2 * grad})
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_same_gradients_under_recompute(create_graph):
+    dense, dropout, x = Dense().double(), MasklessDropout(0.3), leaf(4, 3)
+    inputs = [x, *dense.parameters()]
+
+    def loss():
+        torch.manual_seed(1)
+        h = dropout(dense(x.sin()).cos())
+        return (product(through_numpy(reverse(h)).sin(), h.exp()).sum() + cubic(x).sum()).square()
+
+    def gradients(value):
+        found = torch.autograd.grad(value, inputs, create_graph=create_graph)
+        return torch.autograd.grad(found[0].square().sum(), inputs) if create_graph else found
+
+    expected = gradients(loss())
+    with retape.Tape(retape.Rule(retape.Recompute())):
+        value = loss()
+    assert_close(gradients(value), expected, rtol=0, atol=0)
+
+
+def test_a_rule_can_pick_a_stash_by_name():
+    x = leaf(64, dtype=torch.float32)
+    with retape.Tape(retape.Rule(retape.Cast(torch.bfloat16), tag="square")):
+        y = cubic(x)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], 1.5 * (5 * (x * x).bfloat16().float() - 1))
+
+
+def test_changed_value_is_an_error_under_a_tape():
+    x, k = leaf(2), torch.ones(2)
+    with retape.Tape():
+        y = product(x, k)
+    k.add_(1)
+    with pytest.raises(RuntimeError, match=r"in.?place"):
+        y.sum().backward()
+
+
+def test_cut():
+    x = leaf(2)
+    for f in (cubic, lambda x: product(x, x), lambda x: product(x, x)):
+        y = f(x)
+        total = (y * x).sum()
+        retape.cut(y)
+        assert_close(torch.autograd.grad(total, x)[0], y)

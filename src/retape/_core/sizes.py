@@ -1,0 +1,58 @@
+"""Byte counts as people type and read them."""
+
+import math
+import numbers
+import re
+from fractions import Fraction
+
+from retape._core.errors import UsageError
+
+_SIZE = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e\+?\d{1,2})?\s*(?:([kmgt])(i?)b?|b|bytes?)?")
+_HINT = 'Give a whole number of bytes, or a size such as "512MiB" or "1.5GB".'
+
+
+def parse_size(size: int | str, what: str = "size") -> int:
+    """Return `size` in bytes. KiB, MiB, ... are powers of 1024; K, kB, M, MB, ... of 1000."""
+    if isinstance(size, bool) or not isinstance(size, str | numbers.Real):
+        raise UsageError(f"The {what} {size!r} is not a size. {_HINT}")
+    text = str(size).strip().lower().replace("_", "")
+    if text.startswith(("-", "\N{MINUS SIGN}")):
+        raise UsageError(f"The {what} {size!r} is negative. {_HINT}")
+    if "," in text:
+        raise UsageError(
+            f"The {what} {size!r} is ambiguous: a comma may mark thousands or decimals. "
+            f'Write "{str(size).replace(",", "")}" or "{str(size).replace(",", ".")}".'
+        )
+    match = _SIZE.fullmatch(text)
+    fractional = text.endswith("%")
+    if match is not None:
+        digits, exponent, prefix, binary = match.groups()
+        number = Fraction(digits + (exponent or ""))
+        if prefix:
+            return math.floor(number * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1))
+        # 1.0 is far more likely to mean "all of it" than one byte.
+        fractional = number.denominator != 1 or (number == 1 and "." in digits)
+        if not fractional:
+            return int(number)
+    if fractional:
+        raise UsageError(
+            f"The {what} {size!r} is a fraction, but the total is not known in advance. {_HINT} "
+            "`retape profile` or `Tape.report()` shows what a step saves."
+        )
+    raise UsageError(f"The {what} {size!r} is not a size. {_HINT}")
+
+
+def format_size(nbytes: float) -> str:
+    """Return `nbytes` in binary units, to one decimal."""
+    for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if nbytes >= 1024**power:
+            return f"{nbytes / 1024**power:.1f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def size_at_least(nbytes: int) -> str:
+    """Return a short size for pasting into code, rounded up."""
+    for unit, scale in (("MiB", 1024**2), ("KiB", 1024)):
+        if nbytes >= 10 * scale:
+            return f"{-(-nbytes // scale)}{unit}"
+    return f"{nbytes}B"

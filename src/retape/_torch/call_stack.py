@@ -1,0 +1,41 @@
+"""Following and wrapping module calls without putting hooks on a model.
+
+Hooks would be copied and pickled with the model, traced by torch.compile, and skipped on Ctrl-C.
+"""
+
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+
+_CALL = torch.nn.Module._call_impl.__code__
+
+
+def current_module(names: Mapping[int, str]) -> str | None:
+    """Return the name of the innermost running module among `names`, which is keyed by id."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        if frame.f_code is _CALL:
+            name = names.get(id(frame.f_locals["self"]))
+            if name is not None:
+                return name
+        frame = frame.f_back
+    return None
+
+
+def call_override(module: torch.nn.Module) -> Callable[..., Any] | None:
+    """Return what `module(...)` runs in place of hooks and `forward`. `Module.compile` sets it."""
+    return module._compiled_call_impl
+
+
+def set_call_override(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
+    if call is None:
+        vars(module).pop("_compiled_call_impl", None)
+    else:
+        module._compiled_call_impl = call
+
+
+def ordinary_call(module: torch.nn.Module) -> Callable[..., Any]:
+    return module._call_impl

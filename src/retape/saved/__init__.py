@@ -1,0 +1,28 @@
+"""Naming and packing the tensors that autograd saves."""
+
+from retape.saved.errors import BudgetError
+from retape.saved.hooks import saved_tensors_hooks
+from retape.saved.info import SavedInfo
+from retape.saved.inverses import rebuild
+from retape.saved.policies.base import Keep, Recompute, Undo
+from retape.saved.policies.lossy import Cast, Quantize
+from retape.saved.policies.offload import Offload
+from retape.saved.report import Report
+from retape.saved.rules import Rule
+from retape.saved.tape import Tape
+
+__all__ = [
+    "BudgetError",
+    "Cast",
+    "Keep",
+    "Offload",
+    "Quantize",
+    "Recompute",
+    "Report",
+    "Rule",
+    "SavedInfo",
+    "Tape",
+    "Undo",
+    "rebuild",
+    "saved_tensors_hooks",
+]

@@ -1,0 +1,86 @@
+"""What hooks, rules and policies are told about a saved tensor."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from retape._core.layout import Layout
+
+Tags = dict[str, dict[str, Any]]
+
+_LONGEST_COPY_CHAIN = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedInfo:
+    """Describes one save. It refers to no tensor or node, so it is safe to keep."""
+
+    tags: Tags = field(default_factory=dict)
+    """Each name on these elements, with its fields, oldest first."""
+    derived_from: Tags = field(default_factory=dict)
+    """The tags of the tensor that this one is a cast, scaled, padded or repeated copy of."""
+    module: str | None = None
+    """The innermost module running at the save; "" for the model itself."""
+    is_parameter: bool = False
+    is_mask: bool = False
+    """Known to take at most two values, as a dropout mask does."""
+    producer: str | None = None
+    """The operator that last wrote the storage, or None if it came from outside the block."""
+    consumer: str | None = None
+    """The class of the autograd node that saved it."""
+    slot: str | None = None
+    """The name under which that node saved it."""
+    node: int | None = None
+    """The same number for all saves of one node."""
+    consumer_tags: Tags = field(default_factory=dict)
+    """The tags on that node's output. Tagging a result thus picks out one node."""
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype = torch.float32
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    nbytes: int = 0
+
+    @property
+    def tag(self) -> str | None:
+        """The most recent of `tags`."""
+        return next(reversed(self.tags), None)
+
+
+class Names:
+    """The tags on one generation of a storage. It outlives the data, and holds none."""
+
+    __slots__ = ("depth", "entries", "source")
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[Layout, str, dict[str, Any]]] = []
+        self.source: tuple[Names, Layout] | None = None
+        self.depth = 0
+
+    def copies(self, source: "Names", layout: Layout) -> None:
+        """Note that this is a copy of a view of `source`. A long chain forgets its start."""
+        if source.depth >= _LONGEST_COPY_CHAIN:
+            source.source, source.depth = None, 0
+        self.source, self.depth = (source, layout), source.depth + 1
+
+    def on(self, layout: Layout) -> Tags:
+        return {name: fields for view, name, fields in self.entries if view.contains(layout)}
+
+    def inherited(self) -> Tags:
+        """Return the tags of the nearest tagged tensor that this one was copied from."""
+        source = self.source
+        while source is not None:
+            names, layout = source
+            if tags := names.on(layout):
+                return tags
+            source = names.source
+        return {}
+
+
+def place(module: str | None, producer: str | None, tag: str | None) -> str:
+    """Say where in the forward pass a tensor was saved. A backward traceback cannot."""
+    text = "the saved tensor" if tag is None else f"the saved tensor tagged {tag!r}"
+    if producer is not None:
+        text += f" from {producer}"
+    if module is not None:
+        text += f" in module {module!r}" if module else " in the model's own forward"
+    return text

@@ -1,0 +1,184 @@
+"""`rebuild`: the user's own way back from later tensors to an earlier one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from retape._core import pytree
+from retape._core.errors import RetapeError, UsageError
+from retape._core.layout import Layout, flat, layout_of
+from retape._core.tags import active
+from retape._torch.storage import kind_of, version
+from retape.saved import costs, moves, roots
+from retape.saved.checksum import checksum
+from retape.saved.errors import RestoreError
+from retape.saved.ledger import Ledger
+from retape.saved.session import Session
+from retape.saved.values import Lineage, Recipe, Value, View
+
+T = TypeVar("T", bound=torch.Tensor)
+
+
+def rebuild(
+    t: T,
+    fn: Callable[..., torch.Tensor],
+    *args: Any,
+    exact: bool = True,
+    keep_every: int | None = None,
+) -> T:
+    """Declare that `t` equals `fn(*args)`, so that the tape may drop `t`. Returns `t`.
+
+    `fn` runs during backward, without gradients and under the autocast state of this call. The
+    tensors in `args` are kept, unless they are rebuilt in their turn. With `exact=True` a result
+    that differs from `t` in any bit is an error. With `exact=False` it may drift, and
+    `keep_every=n` bounds the drift by keeping every n-th value of a chain. Outside a `Tape` this
+    does nothing.
+    """
+    if not isinstance(t, torch.Tensor) or not callable(fn):
+        raise UsageError("rebuild(t, fn, *args) takes a tensor, then a function that returns it.")
+    if keep_every is not None and (type(keep_every) is not int or keep_every < 1):
+        raise UsageError(f"keep_every must be a positive integer or None, not {keep_every!r}.")
+    session = active.listener
+    if isinstance(session, Session) and session.is_tape and torch.is_grad_enabled():
+        autocast = _autocast_state(t.device.type)
+        with moves.working(session.ledger):
+            _declare(session.ledger, t, _Function(fn, args, autocast), exact, keep_every)
+    return t
+
+
+class _Function:
+    """The user's function, with its tensor arguments taken out."""
+
+    def __init__(
+        self, fn: Callable[..., torch.Tensor], args: Any, autocast: dict[str, Any]
+    ) -> None:
+        self.fn, self.autocast = fn, autocast
+        self.leaves, self.spec = pytree.flatten(args)
+
+    def __call__(self, read: Callable[[View], torch.Tensor]) -> Any:
+        leaves = [read(leaf) if isinstance(leaf, View) else leaf for leaf in self.leaves]
+        tensors = [(x, version(x)) for x in leaves if isinstance(x, torch.Tensor)]
+        with torch.no_grad(), torch.autocast(**self.autocast):
+            result = self.fn(*pytree.unflatten(leaves, self.spec))
+        if any(version(tensor) != before for tensor, before in tensors):
+            raise RestoreError(
+                "The function given to rebuild() modified an argument in place, and other saves "
+                "need that tensor. Work on a clone."
+            )
+        return result
+
+
+class _Inverse(Recipe):
+    inverse = True
+    action = "Rebuild"
+
+    def __init__(self, target: View, function: _Function, rest: View | None, exact: bool) -> None:
+        views = [leaf for leaf in (*function.leaves, rest) if isinstance(leaf, View)]
+        super().__init__([view.value for view in views])
+        self.function, self.rest, self.exact = function, rest, exact
+        self.layout, self.nbytes, self.device = (
+            target.layout,
+            target.value.nbytes,
+            target.value.device,
+        )
+
+    def run(self, read: Callable[[View], torch.Tensor]) -> Sequence[torch.Tensor]:
+        found = self.function(read)
+        dtype, size = self.layout[:2]
+        if not isinstance(found, torch.Tensor) or (found.dtype, found.shape) != (dtype, size):
+            what = f"{found.dtype} {tuple(found.shape)}" if torch.is_tensor(found) else repr(found)
+            raise RestoreError(
+                f"The function given to rebuild() returned {what}, not {dtype} {tuple(size)}."
+            )
+        if self.rest is None:
+            return (flat(self.nbytes).on(moves.as_storage(found, self.layout, self.device)),)
+        result = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
+        result.masked_scatter_(_outside(self.layout, result), read(self.rest))
+        compact = self.layout.unexpanded()
+        compact.on(result.untyped_storage()).copy_(found[tuple(map(slice, compact.size))])
+        return (result,)
+
+    def cost(self) -> float:
+        return costs.estimate(self.device, self.layout.dtype, 4 * self.nbytes, 0)
+
+
+def _declare(
+    ledger: Ledger, t: torch.Tensor, function: _Function, exact: bool, keep_every: int | None
+) -> None:
+    target = _view(ledger, t)
+    value = target.value
+    if value.parameter:
+        raise UsageError("rebuild() was given a parameter. Its model keeps it, so drop this call.")
+    tensors = [leaf for leaf in function.leaves if isinstance(leaf, torch.Tensor)]
+    function.leaves = [_view(ledger, x) if torch.is_tensor(x) else x for x in function.leaves]
+    parents = [leaf.value for leaf in function.leaves if isinstance(leaf, View)]
+    tags = value.names.on(target.layout) if value.names else {}
+    ledger.tally.tags_used.update(tags)
+    if _leads_to(parents, value):
+        name = f"the tensor tagged {next(reversed(tags))!r}" if tags else "this tensor"
+        raise RetapeError(
+            f"rebuild() would make a cycle: {name} is needed to rebuild its own arguments. A chain "
+            "has to end in a tensor that is kept. For a buffer updated in place, use Undo()."
+        )
+    if value.recipe is not None and value.recipe.inverse:
+        return  # the first way back stands
+    for parent, tensor in zip(parents, tensors, strict=True):
+        if parent.recipe is None or not parent.recipe.inverse:
+            # Its forward recipe may well lead through `t`.
+            parent.recipe = None
+            kind = kind_of(tensor)
+            assert kind is not None
+            ledger.depend_on(parent, tensor, kind)
+    steps = value.rebuilt_from_it + 1
+    if keep_every is not None and steps >= keep_every:
+        return
+    storage, rest = t.untyped_storage(), None
+    if not target.layout.covers(value.nbytes):
+        everything = flat(value.nbytes).on(storage)
+        rest = roots.own(ledger, everything[_outside(target.layout, everything)], value)
+    value.checksum, value.inexact, value.watch = checksum(storage), not exact, None
+    ledger.tally.note_extra(value, "rebuild()")
+    _Inverse(target, function, rest, exact).makes(value)
+    chain = [value, *(parent for parent in parents if not parent.parameter)]
+    lineage = next((member.lineage for member in chain if member.lineage), Lineage(0))
+    lineage.capacity = max(lineage.capacity, 2 * len(chain) - 2, 2)
+    value.lineage = lineage
+    for parent in chain[1:]:
+        parent.lineage = parent.lineage or lineage
+        parent.rebuilt_from_it = max(parent.rebuilt_from_it, steps)
+    value.release()
+    value.packed = None
+
+
+def _leads_to(starts: list[Value], target: Value) -> bool:
+    """Whether rebuilding any of `starts` needs `target`."""
+    if not any(reader.inverse for reader in target.dependents()):
+        return target in starts
+    seen, stack = set(starts), list(starts)
+    while stack:
+        recipe = stack.pop().recipe
+        if recipe is not None and recipe.inverse:
+            stack += [parent for parent in recipe.parents if parent not in seen]
+            seen.update(recipe.parents)
+    return target in seen
+
+
+def _outside(layout: Layout, everything: torch.Tensor) -> torch.Tensor:
+    """Mark the bytes of a storage that `layout` does not view."""
+    marks = torch.ones_like(everything, dtype=torch.bool)
+    compact = layout.unexpanded()._replace(conj=False, neg=False)
+    compact.on(marks.untyped_storage()).zero_()
+    return marks
+
+
+def _view(ledger: Ledger, tensor: torch.Tensor) -> View:
+    kind = kind_of(tensor)
+    if kind is None:
+        raise UsageError("rebuild() works on plain dense tensors, not on sparse or wrapped ones.")
+    return View(ledger.identify(tensor, kind), layout_of(tensor, kind))
+
+
+def _autocast_state(device_type: str) -> dict[str, Any]:
+    enabled, dtype = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
+    return {"device_type": device_type, "enabled": enabled, "dtype": dtype, "cache_enabled": False}

@@ -1,0 +1,305 @@
+"""Watches each operator: notes how its results can be remade, and what it overwrites."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from retape._core.layout import layout_of
+from retape._torch import modes
+from retape._torch.operators import ATTENTION, EMPTY, Operator, describe
+from retape._torch.storage import kind_of, parameter_of, version
+from retape.saved import moves, placement, roots, undo
+from retape.saved.calls import Allocation, Call, Draw, Shape
+from retape.saved.consumers import Consumers
+from retape.saved.ledger import Ledger, Link
+from retape.saved.values import Value, View
+
+Tensor = torch.Tensor
+_COPIES = frozenset({"clone", "_to_copy", "constant_pad_nd", "repeat", "mul", "div", "cat"})
+_KEEPS_TWO_VALUES = frozenset({"clone", "_to_copy", "mul", "div"})
+_STATISTICS = ("running_mean", "running_var")
+
+
+class _Opaque(Exception):
+    """The call cannot be repeated."""
+
+
+class Recorder:
+    def __init__(self, ledger: Ledger, consumers: Consumers, records: bool, undoes: bool) -> None:
+        self.ledger, self.consumers = ledger, consumers
+        self.records = records
+        """Without this, only copies of tagged tensors get recipes."""
+        self.undoes = undoes
+        self.gathered: list[Link] = []
+        self.own_hook: object = None
+
+    def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        op = describe(func)
+        ledger = self.ledger
+        if op.is_view:
+            source = args[0]
+            if type(source) is torch.nn.Parameter and not ledger.busy and (kind := kind_of(source)):
+                with ledger.lock:
+                    ledger.identify(source, kind)
+            return op.call(*args, **kwargs)
+        with ledger.lock:
+            if ledger.busy:
+                return op.call(*args, **kwargs)
+            forward = modes.backward_id() == -1
+            if forward:
+                self.consumers.before(op, args, kwargs)
+                ledger.node, ledger.in_use = None, 0
+                placement.poll(ledger)
+                ledger.tally.sample(ledger.held.total, False)
+                ledger.tally.forward_ops += 1
+                if (hook := modes.top_pack_hook()) != self.own_hook:
+                    ledger.tally.foreign[hook_name(hook)] += 1
+                if self.gathered:
+                    self._check_gathered()
+            out = self._run(op, args, kwargs, forward)
+            if forward and self.consumers.wanted:
+                self.consumers.after(out)
+            return out
+
+    def _run(self, op: Operator, args: Any, kwargs: dict[str, Any], forward: bool) -> Any:
+        if op.gathers_parameters:
+            return self._gather(op, args, kwargs)
+        if op.reshapes_in_place:
+            if (view := self._known(args[0])) is not None:
+                view.value.version += 1
+            return op.call(*args, **kwargs)
+        writes = self._writes(op, args, kwargs) if op.writes or op.writes_statistics else []
+        source = self._copied(op, args) if op.base in _COPIES else None
+        call = None
+        # In Function.forward a kernel may write through a pointer. Under no_grad, recipes would
+        # keep a frozen model's or an optimizer's whole history alive.
+        trusted = forward and torch.is_grad_enabled() and modes.forward_grad_enabled()
+        if trusted and op.replayable and (self.records or _is_anchored(source)):
+            try:
+                call = self._record(op, args, kwargs, writes)
+            except _Opaque:
+                call = None
+        steps = []
+        if self.undoes and (writes or op.base in undo.UPDATES):
+            steps = undo.prepare(self.ledger, op, args, kwargs, [view for _, view in writes])
+        for _, view in writes:
+            old = view.value
+            needed = any(reader is not call for reader in old.dependents())
+            if old.recipe is None and needed and not any(step.old is old for step in steps):
+                with moves.working(self.ledger):
+                    roots.preserve(self.ledger, old)
+
+        if op.base and args and _involves_complex(args[0]):
+            with modes.honour_lazy_bits():
+                out = op.call(*args, **kwargs)
+        else:
+            out = op.call(*args, **kwargs)
+
+        two_valued = op.base == "bernoulli" or (
+            source is not None and source.value.mask and op.base in _KEEPS_TWO_VALUES
+        )
+        for step in steps:
+            step.detach(self.ledger)
+        for tensor, view in writes:
+            self._wrote(op, tensor, view, call, two_valued)
+        if not op.writes:
+            self._made(op, out, call, source, two_valued, trusted)
+        for step in steps:
+            step.finish(self.ledger, out)
+        if call is not None and call.outputs and self.ledger.spill is not None:
+            self.ledger.overlap += call.cost()
+        return out
+
+    def _record(
+        self, op: Operator, args: Any, kwargs: dict[str, Any], writes: list[tuple[Tensor, View]]
+    ) -> Call:
+        views: list[View] = []
+        tensors: list[Tensor] = []
+        if op.writes_statistics and op.argument("training", args, kwargs):
+            # The result depends on the batch alone, and the statistics are updated only once.
+            args = [None if op.arguments[i] in _STATISTICS else a for i, a in enumerate(args)]
+        if op.shape_only:
+            first = Shape(layout_of(args[0], kind_of(args[0]) or _refuse()), args[0].device)
+            encoded = [first, *(self._encode(arg, views, tensors) for arg in args[1:])]
+        else:
+            encoded = [self._encode(arg, views, tensors) for arg in args]
+        named = {name: self._encode(arg, views, tensors) for name, arg in kwargs.items()}
+        target = (writes or _refuse())[0][1] if op.writes else None
+        if target is not None and target.value.recipe is None and not target.value.is_read():
+            raise _Opaque  # repeating the write would take a copy of what it replaced
+        for view in views:
+            if view.value.undefined and not (view == target and op.fills and _is_whole(view)):
+                raise _Opaque
+        draw = None
+        if op.cpu_only or op.seeded:
+            device = _device(args, kwargs)
+            if op.cpu_only and device.type != "cpu":
+                raise _Opaque
+            if op.seeded and (op.base not in ATTENTION or op.argument("dropout_p", args, kwargs)):
+                draw = Draw.before(op, device, kwargs.get("generator")) or _refuse()
+        call = Call(op, encoded, named, views)
+        call.draw = draw
+        if target is not None:
+            call.overwrites = target.value
+        for view, tensor in zip(views, tensors, strict=True):
+            value = view.value
+            if value.recipe is None and (value.storage is None or value.watch is None):
+                self.ledger.depend_on(value, tensor, kind_of(tensor) or _refuse())
+        return call
+
+    def _encode(self, arg: Any, views: list[View], tensors: list[Tensor]) -> Any:
+        if isinstance(arg, Tensor):
+            kind = kind_of(arg) or _refuse()
+            view = View(self.ledger.identify(arg, kind), layout_of(arg, kind))
+            views.append(view)
+            tensors.append(arg)
+            return view
+        if type(arg) is list and arg and type(arg[0]) is not int:
+            return [self._encode(item, views, tensors) for item in arg]
+        return arg
+
+    def _known(self, tensor: object) -> View | None:
+        if not isinstance(tensor, Tensor) or (kind := kind_of(tensor)) is None:
+            return None
+        if self.ledger.find(tensor.untyped_storage()) is None:
+            return None
+        return View(self.ledger.identify(tensor, kind), layout_of(tensor, kind))
+
+    def _writes(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> list[tuple[Tensor, View]]:
+        names = op.writes
+        if op.writes_statistics and op.argument("training", args, kwargs) is not False:
+            names += _STATISTICS
+        found: dict[Value, tuple[Tensor, View]] = {}
+        for name in names:
+            for tensor in _tensors(op.argument(name, args, kwargs)):
+                if (kind := kind_of(tensor)) is None:
+                    continue
+                value = self.ledger.identify(tensor, kind)
+                layout = undo.whole(value) if value in found else layout_of(tensor, kind)
+                if not value.gathered:
+                    found[value] = tensor, View(value, layout)
+        return list(found.values())
+
+    def _copied(self, op: Operator, args: Any) -> View | None:
+        """Return the one tensor that the result is a cast, scaled, padded or repeated copy of."""
+        first = args[0]
+        if op.base in ("mul", "div"):
+            if isinstance(args[1], Tensor) and args[1].dim():
+                return None
+        elif op.base == "cat":
+            if any(piece is not first[0] for piece in first):
+                return None
+            first = first[0]
+        return self._known(first)
+
+    def _wrote(
+        self, op: Operator, tensor: Tensor, view: View, call: Call | None, two_valued: bool
+    ) -> None:
+        old, kind = view.value, kind_of(tensor)
+        assert kind is not None
+        layout = layout_of(tensor, kind) if op.base.startswith("resize") else old.layout
+        new = self.ledger.succeed(old, tensor.untyped_storage(), layout)
+        new.producer, new.opaque = op.name, call is None
+        if op.writes and kind.versioned:
+            # Autograd bumps the counter after this returns.
+            new.version = max(old.version, version(tensor) + 1)
+        whole = _is_whole(view) and new.nbytes == old.nbytes
+        new.undefined = (old.undefined and not whole) or new.nbytes != old.nbytes
+        new.mask = two_valued and whole and view.layout.dtype == layout.dtype
+        if call is not None and call.overwrites is old:
+            call.result, call.device = view.layout, new.device
+            call.makes(new)
+
+    def _made(
+        self,
+        op: Operator,
+        out: Any,
+        call: Call | None,
+        source: View | None,
+        two_valued: bool,
+        trusted: bool,
+    ) -> None:
+        ledger = self.ledger
+        results = out if isinstance(out, tuple | list) else (out,)
+        for position, tensor in enumerate(results):
+            if not isinstance(tensor, Tensor) or (kind := kind_of(tensor)) is None:
+                continue
+            storage = tensor.untyped_storage()
+            if ledger.find(storage) is not None or parameter_of(tensor) is not None:
+                continue
+            layout = layout_of(tensor, kind)
+            value = ledger.add(storage, layout)
+            value.producer, value.opaque = op.name, self.records
+            if not value.nbytes or layout.nbytes != value.nbytes:
+                continue
+            if op.base in EMPTY:
+                value.undefined = True
+                if trusted and self.records:
+                    Allocation(value).makes(value)
+                continue
+            if modes.forward_grad_enabled() and op.base:
+                value.mask = (two_valued and not layout.dtype.is_complex) or (
+                    layout.dtype is torch.bool and op.replayable
+                )
+            if source is not None:
+                value.named().copies(source.value.named(), source.layout)
+            if call is not None and not (position and op.first_output_only):
+                if not call.outputs:
+                    call.result, call.device = layout, value.device
+                call.makes(value, position)
+                value.opaque = False
+                value.anchored = _is_anchored(source)
+
+    def _gather(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """FSDP refills these storages with the same weights each time that it needs them."""
+        self.ledger.sharded = True
+        link = None
+        for tensor in _tensors(kwargs.get("out")):
+            if (kind := kind_of(tensor)) is not None:
+                value = self.ledger.identify(tensor, kind)
+                value.gathered = value.parameter = True
+                value.undefined, value.recipe, link = False, None, value.link
+        if link is not None and modes.backward_id() == -1:
+            self.gathered.append(link)
+        return op.call(*args, **kwargs)
+
+    def _check_gathered(self) -> None:
+        """When a unit's weights are freed, no later recipe may lead back into that unit."""
+        live = [link for link in self.gathered if (s := link()) is not None and s.nbytes()]
+        if len(live) < len(self.gathered):
+            self.gathered = live
+            self.ledger.epoch += 1
+
+
+def hook_name(hook: object) -> str:
+    return f"hooks of {getattr(hook, '__module__', None) or type(hook).__name__}"
+
+
+def _refuse() -> Any:
+    raise _Opaque
+
+
+def _is_whole(view: View) -> bool:
+    return view.layout.covers(view.value.nbytes)
+
+
+def _is_anchored(view: View | None) -> bool:
+    return view is not None and (view.value.anchor or view.value.anchored)
+
+
+def _involves_complex(first: object) -> bool:
+    if type(first) is list and first:
+        first = first[0]
+    return isinstance(first, Tensor) and first.dtype.is_complex
+
+
+def _device(args: Any, kwargs: dict[str, Any]) -> torch.device:
+    device = kwargs.get("device") or next((t.device for t in _tensors(args)), "cpu")
+    return torch.device(device)
+
+
+def _tensors(arg: object) -> Iterator[Tensor]:
+    for item in arg if isinstance(arg, tuple | list) else (arg,):
+        if isinstance(item, Tensor):
+            yield item

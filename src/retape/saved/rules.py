@@ -1,0 +1,106 @@
+"""Rules: which saves get which policy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from retape._core.errors import UsageError
+from retape._core.sizes import parse_size
+from retape.saved.info import SavedInfo
+from retape.saved.policies.base import Policy, check_policy
+
+if TYPE_CHECKING:
+    from retape.saved.ledger import Ledger
+
+Pattern = str | Sequence[str] | None
+_PATTERNS = ("tag", "module", "producer", "consumer", "slot", "consumer_tag")
+
+
+@dataclass(frozen=True, repr=False)
+class Rule:
+    """Use `policy` for the saves that meet every condition given.
+
+    A name is a shell-style pattern, or a list of which any may match. `tag` also covers copies of
+    the tagged tensor, `module` also covers what is inside that module, and `producer` also covers
+    the operator's in-place form. Parameters match only with `parameters=True`.
+    """
+
+    policy: Policy
+    _: KW_ONLY
+    tag: Pattern = None
+    module: Pattern = None
+    producer: Pattern = None
+    consumer: Pattern = None
+    slot: Pattern = None
+    consumer_tag: Pattern = None
+    min_bytes: int | str = 0
+    where: Callable[[SavedInfo], object] | None = None
+    parameters: bool = False
+
+    def __post_init__(self) -> None:
+        check_policy(self.policy)
+        for name in _PATTERNS:
+            pattern = getattr(self, name)
+            if pattern is None or isinstance(pattern, str):
+                continue
+            if not isinstance(pattern, list | tuple | set) or not all(
+                isinstance(item, str) for item in pattern
+            ):
+                raise UsageError(
+                    f"Rule({name}=...) takes a pattern string or a list of them, not "
+                    f"{type(pattern).__name__}. For other conditions use where=."
+                )
+            object.__setattr__(self, name, tuple(pattern))
+        if self.where is not None and not callable(self.where):
+            raise UsageError("Rule(where=...) takes a function from the save's info to a bool.")
+        object.__setattr__(self, "min_bytes", parse_size(self.min_bytes, "min_bytes"))
+
+    def __repr__(self) -> str:
+        given = (f for f in fields(self)[1:] if getattr(self, f.name) != f.default)
+        conditions = "".join(f", {f.name}={getattr(self, f.name)!r}" for f in given)
+        return f"Rule({self.policy!r}{conditions})"
+
+
+def first_match(ledger: Ledger, info: SavedInfo) -> tuple[int, Rule, bool] | None:
+    """Return the first rule for a save, its index, and whether it matched as a copy."""
+    for index, rule in enumerate(ledger.rules):
+        if _matches(rule, info):
+            ledger.tally.matched.add(index)
+            return index, rule, not any_matches(rule.tag, info.tags)
+    return None
+
+
+def any_matches(pattern: Pattern, names: Iterable[str | None]) -> bool:
+    if pattern is None:
+        return True
+    patterns = (pattern,) if isinstance(pattern, str) else pattern
+    known = [name for name in names if name is not None]
+    return any(name == p or fnmatchcase(name, p) for name in known for p in patterns)
+
+
+def _matches(rule: Rule, info: SavedInfo) -> bool:
+    producer = info.producer
+    return (
+        (rule.parameters or not info.is_parameter)
+        and info.nbytes >= int(rule.min_bytes)
+        and any_matches(rule.tag, [*info.tags, *info.derived_from])
+        and any_matches(rule.module, _module_spellings(info.module))
+        and any_matches(rule.producer, [producer, producer and producer.removesuffix("_")])
+        and any_matches(rule.consumer, [info.consumer])
+        and any_matches(rule.slot, [info.slot])
+        and any_matches(rule.consumer_tag, info.consumer_tags)
+        and (rule.where is None or bool(rule.where(info)))
+    )
+
+
+def _module_spellings(name: str | None) -> Iterable[str]:
+    """Yield the name and its ancestors, in forms that let "*.mlp.*" match "mlp" itself."""
+    if name is not None:
+        parts = name.split(".")
+        for end in range(len(parts), 0, -1):
+            yield ".".join(parts[:end])
+        yield f"{name}."
+        yield f".{name}."

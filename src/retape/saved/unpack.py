@@ -1,0 +1,125 @@
+"""Giving a saved tensor back to autograd."""
+
+import functools
+import time
+
+import torch
+
+from retape._torch import modes
+from retape._torch.storage import version, with_counter_of
+from retape.saved import moves, placement, planner, replay
+from retape.saved.errors import RestoreError
+from retape.saved.handles import Handle, Hooks, Saves
+from retape.saved.ledger import Ledger
+from retape.saved.values import Packed
+
+
+@modes.never_compile
+def unpack(handle: Handle) -> torch.Tensor:
+    ledger, saves = handle.ledger, handle.saves
+    backward = modes.backward_id()
+    with ledger.lock:
+        if backward != -1:
+            if ledger.observer is not None:
+                ledger.observer.stop()  # a few backward formulas change under any dispatch mode
+            if backward != ledger.backward:
+                _begin_backward(ledger, backward)
+                saves = handle.saves
+        frozen = saves is not None and saves.frozen
+        if not frozen and version(handle.watch) != handle.version:
+            raise RestoreError(
+                f"One of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: {handle.place()} is at version {version(handle.watch)}; "
+                f"expected version {handle.version}. Write to a clone, or, for a buffer that is "
+                "updated step by step, tag it and use an Undo() rule."
+            )
+        if handle.tensor is not None:
+            return handle.tensor
+        with moves.working(ledger):
+            try:
+                tensor = _restore(ledger, handle, backward)
+                if backward == -1:
+                    ledger.checker.finish()
+            except RestoreError as error:
+                message = f"Cannot restore {handle.place()}. {error}"
+                raise RestoreError(message) from error.__cause__
+            if frozen or handle.hooks is not None:
+                return tensor
+            # So that autograd notices if a backward formula writes to it.
+            return with_counter_of(handle.watch, tensor)
+
+
+def _restore(ledger: Ledger, handle: Handle, backward: int) -> torch.Tensor:
+    if handle.packed is not None:
+        return _from_packed(handle, handle.packed)
+    assert handle.layout is not None
+    if handle.saves is None:
+        dtype, size, stride = handle.layout[:3]  # only the shape is read
+        return torch.empty_strided(size, stride, dtype=dtype, device=handle.watch.device)
+    saves, value = handle.saves, handle.saves.value
+    if backward != -1 and ledger.node != (backward, handle.position):
+        ledger.node, ledger.in_use = (backward, handle.position), 0
+    if value.storage is not None and value.storage.nbytes() >= value.nbytes:
+        storage = value.storage
+    else:
+        start = time.perf_counter()
+        storage = replay.fetch(ledger, value)
+        ledger.tally.replay_seconds += time.perf_counter() - start
+    if storage.nbytes() < value.nbytes:
+        raise RestoreError("Its storage was freed or resized. Do that after backward.")
+    if _is_last_use(handle, saves, backward) and value.restored and not _is_still_needed(saves):
+        moves.drop(value)
+    if value.charge is not None and backward != -1 and value.node != ledger.node:
+        value.node = ledger.node
+        ledger.in_use += value.nbytes
+    planner.make_room(ledger)
+    if ledger.stored:
+        moves.prefetch(ledger, handle.position)
+    ledger.tally.sample(ledger.held.total - ledger.in_use, True)
+    return handle.layout.on(storage)
+
+
+def _is_last_use(handle: Handle, saves: Saves, backward: int) -> bool:
+    if backward == -1:
+        return True
+    if saves.last_pass != backward:
+        saves.last_pass, saves.unpacked = backward, 0
+    if handle.last_pass != backward:
+        handle.last_pass = backward
+        saves.unpacked += 1
+    return saves.is_spent(backward)
+
+
+def _is_still_needed(saves: Saves) -> bool:
+    value = saves.value
+    if value.packed is None and (value.recipe is None or value.lineage is not None):
+        return True
+    return replay.is_awaited(value)
+
+
+def _from_packed(handle: Handle, packed: Packed) -> torch.Tensor:
+    tensor = moves.call_unpack(packed)
+    layout = handle.layout
+    if layout is None or isinstance(packed.policy, Hooks):
+        return tensor
+    if not packed.layout.is_dense():
+        return tensor.to(handle.watch.device).expand(layout.size)
+    storage = moves.as_storage(tensor, packed.layout, handle.watch.device)
+    return layout._replace(offset=0).on(storage)
+
+
+def _begin_backward(ledger: Ledger, backward: int) -> None:
+    ledger.backward = backward
+    if ledger.end_forward is not None:
+        ledger.end_forward()
+    elif ledger.young or ledger.old:
+        placement.poll(ledger, everything=True)
+    modes.after_backward(functools.partial(_end_backward, ledger))
+
+
+def _end_backward(ledger: Ledger) -> None:
+    with moves.working(ledger):
+        ledger.node, ledger.in_use = None, 0
+        planner.make_room(ledger)
+        ledger.tally.sample(ledger.held.total, True)
+        ledger.checker.finish()

@@ -1,0 +1,149 @@
+"""Arguments, output files and exit codes."""
+
+import argparse
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from retape._core.errors import RetapeError, UsageError
+from retape._core.sizes import parse_size
+from retape.cli import display, profile, workloads
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Return 0 on success, 1 if a gradient differed or a step failed, and 2 for bad input."""
+    parser = _parser()
+    options = parser.parse_args(_joined(sys.argv[1:] if argv is None else argv))
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            return _profile(options)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if options.traceback:
+            raise
+        own = isinstance(error, RetapeError)
+        cause = error if own else f"{type(error).__name__}: {error} (--traceback shows where)"
+        print(f"retape: {cause}", file=sys.stderr)
+        return 2 if own else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="retape", description="Control of the autograd tape.")
+    parser.add_argument("--version", action="version", version=f"retape {version('retape')}")
+    command = parser.add_subparsers(dest="command", required=True).add_parser(
+        "profile",
+        help="measure a model's training step under memory budgets",
+        description="Show what a training step saves, and what each budget costs.",
+    )
+    add = command.add_argument
+    add(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a Hugging Face name or folder, or package.module:factory "
+        "(default: a small built-in transformer)",
+    )
+    add("--batch-size", type=_positive, metavar="N", help="default: depends on the model")
+    add("--seq-len", type=_positive, metavar="N", help="tokens per example (default: up to 512)")
+    add(
+        "--budget",
+        action="append",
+        metavar="SIZE",
+        help='a size such as "300MiB", or a share of the saved bytes such as "50%%"; '
+        "may be repeated (default: 50%%, 25%% and 12%%)",
+    )
+    add("--spill", choices=["cpu", "disk"], help="let the budget move tensors there")
+    add("--device", default="cpu", help="default: cpu")
+    add("--steps", type=_positive, default=3, metavar="N", help="timed steps each (default: 3)")
+    add("--json", nargs="?", const="-", metavar="FILE", help="write JSON, to stdout by default")
+    add("--html", nargs="?", const="retape-report.html", metavar="FILE", help="write a page")
+    add("--traceback", action="store_true", help="show the traceback of an error")
+    return parser
+
+
+def _joined(argv: Sequence[str]) -> list[str]:
+    """Keep argparse from taking "--budget -1GB" for two options, which hides the real mistake."""
+    joined: list[str] = []
+    for word in argv:
+        if joined[-1:] == ["--budget"] and word.startswith("-") and word[1:2].isdigit():
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, not {text!r}")
+    return int(text)
+
+
+def _budget(text: str) -> int | float:
+    """Return bytes as an int, or a share as a float."""
+    if not text.strip().endswith("%"):
+        return parse_size(text, "budget")
+    try:
+        share = float(text.strip()[:-1]) / 100
+    except ValueError:
+        share = 0.0
+    if not 0 < share <= 1:
+        raise UsageError(f'The budget {text!r} is not a share above 0% and up to 100%. Try "50%".')
+    return share
+
+
+def _device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise UsageError(
+            f"The device {name!r} is not usable: {reason}. Try --device cpu."
+        ) from None
+    return device
+
+
+def _output(name: str | None, suffix: str) -> Path | None:
+    """Check a destination before minutes are spent on what goes there."""
+    if name is None or name == "-":
+        return None
+    path = Path(name).expanduser()
+    if path.is_dir() or not path.parent.is_dir() or path.suffix.lower() not in (suffix, suffix[:4]):
+        raise UsageError(
+            f"Cannot write {name!r}: name a {suffix} file in a folder that exists. "
+            "(MODEL goes before this option.)"
+        )
+    return path
+
+
+def _profile(options: argparse.Namespace) -> int:
+    budgets = [_budget(text) for text in options.budget or ("50%", "25%", "12%")]
+    json_path, html_path = _output(options.json, ".json"), _output(options.html, ".html")
+    device = _device(options.device)
+    workload = workloads.load(options.model, options.batch_size, options.seq_len, device)
+    with display.progress() as advance:
+        result = profile.run(workload, budgets, options.spill, options.steps, advance)
+    if options.budget and not result.budgeted:
+        raise UsageError(result.runs[-1].error)
+    data = json.dumps(result.to_dict(), indent=2)
+    if options.json == "-":
+        print(data)
+    else:
+        display.show(Console(highlight=False), result)
+    if json_path is not None:
+        json_path.write_text(data + "\n", encoding="utf-8")
+    if html_path is not None:
+        report = result.budgeted[0].report if result.budgeted else None
+        html_path.write_text((report or result.saved).to_html(), encoding="utf-8")
+        print(f"Wrote {html_path}", file=sys.stderr)
+    return 1 if result.repeatable and not all(run.identical for run in result.budgeted) else 0

@@ -1,0 +1,80 @@
+"""One training step, and its time and peak memory as the allocator saw them."""
+
+import random
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from retape._core.errors import UsageError
+from retape._torch.memory_events import cpu_peak
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model in training mode, and a function that runs one batch through it."""
+
+    name: str
+    batch: str
+    model: torch.nn.Module
+    loss: Callable[[], torch.Tensor]
+    device: torch.device
+
+    def step(self, context: AbstractContextManager[Any] | None = None) -> None:
+        """Run forward and backward, with the same random numbers and buffers every time."""
+        self.model.zero_grad(set_to_none=False)
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        _seed_everything()
+        try:
+            with context or nullcontext():
+                loss = self.loss()
+            if not loss.requires_grad:
+                raise UsageError(f"The loss of {self.name} depends on no trainable parameter.")
+            loss.backward()
+        finally:
+            with torch.no_grad():
+                for buffer, before in buffers:
+                    buffer.copy_(before)
+
+    def gradients(self) -> list[torch.Tensor]:
+        """Return the gradients as bytes, so that equal means bit for bit, nan included."""
+        found = (p.grad.to_dense() for p in self.model.parameters() if p.grad is not None)
+        return [grad.contiguous().view(-1).view(torch.uint8) for grad in found]
+
+    def has_gradients(self, expected: list[torch.Tensor]) -> bool:
+        found = self.gradients()
+        return len(found) == len(expected) and all(map(torch.equal, found, expected))
+
+
+def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
+    """Return how far memory rose during `step`. Allocate the gradients beforehand."""
+    if device.type == "cpu":
+        return cpu_peak(step)
+    module = torch.get_device_module(device)
+    if not hasattr(module, "max_memory_allocated"):
+        raise UsageError(f"torch does not record peak memory on {device.type}. Try --device cpu.")
+    module.reset_peak_memory_stats(device)
+    before = module.memory_allocated(device)
+    step()
+    return int(module.max_memory_allocated(device) - before)
+
+
+def seconds(step: Callable[[], object], device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
+    start = time.perf_counter()
+    step()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def _seed_everything() -> None:
+    # Speech models draw their masks from NumPy, and layer drop may use Python's generator.
+    torch.manual_seed(0)
+    random.seed(0)
+    if (numpy := sys.modules.get("numpy")) is not None:
+        numpy.random.seed(0)

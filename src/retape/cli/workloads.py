@@ -1,0 +1,97 @@
+"""From the MODEL argument to a model, a batch and a loss."""
+
+import importlib
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from retape._core import pytree
+from retape._core.errors import UsageError
+from retape.cli import builtin
+from retape.cli.measure import Workload
+
+_FACTORY = re.compile(r"([\w.]+):([\w.]+)")
+_RETURNS = "(model, batch) or (model, batch, loss_fn), where loss_fn takes the model's output"
+
+
+def load(
+    spec: str | None, batch_size: int | None, seq_len: int | None, device: torch.device
+) -> Workload:
+    torch.manual_seed(0)
+    if spec is None:
+        made = _call(builtin.factory, "the built-in model", batch_size, seq_len)
+    elif (match := _FACTORY.fullmatch(spec)) and not os.path.exists(spec):
+        made = _call(_import(*match.groups()), spec, batch_size, seq_len)
+    else:
+        try:
+            from retape.cli import huggingface
+        except ImportError as error:
+            raise UsageError(
+                f"Loading {spec!r} needs transformers ({error}). Install retape's `hf` extra, or "
+                "give package.module:factory."
+            ) from None
+        made = huggingface.load(spec, batch_size, seq_len)
+    valid = isinstance(made, tuple | list) and len(made) in (2, 3)
+    if not valid or not isinstance(made[0], torch.nn.Module):
+        raise UsageError(f"{spec} returned {type(made).__name__}. It must return {_RETURNS}.")
+    model, batch = made[0].to(device).train(), made[1]
+    reduce = made[2] if len(made) == 3 else _loss_of
+    batch = pytree.map_tensors(lambda t: t.to(device), dict(batch) if _named(batch) else batch)
+    args = () if _named(batch) else batch if isinstance(batch, tuple | list) else (batch,)
+    kwargs = batch if _named(batch) else {}
+    shapes = dict.fromkeys(" x ".join(map(str, t.shape)) for t in pytree.tensors(batch) if t.dim())
+    description = f"batch {', '.join(shapes)}" if shapes else "no input"
+    name = spec or "built-in transformer"
+    return Workload(name, description, model, lambda: reduce(model(*args, **kwargs)), device)
+
+
+def _named(batch: object) -> bool:
+    return isinstance(batch, Mapping)
+
+
+def _import(module: str, attribute: str) -> Any:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())  # as `python -m` would
+    try:
+        found = importlib.import_module(module.removesuffix(".py"))
+        for name in attribute.split("."):
+            found = getattr(found, name)
+    except (ImportError, AttributeError) as error:
+        raise UsageError(
+            f"Cannot load {module}:{attribute}: {error}. Run from the folder that holds the module, "
+            "or install it."
+        ) from error
+    if not callable(found) or isinstance(found, torch.nn.Module):
+        raise UsageError(f"{module}:{attribute} must be a function that returns {_RETURNS}.")
+    return found
+
+
+def _call(
+    factory: Callable[..., Any], name: str, batch_size: int | None, length: int | None
+) -> Any:
+    given = {"batch_size": batch_size, "seq_len": length}
+    options = {key: value for key, value in given.items() if value is not None}
+    try:
+        inspect.signature(factory).bind(**options)
+    except TypeError as error:
+        raise UsageError(
+            f"Cannot call {name}: {error}. A factory is passed batch_size and seq_len exactly when "
+            "--batch-size and --seq-len are given."
+        ) from None
+    return factory(**options)
+
+
+def _loss_of(output: Any) -> torch.Tensor:
+    """Take the model's own loss, or else the mean square of its first differentiable output."""
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(loss, torch.Tensor):
+        return loss.mean()
+    for tensor in pytree.tensors(output):
+        if tensor.requires_grad:
+            return tensor if tensor.dim() == 0 else tensor.abs().square().mean()
+    raise UsageError("The model returned nothing that needs a gradient. Is it frozen?")

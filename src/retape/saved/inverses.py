@@ -10,7 +10,7 @@ from retape._core.errors import RetapeError, UsageError
 from retape._core.layout import Layout, flat, layout_of
 from retape._core.tags import active
 from retape._torch.storage import kind_of, version
-from retape.saved import costs, moves, roots
+from retape.saved import costs, moves, placement, roots
 from retape.saved.checksum import checksum
 from retape.saved.errors import RestoreError
 from retape.saved.ledger import Ledger
@@ -77,14 +77,32 @@ class _Inverse(Recipe):
         views = [leaf for leaf in (*function.leaves, rest) if isinstance(leaf, View)]
         super().__init__([view.value for view in views])
         self.function, self.rest, self.exact = function, rest, exact
-        self.layout, self.nbytes, self.device = (
-            target.layout,
-            target.value.nbytes,
-            target.value.device,
-        )
+        self.layout, value = target.layout, target.value
+        self.nbytes, self.device, self.checksum = value.nbytes, value.device, value.checksum
 
     def run(self, read: Callable[[View], torch.Tensor]) -> Sequence[torch.Tensor]:
+        if self.exact:
+            result = self._arrange(self.function(read), read)
+            # The replay checks no value downstream of one that may drift.
+            drifts = any(parent.inexact for parent in self.parents)
+            if drifts and checksum(result.untyped_storage()) != self.checksum:
+                raise RestoreError(
+                    "It is to be rebuilt exactly, from a tensor that drifted under "
+                    "rebuild(..., exact=False). Pass exact=False here too."
+                )
+            return (result,)
+        before = _random_state(self.device)
         found = self.function(read)
+        if not torch.equal(before, _random_state(self.device)):
+            raise RestoreError(
+                "The function given to rebuild() drew random numbers, as dropout does, and they "
+                "are not those of the forward pass. Pass the mask as an argument, or seed the "
+                "function inside torch.random.fork_rng()."
+            )
+        return (self._arrange(found, read),)
+
+    def _arrange(self, found: Any, read: Callable[[View], torch.Tensor]) -> torch.Tensor:
+        """Lay out what the function returned as the original's storage was."""
         dtype, size = self.layout[:2]
         if not isinstance(found, torch.Tensor) or (found.dtype, found.shape) != (dtype, size):
             what = f"{found.dtype} {tuple(found.shape)}" if torch.is_tensor(found) else repr(found)
@@ -92,12 +110,12 @@ class _Inverse(Recipe):
                 f"The function given to rebuild() returned {what}, not {dtype} {tuple(size)}."
             )
         if self.rest is None:
-            return (flat(self.nbytes).on(moves.as_storage(found, self.layout, self.device)),)
+            return flat(self.nbytes).on(moves.as_storage(found, self.layout, self.device))
         result = torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
         result.masked_scatter_(_outside(self.layout, result), read(self.rest))
         compact = self.layout.unexpanded()
         compact.on(result.untyped_storage()).copy_(found[tuple(map(slice, compact.size))])
-        return (result,)
+        return result
 
     def cost(self) -> float:
         return costs.estimate(self.device, self.layout.dtype, 4 * self.nbytes, 0)
@@ -121,18 +139,16 @@ def _declare(
             f"rebuild() would make a cycle: {name} is needed to rebuild its own arguments. A chain "
             "has to end in a tensor that is kept. For a buffer updated in place, use Undo()."
         )
-    if value.recipe is not None and value.recipe.inverse:
-        return  # the first way back stands
+    steps = value.rebuilt_from_it + 1
+    if _is_inverted(value) or not t.numel() or (keep_every is not None and steps >= keep_every):
+        return  # the first way back stands, or `t` is kept
     for parent, tensor in zip(parents, tensors, strict=True):
-        if parent.recipe is None or not parent.recipe.inverse:
+        if not _is_inverted(parent):
             # Its forward recipe may well lead through `t`.
             parent.recipe = None
             kind = kind_of(tensor)
             assert kind is not None
             ledger.depend_on(parent, tensor, kind)
-    steps = value.rebuilt_from_it + 1
-    if keep_every is not None and steps >= keep_every:
-        return
     storage, rest = t.untyped_storage(), None
     if not target.layout.covers(value.nbytes):
         everything = flat(value.nbytes).on(storage)
@@ -140,15 +156,32 @@ def _declare(
     value.checksum, value.inexact, value.watch = checksum(storage), not exact, None
     ledger.tally.note_extra(value, "rebuild()")
     _Inverse(target, function, rest, exact).makes(value)
-    chain = [value, *(parent for parent in parents if not parent.parameter)]
-    lineage = next((member.lineage for member in chain if member.lineage), Lineage(0))
-    lineage.capacity = max(lineage.capacity, 2 * len(chain) - 2, 2)
-    value.lineage = lineage
-    for parent in chain[1:]:
-        parent.lineage = parent.lineage or lineage
-        parent.rebuilt_from_it = max(parent.rebuilt_from_it, steps)
+    _chain(value, [parent for parent in parents if not parent.parameter], steps)
+    ledger.hold(value, storage)
+    placement.resolve(ledger, value)
     value.release()
     value.packed = None
+
+
+def _chain(value: Value, parents: list[Value], steps: int) -> None:
+    """Give a chain one lineage. An argument that is only kept may be shared by several chains."""
+    members = [value, *filter(_is_inverted, parents)]
+    lineage = next((member.lineage for member in members if member.lineage), Lineage(0))
+    lineage.capacity = max(lineage.capacity, 2 * len(parents), 2)
+    value.lineage = lineage
+    for parent in parents:
+        parent.lineage = parent.lineage or lineage
+        parent.rebuilt_from_it = max(parent.rebuilt_from_it, steps)
+
+
+def _is_inverted(value: Value) -> bool:
+    return value.recipe is not None and value.recipe.inverse
+
+
+def _random_state(device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.cat([torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)])
 
 
 def _leads_to(starts: list[Value], target: Value) -> bool:

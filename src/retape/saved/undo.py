@@ -1,10 +1,9 @@
-"""Running a buffer's updates backwards: an old state is the next one, plus what was overwritten.
+"""Recognising a buffer's updates, so that an old state can be dropped and rebuilt from the next.
 
-Only copies are involved, so the result is exact. The newest state is always a root, which is why
-these recipes cannot form a cycle with the forward ones.
+The newest state is always a root, which is why these recipes cannot form a cycle with the forward
+ones.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,110 +11,118 @@ import torch
 from retape._core.layout import Layout, flat, layout_of
 from retape._torch.operators import Operator
 from retape._torch.storage import kind_of
-from retape.saved import costs, moves, roots
+from retape.saved import moves, placement, reversal
 from retape.saved.calls import Call
 from retape.saved.checksum import checksum
+from retape.saved.handles import Saves
+from retape.saved.info import SavedInfo
 from retape.saved.ledger import Ledger
 from retape.saved.policies.base import Undo
-from retape.saved.rules import any_matches, first_match
-from retape.saved.values import Lineage, Recipe, Value, View
+from retape.saved.reversal import Addressing, Block, Patch, Reversal, Selection, data, narrow
+from retape.saved.rules import first_match
+from retape.saved.values import Lineage, Value, View
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
-_BY_ROWS = frozenset({"index_copy", "index_add"})
-_BY_ELEMENTS = frozenset({"scatter", "scatter_add", "scatter_reduce"})
-_BY_INDEXING = frozenset({"index_put", "_index_put_impl"})
-_BY_SLICE = frozenset({"slice_scatter", "select_scatter"})
-UPDATES = _BY_ROWS | _BY_ELEMENTS | _BY_INDEXING | _BY_SLICE | {"cat"}
+_ADDRESSING: dict[str, Addressing] = {
+    "index_copy": "rows",
+    "index_add": "rows",
+    "scatter": "elements",
+    "scatter_add": "elements",
+    "scatter_reduce": "elements",
+    "index_put": "indexing",
+    "_index_put_impl": "indexing",
+}
+_SLICES = {"slice_scatter": aten.slice, "select_scatter": aten.select}
+_SELECTIONS = frozenset({"gather", "index_select"})
+UPDATES = frozenset({*_ADDRESSING, *_SLICES, *_SELECTIONS, "cat"})
 _CURSORS = 2
 
 
-class _Patch:
-    """Old elements, and where in the old storage they go."""
-
-    def __init__(self, region: Layout, rows: View, base: str = "", dim: int = 0) -> None:
-        self.region, self.rows, self.base, self.dim = region, rows, base, dim
-        self.indices: list[View | None] = []
-
-    def apply(self, storage: torch.UntypedStorage, read: Callable[[View], Tensor]) -> None:
-        target, rows = self.region.on(storage), read(self.rows)
-        indices = [index and read(index) for index in self.indices]
-        if self.base in _BY_ROWS:
-            aten.index_copy_(target, self.dim, indices[0], rows)
-        elif self.base in _BY_ELEMENTS:
-            aten.scatter_.src(target, self.dim, indices[0], rows)
-        elif self.base in _BY_INDEXING:
-            aten.index_put_(target, indices, rows)
-        else:
-            target.copy_(rows)
+class _States(Lineage):
+    """The states of one buffer."""
 
 
-class _Reversal(Recipe):
-    inverse = True
-    action = "Undo"
+class _Provisional(Reversal):
+    """From an operator that may have only read the buffer. A later update takes its place."""
 
-    def __init__(self, step: "Step", new: Value, pieces: list[tuple[Layout, Layout]]) -> None:
-        stored = [view for patch in step.patches for view in (patch.rows, *patch.indices) if view]
-        super().__init__([new, *(view.value for view in stored)])
-        self.new, self.pieces, self.patches = new, pieces, step.patches
-        self.nbytes = step.old.nbytes
-        if new.nbytes == self.nbytes and step.whole and all(a == b for a, b in pieces):
-            self.overwrites = new
-
-    def run(self, read: Callable[[View], Tensor]) -> Sequence[Tensor]:
-        if self.overwrites is not None:
-            result = read(View(self.new, flat(self.nbytes)))
-        else:
-            result = torch.empty(self.nbytes, dtype=torch.uint8, device=self.new.device)
-            for old, new in self.pieces:
-                old.on(result.untyped_storage()).copy_(read(View(self.new, new)))
-        for patch in self.patches:
-            patch.apply(result.untyped_storage(), read)
-        return (result,)
-
-    def cost(self) -> float:
-        return costs.estimate(self.new.device, torch.uint8, 2 * self.nbytes, 0)
+    joined: tuple[Layout, int] | None = None
+    """For a concatenation, its result and dimension."""
 
 
 class Step:
     """One update of a buffer, from just before the operator runs until just after."""
 
-    def __init__(self, old: Value, written: Value | None = None) -> None:
-        self.old = old
+    saves: Saves | None = None
+    joins: int | None = None
+    """The dimension of a concatenation."""
+    selection: Selection | None = None
+
+    def __init__(self, old: Value, patches: list[Patch], written: Value | None = None) -> None:
+        self.old, self.patches = old, patches
         self.storage = None if written is None else written.live_storage()
         """The storage that is updated in place, if any."""
-        self.patches: list[_Patch] = []
-        self.pieces: list[tuple[Layout, int, int]] = []
-        """Parts of the old storage, each with the dimension and start where it lands."""
-        self.whole = True
+        self.pieces: list[tuple[Layout, int]] = []
+        """Parts of the old storage, each with the position where it lands."""
 
     def detach(self, ledger: Ledger) -> None:
         """Keep the saves of the old state from following the storage through the write."""
         self.saves, self.old.saves = self.old.saved(), None
 
     def finish(self, ledger: Ledger, out: Any) -> None:
-        old, saves = self.old, self.saves
+        old, saves, storage = self.old, self.saves, self.storage
         if saves is not None:
             saves.follow(old)
-        if self.storage is not None:
-            new, pieces = ledger.find(self.storage), []
-            assert new is not None
-            if saves is not None and old.link is None:
-                saves.frozen = True
-            ledger.hold(new, self.storage)
-        else:
-            new, kind = ledger.find(out.untyped_storage()), kind_of(out)
-            if new is None or kind is None:
+            saves.frozen |= storage is not None and old.link is None
+        if storage is None:
+            if kind_of(out) is None:
                 return
-            result = layout_of(out, kind)
-            pieces = [(p, _narrow(result, dim, at, p.size[dim])) for p, dim, at in self.pieces]
-            ledger.hold(new, out.untyped_storage())
+            storage = out.untyped_storage()
+        if (new := ledger.find(storage)) is None:
+            return
+        previous = old.recipe
         new.recipe = None
-        new.lineage = old.lineage = old.lineage or Lineage(_CURSORS)
-        old.watch = None
-        _Reversal(self, new, pieces).makes(old)
-        old.release()
-        old.packed = None
+        ledger.hold(new, storage)
+        if not isinstance(old.lineage, _States):
+            old.lineage = _States(_CURSORS)
+        new.lineage = old.lineage
+        _drop(old, self._reversal(new, out))
+        if isinstance(previous, _Provisional):
+            with moves.working(ledger):
+                _turn_around(ledger, old, previous)
+
+    def _reversal(self, new: Value, out: Any) -> Reversal:
+        nbytes = self.old.nbytes
+        if self.storage is not None:
+            return Reversal(nbytes, new, (), self.patches)
+        result, dim = reversal.layout(out), self.joins
+        if self.selection is not None:
+            return _Provisional(nbytes, new, [self.selection._replace(source=result)], self.patches)
+        if dim is None:
+            return Reversal(nbytes, new, [Block(self.pieces[0][0], result)], self.patches)
+        blocks = [Block(part, narrow(result, dim, at, part.size[dim])) for part, at in self.pieces]
+        recipe = _Provisional(nbytes, new, blocks, self.patches)
+        recipe.joined = result, dim
+        return recipe
+
+
+def _drop(state: Value, recipe: Reversal) -> None:
+    recipe.makes(state)
+    state.release()
+    state.watch = state.packed = None
+
+
+def _turn_around(ledger: Ledger, state: Value, read: _Provisional) -> None:
+    """`cat([state, rows])` was not the next state after all, so rebuild it from `state`."""
+    result, storage = read.source, read.source.live_storage()
+    if read.joined is None or storage is None or result.recipe is not None:
+        return
+    if result.saved() is None and all(reader is read for reader in result.dependents()):
+        return
+    blocks = [Block(part.source, part.target) for part in read.shared]
+    patches = reversal.copy_gaps(ledger, result, *read.joined, [part.target for part in blocks])
+    _seal(ledger, result, storage)
+    _drop(result, Reversal(result.nbytes, state, blocks, patches))
 
 
 def whole(value: Value) -> Layout:
@@ -133,39 +140,74 @@ def prepare(
         old = view.value if _is_claimed(ledger, view.value) else _cloned_buffer(ledger, view.value)
         if old is not None:
             with moves.working(ledger):
-                step = Step(old, view.value)
-                single = op.writes == ("self",)
-                step.patches = [_overwritten(ledger, old, view, op if single else None, args)]
-                old.checksum = checksum(_data(view.value))
-                steps.append(step)
+                base = op.base if op.writes == ("self",) else ""
+                steps.append(Step(old, [_overwritten(ledger, old, view, base, args)], view.value))
+                _seal(ledger, old, data(view.value))
     if not op.writes and op.base in UPDATES:
-        inputs = args[0] if op.base == "cat" else args[:1]
-        views = [_view(ledger, tensor) for tensor in inputs]
-        claimed = (view for view in views if view and _is_claimed(ledger, view.value))
-        if (buffer := max(claimed, key=lambda view: view.value.nbytes, default=None)) is not None:
+        views = [_view(ledger, tensor) for tensor in (args[0] if op.base == "cat" else args[:1])]
+        claimed = [view for view in views if view and _is_claimed(ledger, view.value)]
+        if claimed:
+            buffer = max(claimed, key=lambda v: (not _is_inverted(v.value), v.layout.nbytes))
             with moves.working(ledger):
-                made = _concatenation if op.base == "cat" else _functional_update
-                if (found := made(ledger, buffer, views, op, args)) is not None:
-                    buffer.value.checksum = checksum(_data(buffer.value))
-                    steps.append(found)
+                if op.base == "cat":
+                    step = _concatenation(ledger, buffer, views, args)
+                else:
+                    step = _out_of_place(ledger, buffer, op.base, args)
+                if step is not None:
+                    _seal(ledger, buffer.value, data(buffer.value))
+                    steps.append(step)
     return steps
 
 
+def _seal(ledger: Ledger, state: Value, storage: torch.UntypedStorage) -> None:
+    """Do all that needs the data of `state`, which is about to go."""
+    state.checksum = checksum(storage)
+    state.policy = state.policy or Undo()
+    if state.live_storage() is not None:
+        placement.resolve(ledger, state)
+
+
+def _is_inverted(value: Value) -> bool:
+    return value.recipe is not None and value.recipe.inverse
+
+
 def _is_claimed(ledger: Ledger, value: Value) -> bool:
-    if value.parameter or value.undefined or (value.recipe is not None and value.recipe.inverse):
+    if value.parameter or not value.nbytes:
         return False
+    if _is_inverted(value):
+        return isinstance(value.recipe, _Provisional) and not _is_inverted(value.recipe.source)
     saves = value.saved()
-    if saves is None and not value.is_read():
+    if saves is None and not value.is_read() and not torch.is_grad_enabled():
         return False
-    if value.lineage is not None or isinstance(value.policy, Undo):
-        return True
-    matches = (first_match(ledger, handle.info()) for handle in saves.waiting()) if saves else ()
-    for match in matches:
+    if value.policy is not None:
+        return isinstance(value.policy, Undo)
+    for handle in saves.waiting() if saves else ():
+        match = first_match(ledger, handle.info())
         if match is not None and not match[2]:
             return isinstance(match[1].policy, Undo)
-    tags = [name for _, name, _ in value.names.entries] if value.names else []
-    rules = (rule for rule in ledger.rules if rule.tag and any_matches(rule.tag, tags))
-    return isinstance(next((rule.policy for rule in rules), None), Undo)
+    return _is_tagged(ledger, value) or isinstance(value.lineage, _States)
+
+
+def _is_tagged(ledger: Ledger, value: Value) -> bool:
+    """Whether the first rule for a tag on `value`, of which only copies may be saved, is Undo."""
+    tags = {name: fields for _, name, fields in value.names.entries} if value.names else {}
+    if not tags:
+        return False
+    dtype, shape = value.layout[:2]
+    info = SavedInfo(
+        tags=tags,
+        module=ledger.tally.module,
+        producer=value.producer,
+        shape=tuple(shape),
+        dtype=dtype,
+        device=value.device,
+        nbytes=value.nbytes,
+    )
+    match = first_match(ledger, info)
+    if match is None or not isinstance(match[1].policy, Undo):
+        return False
+    ledger.tally.tags_used.update(tags)
+    return True
 
 
 def _cloned_buffer(ledger: Ledger, value: Value) -> Value | None:
@@ -178,101 +220,89 @@ def _cloned_buffer(ledger: Ledger, value: Value) -> Value | None:
     return source if same and _is_claimed(ledger, source) else None
 
 
-def _functional_update(
-    ledger: Ledger, buffer: View, views: list[View | None], op: Operator, args: Any
-) -> Step | None:
-    if not buffer.layout.covers(buffer.value.nbytes) or not buffer.layout.size:
+def _overwritten(ledger: Ledger, old: Value, view: View, base: str, args: Any) -> Patch:
+    addressing = _ADDRESSING.get(base)
+    if addressing is None:
+        return reversal.copy_out(ledger, old, view)
+    if addressing == "indexing":
+        return reversal.copy_out(ledger, old, view, addressing, 0, args[1])
+    return reversal.copy_out(ledger, old, view, addressing, args[1], args[2:3])
+
+
+def _out_of_place(ledger: Ledger, buffer: View, base: str, args: Any) -> Step | None:
+    old, full = buffer
+    if not full.covers(old.nbytes) or not full.size:
         return None
-    step = Step(buffer.value)
-    step.pieces = [(buffer.layout, 0, 0)]
-    if op.base in _BY_SLICE:
-        select = aten.slice if op.base == "slice_scatter" else aten.select
-        region = select(buffer.layout.on(_data(buffer.value)), *args[2:])
-        buffer = View(buffer.value, _layout(region))
-    step.patches = [_overwritten(ledger, buffer.value, buffer, op, args)]
+    if base in _SELECTIONS:
+        return _selection(ledger, buffer, base, args[1], args[2])
+    if base in _SLICES:
+        buffer = View(old, reversal.layout(_SLICES[base](full.on(data(old)), *args[2:])))
+    step = Step(old, [_overwritten(ledger, old, buffer, base, args)])
+    step.pieces = [(full, 0)]
+    return step
+
+
+def _selection(ledger: Ledger, buffer: View, base: str, dim: int, index: Tensor) -> Step | None:
+    """Store the rows that `index` leaves out, if it takes whole rows and none of them twice."""
+    old, full = buffer
+    rank = len(full.size)
+    if kind_of(index) is None or not -rank <= dim < rank or not index.numel():
+        return None
+    dim %= rank
+    if base == "index_select":
+        slots = index.reshape([-1 if axis == dim else 1 for axis in range(rank)])
+    elif index.dim() == rank and index.shape == narrow(full, dim, 0, index.shape[dim]).size:
+        slots = reversal.layout(index).unexpanded().on(index.untyped_storage())
+        if slots.shape[dim] != index.shape[dim]:
+            return None
+    else:
+        return None
+    size, count = full.size[dim], slots.shape[dim]
+    if count > size or 2 * slots.nbytes > narrow(full, dim, 0, count).nbytes:
+        return None  # the indices would cost about as much as the elements
+    ordered = slots.sort(dim).values
+    if ordered.min() < 0 or ordered.max() >= size or not ordered.diff(dim=dim).all():
+        return None
+    missing = reversal.complement(slots, dim, size).int()
+    missing = missing.expand(narrow(full, dim, 0, size - count).size)
+    patch = reversal.copy_out(ledger, old, buffer, "elements", dim, [missing])
+    stored = None if torch.equal(ordered, slots) else reversal.own_index(ledger, old, slots.int())
+    step = Step(old, [patch])
+    assert patch.indices[0] is not None
+    step.selection = Selection(full, full, dim, patch.indices[0], stored)
     return step
 
 
 def _concatenation(
-    ledger: Ledger, buffer: View, views: list[View | None], op: Operator, args: Any
+    ledger: Ledger, buffer: View, views: list[View | None], args: Any
 ) -> Step | None:
     """Find the slices of the old storage among the inputs, and store the gaps between them."""
-    old, full = buffer.value, buffer.value.layout
-    if not full.covers(old.nbytes) or len(full.size) != len(buffer.layout.size):
+    old, part = buffer
+    rank, dim = len(part.size), args[1] if len(args) > 1 else 0
+    if not -rank <= dim < rank or any(tensor.dtype != part.dtype for tensor in args[0]):
         return None
-    if any(tensor.dtype != full.dtype for tensor in args[0]):
+    dim %= rank
+    row = narrow(part, dim, 0, 1).nbytes
+    full = narrow(part._replace(offset=0), dim, 0, old.nbytes // max(row, 1))
+    if not full.covers(old.nbytes):
         return None
-    dim = (args[1] if len(args) > 1 else 0) % len(full.size)
-    step, position, spans = Step(old), 0, []
-    step.whole = False
+    pieces, position = [], 0
     for tensor, view in zip(args[0], views, strict=True):
-        if tensor.dim() != len(full.size):
+        if tensor.dim() != rank:
             continue  # cat skips legacy empty tensors
         length = tensor.shape[dim]
-        if view is not None and view.value is old:
-            start = view.layout.offset // max(full.stride[dim], 1)
-            if start + length <= full.size[dim] and view.layout == _narrow(
-                full, dim, start, length
-            ):
-                step.pieces.append((view.layout, dim, position))
-                spans.append((start, start + length))
+        if length and view is not None and view.value is old:
+            start = reversal.start_of(view.layout, dim)
+            if view.layout == narrow(full, dim, start, length):
+                pieces.append((view.layout, position))
         position += length
-    if not spans:
+    if not pieces:
         return None
-    covered = 0
-    for start, end in [*sorted(spans), (full.size[dim], full.size[dim])]:
-        if start > covered:
-            gap = View(old, _narrow(full, dim, covered, start - covered))
-            step.patches.append(_overwritten(ledger, old, gap, None, ()))
-        covered = max(covered, end)
+    step = Step(old, reversal.copy_gaps(ledger, old, full, dim, [piece for piece, _ in pieces]))
+    step.pieces, step.joins = pieces, dim
     return step
-
-
-def _overwritten(ledger: Ledger, old: Value, view: View, op: Operator | None, args: Any) -> _Patch:
-    base = "" if op is None else op.base
-    region = view.layout if base in UPDATES else view.layout.unexpanded()
-    target = region.on(_data(view.value))
-    dim, indices = 0, []
-    if base in _BY_ROWS:
-        dim, indices = args[1], [args[2].long()]
-        rows = target.index_select(dim, args[2].reshape(-1))
-    elif base in _BY_ELEMENTS:
-        dim, indices = args[1], [args[2]]
-        rows = target.gather(dim, args[2])
-    elif base in _BY_INDEXING:
-        indices = list(args[1])
-        rows = aten.index(target, indices)
-    else:
-        rows = target.clone()
-    patch = _Patch(region, roots.own(ledger, rows, old), base, dim)
-    for index in indices:
-        patch.indices.append(None if index is None else _own_copy(ledger, old, index))
-    return patch
-
-
-def _own_copy(ledger: Ledger, old: Value, index: Tensor) -> View:
-    """Copy an index, which may have been computed from the buffer, without expanding it."""
-    compact = _layout(index).unexpanded().on(index.untyped_storage()).detach().clone()
-    return View(roots.own(ledger, compact, old).value, _layout(compact.expand(index.shape)))
-
-
-def _narrow(layout: Layout, dim: int, start: int, length: int) -> Layout:
-    size = (*layout.size[:dim], length, *layout.size[dim + 1 :])
-    return layout._replace(size=size, offset=layout.offset + start * layout.stride[dim])
-
-
-def _layout(tensor: Tensor) -> Layout:
-    kind = kind_of(tensor)
-    assert kind is not None
-    return layout_of(tensor, kind)
 
 
 def _view(ledger: Ledger, tensor: Tensor) -> View | None:
     kind = kind_of(tensor)
     return None if kind is None else View(ledger.identify(tensor, kind), layout_of(tensor, kind))
-
-
-def _data(value: Value) -> torch.UntypedStorage:
-    storage = value.live_storage()
-    assert storage is not None
-    return storage

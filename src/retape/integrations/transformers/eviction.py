@@ -1,0 +1,61 @@
+"""Which tokens leave a full cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from retape._core.errors import UsageError
+
+Eviction = Callable[[torch.Tensor, torch.Tensor, int], torch.Tensor | slice]
+"""`evict(keys, values, count)` returns the `count` slots to free.
+
+`keys` and `values` are (batch, heads, slots, features), oldest token first. The answer is a slice,
+or distinct slot numbers in a tensor that broadcasts to (batch, heads, count).
+"""
+
+
+@dataclass(frozen=True)
+class KeepRecent:
+    """Keep the first `sinks` tokens, on which models park spare attention, and the newest."""
+
+    sinks: int = 4
+
+    def __post_init__(self) -> None:
+        check_count("sinks", self.sinks, 0)
+
+    def __call__(self, keys: torch.Tensor, values: torch.Tensor, count: int) -> slice:
+        _check_room(self, self.sinks, keys.shape[2] - count)
+        return slice(self.sinks, self.sinks + count)
+
+
+@dataclass(frozen=True)
+class KeepSmallKeys:
+    """In each head, keep the keys of least norm, besides the first `sinks` and last `recent`."""
+
+    sinks: int = 4
+    recent: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("sinks", self.sinks, 0)
+        check_count("recent", self.recent, 0)
+
+    def __call__(self, keys: torch.Tensor, values: torch.Tensor, count: int) -> torch.Tensor:
+        held = keys.shape[2]
+        _check_room(self, self.sinks + self.recent, held - count)
+        candidates = keys[:, :, self.sinks : held - self.recent]
+        norms = torch.linalg.vector_norm(candidates.float(), dim=-1)
+        return norms.topk(count, sorted=False).indices + self.sinks
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise UsageError(f"{name} must be an integer of at least {least}, not {value!r}.")
+
+
+def _check_room(policy: object, protected: int, room: int) -> None:
+    if protected > room:
+        raise UsageError(
+            f"{policy!r} never evicts {protected} tokens, but the cache has room for only {room} "
+            "beside the new chunk. Use a larger cache or shorter chunks."
+        )

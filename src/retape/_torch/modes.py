@@ -94,13 +94,18 @@ def neutral_dispatch() -> Any:
     return _C._ForceDispatchKeyGuard(included, _AUTOCAST)
 
 
-def honour_lazy_bits() -> Any:
+def as_outside(versions: bool, autocast: bool) -> Any:
     """A context for running an operator inside a mode as it would run outside.
 
-    A mode's handler has the conjugate and negative fallbacks off, so a kernel that makes such
-    views for its own use computes wrong results there.
+    A mode's handler has much of the dispatcher off, and so have the operators that a kernel calls
+    in turn. Conjugate views would be ignored there, writes not counted, and autocast not applied.
     """
     excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_BITS
+    if versions:
+        excluded = excluded.remove(_Key.ADInplaceOrView)
+    if autocast:
+        with _C._RestorePythonTLSSnapshot():
+            excluded = excluded - (_AUTOCAST - _C._dispatch_tls_local_exclude_set())
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
 
 

@@ -67,6 +67,7 @@ _FIRST_OUTPUT_ONLY = (ATTENTION - {"_scaled_dot_product_flash_attention_for_cpu"
 }
 # These return their input's storage, though their schema has no alias.
 _UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
+_CALLS_MATMUL = _names("")
 _SLOW = _names("gelu tanh erf exp log sin cos mish softplus _softmax _log_softmax _safe_softmax")
 
 
@@ -92,6 +93,10 @@ class Operator:
     fills: bool = False
     seeded: bool = False
     writes_statistics: bool = False
+    counts_own_writes: bool = False
+    """Version counters rise inside its kernel, if at all, not after it. So with `_foreach_add_`."""
+    inherits_autocast: bool = False
+    """Autocast has no rule for it, and stays on for the operators that its kernel calls."""
     gathers_parameters: bool = False
     heavy: bool = False
     """Bound by arithmetic, not by memory traffic."""
@@ -141,10 +146,19 @@ def _analyse(func: Any) -> Operator:
         fills=base in _FILLS,
         seeded=torch.Tag.nondeterministic_seeded in tags,
         writes_statistics=base in _WRITES_STATISTICS,
+        counts_own_writes=bool(writes) and not _has_kernel(func, "ADInplaceOrView"),
+        inherits_autocast=(not base or base in _CALLS_MATMUL)
+        and not any(_has_kernel(func, key) for key in ("AutocastCPU", "AutocastCUDA")),
         gathers_parameters=func.namespace == "fsdp" and short == "split_with_sizes_copy",
         heavy=base in MATMUL or base in ATTENTION or base == "convolution",
         slow=base in _SLOW,
     )
+
+
+def _has_kernel(func: Any, key: str) -> bool:
+    name = func.name()
+    registered = torch._C._dispatch_has_kernel(name)
+    return registered and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
 
 def with_generator(op: Operator) -> Operator | None:

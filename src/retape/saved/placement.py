@@ -79,6 +79,7 @@ def _enforce(ledger: Ledger) -> None:
     if not tally.floor and ledger.held.total > ledger.budget:
         spare = [root for root in ledger.spare if root.charge and root.saved() is None]
         if spare and roots.release(ledger, spare):
+            tally.released += sum(root.nbytes for root in spare)
             planner.make_room(ledger)
     if ledger.held.total > ledger.budget:
         tally.floor = max(tally.floor, ledger.held.total)

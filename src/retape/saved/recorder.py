@@ -90,15 +90,13 @@ class Recorder:
                 with moves.working(self.ledger):
                     roots.preserve(self.ledger, old)
 
-        if op.base and args and _involves_complex(args[0]):
-            with modes.honour_lazy_bits():
-                out = op.call(*args, **kwargs)
-        else:
+        if op.replayable and not (args and _involves_complex(args[0])):
             out = op.call(*args, **kwargs)
+        else:
+            with modes.as_outside(op.counts_own_writes, op.inherits_autocast):
+                out = op.call(*args, **kwargs)
 
-        two_valued = op.base == "bernoulli" or (
-            source is not None and source.value.mask and op.base in _KEEPS_TWO_VALUES
-        )
+        two_valued = op.base == "bernoulli" or (op.base in _KEEPS_TWO_VALUES and _is_mask(source))
         for step in steps:
             step.detach(self.ledger)
         for tensor, view in writes:
@@ -188,7 +186,7 @@ class Recorder:
             if isinstance(args[1], Tensor) and args[1].dim():
                 return None
         elif op.base == "cat":
-            if any(piece is not first[0] for piece in first):
+            if not first or any(piece is not first[0] for piece in first):
                 return None
             first = first[0]
         return self._known(first)
@@ -202,8 +200,8 @@ class Recorder:
         new = self.ledger.succeed(old, tensor.untyped_storage(), layout)
         new.producer, new.opaque = op.name, call is None
         if op.writes and kind.versioned:
-            # Autograd bumps the counter after this returns.
-            new.version = max(old.version, version(tensor) + 1)
+            # As a rule, autograd bumps the counter after this returns.
+            new.version = max(old.version, version(tensor) + (not op.counts_own_writes))
         whole = _is_whole(view) and new.nbytes == old.nbytes
         new.undefined = (old.undefined and not whole) or new.nbytes != old.nbytes
         new.mask = two_valued and whole and view.layout.dtype == layout.dtype
@@ -282,6 +280,10 @@ def _refuse() -> Any:
 
 def _is_whole(view: View) -> bool:
     return view.layout.covers(view.value.nbytes)
+
+
+def _is_mask(view: View | None) -> bool:
+    return view is not None and view.value.mask and view.layout.dtype is view.value.layout.dtype
 
 
 def _is_anchored(view: View | None) -> bool:

@@ -1,5 +1,6 @@
 """Roots that only recipes need: keeping them safe from writes, and not keeping them needlessly."""
 
+import math
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -44,13 +45,17 @@ def preserve(ledger: Ledger, root: Value) -> None:
         ledger.spare.add(root)
 
 
-def release(ledger: Ledger, roots: Sequence[Value], limit: float = float("inf")) -> bool:
+def release(ledger: Ledger, roots: Sequence[Value], limit: float = math.inf) -> bool:
     """Hold what is made from `roots` in their place, if that takes no more memory.
 
-    Without this, a large opaque tensor would stay alive in order to recompute a small one.
+    Without this, a large opaque tensor would stay alive in order to recompute a small one. With a
+    `limit` on the search this is a matter of choice, and the price includes tensors that the
+    forward code has not saved yet, as they could no longer be evicted.
     """
     frontier = _frontier(roots, limit)
-    if frontier is None or _size(frontier) > _size(roots):
+    if frontier is None:
+        return False
+    if _size(v for v in frontier if limit < math.inf or v.saved() is not None) > _size(roots):
         return False
     if ledger.sharded and any(v.live_storage() is None and not v.packed for v in frontier):
         return False  # a replay now might find its weights gone
@@ -59,7 +64,7 @@ def release(ledger: Ledger, roots: Sequence[Value], limit: float = float("inf"))
             storage = replay.fetch(ledger, value)
             if value.storage is None:
                 ledger.hold(value, storage)
-        value.recipe = None
+        value.recipe, value.opaque = None, True
     for root in roots:
         ledger.spare.discard(root)
         if not root.is_read() and root.saved() is None:

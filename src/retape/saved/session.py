@@ -203,10 +203,11 @@ def _budget_error(ledger: Ledger, floor: int) -> BudgetError:
         label = f"{key.producer or 'inputs'} ({key.reason})"
         totals[label] = totals.get(label, 0) + held
     largest = sorted(totals, key=lambda label: -totals[label])[:3]
+    minimum = floor + ledger.tally.released
     listing = "; ".join(f"{format_size(totals[label])} from {label}" for label in largest)
     return BudgetError(
         f"The budget of {format_size(ledger.budget or 0)} cannot be met: {format_size(floor)} "
         f"cannot be evicted{f', mostly {listing}' if listing else ''}. "
-        f'Use budget="{size_at_least(floor)}" or more, or spill="disk".',
-        floor,
+        f'Use budget="{size_at_least(minimum)}" or more, or spill="disk".',
+        minimum,
     )

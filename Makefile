@@ -1,26 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-CONSTRAINTS ?= constraints.txt
+PINS ?= -c constraints.txt
 
-.PHONY: demo test lint format
+.PHONY: demo test pytest lint format docs bench test-long test-torch test-install
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.core: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c $(CONSTRAINTS) -e . numpy
+$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(PINS) -e . numpy
 	touch $@
 
-$(VENV)/.dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c $(CONSTRAINTS) -e ".[dev]"
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(PINS) -e ".[dev]"
 	touch $@
 
 demo: $(VENV)/.core
 	$(BIN)/retape profile
 
-test: lint
-	$(BIN)/pytest -n 2 -q
+test: lint docs pytest
+
+pytest: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -q $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -31,3 +33,22 @@ lint: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict --quiet
+
+# With huge pages, glibc's page faults stop dominating the noise.
+bench: $(VENV)/.dev
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python benchmarks/memory.py $(ARGS)
+	$(BIN)/python benchmarks/overhead.py
+
+test-long:
+	RETAPE_LONG_TESTS=1 RETAPE_PROGRAMS=20000 $(MAKE) pytest
+
+# The suite against another torch, in an environment of its own: make test-torch TORCH=2.11.0
+test-torch:
+	$(if $(TORCH),,$(error Name a version, as in: make test-torch TORCH=2.11.0))
+	$(MAKE) pytest VENV=.venv-torch-$(TORCH) PINS=torch==$(TORCH)
+
+test-install:
+	PYTHON=$(PYTHON) bash tests/install.sh

@@ -1,26 +1,82 @@
-"""Control of PyTorch's autograd tape."""
+"""Control of PyTorch's autograd tape: name and pack, cut, define, capture."""
 
-import importlib
-from typing import Any
+import importlib as _importlib
+from typing import TYPE_CHECKING
 
 from retape._core.errors import RetapeError, RetapeWarning
 from retape._core.tags import tag
+from retape._torch.support import complaint as _complaint
 
-__all__ = ["RetapeError", "RetapeWarning", "tag"]
+if TYPE_CHECKING:
+    from retape import layers, optim
+    from retape.custom import CustomModule, check_gradients, function, stash
+    from retape.graph import ContinuousBatch, Window, cut
+    from retape.layers import capture_layers
+    from retape.saved import (
+        BudgetError,
+        Cast,
+        Keep,
+        Offload,
+        Quantize,
+        Recompute,
+        Report,
+        Rule,
+        SavedInfo,
+        Tape,
+        Undo,
+        rebuild,
+        saved_tensors_hooks,
+    )
 
+__all__ = [
+    "BudgetError",
+    "Cast",
+    "ContinuousBatch",
+    "CustomModule",
+    "Keep",
+    "Offload",
+    "Quantize",
+    "Recompute",
+    "Report",
+    "RetapeError",
+    "RetapeWarning",
+    "Rule",
+    "SavedInfo",
+    "Tape",
+    "Undo",
+    "Window",
+    "capture_layers",
+    "check_gradients",
+    "cut",
+    "function",
+    "layers",
+    "optim",
+    "rebuild",
+    "saved_tensors_hooks",
+    "stash",
+    "tag",
+]
+
+# Each part loads on first use, so that `import retape` costs next to nothing.
 _PARTS = {
-    "graph": "cut Window ContinuousBatch",
-    "custom": "function stash CustomModule check_gradients",
-    "layers": "capture_layers",
-    "saved": "Tape Rule Keep Recompute Undo Offload Quantize Cast rebuild saved_tensors_hooks "
-    "SavedInfo Report BudgetError",
+    "custom": ("CustomModule", "check_gradients", "function", "stash"),
+    "graph": ("ContinuousBatch", "Window", "cut"),
+    "layers": ("capture_layers",),
 }
 
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid
 
-def __getattr__(name: str) -> Any:
-    if name == "optim":
-        return importlib.import_module("retape.optim")
-    for part, names in _PARTS.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"retape.{part}"), name)
-    raise AttributeError(name)
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'retape' has no attribute {name!r}")
+        if (message := _complaint()) is not None:
+            raise RetapeError(message)
+        if name in ("layers", "optim"):
+            return _importlib.import_module(f"retape.{name}")
+        part = next((part for part, names in _PARTS.items() if name in names), "saved")
+        found = globals()[name] = getattr(_importlib.import_module(f"retape.{part}"), name)
+        return found
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -32,8 +32,8 @@ class Block(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = x + self.dropout(self.attn(x))
-        x = x + self.dropout(self.mlp(x))
-        return x
+        out: torch.Tensor = x + self.dropout(self.mlp(x))
+        return out
 
 
 class Transformer(nn.Module):

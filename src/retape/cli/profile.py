@@ -105,7 +105,7 @@ def run(
             entry.error, entry.minimum = str(error), error.minimum
             continue
         entry.identical = workload.has_gradients(expected)
-        entry.report = tape and tape.report()
+        entry.report = None if tape is None else tape.report()
         contenders.append((entry, step))
     for _ in range(steps if len(contenders) > 1 else 1):
         for entry, step in contenders:

@@ -63,8 +63,8 @@ def _import(module: str, attribute: str) -> Any:
             found = getattr(found, name)
     except (ImportError, AttributeError) as error:
         raise UsageError(
-            f"Cannot load {module}:{attribute}: {error}. Run from the folder that holds the module, "
-            "or install it."
+            f"Cannot load {module}:{attribute}: {error}. Run from the folder that holds the "
+            "module, or install it."
         ) from error
     if not callable(found) or isinstance(found, torch.nn.Module):
         raise UsageError(f"{module}:{attribute} must be a function that returns {_RETURNS}.")

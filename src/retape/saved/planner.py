@@ -10,6 +10,7 @@ import heapq
 import itertools
 import math
 
+from retape._torch.modes import sequence_number
 from retape.saved import costs, moves, segments
 from retape.saved.ledger import Ledger
 from retape.saved.policies.base import Keep, Policy
@@ -18,6 +19,8 @@ from retape.saved.values import Value
 
 _LONGEST_SURVEY = 48
 _TOLERANCE = 1.05
+_NEARNESS = 0.5
+_LAST_SAVE = 8.0
 _ages = itertools.count()
 
 
@@ -120,11 +123,20 @@ def _best_exit(ledger: Ledger, value: Value) -> _Exit:
             if (cost := rate * value.nbytes + 10 * model.launch) < best[0]:
                 best = cost, ledger.spill
     score = (best[0] + 8 * model.launch) / value.nbytes
+    return score * _urgency(ledger, value), best[1]
+
+
+def _urgency(ledger: Ledger, value: Value) -> float:
+    """Weigh a score by how soon backward wants the value: evicting it frees memory until then."""
+    saves = value.saved()
     if ledger.node is not None:
-        saves = value.saved()
         distance = 1 if saves is None else abs(ledger.node[1] - saves.position)
-        score /= (distance + 8) ** 0.5
-    return score, best[1]
+        return float((distance + 8) ** -_NEARNESS)
+    # The forward pass may end here, and then a large tensor that was just saved, typically by the
+    # loss, would be rebuilt at once, on top of a full budget.
+    recent = saves is not None and sequence_number() - saves.position <= 8
+    large = 0.2 < value.nbytes / max(ledger.budget or 0, 1) < 0.92
+    return _LAST_SAVE if recent and large else 1.0
 
 
 def _replay_cost(ledger: Ledger, value: Value) -> float:

@@ -72,8 +72,9 @@ def _map(report: Report) -> str:
         else:
             tip = (
                 f"{summary.module_name(row.module)}\n{row.producer or 'input'}"
-                f"{f', tagged {row.tag}' if row.tag else ''}\n{format_size(row.saved_bytes)} saved, "
-                f"{format_size(row.held_bytes)} held\n{summary.action(row)}: {row.reason}"
+                f"{f', tagged {row.tag}' if row.tag else ''}\n"
+                f"{format_size(row.saved_bytes)} saved, {format_size(row.held_bytes)} held\n"
+                f"{summary.action(row)}: {row.reason}"
             )
             fill = _colour(summary.action(row))
             shapes.append(

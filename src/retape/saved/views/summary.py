@@ -20,8 +20,8 @@ def notes(report: Report) -> list[str]:
     lines = []
     if report.replayed_ops:
         lines.append(
-            f"Replayed {report.replayed_ops} operators (the forward pass ran {report.forward_ops}): "
-            f"{report.replayed_flops / 1e9:.3g} GFLOP in {report.replay_seconds:.3g} s."
+            f"Replayed {report.replayed_ops} operators (the forward pass ran "
+            f"{report.forward_ops}): {report.replayed_flops / 1e9:.3g} GFLOP in {report.replay_seconds:.3g} s."
         )
     if report.lossy:
         lines.append("Some tensors are lossy, so gradients are approximate.")
@@ -39,4 +39,4 @@ def module_name(module: str | None) -> str:
 
 def module_pattern(module: str | None) -> str:
     """Fold repeated blocks into one name, which is also a pattern for a rule."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", module_name(module))
+    return re.sub(r"(?<=\.)\d+(?![^.])", "*", module_name(module))

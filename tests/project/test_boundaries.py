@@ -1,0 +1,113 @@
+"""What the package may touch, and what it promises to keep."""
+
+import ast
+import importlib
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import retape
+from retape._torch import support
+from tests.support import ROOT
+
+SOURCE = ROOT / "src/retape"
+PUBLIC = (
+    "retape",
+    "retape.layers",
+    "retape.optim",
+    "retape.integrations.transformers",
+    "retape.integrations.lightning",
+)
+TORCH_TYPES = (torch.Tensor, torch.UntypedStorage, torch.nn.Module(), torch.autograd.graph.Node)
+PRIVATE_MEMBERS = {name for kind in TORCH_TYPES for name in dir(kind) if re.match("_[^_]", name)}
+
+
+def private_torch_uses(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute):
+            text = ast.unparse(node)
+            own = ast.unparse(node.value) in ("self", "super()")
+            member = node.attr in PRIVATE_MEMBERS or node.attr.startswith(("_raw_saved", "_saved_"))
+            if re.match(r"(torch|nn|F)(\.\w+)*\.(_[^_]|__version__)", text) or (member and not own):
+                yield text
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                path = f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")
+                if re.match(r"torch(\.\w+)*\._", path):
+                    yield path
+
+
+def test_private_torch_api_stays_in_one_package():
+    files = [
+        path for path in SOURCE.rglob("*.py") if "_torch" not in path.relative_to(SOURCE).parts
+    ]
+    uses = {path.name: list(private_torch_uses(path.read_text(encoding="utf-8"))) for path in files}
+    assert {name: found for name, found in uses.items() if found} == {}
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["torch._C.x", "t._version", "from torch.utils import _pytree", "import torch._dynamo"],
+)
+def test_the_search_finds_private_api(source):
+    assert list(private_torch_uses(source))
+
+
+def test_import_loads_nothing_optional():
+    script = (
+        "import sys, torch; before = set(sys.modules); import retape;"
+        "[getattr(retape, name) for name in retape.__all__];"
+        "print(*set(sys.modules) - before)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    packages = {name.partition(".")[0] for name in loaded} - set(sys.stdlib_module_names)
+    assert packages <= {"retape", "torch", "filelock"}
+    assert not {"torch._dynamo", "torch.utils.cpp_extension"} & set(loaded)
+
+
+def test_a_torch_that_lacks_something_says_so(monkeypatch):
+    monkeypatch.delattr(torch._C, "_storage_Use_Count")
+    monkeypatch.delitem(vars(retape), "Tape", raising=False)
+    with pytest.raises(retape.RetapeError, match=r"torch .* lacks torch\._C\._storage_Use_Count"):
+        _ = retape.Tape
+
+
+def test_the_list_of_needed_api_is_complete():
+    files = [path for path in (SOURCE / "_torch").glob("*.py") if path.name != "support.py"]
+    text = "".join(path.read_text(encoding="utf-8") for path in files)
+    used = set(re.findall(r"\b_C\.((?:_autograd\.|_functorch\.|_dynamo\.)?\w+)", text))
+    assert used - {name.removeprefix("_C.") for name in support.NEEDED} == set()
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [p.replace(annotation=inspect.Parameter.empty) for p in parameters]
+    return re.sub(r" at 0x\w+", "", str(inspect.Signature(bare)))
+
+
+def public_api():
+    for module in map(importlib.import_module, PUBLIC):
+        for name in sorted(module.__all__):
+            item, path = getattr(module, name), f"{module.__name__}.{name}"
+            if inspect.isfunction(item):
+                yield path + signature(item)
+            elif inspect.isclass(item):
+                yield path + (signature(item) if inspect.isfunction(item.__init__) else "")
+                for member, value in sorted(vars(item).items()):
+                    if not member.startswith("_") and inspect.isroutine(value):
+                        yield f"{path}.{member}{signature(getattr(item, member))}"
+                    elif not member.startswith("_") and isinstance(value, property):
+                        yield f"{path}.{member}"
+            else:
+                yield path
+
+
+def test_public_names_and_signatures():
+    """Released programs must keep working, so a line of that file may be added but not lost."""
+    pinned = (Path(__file__).parent / "public_api.txt").read_text().splitlines()
+    assert list(public_api()) == pinned

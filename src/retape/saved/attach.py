@@ -1,36 +1,57 @@
-"""Running every call of a model under a tape, for code that does not own its training loop."""
+"""Running every call of a model under a tape, for code that does not own its training loop.
+
+The tape goes where `Module.compile` puts its function. Unlike a pair of hooks, that surrounds the
+module's other hooks, is left out of copies and pickles, and is unwound on Ctrl-C.
+"""
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from retape._core.errors import RetapeError
+from retape._core.errors import RetapeError, UsageError
 from retape._core.tags import active
-from retape._torch import call_stack, modes
+from retape._torch import call_stack, modes, wrappers
 from retape.saved.session import Session
 
 if TYPE_CHECKING:
     from retape.saved.tape import Tape
+
+DATA_PARALLEL = (
+    "nn.DataParallel runs copies of the model in threads of its own, where a tape cannot follow. "
+    "Use one process per device, with torchrun and DistributedDataParallel or fully_shard."
+)
 
 
 class Attachment:
     """What `Tape.attach` returns. `remove()` undoes it, and so does leaving it as a context."""
 
     def __init__(self, tape: Tape, model: torch.nn.Module) -> None:
-        self._tape, self._model = tape, weakref.ref(model)
-        self._previous = call_stack.call_override(model)
-        if isinstance(self._previous, _Call):
-            raise RetapeError("This model already has a tape attached. Remove that one first.")
-        call_stack.set_call_override(model, _Call(self))
+        if isinstance(model, torch.nn.DataParallel) and len(model.device_ids) > 1:
+            raise UsageError(DATA_PARALLEL)
+        if isinstance(call_stack.call_override(model), _Call):
+            raise RetapeError(
+                "This model already has a tape attached. Call remove() on what attach() returned."
+            )
+        self._tape, self._model, self._removed = tape, weakref.ref(model), False
+        self._install()
+
+    def _install(self) -> None:
+        model = self._model()
+        if model is not None and not self._removed:
+            current = call_stack.call_override(model)
+            if not isinstance(current, _Call):
+                call_stack.set_call_override(model, _Call(self, current))
 
     def remove(self) -> None:
-        model = self._model()
+        """Detach the tape. Graphs that it recorded can still run backward."""
+        model, self._removed = self._model(), True
         call = None if model is None else call_stack.call_override(model)
         if model is not None and isinstance(call, _Call) and call.attachment is self:
-            call_stack.set_call_override(model, self._previous)
+            call_stack.set_call_override(model, call.compiled)
 
     def __enter__(self) -> Attachment:
         return self
@@ -40,28 +61,69 @@ class Attachment:
 
 
 class _Call:
-    def __init__(self, attachment: Attachment) -> None:
-        self.attachment = attachment
+    def __init__(self, attachment: Attachment, compiled: Callable[..., Any] | None) -> None:
+        self.attachment, self.compiled = attachment, compiled
 
+    @wrappers.compile_callees_only
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        tape, model = self.attachment._tape, self.attachment._model()
-        assert model is not None
-        call = self.attachment._previous or call_stack.ordinary_call(model)
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling():  # inlined in a larger graph, which has no room for a tape
+            model = self.attachment._model()
+            assert model is not None
+            return call_stack.ordinary_call(model)(*args, **kwargs)
+        call, tape = self._begin(wrappers.called_module())
+        if tape is None:
             return call(*args, **kwargs)
-        session = active.listener
-        inside = isinstance(session, Session) and session.ledger is tape._ledger
-        if inside or modes.backward_id() != -1:
-            return call(*args, **kwargs)
-        tape._open(tape._model or model)
         try:
             out = call(*args, **kwargs)
         except BaseException as error:
-            tape.__exit__(type(error), error, error.__traceback__)
+            close_block(tape, error)
             raise
-        tape.__exit__(None, None, None)
+        close_block(tape)
         return out
+
+    @modes.never_compile
+    def _begin(self, called: torch.nn.Module | None) -> tuple[Callable[..., Any], Tape | None]:
+        """Return what to run, and the tape if a block was opened for it."""
+        tape, model = self.attachment._tape, self.attachment._model()
+        if called is not None and called is not model:
+            if wrappers.is_replica(called) and torch.is_grad_enabled():
+                raise RetapeError(DATA_PARALLEL)
+            return call_stack.ordinary_call(called), None
+        assert model is not None
+        call = self.compiled or call_stack.ordinary_call(model)
+        if not _wants_block(tape):
+            return call, None
+        open_block(tape, model)
+        return call, tape
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Most modules leave this attribute out of their state; recurrent ones do not.
         return type(None), ()
+
+    def __del__(self) -> None:
+        # `model.compile()` overwrites the slot. Losing the tape unnoticed would cost the memory.
+        self.attachment._install()
+
+
+def _wants_block(tape: Tape) -> bool:
+    if not torch.is_grad_enabled() or modes.backward_id() != -1 or wrappers.is_jit_tracing():
+        return False
+    session, hook = active.listener, modes.top_pack_hook()
+    if isinstance(session, Session):
+        return session.ledger is not tape._ledger and hook == session.pack
+    # Saves under other hooks stay theirs. A checkpoint pairs them by number with those of its
+    # second run, so taking some away would hand backward the wrong tensors.
+    return hook is None
+
+
+def open_block(tape: Tape, model: torch.nn.Module) -> None:
+    """Enter `tape`, naming saves after the modules of `model` unless it has a model of its own."""
+    tape._open(model if tape._model is None else tape._model)
+
+
+@modes.never_compile
+def close_block(tape: Tape, error: BaseException | None = None) -> None:
+    if error is None:
+        tape.__exit__(None, None, None)
+    else:
+        tape.__exit__(type(error), error, error.__traceback__)

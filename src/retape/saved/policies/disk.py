@@ -6,18 +6,20 @@ stays bounded by `wait` and visible to the profiler.
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import os
 import shutil
 import tempfile
 import threading
 import weakref
+import zlib
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from retape._core.errors import RetapeError
 from retape._core.layout import Layout
@@ -25,6 +27,12 @@ from retape.saved.errors import RestoreError
 
 _PREFIX = "retape-offload-"
 _LOCK = "owner.lock"
+_PIECE = 2**20
+"""Bytes moved at a time, so that the CRC reads them from the cache."""
+
+_Loan = list[torch.Tensor]
+"""One tensor, which a job takes out as it starts. It is thus alive for as long as the job runs,
+and the job has let go of it by the time that its future is done."""
 
 
 class Folder:
@@ -32,72 +40,76 @@ class Folder:
 
     def __init__(self, parent: Path | None) -> None:
         parent = parent or Path(tempfile.gettempdir())
-        try:
-            _sweep(parent)
-            self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-            lock = FileLock(self.path / _LOCK, thread_local=False)
-            lock.acquire()
-            (self.path / "ready").touch()
-        except OSError as error:
-            raise _write_error(parent, error) from error
         self.worker = ThreadPoolExecutor(1, thread_name_prefix="retape-offload")
-        self.outgoing: deque[tuple[Future[None], torch.Tensor]] = deque()
+        self.outgoing: deque[tuple[Future[int], torch.Tensor]] = deque()
         self.outgoing_bytes = 0
         self.guard = threading.RLock()
         self.names = itertools.count()
         self.pid = os.getpid()
-        weakref.finalize(self, _remove, self.path, lock, self.worker, self.outgoing, self.pid)
+        try:
+            self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+            lock = _lock(self.path)
+            weakref.finalize(self, _remove, self.path, lock, self.worker, self.pid)
+            _sweep(parent, self.path.stat().st_uid)
+            lock.acquire()
+            (self.path / "ready").touch()
+        except OSError as error:
+            raise _write_error(parent, error) from error
 
     def send(self, tensor: torch.Tensor) -> "File":
         host = _dense_on_host(tensor)
         path = self.path / str(next(self.names))
         with self.guard:
-            written = self.worker.submit(_write, path, _memory(host))
+            written = self.worker.submit(_write, path, [host])
             self.outgoing.append((written, host))
             self.outgoing_bytes += host.nbytes
-        return File(self, path, host, tensor.device, written)
+        layout = Layout(host.dtype, host.shape, host.stride())
+        return File(self, path, layout, tensor.device, written)
 
     def wait(self, limit: int) -> None:
+        failure = None
         with self.guard:
             while self.outgoing and (self.outgoing_bytes > limit or self.outgoing[0][0].done()):
-                error = self.outgoing[0][0].exception()
+                if (error := self.outgoing[0][0].exception()) is not None:
+                    # Empty the queue, or this step's failures would be reported to the next.
+                    failure, limit = failure or error, 0
                 self.outgoing_bytes -= self.outgoing.popleft()[1].nbytes
-                if error is not None:
-                    raise _write_error(self.path.parent, error) from error
+        if failure is not None:
+            raise _write_error(self.path.parent, failure) from failure
 
 
 class File:
+    """One tensor on disk. `written` gives its CRC."""
+
     def __init__(
-        self,
-        folder: Folder,
-        path: Path,
-        like: torch.Tensor,
-        device: torch.device,
-        written: Future[None],
+        self, folder: Folder, path: Path, layout: Layout, device: torch.device, written: Future[int]
     ) -> None:
-        self.folder, self.path, self.device, self.written = folder, path, device, written
-        self.layout = Layout(like.dtype, like.shape, like.stride())
-        self.incoming: tuple[Future[None], torch.Tensor] | None = None
+        self.folder, self.path, self.written = folder, path, written
+        self.layout, self.device = layout, device
+        self.incoming: tuple[Future[int], torch.Tensor] | None = None
 
     def prefetch(self) -> None:
         if self.incoming is None:
             buffer = self._buffer()
-            self.incoming = self.folder.worker.submit(_read, self.path, _memory(buffer)), buffer
+            self.incoming = self.folder.worker.submit(_read, self.path, [buffer]), buffer
 
     def receive(self) -> torch.Tensor:
+        if (failure := self.written.exception()) is not None:
+            raise _write_error(self.path.parent.parent, failure) from failure
+        self.folder.wait(self.folder.outgoing_bytes)
+        (read, buffer), self.incoming = self.incoming or (None, self._buffer()), None
         try:
-            self.written.result()
-            if self.incoming is None:
-                buffer = self._buffer()
-                _read(self.path, _memory(buffer))
-            else:
-                self.incoming[0].result()
-                (_, buffer), self.incoming = self.incoming, None
+            # A read that has not started would have to wait for those queued before it.
+            crc = _read(self.path, [buffer]) if read is None or read.cancel() else read.result()
+            if crc != self.written.result():
+                raise OSError("its contents have changed")
         except OSError as error:
             raise RestoreError(
-                f"Its file {self.path} is missing or damaged ({error}). Offload to a folder that "
-                "has room and that nothing else cleans."
-            ) from error
+                f"Its file {self.path} is missing or damaged ({error}). Offload to a folder on a "
+                "sound disk that nothing else cleans."
+            ) from None
+        finally:
+            del read  # it holds the error, whose traceback holds this frame
         return buffer.to(self.device)
 
     def _buffer(self) -> torch.Tensor:
@@ -107,10 +119,9 @@ class File:
     def __del__(self) -> None:
         if self.folder.pid != os.getpid():
             return  # a forked worker, such as a DataLoader's
-        if self.incoming is not None and not self.incoming[0].cancel():
-            # The buffer has to outlive the read, and this may be the worker's own thread.
-            self.incoming[0].add_done_callback(lambda _, buffer=self.incoming[1]: None)  # type: ignore[misc]
-        self.written.add_done_callback(lambda _, path=self.path: _unlink(path))  # type: ignore[misc]
+        if self.incoming is not None:
+            self.incoming[0].cancel()
+        self.written.add_done_callback(functools.partial(_unlink, self.path))
 
 
 def _dense_on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -119,22 +130,31 @@ def _dense_on_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if dense else tensor.contiguous()
 
 
-def _memory(tensor: torch.Tensor) -> memoryview:
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+def _pieces(tensor: torch.Tensor) -> list[memoryview]:
+    memory = memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+    return [memory[start : start + _PIECE] for start in range(0, tensor.nbytes, _PIECE)]
 
 
-def _write(path: Path, data: memoryview) -> None:
+def _write(path: Path, loan: _Loan) -> int:
+    tensor, crc = loan.pop(), 0
     with open(path, "wb") as file:
-        file.write(data)
+        for piece in _pieces(tensor):
+            crc = zlib.crc32(piece, crc)
+            file.write(piece)
+    return crc
 
 
-def _read(path: Path, into: memoryview) -> None:
+def _read(path: Path, loan: _Loan) -> int:
+    tensor, crc = loan.pop(), 0
     with open(path, "rb") as file:
-        if file.readinto(into) != into.nbytes or file.read(1):
-            raise OSError(f"it no longer has {into.nbytes} bytes")
+        for piece in _pieces(tensor):
+            if file.readinto(piece) != piece.nbytes:
+                raise OSError(f"it has fewer than {tensor.nbytes} bytes")
+            crc = zlib.crc32(piece, crc)
+    return crc
 
 
-def _unlink(path: Path) -> None:
+def _unlink(path: Path, _: object) -> None:
     with contextlib.suppress(OSError):
         path.unlink()
 
@@ -146,8 +166,13 @@ def _write_error(parent: Path, error: BaseException) -> RetapeError:
     )
 
 
-def _remove(path: Path, lock: FileLock, worker: ThreadPoolExecutor, _: object, pid: int) -> None:
-    """The unused argument keeps the tensors of unfinished writes alive until the thread ends."""
+def _lock(folder: Path) -> Any:
+    from filelock import FileLock  # slow to import
+
+    return FileLock(folder / _LOCK, timeout=0, thread_local=False)
+
+
+def _remove(path: Path, lock: Any, worker: ThreadPoolExecutor, pid: int) -> None:
     if pid == os.getpid():
         with contextlib.suppress(RuntimeError):  # the collector may run this on that very thread
             worker.shutdown(cancel_futures=True)
@@ -155,10 +180,12 @@ def _remove(path: Path, lock: FileLock, worker: ThreadPoolExecutor, _: object, p
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _sweep(parent: Path) -> None:
-    """Remove the folders of runs that were killed: the system has released their locks."""
-    for ready in parent.glob(f"{_PREFIX}*/ready"):
-        with contextlib.suppress(Timeout, OSError):
-            with FileLock(ready.parent / _LOCK, timeout=0):
-                pass
-            shutil.rmtree(ready.parent)
+def _sweep(parent: Path, user: int) -> None:
+    """Remove the folders of this user's killed runs: the system has released their locks."""
+    for folder in parent.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):  # including the timeout on a lock that is held
+            ours = not folder.is_symlink() and folder.stat().st_uid == user
+            if ours and (folder / "ready").exists():
+                with _lock(folder):
+                    pass
+                shutil.rmtree(folder)

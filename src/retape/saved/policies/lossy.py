@@ -1,4 +1,7 @@
-"""Policies that trade precision for memory. They run only where a rule asks for them."""
+"""Policies that trade precision for memory. They run only where a rule asks for them.
+
+Per-group quantization with stochastic rounding follows ActNN (Chen et al. 2021, arXiv 2104.14129).
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -8,15 +11,24 @@ import torch
 from retape._core.errors import UsageError
 from retape.saved.info import SavedInfo
 
-_CHUNK = 2**20
+_CHUNK = 2**18
 """Elements converted at a time, which bounds the scratch memory."""
+_NARROW_TYPES = (
+    torch.float32,
+    torch.bfloat16,
+    torch.float16,
+    torch.float8_e4m3fn,
+    torch.float8_e4m3fnuz,
+    torch.float8_e5m2,
+    torch.float8_e5m2fnuz,
+)
 
 
 @dataclass(frozen=True)
 class _Codes:
     codes: torch.Tensor
     ranges: torch.Tensor
-    """The lowest value and the step of each group."""
+    """The lowest and highest value of each group. Both come back exactly, so a mask does too."""
     exceptions: tuple[torch.Tensor, torch.Tensor] | None
     """The positions and values of the elements that are not finite, or too large to scale."""
     shape: tuple[int, ...]
@@ -32,7 +44,7 @@ class Quantize:
     """
 
     bits: int = 8
-    group_size: int = field(default=256, kw_only=True)
+    group_size: int = field(default=128, kw_only=True)
     seed: int = field(default=0, kw_only=True)
     _generators: dict[torch.device, torch.Generator] = field(
         default_factory=dict, init=False, repr=False, compare=False
@@ -43,58 +55,68 @@ class Quantize:
         if type(self.bits) is not int or self.bits not in (8, 4, 2):
             raise UsageError(f"Quantize takes bits=8, 4 or 2, not {self.bits!r}.")
         if type(self.group_size) is not int or self.group_size < 4 or self.group_size % 4:
-            raise UsageError(f"group_size must be a multiple of 4, not {self.group_size!r}.")
+            raise UsageError(
+                f"group_size must be a positive multiple of 4, not {self.group_size!r}."
+            )
+        if type(self.seed) is not int or not 0 <= self.seed < 2**64:
+            raise UsageError(f"seed must be an integer from 0 to 2**64 - 1, not {self.seed!r}.")
 
     def pack(self, tensor: torch.Tensor, info: SavedInfo, /) -> Any:
-        size, per_byte = self.group_size, 8 // self.bits
-        groups = -(-tensor.numel() // size)
-        if (
-            not _may_lose_precision(tensor, info)
-            or groups * (size // per_byte + 8) >= tensor.nbytes
-        ):
+        if not _may_lose_precision(tensor, info):
+            return NotImplemented
+        size, width = self.group_size, self.group_size * self.bits // 8
+        groups, work = -(-tensor.numel() // size), torch.promote_types(tensor.dtype, torch.float32)
+        if groups * (width + 2 * work.itemsize) >= tensor.nbytes:
             return NotImplemented
         values, exceptions = tensor.reshape(-1), None
-        largest = min(torch.finfo(tensor.dtype).max, torch.finfo(torch.float32).max / 4)
-        low, high = torch.aminmax(values)
-        if not (-largest <= low and high <= largest):
+        largest = min(torch.finfo(tensor.dtype).max, torch.finfo(work).max / 4)
+        if not _is_within(values, largest):
             positions = (~(values.abs() <= largest)).nonzero().squeeze(1)
             exceptions = positions, values[positions]
             if positions.nbytes + exceptions[1].nbytes > tensor.nbytes // 4:
                 return NotImplemented
-            values = values.index_fill(0, positions, 0)
-        codes = values.new_empty((groups, size // per_byte), dtype=torch.uint8)
-        ranges = values.new_empty((groups, 2), dtype=torch.float32)
-        step = max(_CHUNK // size, 1)
-        for start in range(0, groups, step):
-            rows = slice(start, start + step)
-            self._encode(values[start * size : (start + step) * size], codes[rows], ranges[rows])
+            values = _patched(values, positions, size)
+        codes = values.new_empty((groups, width), dtype=torch.uint8)
+        ranges = values.new_empty((groups, 2), dtype=work)
+        for rows, elements in self._chunks(groups, values.device):
+            self._encode(values[elements], codes[rows], ranges[rows])
         return _Codes(codes, ranges, exceptions, tuple(tensor.shape), tensor.dtype)
+
+    def _chunks(self, groups: int, device: torch.device) -> list[tuple[slice, slice]]:
+        """Return slices of the groups, each with the slice of its elements."""
+        size = self.group_size
+        step = max((_CHUNK if device.type == "cpu" else 16 * _CHUNK) // size, 1)
+        starts = range(0, groups, step)
+        return [(slice(at, at + step), slice(at * size, (at + step) * size)) for at in starts]
 
     def _encode(self, values: torch.Tensor, codes: torch.Tensor, ranges: torch.Tensor) -> None:
         if padding := -values.numel() % self.group_size:
             values = torch.cat([values, values[-1:].expand(padding)])
-        rows, top = values.float().view(-1, self.group_size), 2**self.bits - 1
-        low = rows.amin(1, keepdim=True)
-        step = (rows.amax(1, keepdim=True) - low) / top
-        ranges.copy_(torch.cat([low, step], 1))
+        rows, top = values.to(ranges.dtype).view(-1, self.group_size), 2**self.bits - 1
+        low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
+        ranges.copy_(torch.cat([low, high], 1))
         if values.device not in self._generators:
             self._generators[values.device] = torch.Generator(values.device).manual_seed(self.seed)
-        noise = torch.empty_like(rows).uniform_(generator=self._generators[values.device])
-        noise.addcdiv_(rows - low, step.clamp_min(torch.finfo(torch.float32).tiny))
-        parts = noise.clamp_(max=top).to(torch.uint8).chunk(8 // self.bits, dim=1)
+        levels = torch.empty_like(rows).uniform_(generator=self._generators[values.device])
+        levels.add_((rows - low).div_(torch.where(high > low, high - low, 1)), alpha=top)
+        parts = levels.clamp_(max=top).to(torch.uint8).chunk(8 // self.bits, dim=1)
         codes.copy_(parts[0])
         for index, part in enumerate(parts[1:], 1):
             codes.add_(part, alpha=1 << index * self.bits)
 
     def unpack(self, packed: _Codes, /) -> torch.Tensor:
-        codes, top = packed.codes, 2**self.bits - 1
-        if self.bits < 8:
-            codes = torch.cat([codes >> shift & top for shift in range(0, 8, self.bits)], dim=1)
-        values = codes.float().mul_(packed.ranges[:, 1:]).add_(packed.ranges[:, :1])
-        values = values.view(-1)[: torch.Size(packed.shape).numel()].to(packed.dtype)
+        tensor, top = packed.codes.new_empty(packed.shape, dtype=packed.dtype), 2**self.bits - 1
+        values = tensor.view(-1)
+        for rows, elements in self._chunks(len(packed.codes), tensor.device):
+            codes, ranges, target = packed.codes[rows], packed.ranges[rows], values[elements]
+            if self.bits < 8:
+                codes = torch.cat([codes >> shift & top for shift in range(0, 8, self.bits)], 1)
+            # On CUDA, dividing by a Python number multiplies by its rounded reciprocal.
+            weights = codes.to(ranges.dtype).div_(ranges.new_full((), top))
+            target.copy_(torch.lerp(ranges[:, :1], ranges[:, 1:], weights).view(-1)[: len(target)])
         if packed.exceptions is not None:
             values.index_copy_(0, *packed.exceptions)
-        return values.view(packed.shape)
+        return tensor
 
 
 @dataclass(frozen=True)
@@ -109,15 +131,16 @@ class Cast:
     lossless: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.dtype, torch.dtype) or not self.dtype.is_floating_point:
-            raise UsageError(f"Cast takes a float type such as torch.bfloat16, not {self.dtype!r}.")
+        if self.dtype not in _NARROW_TYPES:
+            choices = ", ".join(map(str, _NARROW_TYPES))
+            raise UsageError(f"Cast takes one of {choices}; not {self.dtype!r}.")
 
     def pack(self, tensor: torch.Tensor, info: SavedInfo, /) -> Any:
         if not _may_lose_precision(tensor, info) or self.dtype.itemsize >= tensor.dtype.itemsize:
             return NotImplemented
-        narrow, largest = tensor.to(self.dtype), torch.finfo(self.dtype).max
-        low, high = torch.aminmax(tensor)
-        if not (-largest <= low and high <= largest):
+        narrow = tensor.to(self.dtype)
+        largest = min(torch.finfo(self.dtype).max, torch.finfo(tensor.dtype).max)
+        if not _is_within(tensor, largest):
             unusual = ~(tensor.abs() <= largest)
             kept = narrow.to(tensor.dtype)[unusual]
             if not torch.isclose(kept, tensor[unusual], rtol=0, atol=0, equal_nan=True).all():
@@ -130,4 +153,22 @@ class Cast:
 
 def _may_lose_precision(tensor: torch.Tensor, info: SavedInfo) -> bool:
     wide = tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1 and tensor.numel() > 0
-    return wide and not info.is_parameter and not info.is_mask
+    # Autocast's copy of a weight is the parameter in all but name.
+    cast_weight = info.producer == "aten._to_copy" and (
+        info.slot == "weight"
+        or (info.slot == "mat2" and info.consumer in ("MmBackward0", "AddmmBackward0"))
+    )
+    return wide and not (info.is_parameter or info.is_mask or cast_weight)
+
+
+def _is_within(tensor: torch.Tensor, largest: float) -> bool:
+    low, high = torch.stack(torch.aminmax(tensor)).tolist()
+    return bool(-largest <= low and high <= largest)
+
+
+def _patched(values: torch.Tensor, positions: torch.Tensor, size: int) -> torch.Tensor:
+    """Replace the values at `positions` by another of their group, so as not to widen its range."""
+    padded = torch.nn.functional.pad(values, (0, -len(values) % size), value=-torch.inf)
+    highest = padded.index_fill_(0, positions, -torch.inf).view(-1, size).amax(1)
+    padded[positions] = highest.nan_to_num_(neginf=0)[positions // size]
+    return padded[: len(values)]

@@ -12,6 +12,9 @@ from retape.saved.info import SavedInfo
 from retape.saved.policies.disk import Folder
 from retape.saved.policies.pinned import Channel, Streams
 
+_LONGEST_QUEUE = 64 * 2**20
+"""Bounds the bytes waiting to go out even where no tape calls `wait`, as in a user's hooks."""
+
 
 class Offload:
     """Move the tensor to pinned host memory ("cpu") or to a file ("disk"). Lossless.
@@ -30,6 +33,8 @@ class Offload:
             raise UsageError(f'Tensors can be moved to "cpu" or "disk", not {to!r}.')
         if directory is not None and to != "disk":
             raise UsageError('directory= goes with Offload("disk").')
+        if not isinstance(directory, str | os.PathLike | None):
+            raise UsageError(f"directory= takes a path, not {type(directory).__name__}.")
         self.to = to
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
         if self.directory is not None and not self.directory.is_dir():
@@ -45,6 +50,7 @@ class Offload:
     def pack(self, tensor: torch.Tensor, info: SavedInfo, /) -> Any:
         if not self._accepts(tensor.device) or not tensor.numel():
             return NotImplemented
+        self.wait(_LONGEST_QUEUE)
         if self.to == "cpu":
             if tensor.device not in self._channels:
                 self._channels[tensor.device] = Channel(Streams(tensor.device))
@@ -71,7 +77,9 @@ class Offload:
                 route.wait(limit)
 
     def _open_folder(self) -> Folder | None:
-        return None if self._folder is None else self._folder()
+        folder = None if self._folder is None else self._folder()
+        # After a fork, the folder and its thread are the parent's.
+        return folder if folder is not None and folder.pid == os.getpid() else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_folder": None, "_channels": {}}

@@ -24,6 +24,10 @@ class Streams:
     def pinned(self, nbytes: int) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
+    def on_device(self, layout: Layout) -> torch.Tensor:
+        dtype, size, stride = layout[:3]
+        return torch.empty_strided(size, stride, dtype=dtype, device=self.device)
+
     def side_waits_for_compute(self) -> None:
         self.side.wait_stream(self.module.current_stream(self.device))
 
@@ -38,6 +42,8 @@ class Streams:
 
 
 class Channel:
+    """The transfers of one device, and their pool of pinned buffers by size."""
+
     def __init__(self, streams: Streams) -> None:
         self.streams = streams
         self.pool: defaultdict[int, deque[torch.Tensor]] = defaultdict(deque)
@@ -81,8 +87,8 @@ class Parcel:
 
     def prefetch(self) -> None:
         if self.incoming is None:
-            streams, (dtype, size, stride) = self.channel.streams, self.layout[:3]
-            target = torch.empty_strided(size, stride, dtype=dtype, device=streams.device)
+            streams = self.channel.streams
+            target = streams.on_device(self.layout)
             streams.side_waits_for_compute()  # queued kernels may still use this memory
             event = streams.copy(target, self.layout.on(self.buffer.untyped_storage()))
             self.incoming = event, streams.compute(), target
@@ -96,5 +102,6 @@ class Parcel:
 
     def __del__(self) -> None:
         if self.incoming is not None:
+            # The copy may still be writing to memory that the allocator is about to get back.
             self.incoming[1].wait_event(self.incoming[0])
         self.channel.pool[self.buffer.numel()].append(self.buffer)

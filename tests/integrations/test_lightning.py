@@ -1,0 +1,149 @@
+import pickle
+
+import lightning
+import peft
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from retape import BudgetError, Keep, Recompute, Rule, Tape
+from retape._core.errors import UsageError
+from retape.integrations.lightning import TapeCallback
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
+)
+
+BUDGET = 8192
+DATA = torch.randn(64, 16, generator=torch.Generator().manual_seed(0))
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, lora=False):
+        super().__init__()
+        torch.manual_seed(0)
+        blocks = [(nn.Linear(16, 16), nn.GELU(), nn.Dropout(0.1)) for _ in range(8)]
+        self.net = nn.Sequential(*(layer for block in blocks for layer in block))
+        if lora:
+            adapters = peft.LoraConfig(r=2, target_modules=["0", "3", "21"])
+            self.net = peft.get_peft_model(self.net, adapters)
+        self.taped = []
+
+    def loss(self, batch):
+        self.taped.append(is_taping())
+        return (self.net(batch) - batch).square().mean()
+
+    def training_step(self, batch, index):
+        self.log("loss", loss := self.loss(batch))
+        return loss
+
+    def validation_step(self, batch, index):
+        assert not is_taping()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([p for p in self.parameters() if p.requires_grad], 1e-2)
+
+
+class Manual(Module):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        for half in batch.chunk(2):
+            self.optimizers().zero_grad()
+            self.manual_backward(self.loss(half))
+            self.optimizers().step()
+
+
+class LineSearch(Module):
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters(), lr=0.1, max_iter=3)
+
+
+class ReturnsNone(Module):
+    def training_step(self, batch, index):
+        loss = self.loss(batch)
+        return None if index == 1 else loss
+
+
+class EndsEpochEarly(Module):
+    def on_train_batch_start(self, batch, index):
+        return -1 if index == 2 else None
+
+
+def is_taping():
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are on"):
+            return False
+    except RuntimeError:
+        return True
+
+
+def fit(module, *callbacks, **options):
+    trainer = lightning.Trainer(
+        max_epochs=2,
+        accelerator="cpu",
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        callbacks=list(callbacks),
+        **options,
+    )
+    torch.manual_seed(1)
+    trainer.fit(module, DataLoader(DATA, 16), DataLoader(DATA, 64))
+    return module
+
+
+def assert_same_training(module, expected):
+    torch.testing.assert_close(module.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert all(module.taped) and not any(expected.taped) and not is_taping()
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("lora", [False, True])
+def test_training_is_identical(lora, precision):
+    options = {"precision": precision, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0}
+    tape = Tape(budget=BUDGET // 2)
+    module = fit(Module(lora), TapeCallback(tape), **options)
+    assert_same_training(module, fit(Module(lora), **options))
+    report = tape.report()
+    assert report.replayed_ops and report.peak_bytes <= tape.budget < report.saved_bytes / 2
+
+
+@pytest.mark.parametrize("kind", [Manual, LineSearch, ReturnsNone, EndsEpochEarly])
+def test_other_kinds_of_step(kind):
+    tape = Tape(Rule(Recompute(), module="net.*"))
+    assert_same_training(fit(kind(), TapeCallback(tape)), fit(kind()))
+    assert tape.held_bytes == 0
+
+
+@pytest.mark.parametrize("kind", [Module, Manual])
+def test_an_exception_closes_the_block(kind):
+    module, callback = kind(), TapeCallback(Tape(budget=BUDGET))
+    with module.net[4].register_forward_hook(lambda *_: {}["key"]), pytest.raises(KeyError):
+        fit(module, callback)
+    assert not is_taping()
+    fit(module, callback)
+    assert all(module.taped)
+
+
+def test_a_budget_that_cannot_be_met_stops_training_before_the_update():
+    module = Module()
+    with pytest.raises(BudgetError):
+        fit(module, TapeCallback(Tape(Rule(Keep()), budget=100)))
+    assert_same_training(module, Module())
+
+
+def test_the_callback_can_be_pickled_for_a_spawned_process():
+    callback = TapeCallback(Tape(budget=BUDGET))
+    fit(Module(), callback)
+    twin = pickle.loads(pickle.dumps(callback))
+    assert all(fit(Module(), twin).taped) and twin.tape.report().replayed_ops
+
+
+def test_it_takes_a_tape():
+    with pytest.raises(UsageError, match="takes a Tape"):
+        TapeCallback("1GiB")

@@ -1,0 +1,121 @@
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+
+from retape import Offload, RetapeError, Rule, Tape
+from retape._core.errors import UsageError
+from retape.integrations.transformers.trainer import TapeCallback
+
+BUDGET = 24_000
+TOKENS = torch.randint(50, (8, 16), generator=torch.Generator().manual_seed(0))
+DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
+
+
+def build(lora=False):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=50,
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        attention_dropout=0.1,
+        use_cache=False,
+    )
+    model = transformers.LlamaForCausalLM(config)
+    adapters = peft.LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, adapters) if lora else model
+
+
+def trainer(model, folder, *callbacks, **options):
+    defaults = {"save_strategy": "no", "gradient_accumulation_steps": 2, "learning_rate": 1e-2}
+    args = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=2,
+        max_steps=2,
+        use_cpu=True,
+        report_to="none",
+        disable_tqdm=True,
+        **defaults | options,
+    )
+    return transformers.Trainer(
+        model, args, train_dataset=DATA, eval_dataset=DATA, callbacks=list(callbacks)
+    )
+
+
+def assert_same_weights(model, expected):
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def is_detached(model):
+    with Tape():
+        try:
+            model(TOKENS)
+        except RetapeError:
+            return False
+    return True
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("lora", [False, True])
+def test_training_is_identical(lora, bf16, tmp_path):
+    expected, model, tape = build(lora), build(lora), Tape(budget=BUDGET)
+    trainer(expected, tmp_path, bf16=bf16).train()
+    trainer(model, tmp_path, TapeCallback(tape), bf16=bf16).train()
+    assert_same_weights(model, expected)
+    pairs = zip(model.parameters(), build(lora).parameters(), strict=True)
+    assert not all(torch.equal(*pair) for pair in pairs)
+    report = tape.report()
+    assert report.replayed_ops and report.peak_bytes <= BUDGET < report.saved_bytes / 2
+    assert any("layers.1.mlp" in name for name in report.by("module") if name)
+    assert is_detached(model)
+
+
+def test_with_gradient_checkpointing_evaluation_and_saving(tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 2}
+    expected, model, tape = build(), build(), Tape(Rule(Offload("disk", directory=tmp_path)))
+    trainer(expected, tmp_path / "plain", gradient_checkpointing=True, **options).train()
+    trainer(model, tmp_path, TapeCallback(tape), gradient_checkpointing=True, **options).train()
+    assert "Offload" in tape.report().by("action") and tape.report().unmanaged
+    assert_same_weights(type(model).from_pretrained(tmp_path / "checkpoint-2"), expected)
+
+
+def test_with_torch_compile(tmp_path):
+    torch.compiler.reset()
+    expected, model, tape = build(), build(), Tape(Rule(Offload("disk", directory=tmp_path)))
+    trainer(expected, tmp_path, torch_compile_backend="eager").train()
+    trainer(model, tmp_path, TapeCallback(tape), torch_compile_backend="eager").train()
+    assert "Offload" in tape.report().by("action")
+    assert_same_weights(model, expected)
+
+
+class Interrupt(transformers.TrainerCallback):
+    def on_substep_end(self, *args, **kwargs):
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("then", ["again", "new callback", "remove"])
+def test_after_an_interrupted_run(then, tmp_path):
+    model, callback = build(), TapeCallback(Tape(budget=BUDGET))
+    with pytest.raises(KeyboardInterrupt):
+        trainer(model, tmp_path, callback, Interrupt()).train()
+    assert is_detached(copy.deepcopy(model))
+    if then == "remove":
+        callback.remove()
+    else:
+        callback = callback if then == "again" else TapeCallback(Tape(budget=BUDGET))
+        trainer(model, tmp_path, callback).train()
+        assert callback.tape.report().replayed_ops
+    assert is_detached(model)
+
+
+def test_mistakes(tmp_path, monkeypatch):
+    with pytest.raises(UsageError, match="takes a Tape"):
+        TapeCallback("1GiB")
+    run = trainer(build(), tmp_path, TapeCallback(Tape()))
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
+    with pytest.raises(UsageError, match="torchrun"):
+        run.train()

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import retape
 from retape import RetapeError, capture_layers
-from tests.layers.oracle import hook_tables
+from tests.layers.oracle import example_gradients, hook_tables
 from tests.zoo import ZOO, Net
 
 
@@ -282,3 +282,40 @@ def test_mistakes_are_named(model, x):
     out.sum().backward()
     with pytest.raises(RetapeError, match="freed the graph"):
         layers.grad(out.sum())
+
+
+def test_blocks_that_end_out_of_order_restore_the_compiler(model, x):
+    graphs = []
+    compiled = torch.compile(lambda x: x.sin(), backend=lambda g, _: graphs.append(g) or g.forward)
+    first, second = capture_layers(model).__enter__(), capture_layers(model).__enter__()
+    first.__exit__(None, None, None)
+    compiled(x)
+    assert not graphs
+    second.__exit__(None, None, None)
+    compiled(x)
+    assert graphs
+
+
+def test_a_block_inside_a_compiled_function_is_refused(model, x):
+    @torch.compile(backend="eager")
+    def step():
+        with capture_layers(model) as layers:
+            return layers.grad(model(x).sum())
+
+    clean = hook_tables(model)
+    with pytest.raises(RetapeError, match="compile only the model"):
+        step()
+    assert hook_tables(model) == clean
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_left_out_or_refused(model, x):
+    model[2] = torch.jit.script(model[2])
+    with capture_layers(model) as layers:
+        losses = model(x).square().sum(1)
+    assert list(layers.grad(losses.sum())) == ["0"]
+    assert_close(layers.per_example_grad(losses), example_gradients(model, losses))
+    with pytest.raises(RetapeError, match="'2' is TorchScript"):
+        capture_layers(model, "2")
+    with pytest.raises(RetapeError, match="outside TorchScript"):
+        capture_layers(model[2])

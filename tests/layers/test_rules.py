@@ -99,6 +99,28 @@ def test_gpt2(device):
     assert blocks["transformer.h.0.attn.c_attn.bias"].input_factor.shape == (1, 9, 9)
 
 
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize(
+    ("family", "head", "noted"),
+    [
+        ("Llama", "ForCausalLM", "norm.weight"),
+        ("Bert", "ForMaskedLM", "embeddings.weight"),
+    ],
+)
+def test_padded_language_models(family, head, noted, checkpointed, device):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 13, "hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2}
+    config = getattr(transformers, family + "Config")(num_hidden_layers=1, **sizes)
+    model = getattr(transformers, family + head)(config).to(device)
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    tokens = torch.randint(13, (4, 4), device=device)
+    mask = torch.ones_like(tokens).tril(1)
+    remarks = notes(check(model, lambda: model(tokens, attention_mask=mask).logits))
+    assert remarks and all(name.endswith(noted) for name in remarks)
+    assert not any("per example" in note for note in remarks.values())
+
+
 @pytest.mark.parametrize(
     "through",
     [

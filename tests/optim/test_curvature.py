@@ -8,16 +8,10 @@ from torch.testing import assert_close
 
 from retape import RetapeError, capture_layers
 from retape.optim import KFAC, sampled_cross_entropy, sampled_squared_error
-from retape.optim.gram import accumulate, gram, pack, unpack
+from retape.optim.gram import gram, pack, packed_diagonal, unpack
 from tests.layers.oracle import example_gradients
+from tests.optim.helpers import dense
 from tests.zoo import ZOO, Net
-
-
-def dense(block):
-    def full(factor):
-        return factor if factor.dim() == 3 else factor.diag_embed()
-
-    return torch.block_diag(*map(torch.kron, full(block.output_factor), full(block.input_factor)))
 
 
 def exact(block, gradients, transposed=False):
@@ -111,10 +105,13 @@ def test_convolution_factors_match_unfolded_patches(options, layout, limit, devi
 def test_wide_factors_are_packed(width, bias, device):
     x = torch.randn(7, width, device=device)
     padded = F.pad(x, (0, int(bias)), value=1)
-    packed, expected = accumulate(None, gram(x, 1, 1, True, bias)), (padded.T @ padded)[None]
+    packed, expected = gram(x, 1, 1, True, bias), (padded.T @ padded)[None]
     assert packed.numel() < 0.7 * expected.numel()
     assert_close(unpack(packed, width, bias, 7), expected / 7)
     assert_close(packed, pack(expected[:, :width, :width], expected[:, -1, :-1] if bias else None))
+    diagonal = torch.cat(packed_diagonal(packed, width), 1)
+    assert_close(diagonal, expected.diagonal(dim1=1, dim2=2)[:, :width])
+    assert_close(gram(x, 1, 1, True, bias, 2.0, packed.clone()), 3 * packed)
 
 
 @pytest.mark.parametrize("rank", [1, 3])

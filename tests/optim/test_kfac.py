@@ -1,6 +1,4 @@
-import contextlib
 import copy
-import io
 import math
 
 import pytest
@@ -10,43 +8,11 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import retape
 from retape import RetapeError, RetapeWarning, capture_layers
 from retape.optim import KFAC, NonFiniteError
 from retape.optim.blocks import invert
-from tests.optim.test_curvature import dense
+from tests.optim.helpers import dense, feed, same, saved, train, twins
 from tests.zoo import ZOO, Net
-
-
-def train(case, opt, steps=1, scope=contextlib.nullcontext):
-    for _ in range(steps):
-        opt.zero_grad()
-        with scope(), capture_layers(case.model) as layers:
-            losses = case.per_example()
-        opt.backward(layers, losses)
-        opt.step()
-    return losses.mean().item()
-
-
-def feed(model, opt, x, **options):
-    with capture_layers(model) as layers:
-        losses = model(x).float().square().flatten(1).sum(1)
-    opt.backward(layers, losses, **options)
-
-
-def saved(opt):
-    file = io.BytesIO()
-    torch.save(opt.state_dict(), file)
-    return file.getvalue()
-
-
-def same(first, second, **tolerance):
-    assert_close(first.state_dict(), second.state_dict(), **tolerance)
-
-
-def twins(name, device):
-    case = ZOO[name](device)
-    return case, copy.deepcopy(case)
 
 
 @pytest.mark.parametrize("sharing", ["expand", "reduce"])
@@ -195,81 +161,6 @@ def test_closure_and_a_subset_of_parameters(device):
     assert list(opt.blocks()) == ["2.weight"]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", ["embedding", "tied_embedding", "conv_batchnorm"])
-def test_resume_bit_for_bit_between_two_batches_of_a_step(name, dtype, device):
-    case = ZOO[name](device)
-    model, x = case.model.to(dtype), case.inputs[0]
-    x = x.to(dtype) if x.is_floating_point() else x
-
-    def go_on(model, opt):
-        for _ in range(4):
-            opt.zero_grad()
-            feed(model, opt, x)
-            opt.step()
-
-    opt = KFAC(model, momentum=0.9, invert_every=3)
-    go_on(model, opt)
-    feed(model, opt, x[:2])
-    resumed = copy.deepcopy(model)
-    fresh = KFAC(resumed, lr=9.0)
-    fresh.load_state_dict(torch.load(io.BytesIO(saved(opt)), weights_only=True))
-    for pair in ((resumed, fresh), copied := copy.deepcopy((model, opt)), (model, opt)):
-        go_on(*pair)
-    same(resumed, model, rtol=0, atol=0)
-    same(copied[0], model, rtol=0, atol=0)
-
-
-def test_foreign_state_is_refused(device):
-    model = nn.Linear(3, 2).to(device)
-    opt, newer = KFAC(model), KFAC(model).state_dict()
-    newer["curvature"]["version"] = 2
-    for state, message in [
-        (newer, "format 2"),
-        (torch.optim.SGD(model.parameters()).state_dict(), "no K-FAC curvature"),
-        (KFAC(nn.Linear(4, 2)).state_dict(), "shapes"),
-    ]:
-        with pytest.raises(RetapeError, match=message):
-            opt.load_state_dict(state)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("name", ["sequence_mlp", "attention", "einsum_envelope"])
-def test_autocast_and_grad_scaler(name, fused, dtype, device):
-    full, mixed = twins(name, device)
-    reference, opt = KFAC(full.model), KFAC(mixed.model)
-    train(full, reference)
-    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10)
-    with torch.autocast(device.type, dtype), capture_layers(mixed.model) as layers:
-        losses = mixed.per_example().float()
-    if fused:
-        opt.backward(layers, losses, scaler=scaler)
-    else:
-        opt.update_curvature(layers, losses, scaler=scaler)
-        scaler.scale(losses.mean()).backward()
-    scaler.step(opt)
-    assert opt.summary() == reference.summary()
-    for blocks in zip(opt.blocks().values(), reference.blocks().values(), strict=True):
-        actual, expected = (b.diagonal if b.kind == "diagonal" else dense(b) for b in blocks)
-        assert (actual - expected).norm() < 0.08 * expected.norm()
-    same(mixed.model, full.model, rtol=0, atol=0.01)
-
-
-def test_overflow_under_a_scaler_is_skipped(device):
-    case = ZOO["mlp"](device)
-    opt, scaler = KFAC(case.model), torch.amp.GradScaler(device.type, init_scale=2.0**40)
-    with torch.autocast(device.type, torch.float16), capture_layers(case.model) as layers:
-        losses = case.per_example().float()
-    other = KFAC(case.model)
-    other.update_curvature(layers, losses, scaler=scaler)
-    assert len(other.blocks()) == 3
-    opt.backward(layers, losses, scaler=scaler)
-    scaler.step(opt)
-    scaler.update()
-    assert not opt.blocks() and scaler.get_scale() == 2.0**39
-
-
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_a_non_finite_batch_changes_nothing(poison, device):
     case = ZOO["einsum_envelope"](device)
@@ -332,6 +223,27 @@ def test_a_gradient_without_curvature_warns(device):
     ]
 
 
+def test_a_layer_that_was_left_out_is_named_as_such(device):
+    case = ZOO["mlp"](device)
+    opt = KFAC(case.model)
+    with capture_layers(case.model, "0") as layers:
+        losses = case.per_example()
+    opt.update_curvature(layers, losses)
+    assert opt.blocks()["2.weight"].note.startswith("no captured call of its layer")
+
+
+def test_a_sparse_output_gradient(device):
+    layer, x = nn.Linear(3, 4, bias=False).to(device), torch.randn(5, 3, device=device)
+    index, blocks = torch.randint(4, (5, 1), device=device), []
+    for sparse in (False, True):
+        opt = KFAC(layer)
+        with capture_layers(layer) as layers:
+            losses = layer(x).gather(1, index, sparse_grad=sparse).square().sum(1)
+        opt.backward(layers, losses)
+        blocks.append(dense(opt.blocks()["weight"]))
+    assert_close(*blocks)
+
+
 def test_mistakes_are_named(device):
     model = nn.Linear(3, 2).to(device)
     with capture_layers(model) as layers:
@@ -368,13 +280,3 @@ def test_whole_steps_under_a_dispatch_mode_and_saved_tensor_hooks(name, device):
         train(hooked, second, 2)
     assert first.summary() == second.summary()
     same(hooked.model, plain.model, rtol=1e-3, atol=1e-4)
-
-
-@pytest.mark.parametrize("name", ZOO)
-def test_under_a_tape(name, device):
-    plain, taped = twins(name, device)
-    tape = retape.Tape(retape.Rule(retape.Recompute()), model=taped.model)
-    for case, scope in ((plain, contextlib.nullcontext), (taped, lambda: tape)):
-        torch.manual_seed(1)
-        train(case, KFAC(case.model), 2, scope)
-    same(taped.model, plain.model, rtol=0, atol=0)

@@ -61,10 +61,15 @@ def check_loss(loss: object) -> None:
         )
 
 
-@contextlib.contextmanager
-def full_precision(tensors: Iterable[Tensor]) -> Iterator[None]:
+def full_precision(tensors: Iterable[Tensor]) -> contextlib.AbstractContextManager[None]:
     """Switch off grad mode, and autocast on the devices of `tensors`."""
+    devices = active_autocast(tensors)
+    return _without_autocast(devices) if devices else torch.no_grad()
+
+
+@contextlib.contextmanager
+def _without_autocast(devices: Iterable[str]) -> Iterator[None]:
     with torch.no_grad(), contextlib.ExitStack() as stack:
-        for device in active_autocast(tensors):
+        for device in devices:
             stack.enter_context(torch.autocast(device, enabled=False))
         yield

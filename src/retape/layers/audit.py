@@ -4,12 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from torch import Tensor
-from torch.autograd.graph import Node, get_gradient_edge
+from torch.autograd.graph import Node
 
 from retape._core.errors import RetapeError
-from retape._torch.module_calls import is_function_node, write_count
+from retape._torch.module_calls import is_function_node
+from retape._torch.storage import version
 from retape.layers.pieces import parameters_of
-from retape.layers.record import EdgeKey, Record
+from retape.layers.record import EdgeKey, Record, edge_key
 from retape.layers.recorder import Recorder
 
 
@@ -26,29 +27,34 @@ class Audit:
 def audit(recorder: Recorder, loss: Tensor) -> Audit:
     """Follow every path from `loss` to a leaf, noting which ruled calls the path is inside."""
     entries: dict[EdgeKey, list[Record]] = defaultdict(list)
+    exits: dict[EdgeKey, list[Record]] = defaultdict(list)
     claims: dict[Record, set[int]] = {}
     for record in recorder.records:
         claims[record] = {id(p) for piece in record.pieces for p in parameters_of(piece)}
-        for output in record.differentiable():
+        for output in record.differentiable:
             entries[output.key].append(record)
+        for source in record.sources:
+            exits[source].append(record)
 
     result = Audit()
     reached: set[Record] = set()
     seen: set[tuple[Node, frozenset[Record]]] = set()
-    root = get_gradient_edge(loss)
-    todo: list[tuple[EdgeKey, frozenset[Record]]] = [((root.node, root.output_nr), frozenset())]
+    todo: list[tuple[EdgeKey, frozenset[Record]]] = [(edge_key(loss), frozenset())]
     while todo:
         edge, inside = todo.pop()
-        entered = entries.get(edge, ())
-        reached.update(entered)
-        if inside or entered:
-            inside = frozenset(r for r in (*inside, *entered) if r.pieces and edge not in r.sources)
+        if edge in entries:
+            reached.update(entries[edge])
+            inside = inside.union([record for record in entries[edge] if record.pieces])
+        if inside and edge in exits:
+            inside = inside.difference(exits[edge])
         node = edge[0]
         if (node, inside) in seen:
             continue
         seen.add((node, inside))
         following = node.next_functions
-        todo.extend(((child, slot), inside) for child, slot in following if child is not None)
+        for child, slot in following:
+            if child is not None:
+                todo.append(((child, slot), inside))
         if is_function_node(node):
             result.has_functions = True
             if node.name() == "CheckpointFunctionBackward":
@@ -85,4 +91,4 @@ def hidden_calls_error(names: list[str]) -> RetapeError:
 
 def is_overwritten(record: Record) -> bool:
     """Whether a write has rerouted the gradient of an output that is a view of an argument."""
-    return any(write_count(view) != count for view, count in record.aliases)
+    return any(version(view) != count for view, count in record.aliases)

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from retape.layers.call import LayerCall
 from retape.layers.pieces import Affine, FunctionalLinear, Lookup, ScaleShift
+from retape.layers.record import widened
 from retape.layers.registry import register_rule
 
 
@@ -113,7 +113,6 @@ def _by_channel(
     normalize: Callable[[Tensor], Tensor],
 ) -> Callable[[LayerCall], tuple[Tensor, Tensor]]:
     def operands(call: LayerCall) -> tuple[Tensor, Tensor]:
-        x = call.input.to(torch.promote_types(call.input.dtype, torch.float32))
-        return normalize(x).movedim(1, -1), call.grad_output.movedim(1, -1)
+        return normalize(widened(call.input)).movedim(1, -1), call.grad_output.movedim(1, -1)
 
     return operands

@@ -5,35 +5,29 @@ there. No backward hook is involved, so other backward passes over the same mode
 a capture nor notice it.
 """
 
-import contextlib
-import fnmatch
-from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import ParametrizationList
 
 from retape._core.errors import RetapeError, UsageError
+from retape._torch.module_calls import is_in_compiled_function
 from retape.layers.analysis import check_loss
 from retape.layers.audit import audit, hidden_calls_error, is_overwritten
 from retape.layers.call import LayerCall
-from retape.layers.fallback import own_parameters
 from retape.layers.per_example import per_example_gradients
 from retape.layers.record import pull_back
 from retape.layers.recorder import Recorder
-
-Selector = str | type[nn.Module]
-Where = Selector | Iterable[Selector] | Callable[[str, nn.Module], bool]
+from retape.layers.selection import Where, select
 
 
 class Capture:
     """The calls made inside one `capture_layers` block, to be read during or after it."""
 
+    _entered = False
+
     def __init__(self, model: nn.Module, modules: dict[str, nn.Module]) -> None:
         self._model = model
         self._recorder = Recorder(modules)
-        self._scope: contextlib.AbstractContextManager[None] | None = None
-        self._entered = False
 
     def __enter__(self) -> "Capture":
         if self._entered:
@@ -41,15 +35,29 @@ class Capture:
                 "This capture has been entered before, and would mix old calls with new ones. "
                 "Call capture_layers(model) again for each block."
             )
+        if is_in_compiled_function():
+            raise UsageError(
+                "capture_layers() was entered inside a torch.compile'd function, whose graphs hide "
+                "the layers' calls. Enter it outside, and compile only the model."
+            )
         self._entered = True
-        self._scope = self._recorder.listening()
-        self._scope.__enter__()
+        try:
+            self._recorder.start()
+        except BaseException:
+            self._recorder.stop()
+            raise
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        scope, self._scope = self._scope, None
-        if scope is not None:
-            scope.__exit__(None, None, None)
+        try:
+            self._recorder.stop()
+        except KeyboardInterrupt:
+            self._recorder.stop()
+            raise
+
+    def __del__(self) -> None:
+        if self._entered:  # Ctrl-C can land on the way into `__exit__`
+            self._recorder.stop()
 
     def grad(self, loss: Tensor) -> dict[str, list[LayerCall]]:
         """Return each called module's calls, in order, with the output gradients of `loss`.
@@ -107,31 +115,4 @@ def capture_layers(model: nn.Module, where: Where | None = None) -> Capture:
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"capture_layers() takes a torch.nn.Module; got {type(model).__name__}.")
-    accepts = _predicate(where)
-    modules = {name: module for name, module in model.named_modules() if accepts(name, module)}
-    if not modules:
-        reason = "owns a parameter" if where is None else f"matches where={where!r}"
-        raise UsageError(
-            f"No module of this {type(model).__name__} {reason}, so there is nothing to capture. "
-            "Pass `where` with a class, or with a name from model.named_modules()."
-        )
-    return Capture(model, modules)
-
-
-def _predicate(where: Any) -> Callable[[str, nn.Module], bool]:
-    if where is None:
-        return lambda _, m: not isinstance(m, ParametrizationList) and bool(own_parameters(m))
-    if callable(where) and not isinstance(where, type | nn.Module):
-        return where  # type: ignore[no-any-return]
-    several = isinstance(where, Iterable) and not isinstance(where, str | nn.Module)
-    selectors = list(where) if several else [where]
-    patterns = [selector for selector in selectors if isinstance(selector, str)]
-    classes = tuple(selector for selector in selectors if isinstance(selector, type))
-    if len(patterns) + len(classes) < len(selectors):
-        raise UsageError(
-            "`where` takes a module class, a name pattern, a list of those, or a function "
-            f"(name, module) -> bool; got {where!r}."
-        )
-    return lambda name, module: (
-        isinstance(module, classes) or any(fnmatch.fnmatchcase(name, p) for p in patterns)
-    )
+    return Capture(model, select(model, where))

@@ -15,14 +15,14 @@ from torch import Tensor, nn
 
 from retape._core.errors import RetapeError
 from retape._core.pytree import flatten, unflatten
-from retape._torch.module_calls import direct_parameters, has_other_hooks, is_parametrized
+from retape._torch.module_hooks import has_other_hooks
 from retape.layers.audit import is_overwritten
 from retape.layers.probe import probe_weights, rounding
-from retape.layers.record import Gradients, Record, pull_back
+from retape.layers.record import Gradients, Record, pull_back, uniform, widened
+from retape.layers.selection import own_parameters
 
 _CHUNK_ELEMENTS = 1 << 24
 _IMMUTABLE = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
-_HOLDERS = (nn.ParameterList, nn.ParameterDict)
 
 
 @dataclass
@@ -43,15 +43,6 @@ class Collector:
         return self.parts[0] if len(self.parts) == 1 else torch.cat(self.parts)
 
 
-def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Return a module's parameters, with those in containers that its `forward` reads directly."""
-    owned = direct_parameters(module)
-    for name, child in module.named_children():
-        if isinstance(child, _HOLDERS) or (name == "parametrizations" and is_parametrized(module)):
-            owned.update(child.named_parameters(name))
-    return owned
-
-
 def fallback_gradients(
     per_example: Tensor,
     records: Sequence[Record],
@@ -67,11 +58,11 @@ def fallback_gradients(
     done.update((id(parameter), Collector(squares)) for parameter in rest)
     for example in range(len(per_example) if rest else 0):
         weights = torch.zeros_like(per_example)
-        weights[example] = scale
-        gradients = pull_back(per_example, weights, (), rest)
+        weights[example] = 1
+        gradients = pull_back(per_example, weights * scale, (), rest)
         for p in rest:
             gradient = gradients[id(p)] if id(p) in gradients else torch.zeros_like(p)
-            done[id(p)].add(_widen(gradient)[None] / scale)
+            done[id(p)].add(widened(gradient)[None] / scale)
     return done
 
 
@@ -94,10 +85,10 @@ def _by_replay(
         return {}
 
     batch, weights = len(per_example), probe_weights(per_example)
-    plain = pull_back(per_example, torch.full_like(per_example, scale), list(calls))
+    plain = pull_back(per_example, uniform(per_example, scale), list(calls))
     expected = pull_back(per_example, weights * scale, (), list(involved.values()))
     collectors = {key: Collector(squares, replayed=True) for key in involved}
-    errors = {key: _widen(expected.get(key, torch.zeros_like(p))) for key, p in involved.items()}
+    errors = {key: widened(expected.get(key, torch.zeros_like(p))) for key, p in involved.items()}
     errors = {key: gradient / scale for key, gradient in errors.items()}
     sizes = {key: torch.linalg.vector_norm(total).square() for key, total in errors.items()}
     step = max(1, _CHUNK_ELEMENTS // max(1, sum(p.numel() for p in involved.values())))
@@ -114,7 +105,7 @@ def _by_replay(
                     collectors.pop(id(parameter), None)
                 continue
             for parameter, share in zip(chosen.values(), shares, strict=True):
-                totals[id(parameter)] = totals.get(id(parameter), 0) + _widen(share) / scale
+                totals[id(parameter)] = totals.get(id(parameter), 0) + widened(share) / scale
         for key, collector in collectors.items():
             collector.add(totals[key])
             errors[key] -= torch.tensordot(weights[chunk].to(totals[key]), totals[key], 1)
@@ -174,9 +165,6 @@ def _as_recorded(module: nn.Module, autocast: dict[str, torch.dtype]) -> Iterato
             yield
         finally:
             for current, before in attributes:
-                current.clear()
+                for name in current.keys() - before.keys():
+                    del current[name]
                 current.update(before)
-
-
-def _widen(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

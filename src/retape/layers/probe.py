@@ -35,7 +35,7 @@ def rounding(per_example: Tensor, records: Iterable[Record]) -> float:
     """Return the relative error that the least precise part of the pass can explain."""
     dtypes = {per_example.dtype}
     for record in records:
-        dtypes.update(record.autocast.values(), (out.dtype for out in record.differentiable()))
+        dtypes.update(record.autocast.values(), (out.dtype for out in record.differentiable))
     bits = min(torch.finfo(dtype).bits for dtype in dtypes)
     return 1e-9 if bits >= 64 else 1e-4 if bits >= 32 else 3e-2
 

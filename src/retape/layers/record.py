@@ -22,17 +22,10 @@ class Output(NamedTuple):
     """Where an output's gradient arrives. The output's value is not kept."""
 
     edge: GradientEdge
+    key: EdgeKey
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Output":
-        return cls(get_gradient_edge(tensor), tensor.shape, tensor.dtype, tensor.device)
-
-    @property
-    def key(self) -> EdgeKey:
-        return self.edge.node, self.edge.output_nr
 
 
 @dataclass(eq=False)
@@ -43,17 +36,22 @@ class Record:
     module: nn.Module | None
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    sources: frozenset[EdgeKey]  # where the gradients of the arguments leave the call
+    sources: list[EdgeKey]  # where the gradients of the arguments leave the call
     pieces: Sequence[Piece]
     autocast: dict[str, torch.dtype]
     listed: bool = True  # shown by Capture.grad
     outputs: list[Output | None] = field(default_factory=list)
+    differentiable: list[Output] = field(default_factory=list)  # `outputs` without None
     structure: Spec | None = None
     # Outputs that are views of an argument, with their write counts when they were returned.
     aliases: list[tuple[Tensor, int]] = field(default_factory=list)
 
-    def differentiable(self) -> list[Output]:
-        return [output for output in self.outputs if output is not None]
+    def add_output(self, tensor: Tensor) -> None:
+        edge = get_gradient_edge(tensor)
+        key = edge.node, edge.output_nr
+        output = Output(edge, key, tensor.shape, tensor.dtype, tensor.device)
+        self.outputs.append(output)
+        self.differentiable.append(output)
 
     def as_call(self, gradients: "Gradients") -> LayerCall:
         leaves = [None if out is None else _gradient_at(out, gradients) for out in self.outputs]
@@ -72,16 +70,32 @@ def begin_record(
     pieces: Sequence[Piece],
 ) -> Record:
     """Copy the arguments, since the caller or the layer itself may overwrite them."""
-    flat = not kwargs and all(isinstance(arg, Tensor) for arg in args)  # most calls: skip pytrees
-    leaves, structure = (args, None) if flat else flatten((args, kwargs))
-    given = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
-    copies = {key: tensor.detach().clone() for key, tensor in given.items()}
-    copied = [copies.get(id(leaf), leaf) for leaf in leaves]
-    args, kwargs = (tuple(copied), {}) if flat else unflatten(copied, structure)
-    edges = [get_gradient_edge(tensor) for tensor in given.values() if tensor.requires_grad]
-    sources = frozenset((edge.node, edge.output_nr) for edge in edges)
-    autocast = active_autocast(given.values())
-    return Record(name, module, args, kwargs, sources, pieces, autocast)
+    # Most calls pass one tensor, and need no pytree.
+    single = not kwargs and len(args) == 1 and isinstance(args[0], Tensor)
+    if single:
+        given, args, kwargs = [args[0]], (args[0].detach().clone(),), {}
+    else:
+        leaves, structure = flatten((args, kwargs))
+        given = list({id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values())
+        copies = {id(tensor): tensor.detach().clone() for tensor in given}
+        args, kwargs = unflatten([copies.get(id(leaf), leaf) for leaf in leaves], structure)
+    sources = [edge_key(tensor) for tensor in given if tensor.requires_grad]
+    return Record(name, module, args, kwargs, sources, pieces, active_autocast(given))
+
+
+def edge_key(tensor: Tensor) -> EdgeKey:
+    """Identify the edge that carries the gradient of `tensor`."""
+    return tensor.grad_fn or get_gradient_edge(tensor).node, tensor.output_nr
+
+
+def uniform(per_example: Tensor, scale: float) -> Tensor:
+    """Return `scale` for each example: infinity, and no error, if half precision overflows."""
+    return torch.ones_like(per_example) * scale
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Return `tensor` in at least single precision."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def pull_back(
@@ -92,7 +106,7 @@ def pull_back(
 ) -> Gradients:
     """Differentiate `(weights * loss).sum()`, keeping the graph and leaving `.grad` alone."""
     targets: dict[EdgeKey | int, Any] = {id(parameter): parameter for parameter in parameters}
-    targets.update((out.key, out.edge) for record in records for out in record.differentiable())
+    targets.update((out.key, out.edge) for record in records for out in record.differentiable)
     if not targets:
         return {}
     with _explaining_freed_graph():
@@ -100,9 +114,7 @@ def pull_back(
             loss, list(targets.values()), weights, retain_graph=True, allow_unused=True
         )
     pairs = zip(targets, found, strict=True)
-    return {
-        key: grad.to_dense() if grad.is_sparse else grad for key, grad in pairs if grad is not None
-    }
+    return {key: grad.to_dense() for key, grad in pairs if grad is not None}
 
 
 def listen(backward: Callable[[], object], records: Sequence[Record]) -> Gradients:
@@ -113,11 +125,11 @@ def listen(backward: Callable[[], object], records: Sequence[Record]) -> Gradien
         def hook(incoming: Any) -> None:
             if incoming[key[1]] is not None:
                 # The tensor itself: while we hold it, no `.grad` adopts and then changes it.
-                gradients[key] = incoming[key[1]]
+                gradients[key] = incoming[key[1]].to_dense()
 
         return hook
 
-    keys = {out.key for record in records for out in record.differentiable()}
+    keys = {out.key for record in records for out in record.differentiable}
     handles = [key[0].register_prehook(note(key)) for key in keys]
     try:
         with _explaining_freed_graph():

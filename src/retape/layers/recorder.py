@@ -1,20 +1,19 @@
 """The forward hooks that turn module calls into records."""
 
-import contextlib
 import functools
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from retape._core.pytree import flatten, tensors, unflatten
-from retape._torch import module_calls
+from retape._torch import module_calls, module_hooks
 from retape._torch.module_calls import root_of
+from retape._torch.storage import version
 from retape.layers.linear_watch import LinearWatch
-from retape.layers.pieces import Affine, FunctionalLinear
-from retape.layers.record import Output, Record, begin_record
+from retape.layers.pieces import Affine
+from retape.layers.record import Record, begin_record
 from retape.layers.registry import describe
 
 
@@ -32,29 +31,24 @@ class Recorder:
         # Called inside an autograd.Function, where no graph is built.
         self.hidden: dict[str, nn.Module] = {}
         self._open = _OpenCalls()
+        self._key: int | None = None  # of the hooks, while any may be installed
 
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        # Innermost among the module's hooks: we see what `forward` itself takes and returns.
-        handles = []
-        with contextlib.ExitStack() as stack:
-            try:
-                for name, module in self.modules.items():
-                    before = functools.partial(self._before, name)
-                    handles.append(module.register_forward_pre_hook(before, with_kwargs=True))
-                    handles.append(
-                        module.register_forward_hook(
-                            self._after, prepend=True, with_kwargs=True, always_call=True
-                        )
-                    )
-            finally:
-                stack.enter_context(module_calls.private_hooks(handles))
-            stack.enter_context(module_calls.run_eagerly())
-            try:
-                yield
-            finally:
-                while self._open.stack:  # KeyboardInterrupt skips even always_call hooks
-                    self._close()
+    def start(self) -> None:
+        self._key = key = module_hooks.new_key()
+        for name, module in self.modules.items():
+            module_hooks.add(key, module, functools.partial(self._before, name), self._after)
+        module_hooks.bypass_compiler(key)
+
+    def stop(self) -> None:
+        """Undo `start`. After an interruption of either, this can be called again."""
+        if (key := self._key) is None:
+            return
+        while self._open.stack:  # KeyboardInterrupt skips `_after`
+            self._close()
+        module_hooks.restore_compiler(key)
+        for module in self.modules.values():
+            module_hooks.remove(key, module)
+        self._key = None
 
     def _before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if module is not self.modules[name] or module_calls.is_side_computation():
@@ -63,21 +57,12 @@ class Recorder:
             if module_calls.is_in_function_forward():
                 self.hidden[name] = module
             return
-        described = describe(module)
-        pieces = [piece for piece in described if not isinstance(piece, FunctionalLinear)]
-        watched = [
-            parameter
-            for piece in described
-            if isinstance(piece, FunctionalLinear)
-            for parameter in piece.parameters
-            if parameter is not None and parameter.requires_grad
-        ]
-        record = begin_record(name, module, args, kwargs, pieces)
-        watch = None
-        if watched:
-            watch = LinearWatch(watched, functools.partial(self._inner_linear, name))
-            watch.__enter__()  # type: ignore[no-untyped-call]
-        self._open.stack.append((record, watch))
+        pieces, watched = describe(module)
+        report = functools.partial(self._inner_linear, name)
+        watch = LinearWatch(watched, report) if watched else None
+        self._open.stack.append((begin_record(name, module, args, kwargs, pieces), watch))
+        if watch is not None:
+            watch.__enter__()
 
     def _after(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> Any:
         stack = self._open.stack
@@ -90,9 +75,10 @@ class Recorder:
         return None if output is None else self._finish(record, (args, kwargs), output)
 
     def _close(self) -> Record:
-        record, watch = self._open.stack.pop()
+        record, watch = self._open.stack[-1]
         if watch is not None:
-            watch.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            module_calls.leave_mode(watch)
+        self._open.stack.pop()
         return record
 
     def _inner_linear(self, host: str, x: Tensor, pieces: list[Affine], output: Tensor) -> Any:
@@ -122,8 +108,8 @@ class Recorder:
                         copies[id(leaf)] = leaf.clone()
                     leaf = copies[id(leaf)]
                 elif not leaf.is_leaf:
-                    record.aliases.append((leaf.detach(), module_calls.write_count(leaf)))
-            record.outputs.append(Output.of(leaf))
+                    record.aliases.append((leaf.detach(), version(leaf)))
+            record.add_output(leaf)
         self.records.append(record)
         if not copies:
             return output

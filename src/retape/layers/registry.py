@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from retape._core.errors import UsageError
 from retape._torch.module_calls import is_parametrized
@@ -40,21 +40,29 @@ def register_rule(*layer_types: type[nn.Module] | str) -> Callable[[R], R]:
     return register
 
 
-def describe(module: nn.Module) -> Sequence[Piece | FunctionalLinear]:
-    """Return what the module's rule says about it; nothing, if no rule can be trusted to fit."""
+def describe(module: nn.Module) -> tuple[list[Piece], list[Tensor]]:
+    """Return the module's pieces, and the trainable parameters that it passes to `F.linear`.
+
+    There are none of either if no rule can be trusted to fit.
+    """
+    pieces: list[Piece] = []
+    watched: list[Tensor] = []
     rule = _rule_for(type(module))  # type: ignore[arg-type]
     # Merely reading a parametrized weight runs code: spectral norm would take a power step.
     if rule is None or "forward" in vars(module) or is_parametrized(module):
-        return ()
-    pieces = rule(module)
-    if not isinstance(pieces, Sequence) or not all(
-        isinstance(piece, Piece | FunctionalLinear) for piece in pieces
-    ):
-        raise UsageError(
-            f"The layer rule for {type(module).__name__} returned {type(pieces).__name__}. It must "
-            "return a list of Affine, Lookup, ScaleShift or FunctionalLinear."
-        )
-    return pieces
+        return pieces, watched
+    listed = rule(module)
+    for piece in listed if isinstance(listed, (list, tuple)) else [None]:
+        if isinstance(piece, Piece):
+            pieces.append(piece)
+        elif isinstance(piece, FunctionalLinear):
+            watched.extend(p for p in piece.parameters if p is not None and p.requires_grad)
+        else:
+            raise UsageError(
+                f"The layer rule for {type(module).__name__} returned {type(listed).__name__}. It "
+                "must return a list of Affine, Lookup, ScaleShift or FunctionalLinear."
+            )
+    return pieces, watched
 
 
 @functools.lru_cache(maxsize=512)

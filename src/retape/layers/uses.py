@@ -1,11 +1,11 @@
 """Uses of parameters, in the one form that all later maths works on."""
 
 import dataclasses
+import functools
 import math
-from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,31 +48,31 @@ class Use:
 
 def bind(found: Audit, wanted: Collection[int], batch: int) -> list[Binding]:
     """Return the uses of those `wanted` parameters that need no fallback."""
-    roles: dict[int, set[object]] = defaultdict(set)
+    roles: dict[int, object] = {}  # None for a parameter that needs the fallback
     for record in found.records:
+        usable = not record.aliases or not is_overwritten(record)
         for piece in record.pieces:
             for parameter in parameters_of(piece):
-                if (record, id(parameter)) in found.explained:
-                    usable = not parameter.is_complex() and not is_overwritten(record)
-                    roles[id(parameter)].add(_role(piece, parameter) if usable else None)
-    ruled = {key for key, role in roles.items() if len(role) == 1 and None not in role}
-    ruled = ruled.intersection(wanted) - found.unexplained
+                if (record, key := id(parameter)) in found.explained:
+                    fits = usable and key in wanted and key not in found.unexplained
+                    role = _role(piece, parameter) if fits and not parameter.is_complex() else None
+                    roles[key] = role if roles.get(key, role) == role else None
 
     bindings = []
-    calls: Counter[str] = Counter()
+    calls: dict[str, int] = {}
     for record in found.records:
         for piece in record.pieces:
-            calls[record.name] += 1
-            dropped = {
-                slot: None
-                for slot in ("weight", "bias")
-                if (tensor := getattr(piece, slot, None)) is not None
-                and not (id(tensor) in ruled and (record, id(tensor)) in found.explained)
+            count = calls[record.name] = calls.get(record.name, 0) + 1
+            parameters = parameters_of(piece)
+            dropped: dict[str, Any] = {
+                "weight" if p is piece.weight else "bias": None
+                for p in parameters
+                if roles.get(id(p)) is None or (record, id(p)) not in found.explained
             }
-            if len(dropped) < len(parameters_of(piece)):
-                key = f"{record.name}#{calls[record.name]}:{_pattern(record, batch)}"
-                piece = dataclasses.replace(piece, **dropped) if dropped else piece  # type: ignore[arg-type]
-                bindings.append(Binding(record, piece, key))
+            if len(dropped) < len(parameters):
+                piece = dataclasses.replace(piece, **dropped) if dropped else piece
+                name = f"{record.name}#{count}:{_pattern(record, batch)}"
+                bindings.append(Binding(record, piece, name))
     return bindings
 
 
@@ -89,10 +89,12 @@ def _pattern(record: Record, batch: int) -> str:
     """Which output dimensions could hold the batch."""
     if batch == 1:
         return "single"
-    return ",".join(
-        "".join("-" if size % batch else "B" if size == batch else "m" for size in output.shape)
-        for output in record.differentiable()
-    )
+    return ",".join([_multiples(output.shape, batch) for output in record.differentiable])
+
+
+@functools.lru_cache(maxsize=1024)
+def _multiples(shape: torch.Size, batch: int) -> str:
+    return "".join("-" if size % batch else "B" if size == batch else "m" for size in shape)
 
 
 def make_use(binding: Binding, gradients: Gradients, layout: Layout | None = None) -> Use:

@@ -48,9 +48,8 @@ def normalize(pending: Mapping[Form, Sums], examples: int) -> list[Estimate]:
         if form.kind == "diagonal":
             factors = {"diagonal": sums.tensors["diagonal"] / count}
         else:
-            a, g = _pair(sums, "", form, count)
-            if form.two_sided:
-                other_a, other_g = _pair(sums, "other_", form.flipped(), count)
+            (a, g), *others = (_pair(sums, *side, count) for side in form.sides())
+            for other_a, other_g in others:
                 a, g = _nearest_product(a, g, other_g, other_a)
             factors = {"input": a, "output": g}
         estimates.append(Estimate(form, factors, sums.note))

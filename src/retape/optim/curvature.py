@@ -9,14 +9,18 @@ from torch import Tensor
 from retape._core.errors import UsageError
 from retape.layers.uses import Layout
 from retape.optim.blocks import Estimate, average, normalize
-from retape.optim.statistics import Contribution, Form, Sums
+from retape.optim.statistics import Form, Sums
 
 VERSION = 1
 
 
-@dataclass
+@dataclass(frozen=True)
 class Curvature:
-    """Running averages, and the sums of the batches since the last step."""
+    """Running averages, and the sums of the batches since the last step.
+
+    Neither it nor its tensors ever change. The optimizer replaces it in one assignment, so a
+    refused batch or Ctrl-C cannot leave half an update.
+    """
 
     estimates: list[Estimate] = field(default_factory=list)
     pending: dict[Form, Sums] = field(default_factory=dict)
@@ -24,12 +28,17 @@ class Curvature:
     updates: int = 0
     layouts: dict[str, Layout | None] = field(default_factory=dict)
 
-    def add(self, blocks: Mapping[Form, Contribution], examples: int) -> None:
-        """Count one more batch toward the next step."""
-        for form, contribution in blocks.items():
-            self.pending.setdefault(form, Sums({}, {})).add(contribution)
-        self.examples += examples
-        self.updates += 1
+    def with_batch(
+        self, blocks: dict[Form, Sums], examples: int, layouts: dict[str, Layout | None]
+    ) -> "Curvature":
+        """Count one more batch toward the next step. `blocks` become the new totals."""
+        for form, earlier in self.pending.items():
+            if form in blocks:
+                blocks[form].absorb(earlier)
+        pending = self.pending | blocks
+        return Curvature(
+            self.estimates, pending, self.examples + examples, self.updates + 1, layouts
+        )
 
     def averaged(
         self, pending: Mapping[Form, Sums], examples: int, decay: Callable[[int], float]
@@ -53,7 +62,7 @@ def dump(curvature: Curvature, parameters: Sequence[Tensor]) -> dict[str, Any]:
         "pending": [
             {
                 "form": form._asdict(),
-                "tensors": {name: tensor.clone() for name, tensor in sums.tensors.items()},
+                "tensors": dict(sums.tensors),
                 "counts": dict(sums.counts),
                 "note": sums.note,
             }
@@ -85,14 +94,13 @@ def restore(stored: Any, parameters: Sequence[Tensor]) -> Curvature:
         device = parameters[form.members[0]].device
         return {name: tensor.to(device, copy=True) for name, tensor in tensors.items()}
 
-    curvature = Curvature(examples=stored["examples"], updates=stored["updates"])
+    estimates, pending = [], {}
     for entry in stored["estimates"]:
         form = Form(**entry["form"])
         tensors = {name: moved(form, entry[name]) for name in ("factors", "inverses")}
-        curvature.estimates.append(Estimate(**entry | tensors | {"form": form}))
+        estimates.append(Estimate(**entry | tensors | {"form": form}))
     for entry in stored["pending"]:
         form = Form(**entry["form"])
-        sums = Sums(moved(form, entry["tensors"]), dict(entry["counts"]), entry["note"])
-        curvature.pending[form] = sums
-    curvature.layouts = {key: found and Layout(*found) for key, found in stored["layouts"].items()}
-    return curvature
+        pending[form] = Sums(moved(form, entry["tensors"]), dict(entry["counts"]), entry["note"])
+    layouts = {key: found and Layout(*found) for key, found in stored["layouts"].items()}
+    return Curvature(estimates, pending, stored["examples"], stored["updates"], layouts)

@@ -7,63 +7,49 @@ including their block on the diagonal, then any bias's row, all in one flat vect
 
 import functools
 import math
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
-class Rows(NamedTuple):
-    """The sum `weight * matrix^T matrix`, not yet multiplied out.
-
-    It can be checked for overflow first, and then added to a running sum with no copy between.
-    """
-
-    matrix: Tensor
-    bias: bool
-    weight: float
-
-
-Term = Tensor | Rows
-
-
 def gram(
-    x: Tensor, rank: int, groups: int, dense: bool, bias: bool = False, weight: float = 1.0
-) -> Term:
-    """Sum `weight * v v^T` over the first `rank` dimensions, where v ends in a 1 if `bias`."""
+    x: Tensor,
+    rank: int,
+    groups: int,
+    dense: bool,
+    bias: bool = False,
+    weight: float = 1.0,
+    total: Tensor | None = None,
+) -> Tensor:
+    """Sum `weight * v v^T` over the first `rank` dimensions, where v ends in a 1 if `bias`.
+
+    If there is a `total`, the sum is added to it in place.
+    """
     rows, width = math.prod(x.shape[:rank]), math.prod(x.shape[rank:]) // groups
     if not dense:
-        total = x.square().sum(tuple(range(rank))).reshape(groups, width)
-        total = F.pad(total, (0, 1), value=rows) if bias else total
+        term = x.square().sum(tuple(range(rank))).reshape(groups, width)
+        term = F.pad(term, (0, 1), value=rows) if bias else term
     elif rows and _slides(x, rank):
         products, sums = _sliding_products(x, rank, groups)
-        total = pack(products, sums if bias else None)
+        term = pack(products, sums if bias else None)
     elif rank > 1 and x.stride(rank - 1) < x.stride(rank) and rows >= 2 * width * len(x) > 0:
         # Large images with channels first: a product for each image spares a transposing copy.
         x = x.permute(0, *range(rank, x.dim()), *range(1, rank)).reshape(len(x), groups, width, -1)
-        total = pack((x @ x.mT).sum(0), x.sum((0, 3)) if bias else None)
+        term = pack((x @ x.mT).sum(0), x.sum((0, 3)) if bias else None)
     elif groups > 1:
         x = x.reshape(rows, groups, width).transpose(0, 1)
-        total = pack(x.mT @ x, x.sum(1) if bias else None)
+        term = pack(x.mT @ x, x.sum(1) if bias else None)
     else:
-        return Rows(x if rank == 1 == x.dim() - 1 else x.reshape(rows, width), bias, weight)
-    return total if weight == 1 else total.mul_(weight)
+        matrix = x if rank == 1 == x.dim() - 1 else x.reshape(rows, width)
+        return _banded_product(matrix, bias, weight, total)
+    if total is not None:
+        return total.add_(term, alpha=weight)
+    return term if weight == 1 else term.mul_(weight)
 
 
-def bound(term: Term) -> Tensor:
-    """Return a scalar that, times the weight of `Rows`, is in range only if the whole term is."""
-    if isinstance(term, Tensor):
-        return term.sum()
-    flat = term.matrix.reshape(-1)
-    return torch.dot(flat, flat)
-
-
-def accumulate(total: Tensor | None, term: Term) -> Tensor:
-    """Add `term` to `total` in place, or start a total with it."""
-    if isinstance(term, Tensor):
-        return term if total is None else total.add_(term)
-    x, bias, alpha = term
+def _banded_product(x: Tensor, bias: bool, weight: float, total: Tensor | None) -> Tensor:
+    """Write `weight * x^T x` straight into its packed form."""
     (rows, width), (step, stride), offset = x.shape, x.stride(), int(x.storage_offset())
     bands, used = _bands(width)
     beta = int(total is not None)  # with 0, what was in memory is not read
@@ -74,11 +60,23 @@ def accumulate(total: Tensor | None, term: Term) -> Tensor:
         left = x.as_strided((stop - start, rows), (stride, step), offset + start * stride)
         right = x if stop == width else x.as_strided((rows, stop), (step, stride))
         out = total.as_strided((stop - start, stop), (stop, 1), place)
-        out.addmm_(left, right, beta=beta, alpha=alpha)
+        out.addmm_(left, right, beta=beta, alpha=weight)
     if bias:
-        out = total.as_strided((1, width), (width, 1), used)
-        out.addmm_(x.new_ones(1, rows), x, beta=beta, alpha=alpha)
+        out = total.as_strided((width,), (1,), used)
+        if beta or weight != 1:
+            out.addmv_(x.T, x.new_ones(rows), beta=beta, alpha=weight)
+        else:
+            torch.sum(x, 0, out=out)
     return total
+
+
+def packed_diagonal(packed: Tensor, width: int) -> list[Tensor]:
+    """Return views (groups, some) that make up the diagonal, which bounds every other entry."""
+    groups, length, offset = *packed.shape, int(packed.storage_offset())
+    return [
+        packed.as_strided((groups, stop - start), (length, stop + 1), offset + place + start)
+        for start, stop, place in _bands(width)[0]
+    ]
 
 
 def pack(products: Tensor, sums: Tensor | None = None) -> Tensor:
@@ -110,6 +108,7 @@ def diagonal(factor: Tensor) -> Tensor:
 def _bands(width: int) -> tuple[list[tuple[int, int, int]], int]:
     """Return each band's first row, last row plus 1 and place in the vector, and their total."""
     # Narrower bands skip more, but multiply less efficiently, as do those that break alignment.
+    # A state_dict taken between two batches holds packed sums: this is part of its format.
     count = 1 if width < 256 else min(round(width / 160), 8)
     height = max(16 * math.ceil(width / count / 16), 1)
     bands, place = [], 0

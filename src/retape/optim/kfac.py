@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from retape._core.errors import RetapeError, RetapeWarning, UsageError
 from retape.layers.analysis import full_precision
 from retape.layers.capture import Capture, recorder_of
+from retape.layers.record import widened
 from retape.optim import distributed
 from retape.optim.blocks import Estimate, invert, precondition
 from retape.optim.curvature import Curvature, dump, restore
@@ -135,7 +136,7 @@ class KFAC(torch.optim.Optimizer):
         scaling = scaler is not None and scaler.is_enabled()
 
         def backward() -> None:
-            loss = per_example.mean() * loss_weight
+            loss = per_example.mean() if loss_weight == 1 else per_example.mean() * loss_weight
             (loss if scaler is None else scaler.scale(loss)).backward()
 
         scale = loss_weight / _count(per_example) * (1.0 if scaler is None else scaler.get_scale())
@@ -167,17 +168,16 @@ class KFAC(torch.optim.Optimizer):
                 "This loss does not depend on any trainable parameter of the optimizer. Capture "
                 "and run the same model that KFAC was given."
             )
-        with full_precision(parameters):
-            if bad := non_finite(blocks):
-                if may_overflow:
-                    return False
-                raise NonFiniteError(self._refusal("curvature", bad))
-            curvature.layouts = layouts
-            curvature.add(blocks, len(per_example))
+        curvature = curvature.with_batch(blocks, len(per_example), layouts)
+        if bad := non_finite(blocks):
+            if may_overflow:
+                return False
+            raise NonFiniteError(self._refusal("curvature", bad))
+        self._curvature = curvature
         return True
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters. If this raises, neither they nor the optimizer have changed."""
+        """Update the parameters. After an error, neither they nor the optimizer have changed."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -202,8 +202,9 @@ class KFAC(torch.optim.Optimizer):
             if bad := [index for index, x in lengths.items() if not math.isfinite(x)]:
                 raise NonFiniteError(self._refusal("gradient", bad))
             length = sum(float(groups[index]["lr"]) ** 2 * x for index, x in lengths.items())
-            curvature = self._curvature
-            curvature.estimates, curvature.pending, curvature.examples = estimates, {}, 0
+            self._curvature = dataclasses.replace(
+                self._curvature, estimates=estimates, pending={}, examples=0
+            )
             for index in gradients:
                 self._move(parameters[index], directions[index], groups[index], length)
         return loss
@@ -234,8 +235,7 @@ class KFAC(torch.optim.Optimizer):
                 directions.update(zip(members, results, strict=True))
         flat = [index for index in gradients if index not in directions]
         for index in flat:
-            dtype = torch.promote_types(gradients[index].dtype, torch.float32)
-            directions[index] = gradients[index].to(dtype) / groups[index]["damping"]
+            directions[index] = widened(gradients[index]) / groups[index]["damping"]
         if moving := [index for index in flat if gradients[index].any()]:
             warnings.warn(
                 f"{self._listed(moving)} have a gradient, but no curvature loss has depended on "

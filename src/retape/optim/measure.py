@@ -1,5 +1,6 @@
 """The backward passes that turn a capture and a per-example loss into curvature sums."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,11 +10,15 @@ from torch import Tensor
 from retape.layers.analysis import analyse, full_precision
 from retape.layers.fallback import fallback_gradients
 from retape.layers.probe import probe, rounding
-from retape.layers.record import listen, pull_back
+from retape.layers.record import listen, pull_back, uniform, widened
 from retape.layers.recorder import Recorder
+from retape.layers.selection import own_parameters
 from retape.layers.uses import Layout, make_use
-from retape.optim.gram import Rows, bound
-from retape.optim.statistics import Contribution, Form, block_sums
+from retape.optim.statistics import Form, Sums, block_sums, magnitude
+
+# Enough for half precision. Where nothing overflows, as in bfloat16, a GradScaler's scale doubles
+# without end, and the squares of its gradients would overflow long before they do.
+_LARGEST_SCALE = 2.0**24
 
 
 def measure(
@@ -26,7 +31,7 @@ def measure(
     seed: int,
     scale: float,
     backward: Callable[[], object] | None,
-) -> dict[Form, Contribution]:
+) -> dict[Form, Sums]:
     """Return the batch's sums, and add newly found layouts to `layouts`.
 
     Every backward pass carries `scale` on each example's loss. If given, `backward` is such a
@@ -35,11 +40,12 @@ def measure(
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     records, bindings, unruled, claimed = analyse(recorder, per_example, trainable)
     batch, index = len(per_example), {id(p): i for i, p in enumerate(parameters)}
+    given, scale = scale, math.copysign(min(abs(scale), _LARGEST_SCALE), scale)
     with full_precision(trainable):
-        weights, plain = torch.full_like(per_example, scale), None
+        plain = None
         calls = [binding.record for binding in bindings]
         if any(binding.key not in layouts for binding in bindings):
-            plain = pull_back(per_example, weights, calls)
+            plain = pull_back(per_example, uniform(per_example, scale), calls)
             layouts.update(
                 probe(per_example, bindings, plain, scale, rounding(per_example, records))
             )
@@ -50,14 +56,16 @@ def measure(
         if shared := [b.record for b in bindings if b.key in layouts and layouts[b.key] is None]:
             generator = torch.Generator().manual_seed(seed)
             signs = 1 - 2 * torch.randint(2, (batch,), generator=generator, device="cpu")
-            signed = pull_back(per_example, weights * signs.to(weights), shared)
+            signed = pull_back(per_example, signs.to(per_example) * scale, shared)
         collected = fallback_gradients(per_example, records, unruled, scale, squares=True)
 
         if backward is not None:
             with torch.enable_grad():
                 plain = listen(backward, calls)
+            if scale != given:
+                plain = {key: widened(grad) * (scale / given) for key, grad in plain.items()}
         elif plain is None:
-            plain = pull_back(per_example, weights, calls)
+            plain = pull_back(per_example, uniform(per_example, scale), calls)
         uses = []
         for binding in bindings:
             if binding.key in layouts:
@@ -69,24 +77,22 @@ def measure(
                 uses.append(make_use(binding, plain, Layout(fits[0], False, True)) if fits else use)
         blocks = block_sums(uses, batch, index, options, scale)
 
+    called = {r.module for r in records if r.module is not None} if collected else set()
+    owned = {id(p) for module in called for p in own_parameters(module).values()}
     for key, collector in collected.items():
-        cause = "also used outside its layer" if key in claimed else "no layer rule"
-        cost = "" if collector.replayed else "; one backward pass per example"
-        sums = Contribution({"diagonal": [collector.result()]}, {"examples": batch}, cause + cost)
+        note = "no layer rule" if key in owned else "no captured call of its layer"
+        note = "also used outside its layer" if key in claimed else note
+        note += "" if collector.replayed else "; one backward pass per example"
+        sums = Sums({"diagonal": collector.result()}, {"examples": batch}, note)
         blocks[Form("diagonal", index[key])] = sums
     return blocks
 
 
-def non_finite(blocks: Mapping[Form, Contribution]) -> list[int]:
+def non_finite(blocks: Mapping[Form, Sums]) -> list[int]:
     """Return the parameters whose sums are not finite."""
-    terms = [(f, term) for f, own in blocks.items() for ts in own.terms.values() for term in ts]
-    bounds = [bound(term) for _, term in terms]
-    bad: set[int] = set()
-    for (form, term), scalar, size in zip(terms, bounds, to_floats(bounds), strict=True):
-        weight = term.weight if isinstance(term, Rows) else 1.0
-        if not abs(size) * weight <= torch.finfo(scalar.dtype).max:
-            bad.update(form.members)
-    return sorted(bad)
+    sizes = to_floats([magnitude(form, sums) for form, sums in blocks.items()])
+    bad = [form for form, size in zip(blocks, sizes, strict=True) if not math.isfinite(size)]
+    return sorted(index for form in bad for index in form.members)
 
 
 def to_floats(scalars: Sequence[Tensor]) -> list[float]:

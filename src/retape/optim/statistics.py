@@ -23,7 +23,7 @@ from torch import Tensor
 from retape._core.errors import RetapeError
 from retape.layers.pieces import Affine, Lookup, ScaleShift, parameters_of
 from retape.layers.uses import WHOLE, Use, by_example, example_gradients
-from retape.optim.gram import Term, accumulate, gram, pack
+from retape.optim.gram import gram, pack, packed_diagonal
 
 NONE = -1  # in place of a parameter's index
 
@@ -51,19 +51,12 @@ class Form(NamedTuple):
     def members(self) -> list[int]:
         return [index for index in (self.weight, self.bias) if index != NONE]
 
-    def flipped(self) -> "Form":
-        """Return the form as the transposed uses of a two-sided block see it."""
+    def sides(self) -> list[tuple[str, "Form"]]:
+        """Return each side's prefix in `Sums`, and the form as the uses on that side see it."""
+        if not self.two_sided:
+            return [("", self)]
         flipped = self._replace(dense_input=self.dense_output, dense_output=self.dense_input)
-        return flipped._replace(inputs=self.outputs, outputs=self.inputs)
-
-
-@dataclass
-class Contribution:
-    """What one batch adds to a block's `Sums`."""
-
-    terms: dict[str, list[Term]]
-    counts: dict[str, int]
-    note: str = ""
+        return [("", self), ("other_", flipped._replace(inputs=self.outputs, outputs=self.inputs))]
 
 
 @dataclass
@@ -74,13 +67,24 @@ class Sums:
     counts: dict[str, int]
     note: str = ""
 
-    def add(self, batch: Contribution) -> None:
-        for name, terms in batch.terms.items():
-            for term in terms:
-                self.tensors[name] = accumulate(self.tensors.get(name), term)
-        for name, count in batch.counts.items():
-            self.counts[name] = self.counts.get(name, 0) + count
-        self.note = batch.note
+    def absorb(self, earlier: "Sums") -> None:
+        """Add `earlier` to these sums, in place."""
+        for name, tensor in earlier.tensors.items():
+            self.tensors[name].add_(tensor.to(self.tensors[name].device))
+        for name, count in earlier.counts.items():
+            self.counts[name] += count
+
+
+def magnitude(form: Form, sums: Sums) -> Tensor:
+    """Return a scalar that is finite only if all of `sums` is."""
+    if form.kind == "diagonal":
+        return sums.tensors["diagonal"].sum()
+    parts = []
+    for prefix, side in form.sides():
+        a, g = sums.tensors[prefix + "input"], sums.tensors[prefix + "output"]
+        parts += packed_diagonal(a, side.inputs) if side.dense_input else [a]
+        parts += packed_diagonal(g, side.outputs) if side.dense_output else [g]
+    return torch.cat(parts, 1).sum()
 
 
 def block_sums(
@@ -89,14 +93,14 @@ def block_sums(
     index: Mapping[int, int],
     options: Callable[[int], Mapping[str, Any]],
     scale: float,
-) -> dict[Form, Contribution]:
+) -> dict[Form, Sums]:
     """Return the sums of every block. The gradients in `uses` are `scale` times too large."""
     by_parameter: dict[int, list[Use]] = defaultdict(list)
     for use in uses:
         for parameter in parameters_of(use.piece):
             by_parameter[id(parameter)].append(use)
 
-    blocks: dict[Form, Contribution] = {}
+    blocks: dict[Form, Sums] = {}
     joined: set[int] = set()
     # Weights first, so that a bias can join its weight's block.
     for key in sorted(by_parameter, key=lambda k: id(by_parameter[k][0].piece.weight) != k):
@@ -105,7 +109,7 @@ def block_sums(
             continue
         if isinstance(own[0].piece, ScaleShift):
             form = Form("diagonal", index[key])
-            sums = Contribution({"diagonal": [_squares(own, key, batch) / scale**2]}, {})
+            sums = Sums({"diagonal": _squares(own, key, batch) / scale**2}, {})
         else:
             form = _form(key, by_parameter, index, options(index[key]))
             sums = _kronecker_sums(form, own, batch, scale)
@@ -157,33 +161,33 @@ def _form(
     )
 
 
-def _kronecker_sums(form: Form, uses: list[Use], batch: int, scale: float) -> Contribution:
-    sums = Contribution({}, {})
-    pools = [("", uses, form)]
-    if form.two_sided:
-        pools = [
-            ("", [use for use in uses if not _is_transposed(use)], form),
-            ("other_", [use for use in uses if _is_transposed(use)], form.flipped()),
-        ]
-    for prefix, pool, side in pools:
+def _kronecker_sums(form: Form, uses: list[Use], batch: int, scale: float) -> Sums:
+    sums = Sums({}, {})
+    for prefix, side in form.sides():
+        pool = [u for u in uses if _is_transposed(u) == bool(prefix)] if form.two_sided else uses
         if form.sharing == "reduce":
             x, grad = _reduced(pool, batch, form.weight != NONE)
             pool = [Use(Affine(None), x, grad, None)]
-        sums.terms[prefix + "input"] = [_input_gram(use, side) for use in pool]
-        sums.terms[prefix + "output"] = [
-            gram(use.grad, len(use.rows), side.groups, side.dense_output, weight=scale**-2)
-            for use in pool
-        ]
-        sums.counts[prefix + "rows"] = sum(math.prod(use.rows) for use in pool)
+        a = g = None
+        rows = 0
+        for use in pool:
+            a = _input_gram(use, side, a)
+            rank = use.grad.dim() - 1
+            g = gram(use.grad, rank, side.groups, side.dense_output, weight=scale**-2, total=g)
+            rows += math.prod(use.rows)
+        assert a is not None and g is not None
+        sums.tensors[prefix + "input"], sums.tensors[prefix + "output"] = a, g
+        sums.counts[prefix + "rows"] = rows
     return sums
 
 
-def _input_gram(use: Use, form: Form) -> Term:
+def _input_gram(use: Use, form: Form, total: Tensor | None) -> Tensor:
     if isinstance(use.piece, Lookup):
         counts = _occurrences(use.piece, use.input.reshape(1, -1), use.grad)
-        return pack(counts.diag_embed()) if form.dense_input else counts
+        counts = pack(counts.diag_embed()) if form.dense_input else counts
+        return counts if total is None else total.add_(counts)
     x = use.input if form.weight != NONE else use.grad[..., :0]
-    return gram(x, len(use.rows), form.groups, form.dense_input, form.bias != NONE)
+    return gram(x, use.grad.dim() - 1, form.groups, form.dense_input, form.bias != NONE, 1.0, total)
 
 
 def _occurrences(piece: Lookup, indices: Tensor, like: Tensor) -> Tensor:

@@ -1,0 +1,84 @@
+import copy
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from retape import RetapeError
+from retape.optim import KFAC
+from retape.optim.gram import gram
+from tests.optim.helpers import feed, same, saved, train
+from tests.zoo import ZOO
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["embedding", "tied_embedding", "conv_batchnorm"])
+def test_resume_bit_for_bit_between_two_batches_of_a_step(name, dtype, device):
+    case = ZOO[name](device)
+    model, x = case.model.to(dtype), case.inputs[0]
+    x = x.to(dtype) if x.is_floating_point() else x
+
+    def go_on(model, opt):
+        for _ in range(4):
+            opt.zero_grad()
+            feed(model, opt, x)
+            opt.step()
+
+    opt = KFAC(model, momentum=0.9, invert_every=3)
+    go_on(model, opt)
+    feed(model, opt, x[:2])
+    resumed = copy.deepcopy(model)
+    fresh = KFAC(resumed, lr=9.0)
+    fresh.load_state_dict(torch.load(io.BytesIO(saved(opt)), weights_only=True))
+    for pair in ((resumed, fresh), copied := copy.deepcopy((model, opt)), (model, opt)):
+        go_on(*pair)
+    same(resumed, model, rtol=0, atol=0)
+    same(copied[0], model, rtol=0, atol=0)
+
+
+def test_foreign_state_is_refused(device):
+    model = nn.Linear(3, 2).to(device)
+    opt, newer = KFAC(model), KFAC(model).state_dict()
+    newer["curvature"]["version"] = 2
+    for state, message in [
+        (newer, "format 2"),
+        (torch.optim.SGD(model.parameters()).state_dict(), "no K-FAC curvature"),
+        (KFAC(nn.Linear(4, 2)).state_dict(), "shapes"),
+    ]:
+        with pytest.raises(RetapeError, match=message):
+            opt.load_state_dict(state)
+
+
+def test_format_1_still_loads(device):
+    """The file was written between two batches of the second step. Never regenerate it."""
+    stored = torch.load(Path(__file__).parent / "fixtures/kfac_v1.pt", device, weights_only=True)
+    embed, head = nn.Embedding(5, 3), nn.Linear(3, 5)
+    head.weight = embed.weight
+    model = nn.Sequential(embed, nn.Linear(3, 3), nn.LayerNorm(3), nn.PReLU(), head).to(device)
+    model.load_state_dict(stored["model"])
+    opt = KFAC(model)
+    opt.load_state_dict(stored["optimizer"])
+    assert stored["optimizer"]["curvature"]["version"] == 1
+    feed(model, opt, stored["tokens"])
+    opt.step()
+    assert_close(model.state_dict(), stored["next_model"], rtol=1e-4, atol=1e-5)
+
+
+def test_the_packing_of_wide_factors_is_that_of_format_1():
+    widths = (255, 256, 784, 4096)
+    sizes = [gram(torch.zeros(1, width), 1, 1, True).numel() for width in widths]
+    assert sizes == [255**2, 128 * (128 + 256), 160 * 1600 + 144 * 784, 512**2 * 36]
+
+
+def test_a_state_dict_is_not_changed_by_later_batches(device):
+    case = ZOO["mlp"](device)
+    opt = KFAC(case.model)
+    train(case, opt)
+    feed(case.model, opt, case.inputs[0])
+    state, expected = opt.state_dict(), saved(opt)
+    train(case, opt)
+    torch.save(state, file := io.BytesIO())
+    assert file.getvalue() == expected

@@ -19,6 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import retape
 from retape._torch.memory_events import cpu_peak
+from retape._torch.operator_events import no_operator_events
 from retape.integrations.transformers import BoundedCache, KeepRecent, KeepSmallKeys, chunked_loss
 
 MIB = 2**20
@@ -62,6 +63,7 @@ def measure(model, ids, args, method):
         parameter.grad = torch.zeros_like(parameter)
     results = []
 
+    @no_operator_events()
     def timed():
         clock = time.perf_counter if ids.is_cuda else time.process_time
         start = clock()
@@ -135,7 +137,7 @@ def main():
     parser.add_argument("--layers", type=int, help="keep this many, and the head's share of a step")
     parser.add_argument("--cache", type=int, default=1024)
     parser.add_argument("--chunk", type=int, default=128)
-    parser.add_argument("--budget", default="576MiB")
+    parser.add_argument("--budget", default="560MiB")
     parser.add_argument("--lengths", type=int, nargs="+", default=[1024, 2048, 4096, 8192])
     methods = ["plain", "checkpoint", "tape"]
     parser.add_argument("--methods", nargs="+", choices=[*methods, "undo"], default=methods)

@@ -1,0 +1,222 @@
+"""Fine-tune a causal language model on long stretches of a text, in little memory.
+
+    python examples/long_context.py --text book.txt --output tuned
+    python examples/long_context.py --lora 8 --length 8192
+
+Each step reads --length tokens in chunks, through a key/value cache of fixed size, and gradients
+flow through all of them. The result loads with `AutoModelForCausalLM.from_pretrained`. The default
+text is the Python language reference that comes with the interpreter (copyright Python Software
+Foundation).
+"""
+
+import argparse
+import codecs
+import math
+import re
+import sys
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from rich.progress import Progress, TextColumn
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
+
+import retape
+from retape.integrations.transformers import BoundedCache, KeepRecent, KeepSmallKeys, chunked_loss
+
+DEFAULTS = {"length": 2048, "cache": 1024, "chunk": 128, "steps": 20, "budget": "560MiB"}
+QUICK = {"length": 96, "cache": 32, "chunk": 16, "steps": 3, "budget": "256KiB", "lr": 3e-3}
+# UTF-32 comes first, since its little-endian mark begins with that of UTF-16.
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+
+
+class InputError(Exception):
+    """Something that the user can put right."""
+
+
+def train(model, windows, args):
+    evict = KeepRecent() if args.evict == "recent" else KeepSmallKeys(recent=args.cache // 4)
+    cache = BoundedCache(model.config, args.cache, evict)
+    tape = retape.Tape(retape.Rule(retape.Undo(), tag=["keys", "values"]), budget=args.budget)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=args.lr or (2e-4 if args.lora else 2e-5))
+    order, losses = torch.randperm(len(windows)).tolist(), []
+    model.train()
+    with Progress(*Progress.get_default_columns(), TextColumn("{task.fields[note]}")) as progress:
+        task = progress.add_task("training", total=args.steps, note="")
+        for step in range(args.steps):
+            ids = windows[order[step % len(order)]][None].to(model.device)
+            with tape:
+                loss = chunked_loss(model, ids, cache, chunk_size=args.chunk)
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
+            if not norm.isfinite():
+                raise InputError(f"The gradient is not finite at step {step + 1}. Lower --lr.")
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+            progress.update(task, advance=1, note=f"loss {losses[-1]:.3f}")
+    report = tape.report()
+    print(f"Loss {losses[0]:.4f} at the first step, {losses[-1]:.4f} at the last.")
+    saved, peak = report.saved_bytes / 2**20, report.peak_bytes / 2**20
+    print(f"Autograd saved {saved:.1f} MiB in the last step. The tape held at most {peak:.1f}.")
+
+
+def read_text(path, encoding=None):
+    """Return the text of a file, whatever its byte order mark and line endings."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    encoding = encoding or detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except LookupError as error:
+        raise InputError(f"{encoding!r} is not a text encoding. Try utf-8 or cp1252.") from error
+    except UnicodeError as error:
+        raise InputError(
+            f"{path} is binary, or text that is not {encoding} ({error}). If it is text, save it as "
+            "UTF-8 or name its encoding, as in --encoding cp1252."
+        ) from error
+    if control := CONTROL.search(text):
+        raise InputError(f"{path} is binary, not text: it contains {control.group()!r}.")
+    text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "")).strip()
+    if not text:
+        raise InputError(f"{path} is empty. Give a file with some text in it.")
+    return text
+
+
+def detect_encoding(data):
+    for mark, encoding in MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows in the zero half of its spaces and line ends.
+    even, odd = data[0::2].count(0), data[1::2].count(0)
+    if max(even, odd) > max(8 * min(even, odd), len(data) // 32):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+def split(tokenizer, text, length):
+    """Cut the text into windows of nearly equal length, none longer than `length`."""
+    ids = torch.tensor(tokenizer(text, verbose=False).input_ids, dtype=torch.long)
+    if len(ids) < 2:
+        raise InputError("The text is shorter than two tokens, so there is nothing to predict.")
+    windows = [w for w in ids.tensor_split(math.ceil(len(ids) / length)) if len(w) > 1]
+    print(f"{len(ids):,} tokens in {len(windows):,} windows.")
+    return windows
+
+
+def load(name):
+    try:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        return model, AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load {name!r} as a causal language model: {error}") from error
+
+
+def tiny_model():
+    """Return an untrained Llama over bytes, which needs no download."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    config = LlamaConfig(
+        vocab_size=len(alphabet),
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+    )
+    return AutoModelForCausalLM.from_config(config), PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer
+    )
+
+
+def with_lora(model, rank):
+    try:
+        import peft
+    except ImportError as error:
+        raise InputError("--lora needs peft: pip install peft.") from error
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    return peft.get_peft_model(model, config)
+
+
+def run(args, output):
+    text = read_text(args.text, args.encoding) if args.text else "\n".join(topics.values())
+    torch.manual_seed(args.seed)
+    model, tokenizer = tiny_model() if args.model is None else load(args.model)
+    windows = split(tokenizer, text, args.length)
+    model = (with_lora(model, args.lora) if args.lora else model).to(args.device)
+    try:
+        # Before training, so that a bad path cannot cost the result.
+        output.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=output).close()
+    except OSError as error:
+        raise InputError(f"Cannot write to {output}: {error.strerror}.") from error
+    train(model, windows, args)
+    (model.merge_and_unload() if args.lora else model).save_pretrained(output)
+    tokenizer.save_pretrained(output)
+
+
+def at_least(least, kind=int):
+    def number(text):
+        if not kind(text) >= least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return kind(text)
+
+    return number
+
+
+def parse(argv):
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    add("--text", type=Path, help="a text file, in UTF-8 or UTF-16")
+    add("--encoding", help="that of --text, if it is another")
+    add("--output", type=Path, default=Path("fine-tuned"), help="a new or empty folder")
+    add("--overwrite", action="store_true", help="save into --output even if it has files")
+    add("--lora", type=at_least(1), metavar="RANK", help="train adapters, and merge them to save")
+    add("--length", type=at_least(2), help="tokens a step (default %(default)s)")
+    add("--cache", type=at_least(1), help="tokens in the cache (default %(default)s)")
+    add("--chunk", type=at_least(1), help="tokens a model call (default %(default)s)")
+    add("--evict", choices=["recent", "small-keys"], default="recent", help="which tokens stay")
+    add("--budget", help="for saved tensors (default %(default)s)")
+    add("--steps", type=at_least(1), help="(default %(default)s)")
+    add("--lr", type=at_least(1e-12, float), help="(default 2e-5, or 2e-4 with --lora)")
+    add("--seed", type=int, default=0)
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--quick", action="store_true", help="a tiny untrained model, to see that it works")
+    parser.set_defaults(**DEFAULTS)
+    if parser.parse_args(argv).quick:
+        parser.set_defaults(**QUICK, model=None, output=None)
+    return parser.parse_args(argv)
+
+
+def main(argv=None):
+    args = parse(argv)
+    try:
+        if args.output is None:
+            with tempfile.TemporaryDirectory() as folder:
+                return run(args, Path(folder))
+        if args.output.is_dir() and any(args.output.iterdir()) and not args.overwrite:
+            raise InputError(f"{args.output} is not empty. Give another --output, or --overwrite.")
+        run(args, args.output)
+        print(f"Saved the model and its tokenizer in {args.output}.")
+    except (InputError, retape.RetapeError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -65,8 +65,9 @@ class Layout(NamedTuple):
 
 
 def layout_of(tensor: torch.Tensor, kind: Kind) -> Layout:
-    offset = int(tensor.storage_offset())
-    return Layout(tensor.dtype, tensor.shape, tensor.stride(), offset, kind.conj, kind.neg)
+    # This runs several times per operator, and the generated constructor is Python code.
+    fields = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+    return tuple.__new__(Layout, fields + kind[:2])
 
 
 def flat(nbytes: int, dtype: torch.dtype = torch.uint8) -> Layout:

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from retape._core.errors import UsageError
 
-_SIZE = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e\+?\d{1,2})?\s*(?:([kmgt])(i?)b?|b|bytes?)?")
+_SIZE = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?\s*(?:([kmgt])(i?)b?|b|bytes?)?")
 _HINT = 'Give a whole number of bytes, or a size such as "512MiB" or "1.5GB".'
 
 

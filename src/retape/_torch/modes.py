@@ -1,5 +1,6 @@
 """Watching operators, and the thread-local state of the dispatcher and the autograd engine."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -71,6 +72,7 @@ class Observer(TorchDispatchMode):
                 _C._push_on_torch_dispatch_stack(mode)
 
 
+@functools.cache
 def _keys(*names: str) -> Any:
     keys = _C.DispatchKeySet(_Key.Undefined)
     for name in names:
@@ -94,7 +96,7 @@ def neutral_dispatch() -> Any:
     return _C._ForceDispatchKeyGuard(included, _AUTOCAST)
 
 
-def as_outside(versions: bool, autocast: bool) -> Any:
+def as_outside(versions: bool, autocast: tuple[str, ...]) -> Any:
     """A context for running an operator inside a mode as it would run outside.
 
     A mode's handler has much of the dispatcher off, and so have the operators that a kernel calls
@@ -105,7 +107,7 @@ def as_outside(versions: bool, autocast: bool) -> Any:
         excluded = excluded.remove(_Key.ADInplaceOrView)
     if autocast:
         with _C._RestorePythonTLSSnapshot():
-            excluded = excluded - (_AUTOCAST - _C._dispatch_tls_local_exclude_set())
+            excluded = excluded - (_keys(*autocast) - _C._dispatch_tls_local_exclude_set())
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
 
 

@@ -67,7 +67,6 @@ _FIRST_OUTPUT_ONLY = (ATTENTION - {"_scaled_dot_product_flash_attention_for_cpu"
 }
 # These return their input's storage, though their schema has no alias.
 _UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
-_CALLS_MATMUL = _names("")
 _SLOW = _names("gelu tanh erf exp log sin cos mish softplus _softmax _log_softmax _safe_softmax")
 
 
@@ -95,8 +94,8 @@ class Operator:
     writes_statistics: bool = False
     counts_own_writes: bool = False
     """Version counters rise inside its kernel, if at all, not after it. So with `_foreach_add_`."""
-    inherits_autocast: bool = False
-    """Autocast has no rule for it, and stays on for the operators that its kernel calls."""
+    inherits_autocast: tuple[str, ...] = ()
+    """The autocast keys that have no rule for it, and stay on for what its kernel calls."""
     gathers_parameters: bool = False
     heavy: bool = False
     """Bound by arithmetic, not by memory traffic."""
@@ -127,6 +126,8 @@ def _analyse(func: Any) -> Operator:
     schema, tags, short = func._schema, func.tags, func.overloadpacket.__name__
     base = short.removesuffix("_") if func.namespace == "aten" else ""
     writes = tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
+    if func.namespace == "c10d" and short.endswith("_") and not writes:
+        writes = (schema.arguments[0].name,)  # the collectives' schemas do not say so
     reshapes = torch.Tag.inplace_view in tags and not base.startswith("resize")
     pure = base in _PURE or base in _PURE_ON_CPU or (bool(base) and torch.Tag.pointwise in tags)
     return Operator(
@@ -147,12 +148,20 @@ def _analyse(func: Any) -> Operator:
         seeded=torch.Tag.nondeterministic_seeded in tags,
         writes_statistics=base in _WRITES_STATISTICS,
         counts_own_writes=bool(writes) and not _has_kernel(func, "ADInplaceOrView"),
-        inherits_autocast=(not base or base in _CALLS_MATMUL)
-        and not any(_has_kernel(func, key) for key in ("AutocastCPU", "AutocastCUDA")),
+        inherits_autocast=_inherited_autocast(func, base),
         gathers_parameters=func.namespace == "fsdp" and short == "split_with_sizes_copy",
         heavy=base in MATMUL or base in ATTENTION or base == "convolution",
         slow=base in _SLOW,
     )
+
+
+def _inherited_autocast(func: Any, base: str) -> tuple[str, ...]:
+    if base == "_trilinear":
+        func = torch.ops.aten.bilinear.default
+    elif base:
+        return ()
+    keys = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS")
+    return tuple(key for key in keys if not _has_kernel(func, key))
 
 
 def _has_kernel(func: Any, key: str) -> bool:

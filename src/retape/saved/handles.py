@@ -65,6 +65,8 @@ class Handle:
             nbytes = self.tensor.numel() * dtype.itemsize
         else:
             dtype, shape, nbytes = layout.dtype, layout.size, layout.nbytes
+        consumer_tags = self.output[0].on(self.output[1]) if self.output else {}
+        self.ledger.tally.tags_used.update(consumer_tags)
         return SavedInfo(
             tags=names.on(layout) if names and layout else {},
             derived_from=names.inherited() if names else {},
@@ -75,7 +77,7 @@ class Handle:
             consumer=self.consumer,
             slot=self.slot,
             node=self.node,
-            consumer_tags=self.output[0].on(self.output[1]) if self.output else {},
+            consumer_tags=consumer_tags,
             shape=tuple(shape),
             dtype=dtype,
             device=self.watch.device,

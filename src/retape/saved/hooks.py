@@ -1,5 +1,6 @@
 """Saved-tensor hooks that are told which tensor they were handed."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -31,7 +32,7 @@ def saved_tensors_hooks(
     nest, in one another or in a `Tape`, and the innermost one takes the save. Autograd's check
     for in-place changes stays on.
     """
-    if not callable(pack) or not callable(unpack):
+    if not _accepts(pack, 2) or not _accepts(unpack, 1):
         raise UsageError("saved_tensors_hooks takes two functions: pack(tensor, info), unpack(x).")
     names, session = module_names(model), active.listener
     outermost = not isinstance(session, Session)
@@ -52,4 +53,15 @@ def saved_tensors_hooks(
         finally:
             session.hooks, session.names = previous
     if outermost:
-        warn_unused(session.ledger)
+        warn_unused(session.ledger, stacklevel=4)
+
+
+def _accepts(function: Callable[..., Any], count: int) -> bool:
+    """`pack` runs some time after the save, so a wrong signature would surface far from here."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # a built-in without a signature
+        pass
+    return True

@@ -101,6 +101,8 @@ class Ledger:
         self.scored_for = -1
         self.spare: weakref.WeakSet[Value] = weakref.WeakSet()
         """Roots that only recipes need."""
+        self.masks: weakref.WeakSet[Value] = weakref.WeakSet()
+        """Packed to bits, although they could be recomputed."""
         self.stored: list[tuple[int, int, weakref.ref[Value]]] = []
         """Values that can be prefetched, in the order of their saves."""
         self.sharded = False
@@ -164,6 +166,8 @@ class Ledger:
             if not value.parameter and parameter_of(tensor) is not None:
                 value.parameter = True
                 value.charge = None
+        elif type(tensor) is torch.nn.Parameter and not value.is_read() and value.saved() is None:
+            value.recipe, value.parameter = None, True  # made in this block, as FSDP's may be
         elif value.epoch != self.epoch and not value.recipe.inverse:
             value.recipe, value.outside = None, True
             if value.is_read() or value.saved() is not None:

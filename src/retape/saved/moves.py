@@ -18,6 +18,7 @@ from retape.saved.checksum import checksum
 from retape.saved.info import SavedInfo
 from retape.saved.ledger import Charge, Ledger
 from retape.saved.policies.base import Policy, policy_name
+from retape.saved.policies.bits import BITS
 from retape.saved.values import Packed, Storage, Value
 
 
@@ -76,10 +77,22 @@ def store(ledger: Ledger, value: Value, policy: Policy, info: SavedInfo | None =
         value.checksum = checksum(storage)
     value.packed = packed
     value.release()
+    if policy is BITS and value.recipe is not None:
+        ledger.masks.add(value)
     saves = value.saved()
     if saves is not None and hasattr(policy, "prefetch"):
         bisect.insort(ledger.stored, (saves.position, id(value), weakref.ref(value)), key=_order)
     return True
+
+
+def drop_masks(ledger: Ledger) -> None:
+    """Give up the bits of the masks that can be recomputed. They are small, so this comes last."""
+    while ledger.masks:
+        value = ledger.masks.pop()
+        if value.packed is not None and value.recipe is not None:
+            value.packed = None
+            if value.storage is None:
+                segments.schedule(value)
 
 
 def pack(

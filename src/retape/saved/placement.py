@@ -14,7 +14,7 @@ from retape.saved.ledger import Charge, Ledger
 from retape.saved.policies.base import Keep, Policy, Recompute, Undo, is_lossless, policy_name
 from retape.saved.policies.bits import BITS
 from retape.saved.rules import Rule, first_match
-from retape.saved.values import Packed, Value
+from retape.saved.values import Packed, Storage, Value
 
 _YOUNG = 12
 _OLD_PER_POLL = 4
@@ -49,6 +49,7 @@ def _stays_pending(ledger: Ledger, value: Value | None, newest: int) -> bool:
         return True  # its node is still being built
     if value.link is not None:
         value.link.cut()
+    _distrust_if_exported(value, value.storage)
     if saves is not None and not saves.unresolved and value.policy is None and not value.lineage:
         value.pending = False
         ledger.charge(value)
@@ -59,12 +60,19 @@ def _stays_pending(ledger: Ledger, value: Value | None, newest: int) -> bool:
     return False
 
 
+def _distrust_if_exported(value: Value, storage: Storage) -> None:
+    """`numpy()` marks a storage as not resizable. NumPy may have written to it since."""
+    if not storage.resizable() and not _is_inverted(value):
+        value.recipe, value.mask, value.opaque = None, False, True
+
+
 def settle_all(ledger: Ledger) -> None:
     """Stop waiting. Only tensors from outside that no rule claims are left to their owners."""
     poll(ledger, everything=True)
     for reference in [*ledger.old, *ledger.young]:
         value = reference()
-        if value is not None and value.pending:
+        if value is not None and value.pending and value.storage is not None:
+            _distrust_if_exported(value, value.storage)
             resolve(ledger, value)
             if not value.outside or value.policy is not None or _is_inverted(value):
                 settle(ledger, value)
@@ -76,11 +84,14 @@ def _enforce(ledger: Ledger) -> None:
         return
     tally = ledger.tally
     assert ledger.budget is not None
+    if ledger.held.total > ledger.budget:
+        moves.drop_masks(ledger)
     if not tally.floor and ledger.held.total > ledger.budget:
         spare = [root for root in ledger.spare if root.charge and root.saved() is None]
         if spare and roots.release(ledger, spare):
             tally.released += sum(root.nbytes for root in spare)
             planner.make_room(ledger)
+            moves.drop_masks(ledger)
     if ledger.held.total > ledger.budget:
         tally.floor = max(tally.floor, ledger.held.total)
 
@@ -201,6 +212,9 @@ def resolve_held(ledger: Ledger, handle: Handle) -> None:
     """Offer a parameter or a special tensor to hooks, and a parameter to rules that ask."""
     tensor = handle.tensor
     if handle.resolved or tensor is None:
+        return
+    if handle.layout is not None and tensor.numel() and not tensor.untyped_storage().nbytes():
+        handle.resolved = True  # FSDP has freed this weight, and will refill it for backward
         return
     info = handle.info()
     if handle.hooks is not None:

@@ -1,5 +1,6 @@
 """Watches each operator: notes how its results can be remade, and what it overwrites."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,7 +32,8 @@ class Recorder:
         self.records = records
         """Without this, only copies of tagged tensors get recipes."""
         self.undoes = undoes
-        self.gathered: list[Link] = []
+        self.weights: deque[Link] = deque(maxlen=4096)
+        """The parameters that recipes have read, newest last."""
         self.own_hook: object = None
 
     def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -55,8 +57,8 @@ class Recorder:
                 ledger.tally.forward_ops += 1
                 if (hook := modes.top_pack_hook()) != self.own_hook:
                     ledger.tally.foreign[hook_name(hook)] += 1
-                if self.gathered:
-                    self._check_gathered()
+                if self.weights:
+                    self._check_weights()
             out = self._run(op, args, kwargs, forward)
             if forward and self.consumers.wanted:
                 self.consumers.after(out)
@@ -144,6 +146,8 @@ class Recorder:
             value = view.value
             if value.recipe is None and (value.storage is None or value.watch is None):
                 self.ledger.depend_on(value, tensor, kind_of(tensor) or _refuse())
+            if value.parameter and value.link is not None:
+                self.weights.append(value.link)
         return call
 
     def _encode(self, arg: Any, views: list[View], tensors: list[Tensor]) -> Any:
@@ -196,16 +200,19 @@ class Recorder:
     ) -> None:
         old, kind = view.value, kind_of(tensor)
         assert kind is not None
-        layout = layout_of(tensor, kind) if op.base.startswith("resize") else old.layout
-        new = self.ledger.succeed(old, tensor.untyped_storage(), layout)
-        new.producer, new.opaque = op.name, call is None
+        storage, resizes = tensor.untyped_storage(), op.base.startswith("resize")
+        grown = storage.nbytes() != old.nbytes  # `out=` may do that too
+        layout = layout_of(tensor, kind) if resizes or grown else old.layout
+        new = self.ledger.succeed(old, storage, layout)
+        new.producer, new.opaque = op.name, call is None or call.overwrites is not old
         if op.writes and kind.versioned:
             # As a rule, autograd bumps the counter after this returns.
             new.version = max(old.version, version(tensor) + (not op.counts_own_writes))
-        whole = _is_whole(view) and new.nbytes == old.nbytes
-        new.undefined = (old.undefined and not whole) or new.nbytes != old.nbytes
-        new.mask = two_valued and whole and view.layout.dtype == layout.dtype
-        if call is not None and call.overwrites is old:
+        if old.undefined or grown or two_valued:
+            whole = not resizes and (layout if grown else view.layout).covers(new.nbytes)
+            new.undefined = (old.undefined or grown) and not whole
+            new.mask = two_valued and whole and view.layout.dtype == layout.dtype
+        if call is not None and not new.opaque:
             call.result, call.device = view.layout, new.device
             call.makes(new)
 
@@ -232,7 +239,7 @@ class Recorder:
             if not value.nbytes or layout.nbytes != value.nbytes:
                 continue
             if op.base in EMPTY:
-                value.undefined = True
+                value.undefined = modes.forward_grad_enabled()  # a Function's kernel fills it
                 if trusted and self.records:
                     Allocation(value).makes(value)
                 continue
@@ -252,22 +259,25 @@ class Recorder:
     def _gather(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """FSDP refills these storages with the same weights each time that it needs them."""
         self.ledger.sharded = True
-        link = None
         for tensor in _tensors(kwargs.get("out")):
             if (kind := kind_of(tensor)) is not None:
                 value = self.ledger.identify(tensor, kind)
                 value.gathered = value.parameter = True
-                value.undefined, value.recipe, link = False, None, value.link
-        if link is not None and modes.backward_id() == -1:
-            self.gathered.append(link)
+                value.undefined, value.recipe = False, None
         return op.call(*args, **kwargs)
 
-    def _check_gathered(self) -> None:
-        """When a unit's weights are freed, no later recipe may lead back into that unit."""
-        live = [link for link in self.gathered if (s := link()) is not None and s.nbytes()]
-        if len(live) < len(self.gathered):
-            self.gathered = live
-            self.ledger.epoch += 1
+    def _check_weights(self) -> None:
+        """When a unit's weights are freed, no later recipe may lead back into that unit.
+
+        Units nest, so the weights read last are freed first. Watching the gather would not do: it
+        may have come before the block, and with one shard it is an ordinary copy.
+        """
+        weights = self.weights
+        while weights and ((storage := weights[-1]()) is None or not storage.nbytes()):
+            value = weights.pop().value()
+            if storage is not None and value is not None and value.nbytes:
+                value.gathered = self.ledger.sharded = True
+                self.ledger.epoch += 1
 
 
 def hook_name(hook: object) -> str:
@@ -305,3 +315,5 @@ def _tensors(arg: object) -> Iterator[Tensor]:
     for item in arg if isinstance(arg, tuple | list) else (arg,):
         if isinstance(item, Tensor):
             yield item
+        elif type(item) is list:
+            yield from _tensors(item)

@@ -205,9 +205,10 @@ def _budget_error(ledger: Ledger, floor: int) -> BudgetError:
     largest = sorted(totals, key=lambda label: -totals[label])[:3]
     minimum = floor + ledger.tally.released
     listing = "; ".join(f"{format_size(totals[label])} from {label}" for label in largest)
+    other = "" if ledger.spill is not None and ledger.spill.to == "disk" else ', or spill="disk"'
     return BudgetError(
         f"The budget of {format_size(ledger.budget or 0)} cannot be met: {format_size(floor)} "
         f"cannot be evicted{f', mostly {listing}' if listing else ''}. "
-        f'Use budget="{size_at_least(minimum)}" or more, or spill="disk".',
+        f'Use budget="{size_at_least(minimum)}" or more{other}.',
         minimum,
     )

@@ -139,7 +139,7 @@ def _revive(rules: tuple[Rule, ...], budget: int | None, model: Any, spill: Any)
     return Tape(*rules, budget=budget, model=model, spill=spill)
 
 
-def warn_unused(ledger: Ledger) -> None:
+def warn_unused(ledger: Ledger, stacklevel: int = 3) -> None:
     """Warn of each rule and tag that matched nothing, unless the block saved nothing at all."""
     tally = ledger.tally
     if not tally.rows:
@@ -150,10 +150,10 @@ def warn_unused(ledger: Ledger) -> None:
                 f"{rule!r} matched no saved tensor. An earlier rule may have taken them; "
                 "print(tape.report()) lists the modules, producers and tags that were seen."
             )
-            warnings.warn(message, RetapeWarning, stacklevel=3)
+            warnings.warn(message, RetapeWarning, stacklevel=stacklevel)
     for name in sorted(tally.tags_set - tally.tags_used):
         message = (
             f"The tag {name!r} is on no saved tensor. Autograd saved neither that tensor nor a "
             "copy of it; note that a write ends a tag."
         )
-        warnings.warn(message, RetapeWarning, stacklevel=3)
+        warnings.warn(message, RetapeWarning, stacklevel=stacklevel)

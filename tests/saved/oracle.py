@@ -1,0 +1,50 @@
+"""Plain PyTorch as the judge of gradients and of saved bytes."""
+
+import weakref
+from contextlib import nullcontext
+
+import torch
+
+from retape import Recompute, Rule, Tape
+from retape._core import pytree
+
+
+class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
+    """`peak` is the most that plain autograd held: each storage once, and no parameters."""
+
+    def __init__(self):
+        self.peak, self.live = 0, weakref.WeakValueDictionary()
+        super().__init__(self.pack, lambda alias: alias)
+
+    def pack(self, tensor):
+        alias = tensor.detach()
+        if not any(isinstance(x, torch.nn.Parameter) for x in (tensor, tensor._base)):
+            self.live[id(alias)] = alias
+            storages = {x.untyped_storage() for x in self.live.values()}
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in storages))
+        return alias
+
+    def __enter__(self):
+        super().__enter__()
+        return self
+
+
+def evict_all():
+    return Tape(Rule(Recompute()))
+
+
+def assert_identical(found, expected):
+    found, expected = pytree.tensors(found), pytree.tensors(expected)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def same(scenario, tape=None, replays=True):
+    """Run `scenario(context)` plainly and under a tape, and compare the tensors that it returns."""
+    tape = tape or evict_all()
+    torch.manual_seed(0)
+    expected = scenario(nullcontext())
+    torch.manual_seed(0)
+    assert pytree.tensors(expected)
+    assert_identical(scenario(tape), expected)
+    assert not replays or tape.report().replayed_ops > 0
+    return tape

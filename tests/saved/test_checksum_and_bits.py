@@ -1,0 +1,111 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from retape import RetapeError, SavedInfo, Tape
+from retape.saved.checksum import Checker, checksum
+from retape.saved.policies.bits import BITS
+from tests.saved.oracle import assert_identical, evict_all, same
+
+
+def of(tensor):
+    return checksum(tensor.untyped_storage()).item()
+
+
+@pytest.mark.parametrize("nbytes", [1, 3, 4, 8, 1021, 1023, 4084, 4092, 65536])
+def test_a_checksum_sees_any_flipped_bit(nbytes, device):
+    data = torch.randint(256, (nbytes,), dtype=torch.uint8, device=device)
+    assert of(data) == of(data.clone())
+    for index in {0, nbytes - 1, *torch.randint(nbytes, (8,)).tolist()}:
+        for bit in (0, 7):
+            changed = data.clone()
+            changed[index] ^= 1 << bit
+            assert of(changed) != of(data)
+
+
+@pytest.mark.parametrize("rows", [4, 256])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_a_checksum_sees_what_a_plain_sum_would_not(dtype, rows, device):
+    x = torch.randn(rows, 64, device=device).to(dtype)
+    assert len({of(y) for y in (x, -x, x.flip(0), x.roll(2, 1), x.T.contiguous())}) == 5
+
+
+def test_a_checksum_of_nothing(device):
+    assert of(torch.empty(0, device=device)) == 0
+
+
+@pytest.fixture
+def deferred(monkeypatch):
+    """As on an accelerator, where the answers are read once per backward pass."""
+    monkeypatch.setattr(Checker, "is_immediate", staticmethod(lambda device: False))
+
+
+@pytest.mark.parametrize("use", ["backward", "attribute"])
+def test_a_deferred_check_fails_before_the_result_is_returned(deferred, use, device):
+    w, b = (torch.randn(8, device=device, requires_grad=grad) for grad in (True, False))
+    expected, tape = torch.autograd.grad((w + b).sin().sum(), w), evict_all()
+    with tape:
+        y = (w + b).sin()
+    original = b.clone()
+    b.data.add_(1)
+    with pytest.raises(RetapeError, match=r"checksum.*aten\.add.*Discard the gradients"):
+        y.sum().backward(retain_graph=True) if use == "backward" else y.grad_fn._saved_self
+    b.data.copy_(original)
+    assert_identical(torch.autograd.grad(y.sum(), w), expected)
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (8,), (5, 13)])
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        (torch.bool, [False, True]),
+        (torch.float32, [0.0, 1 / 0.7]),
+        (torch.float32, [0.0, -0.0]),
+        (torch.bfloat16, [float("nan"), -float("inf")]),
+        (torch.float64, [2.0, 2.0]),
+        (torch.int64, [-(2**63), 5]),
+    ],
+)
+def test_bits_are_lossless(dtype, values, shape, device):
+    mask = torch.tensor(values, dtype=dtype)[torch.randint(2, shape)].clone().to(device)
+    packed = BITS.pack(mask, SavedInfo())
+    back = BITS.unpack(packed)
+    assert packed.bits.nbytes == -(-mask.numel() // 8)
+    assert back.shape == shape
+    assert torch.equal(back.reshape(-1).view(torch.uint8), mask.reshape(-1).view(torch.uint8))
+
+
+@pytest.mark.parametrize("budget", [None, 2000])
+def test_a_dropout_mask_takes_one_bit_per_element(budget):
+    def scenario(context):
+        w = torch.randn(101, 101, requires_grad=True)
+        with context:
+            loss = F.dropout(w.T, 0.3).sum()
+        return torch.autograd.grad(loss, w)
+
+    tape = same(scenario, budget and Tape(budget=budget), replays=False)
+    (row,) = tape.report().rows
+    assert (row.action, row.saved_bytes) == ("Bits", 4 * 101**2)
+    assert 0 <= row.held_bytes - 101**2 / 8 < 16
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda mask: mask[:3].mul_(5),
+        lambda mask: mask.add_(torch.arange(64)),
+        lambda mask: mask.view(torch.int16).mul_(3),
+        lambda mask: mask.numpy()[:3].fill(7),
+    ],
+)
+def test_a_mask_that_is_written_is_a_mask_no_longer(spoil):
+    def scenario(context):
+        w = torch.randn(64, requires_grad=True)
+        with context:
+            mask = torch.empty(64).bernoulli_().div_(0.7)
+            spoil(mask)
+            loss = (w * mask).sum() + (w * mask.view(torch.int16).clone()[::2]).sum()
+            del mask
+        return torch.autograd.grad(loss, w)
+
+    assert "Bits" not in same(scenario, replays=False).report().by("action")

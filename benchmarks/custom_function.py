@@ -1,4 +1,4 @@
-"""Time forward plus backward of one custom gradient, written five ways, on a 4-element tensor.
+"""Time forward plus backward of one custom gradient, written several ways, on a 4-element tensor.
 
 At this size nearly all the time is overhead, which is what is being compared.
 """
@@ -88,6 +88,19 @@ def _(grad, square, p):
     return {"x": grad * 3 * p * (5 * square - 1)}
 
 
+class WithCtxStashAndAux(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, p):
+        ctx.save_for_backward(x**2)
+        ctx.p = p
+        return value(x, p), {"status": "ok"}
+
+    @staticmethod
+    def backward(ctx, grad, _):
+        (square,) = ctx.saved_tensors
+        return grad * 3 * ctx.p * (5 * square - 1), None
+
+
 class Module(retape.CustomModule):
     p = 0.25
 
@@ -111,6 +124,7 @@ def main():
         "setup_context style": lambda: WithSetupContext.apply(x, 0.25),
         "torch.library.custom_op": lambda: custom_op(x, 0.25),
         "class built per call": lambda: class_per_call(x, 0.25),
+        "ctx style, stash and aux": lambda: WithCtxStashAndAux.apply(x, 0.25)[0],
         "retape.function, stash and aux": lambda: with_stash_and_aux(x, p=0.25)[0],
         "retape.CustomModule": lambda: module(x),
     }
@@ -128,7 +142,8 @@ def main():
     seconds = interleave({name: repeated(f) for name, f in forwards.items()}, args.rounds, warmup=3)
     print(f"{'':32}{'µs a call':>10}  ratio to ctx style (quartiles)")
     for name, times in seconds.items():
-        median, low, high = ratio(times, seconds["ctx style"])
+        baseline = "ctx style, stash and aux" if "stash" in name else "ctx style"
+        median, low, high = ratio(times, seconds[baseline])
         micros = statistics.median(times) / args.calls * 1e6
         print(f"{name:32}{micros:10.0f}  {median:.2f} ({low:.2f} to {high:.2f})")
 

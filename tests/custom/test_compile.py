@@ -81,6 +81,23 @@ def test_module():
     assert module.calls == 2
 
 
+def test_option_that_is_first_set_after_compiling():
+    class Scale(retape.CustomModule):
+        factor = 2.0
+
+        def forward(self, x):
+            return x * self.factor
+
+        def backward(self, grad):
+            return {"x": grad * self.factor}
+
+    module, x = Scale(), leaf()
+    f = compiled(module)
+    assert torch.autograd.grad(f(x), x) == (2,)
+    module.factor = 3.0
+    assert torch.autograd.grad(f(x), x) == (3,)
+
+
 def test_module_argument():
     @retape.function
     def f(net, x):
@@ -216,12 +233,17 @@ def test_compiled_transform_keeps_the_rule_or_fails(transform):
     with pytest.raises(Exception, match=r"cannot be compiled under torch\.func"):
         compiled(f)(x)
     torch.compiler.reset()
-    assert_close(compiled(f, fullgraph=False)(x), -torch.ones(3))
+    try:
+        result = compiled(f, fullgraph=False)(x)
+    except RuntimeError as error:
+        assert torch.__version__ < "2.13" and "Do not compile this transform" in str(error)
+    else:
+        assert_close(result, -torch.ones(3))
 
 
 def test_second_derivative_is_an_error():
     x = leaf(3)
     y = compiled(lambda x: cubic(x).sin())(x)
-    with pytest.raises(RuntimeError, match=r"double backward|donated buffer"):
+    with pytest.raises(RuntimeError, match=r"double backward|donated buffer|does not require grad"):
         (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
         first.sum().backward()

@@ -7,7 +7,15 @@ from torch.testing import assert_close
 
 import retape
 from retape import RetapeError
-from tests.custom.functions import Dense, cubic, leaf, plain_cubic, product, reverse
+from tests.custom.functions import (
+    Dense,
+    assert_same_gradients,
+    cubic,
+    leaf,
+    plain_cubic,
+    product,
+    reverse,
+)
 
 
 def derivatives(f, x, order):
@@ -48,9 +56,10 @@ def test_input_that_the_rule_does_not_name(device):
 
 def test_freed_or_changed_input_is_an_error():
     x = leaf(3)
-    h = x + 1
-    outputs = cubic(x + 1), cubic(h)
-    h.neg_()
+    written, detached = x + 1, x + 1
+    outputs = cubic(x + 1), cubic(written), cubic(detached)
+    written.neg_()
+    detached.detach_()
     for y in outputs:
         with pytest.raises(RetapeError, match="Add `x` to the parameters of the backward rule"):
             grad(y.sum(), x, create_graph=True)
@@ -116,6 +125,58 @@ def test_noise_and_masks_are_constants(compute):
 def test_stash_whose_history_cannot_be_found(compute, message):
     with pytest.raises(RetapeError, match=f"stashed `value`.*{message}"):
         derivatives(times_stash(compute), leaf(3), 2)
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [lambda x: x.norm().item(), lambda x: x.numpy().sum(), lambda x: x.numpy() ** 2],
+    ids=["float", "NumPy scalar", "array"],
+)
+def test_stashed_number_that_depends_on_an_input(compute):
+    @retape.function
+    def f(x):
+        retape.stash(value=compute(x))
+        return x * x
+
+    f.backward(lambda grad, x, value: {"x": grad * x * torch.as_tensor(value)})
+    x = leaf(3)
+    assert_close(grad(f(x).sum(), x)[0], x * torch.as_tensor(compute(x.detach())))
+    with pytest.raises(RetapeError, match="stashed `value` holds a Python number or NumPy array"):
+        derivatives(f, x, 2)
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [lambda x: len(x) ** 0.5, lambda x: torch.rand(()).item(), lambda x: x[0].sign().item()],
+    ids=["constant", "random", "step"],
+)
+def test_stashed_number_that_is_locally_constant(compute):
+    x = leaf(3)
+    _, first, second = derivatives(times_stash(compute), x, 2)
+    assert_close(second, first / x)
+
+
+@pytest.mark.parametrize("related", ["computed from", "same"])
+def test_rule_that_runs_autograd_on_related_arguments(related):
+    def plain(a, b):
+        return a.sin() * b
+
+    f = retape.function(plain)
+
+    @f.backward
+    def _(g, a, b):
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            found = grad(plain(a, b), (a, b), g, create_graph=create_graph)
+        return dict(zip("ab", found, strict=True))
+
+    def call(f):
+        return lambda w: f(w if related == "same" else w + 1, w)
+
+    w = leaf(3)
+    for _ in range(2):  # the second call takes the shortcut
+        assert_same_gradients(call(f)(w), call(plain)(w), [w])
+        assert_close(derivatives(call(f), w, 2), derivatives(call(plain), w, 2))
 
 
 def test_rule_that_autograd_cannot_see():

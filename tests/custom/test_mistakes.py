@@ -84,6 +84,12 @@ def test_tensor_both_passed_and_closed_over():
             retape.function(lambda y: x * y)(argument)
 
 
+def test_compiled_module_as_an_argument():
+    net = torch.compile(nn.Linear(2, 2), backend="eager")
+    with pytest.raises(RetapeError, match=r"passed as `net\..*pass modules uncompiled"):
+        retape.function(lambda net, x: net(x))(net, torch.ones(2))
+
+
 def test_needed_value_changed_before_backward():
     x, k = leaf(2), torch.tensor([4.0, 4.0])
     y = product(x, k)

@@ -126,6 +126,26 @@ def test_statistics(no_gc):
     assert reference() is None
 
 
+def test_statistics_of_the_rule():
+    class Watching(Reverse):
+        def __init__(self):
+            super().__init__()
+            self.norms, self.latest = [], {"step": 0}
+            self.register_buffer("peak", torch.zeros(()))
+
+        def backward(self, grad):
+            self.norms.append(grad.item())
+            self.latest["grad"] = grad.item()
+            self.peak.copy_(grad)
+            return {"x": 2 * grad}
+
+    module = Watching()
+    y = module(module(leaf()))
+    module.latest["step"] = 1
+    y.backward()
+    assert (module.norms, module.latest, module.peak) == ([1, 2], {"step": 1, "grad": 2}, 2)
+
+
 def test_intermediates_on_self_belong_to_their_call():
     class Square(retape.CustomModule):
         def forward(self, x):

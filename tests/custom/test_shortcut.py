@@ -90,6 +90,52 @@ def test_rules(name):
     assert first == later
 
 
+def edit_after_stashing(x):
+    value = 2 * x
+    retape.stash(value=value)
+    return x * x, value.mul_(2)
+
+
+STASHING = {
+    "ordinary": lambda x: retape.stash(value=2 * x) or (x * x, {"peak": x.max(), "status": "ok"}),
+    "a view": lambda x: retape.stash(value=x[:]) or (x * x, None),
+    "the output": lambda x: retape.stash(value=(y := x * x)) or (y, y),
+    "a mask": lambda x: retape.stash(value=x > 0) or (x * x, None),
+    "a number": lambda x: retape.stash(value=2.0) or (x * x, None),
+    "a varying number": lambda x: retape.stash(value=x.sum().item()) or (x * x, None),
+    "closed over": lambda x: retape.stash(value=WEIGHT * 2) or (x * x, [WEIGHT * 2]),
+    "nothing": lambda x: (x * x, None),
+    "no aux": lambda x: retape.stash(value=2 * x) or x * x,
+    "edited": edit_after_stashing,
+}
+
+
+@pytest.mark.parametrize("order", ["first", "second", "second, input freed"])
+@pytest.mark.parametrize("name", STASHING)
+def test_stash_and_aux(name, order):
+    def observe(warm):
+        @retape.function(has_aux=True)
+        def f(x, warming=False):
+            return STASHING["ordinary" if warming else name](x)
+
+        f.backward(lambda grad, value: {"x": grad * value})
+        if warm:
+            f(leaf(5), True)
+        x = torch.tensor([-1.0, 2.0, 3.0], dtype=torch.float64, requires_grad=True)
+        try:
+            y, aux = f(x * 1 if "freed" in order else x)
+            if warm and name == "ordinary":
+                assert issubclass(y.grad_fn._forward_cls, Short)
+            found = torch.autograd.grad(y.sum(), x, create_graph=order != "first")
+            if order != "first":
+                found += torch.autograd.grad((found[0] * x).sum(), x)
+        except RetapeError as error:
+            return str(error)
+        return repr(aux), [gradient.tolist() for gradient in found]
+
+    assert observe(False) == observe(True)
+
+
 def test_sparse_and_inference_tensors():
     add = retape.function(lambda x, k: (x + k).to_sparse() if k.is_sparse else x + k)
     add.backward(lambda grad: {"x": grad.to_dense()})

@@ -263,3 +263,19 @@ def test_a_weight_that_only_the_next_step_depends_on_survives_updates():
         with torch.no_grad():
             w += 1
         start.grad = None
+
+
+def test_sequence_that_began_without_grad_is_an_error(either):
+    weight = torch.ones(1, requires_grad=True)
+
+    def step(x, h):
+        h = h * weight + x
+        return h, h.sum(1)
+
+    sequences = [torch.ones(2, 1), torch.ones(5, 1)]
+    batch = retape.ContinuousBatch(step, sequences, torch.ones(1), rows=2, merge=1)
+    with torch.no_grad():
+        next(batch)
+    with pytest.raises(retape.RetapeError, match=r"began under torch\.no_grad"):
+        next(batch)
+    assert weight.grad is None

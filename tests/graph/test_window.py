@@ -1,6 +1,7 @@
 """`Window` against running every window's forward pass again."""
 
 import copy
+import pickle
 import weakref
 
 import pytest
@@ -197,3 +198,15 @@ def test_outside_the_block_or_during_backward():
     h.register_hook(window.push)
     with window, pytest.raises(retape.RetapeError, match="during backward"):
         window.backward(h.sum())
+
+
+def test_a_model_that_holds_a_window_can_be_copied(either):
+    model = torch.nn.Linear(2, 2)
+    model.window = retape.Window(3)
+    with model.window as window:
+        window.push(model(torch.ones(2)))
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        with twin.window as window:
+            window.backward(window.push(twin(torch.ones(2))).sum())
+        assert window.steps == 3 and twin.bias.grad.tolist() == [1, 1]
+    assert model.bias.grad is None

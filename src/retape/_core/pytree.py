@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from retape._torch.pytree import Rebuild, split_registered
+from retape._torch.tracing import instance_dict
 
 
 class Spec(NamedTuple):
@@ -83,7 +84,8 @@ def _is_record(node: Any) -> bool:
 def _attributes(record: Any) -> tuple[str, ...]:
     """Return the fields that are set, then whatever else `__post_init__` has added."""
     names = [field.name for field in dataclasses.fields(record) if hasattr(record, field.name)]
-    return (*names, *[name for name in getattr(record, "__dict__", ()) if name not in names])
+    added = instance_dict(record) if hasattr(record, "__dict__") else {}
+    return (*names, *[name for name in added if name not in names])
 
 
 def _build_dataclass(children: Iterable[Any], context: Any) -> Any:

@@ -16,11 +16,6 @@ def current_hooks() -> Hooks | None:
     return hooks
 
 
-def version(tensor: torch.Tensor) -> int:
-    """Return the count of writes that autograd has seen."""
-    return tensor._version
-
-
 def trainable_leaf(tensor: torch.Tensor) -> torch.Tensor | None:
     """Return the leaf that needs a gradient and that `tensor` is, or is a view of."""
     base = tensor._base
@@ -52,26 +47,11 @@ def may_be_saved(leaf: torch.Tensor) -> bool:
     return bool(owners > 2 or torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
-def unobserved() -> AbstractContextManager[object]:
-    """Hide the ops of this block from dispatch modes."""
+def without_modes() -> AbstractContextManager[object]:
+    """Hide the ops of this block from dispatch modes, but not from tensor subclasses."""
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
 
 
 def all_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Return the whole storage of `tensor` as a vector of bytes."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-
-
-def layout(tensor: torch.Tensor) -> tuple[object, ...]:
-    """Return all that tells apart two views of one storage."""
-    geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-    return *geometry, tensor.dtype, tensor.is_conj(), tensor.is_neg()
-
-
-def same_view(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
-    """Return the view of `memory` that `tensor` is of its own storage."""
-    view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    view.set_(memory.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
-    if tensor.is_conj():
-        view = view.conj()
-    return torch._neg_view(view) if tensor.is_neg() else view

@@ -1,18 +1,17 @@
-"""What a custom Function needs to know about the engine, `torch.func` and the compiler."""
+"""What a custom Function needs to know about the engine and `torch.func`."""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-F = TypeVar("F", bound=Callable[..., Any])
+from retape._torch.tracing import traced_version
 
 _functorch = torch._C._functorch
-_eval_frame = torch._C._dynamo.eval_frame
 
 transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -32,26 +31,6 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     node_class.apply = function.backward  # otherwise looked up again on every call
     apply: Callable[..., Any] = torch._C._FunctionBase.__dict__["apply"].__get__(None, function)
     return apply
-
-
-def never_compiled_alone(fn: F) -> F:
-    """Let the compiler inline `fn`, but where it gives up, run `fn` and its callees eagerly."""
-    skip = _eval_frame._FrameAction.SKIP
-    _eval_frame.set_code_exec_strategy(fn.__code__, _eval_frame._FrameExecStrategy(skip, skip))  # type: ignore[arg-type]
-    return fn
-
-
-def graph_break(reason: str) -> None:
-    """Stop the compiler's tracing here. With `fullgraph=True`, `reason` is in the error."""
-    torch._dynamo.graph_break(msg=reason)
-
-
-def untracked_effect(fn: Callable[..., None], *args: Any) -> None:
-    """Call `fn`, whose side effect is later undone, even in a compiled checkpoint region."""
-    if is_dynamo_compiling():
-        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(fn, *args)
-    else:
-        fn(*args)
 
 
 def forward_mode_active() -> bool:
@@ -130,23 +109,8 @@ def version(tensor: torch.Tensor) -> int:
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Return the `version` of each of `tensors`, while compiling too."""
     if is_dynamo_compiling():
-        return [_traced_version(tensor) for tensor in tensors]
+        return [traced_version(tensor) for tensor in tensors]
     return list(map(version, tensors))
-
-
-def _traced_version(tensor: torch.Tensor) -> int:
-    # The compiler traces `_version` as an unknown, but its stand-in for the tensor counts writes.
-    found = 0
-    torch._dynamo.comptime.comptime(_read_traced_version)
-    return found
-
-
-def _read_traced_version(context: Any) -> None:
-    fake = context.get_local("tensor").as_fake()
-    if not fake.is_inference():
-        frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-        constant = torch._dynamo.variables.ConstantVariable.create(fake._version)
-        frame.symbolic_locals["found"] = constant
 
 
 def storage_ids(tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from retape._torch.modes import backward_id
+
 # torch.autograd.graph.Node is abstract, and describes only part of what real nodes offer.
 Node = Any
 
@@ -61,11 +63,6 @@ def _read(node: Node, name: str) -> Any:
 def sequence_number(node: Node) -> int:
     """Return the position of `node` among those that its thread has made."""
     return int(node._sequence_nr())
-
-
-def next_sequence_number() -> int:
-    """Return a number above those of all nodes that this thread has made, and of no later one."""
-    return int(torch._C._autograd._get_sequence_nr())
 
 
 def is_reentrant_checkpoint(node: Node) -> bool:
@@ -134,7 +131,7 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def in_backward() -> bool:
     """Tell whether this thread is inside a backward pass."""
-    return bool(torch._C._current_graph_task_id() != -1)
+    return backward_id() != -1
 
 
 def will_run(node: Node) -> bool:

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from retape._torch.tracing import instance_dict
+
 PARAMETERS, BUFFERS, MODULES, ATTRIBUTES = range(4)
 
 _STORES = ("_parameters", "_buffers", "_modules")
@@ -14,7 +16,7 @@ _MACHINERY = frozenset(vars(nn.Module())).union(_NOT_COPIED) - {"training"}
 
 def stores(module: nn.Module) -> list[dict[str, Any]]:
     """Return copies of the module's parameters, buffers, submodules and other attributes."""
-    state = module.__dict__
+    state = instance_dict(module)
     found = [dict(state[store].items()) for store in _STORES]
     return [*found, {name: value for name, value in state.items() if name not in _MACHINERY}]
 
@@ -22,7 +24,7 @@ def stores(module: nn.Module) -> list[dict[str, Any]]:
 def empty_like(module: nn.Module) -> nn.Module:
     """Return a module of the same class and with the same hooks, but with empty stores."""
     copy = object.__new__(type(module))
-    for name, value in module.__dict__.items():
+    for name, value in instance_dict(module).items():
         if name in _MACHINERY and name not in _NOT_COPIED:
             object.__setattr__(copy, name, value)
     for store in _STORES:

@@ -19,6 +19,7 @@ from retape.custom.frame import Frame
 from retape.custom.signature import Forward, Rule
 from retape.custom.skeleton import ATOMS, Container, Skeleton, StandIn, Taker, fill, paths
 from retape.custom.snapshot import Snapshot, note_intermediates
+from retape.custom.variables import Stamp
 
 
 class Call:
@@ -32,9 +33,10 @@ class Call:
     stand_ins: dict[Any, StandIn] | None = None
     state: frozenset[int] = frozenset()  # the inputs that are buffers or attributes of a module
     precision: autocast.Settings | None = None
-    derived: Sequence[int] = ()  # the extras that may depend on the inputs, differentiably
+    stashed: Sequence[str] = ()  # the names in `kept` that came from `stash`
+    derived: Sequence[int] = ()  # the extras that may depend on the inputs
     unsaved: Sequence[tuple[int, "weakref.ref[Tensor]", int]] = ()
-    variables: dict[str, tuple[Any, int]] | None = None  # see `SharedVariables`
+    variables: Stamp | None = None
     aux: Any = None
     outcome: tuple[Any, ...] | None = None  # of a forward that the shortcut has run
 
@@ -101,9 +103,11 @@ class Call:
         if autocast.any_enabled():
             self.precision = autocast.current()
         self.input_count = len(pool)
-        frame = Frame(names, forward.taken, self.values)
-        stamp, result = self.outcome or (versions(pool), frame.run(forward))
-        self.outcome = None
+        if self.outcome is None:
+            frame = Frame(names, forward.taken, self.values)
+            stamp, result = versions(pool), frame.run(forward)
+        else:
+            (frame, stamp, result), self.outcome = self.outcome, None
         now = versions(pool)
         edited = [] if now == stamp else [i for i, new in enumerate(now) if new != stamp[i]]
 
@@ -170,6 +174,7 @@ class Call:
             self.kept[name] = snapshot.take(value)
             if name in forward.index and isinstance(self.kept[name], Container):
                 self._refuse_moves(name)
+        self.stashed = list(frame.stashed)
         self.saved += [index for index in snapshot.taken if index not in self.saved]
         extras = range(self.input_count, len(pool))
         self.derived = [i for i in extras if is_continuous(pool[i]) and i not in snapshot.state]
@@ -202,16 +207,8 @@ class Call:
                 f"{self.forward.name} has has_aux=True, so it must return a pair (output, aux); "
                 f"it returned {describe(result)}."
             )
-        output, self.aux = result
-        try:
-            tensors = pytree.tensors(self.aux)
-        except RecursionError:  # it refers to itself, so it is no tree
-            tensors = []
-        for tensor in tensors:
-            if carries_derivative(tensor, True):  # through something closed over
-                self.aux = pytree.map_tensors(torch.detach, self.aux)
-                break
-        return output
+        self.aux = without_history(result[1])
+        return result[0]
 
     def finish(self, outputs: Sequence[Tensor]) -> Any:
         """Return what the caller gets, given the output tensors with their history."""
@@ -251,6 +248,18 @@ class _OutputTaker(Taker):
 
     def module(self, module: torch.nn.Module, seen: dict[Any, Skeleton]) -> Skeleton:
         return self.opaque(module)
+
+
+def without_history(aux: Any) -> Any:
+    """Return `aux`, detached if something closed over has given a tensor in it a derivative."""
+    try:
+        tensors = pytree.tensors(aux)
+    except RecursionError:  # it refers to itself, so it is no tree
+        return aux
+    for tensor in tensors:
+        if carries_derivative(tensor, True):
+            return pytree.map_tensors(torch.detach, aux)
+    return aux
 
 
 def is_continuous(tensor: Tensor) -> bool:

@@ -30,7 +30,8 @@ def refuse_closed_over(
     pool[len(inputs) :] = [tensor.detach() for tensor in pool[len(inputs) :]]
     for suspect in suspects:
         if (leaf := suspect()) is not None:
-            raise closure_error(call.forward, leaf)
+            passed = [index for index, tensor in enumerate(inputs) if tensor is leaf]
+            raise closure_error(call.forward, leaf, call.path(passed[0]) if passed else None)
 
 
 def _leaves_behind(
@@ -51,16 +52,24 @@ def _leaves_behind(
     return leaves
 
 
-def closure_error(forward: Forward, leaf: torch.Tensor | None) -> RetapeError:
-    """Return the error for a forward that used a tensor from outside."""
+def closure_error(
+    forward: Forward, leaf: torch.Tensor | None, argument: str | None = None
+) -> RetapeError:
+    """Return the error for a forward that used `leaf` from outside, though it may be `argument`."""
     culprit = "a tensor"
     if leaf is not None:
         culprit = _name_of(leaf, forward.fn) or f"a tensor of shape {tuple(leaf.shape)}"
+    if argument is not None:
+        return RetapeError(
+            f"The output of {forward.name} depends on {culprit}, which is passed as `{argument}` "
+            "but was reached by another way, which no rule could know of: a closure, or a compiled "
+            "or scripted module. Use the argument itself, and pass modules uncompiled."
+        )
     return RetapeError(
         f"The output of {forward.name} depends on {culprit}, which needs a gradient but is not "
         "among its arguments, so no rule could give it one. It is closed over, global, or inside "
-        "an object that is not a list, tuple, dict, dataclass or module. Pass it as an argument, "
-        "or .detach() it if it is meant as a constant."
+        "an object that is not a plain list, tuple or dict, a dataclass or a module. Pass it as an "
+        "argument, or .detach() it if it is meant as a constant."
     )
 
 

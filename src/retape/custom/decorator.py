@@ -10,7 +10,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 import torch
 
 from retape._core.errors import UsageError
-from retape._torch.custom_function import never_compiled_alone
+from retape._torch.modes import never_compile
 from retape.custom.dispatch import Operation
 from retape.custom.signature import Forward, Rule
 
@@ -41,7 +41,7 @@ class Function(Generic[P, R]):
         functools.update_wrapper(self, fn)
         self._operation = Operation(forward, self.__name__)
 
-    @never_compiled_alone
+    @never_compile
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         operation = self._operation
         return operation.call(operation.forward.bind(*args, **kwargs))  # type: ignore[no-any-return]

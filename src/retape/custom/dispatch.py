@@ -12,7 +12,8 @@ from torch.compiler import is_dynamo_compiling
 from retape._core import tags
 from retape._core.errors import RetapeError
 from retape._torch import custom_function as engine
-from retape._torch.custom_function import never_compiled_alone
+from retape._torch.modes import never_compile
+from retape._torch.tracing import leave_transform
 from retape.custom import autocast
 from retape.custom.call import Call
 from retape.custom.closures import closure_error, refuse_closed_over
@@ -32,7 +33,7 @@ class Operation:
         self._apply = _named_apply(_Eager, node_name)
         self._apply_short = _named_apply(Short, node_name)
 
-    @never_compiled_alone
+    @never_compile
     def call(self, values: Sequence[Any]) -> Any:
         """Call the forward with a value for each of its parameters."""
         transformed = engine.transforms_active() or engine.forward_mode_active()
@@ -51,15 +52,18 @@ class Operation:
             and tags.active.listener is None
             and not autocast.any_enabled()
         ):
+            job = [shortcut, values]  # to which the forward appends aux
             try:
-                return self._apply_short((shortcut, values), *shortcut.inputs_of(values))
+                output = self._apply_short(job, *shortcut.inputs_of(values))
+                return (output, job[2]) if shortcut.has_aux else output
             except Unusual as unusual:
                 outcome = unusual.args or None
 
         call = Call(self.forward, self.backward, self.jvp, values, False)
         call.outcome, outcome = outcome, None
         result = call.finish(self._apply(call, *map(engine.unwrap_if_dead, call.inputs)))
-        if Shortcut.fits(call, types):
+        known = shortcut is not None and shortcut.rule is self.backward
+        if not known and Shortcut.fits(call, types):
             self._shortcuts[types] = Shortcut(call)
         return result
 
@@ -87,8 +91,8 @@ class _Eager(torch.autograd.Function):
             if tags.active.listener is not None:
                 tag_saved(call, pool, tags.active.listener)
             ctx.save_for_backward(*map(pool.__getitem__, call.saved))
-            if call.derived:
-                _remember_unsaved(call, inputs)
+        if call.derived or call.stashed:
+            _remember_unsaved(call, inputs)
         return tuple(pool[first:])
 
     backward = staticmethod(run_backward)
@@ -130,10 +134,9 @@ def _remember_unsaved(call: Call, inputs: Sequence[Tensor]) -> None:
 
 def _call_compiled(call: Call) -> Sequence[Tensor]:
     if call.transformed:
-        engine.graph_break(
+        leave_transform(
             "A retape.function or CustomModule cannot be compiled under torch.func or forward-mode "
-            "differentiation, where the compiler drops custom rules. Without fullgraph=True it "
-            "runs eagerly."
+            "differentiation, where the compiler drops custom rules."
         )
         return _call_transformed(call)
     inputs = call.inputs

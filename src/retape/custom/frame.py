@@ -8,7 +8,8 @@ import torch
 
 from retape._core import pytree
 from retape._core.errors import UsageError
-from retape._torch.custom_function import untracked_effect, versions
+from retape._torch.custom_function import versions
+from retape._torch.tracing import untracked_effect
 
 if TYPE_CHECKING:
     from retape.custom.signature import Forward
@@ -75,6 +76,6 @@ def stash(**values: Any) -> None:
                 "stashing."
             )
         if name in frame.wanted:
-            tensors = [value] if isinstance(value, torch.Tensor) else pytree.tensors(value)
             frame.stashed[name] = value
+            tensors = [value] if isinstance(value, torch.Tensor) else pytree.tensors(value)
             frame.stamps[name] = tensors, versions(tensors)

@@ -5,17 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from retape._core import tags
 from retape._core.errors import RetapeError
 from retape._torch import custom_function as engine
 from retape._torch.custom_function import versions
+from retape._torch.modes import never_compile
 from retape.custom import autocast, history
 from retape.custom.call import Call, is_continuous
 from retape.custom.gradients import LEFT_OUT, Matcher, Needs, input_gradients, wanted_inputs
 from retape.custom.signature import Rule
 from retape.custom.skeleton import Container, ModuleSkeleton, Skeleton, StandIn, fill, paths
-from retape.custom.snapshot import withhold_ambiguous
+from retape.custom.snapshot import INTERMEDIATES, Records, withhold_ambiguous
 
 
 def tag_saved(call: Call, pool: Sequence[Tensor], listener: tags.Listener) -> None:
@@ -26,7 +28,7 @@ def tag_saved(call: Call, pool: Sequence[Tensor], listener: tags.Listener) -> No
             listener.tag(pool[index], label, {}, True)
 
 
-@engine.never_compiled_alone
+@never_compile
 def run_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     """Return None, for `ctx.call` itself, and then the gradient of each of its inputs."""
     call: Call = ctx.call
@@ -120,6 +122,24 @@ def saved_tensors(call: Call, rule: Rule, ctx: Any) -> Sequence[Tensor]:
         ) from error
 
 
+def independent(saved: Sequence[Any]) -> Sequence[Any]:
+    """Return aliases of which none is computed from another, if that could matter.
+
+    A rule may call `autograd.grad` on its arguments. If `x` came from `weight`, that would count
+    the path through `x` as well, and the outer backward pass would then count it again.
+    """
+    tracked = [x for x in saved if isinstance(x, Tensor) and x.requires_grad]
+    if len(tracked) < 2 or len({id(x) for x in tracked if x.is_leaf}) == len(tracked):
+        return saved
+    with torch.enable_grad():
+        return [_alias(x) if isinstance(x, Tensor) and x.requires_grad else x for x in saved]
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    has_views = tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.view_as(tensor) if has_views else tensor.clone()
+
+
 def _invoke(call: Call, rule: Rule, ctx: Any, first: Any, named: dict[str, Any]) -> Any:
     pool = dict(zip(call.saved, saved_tensors(call, rule, ctx), strict=True))
     if rule is call.backward and call.variables and (name := rule.shared.changed(call.variables)):
@@ -127,19 +147,30 @@ def _invoke(call: Call, rule: Rule, ctx: Any, first: Any, named: dict[str, Any])
             f"{rule.title} uses the outside variable `{name}`, which has changed since the forward "
             "used it. Pass it as an argument, or stash it, and name it in the rule."
         )
-    if call.derived and (torch.is_grad_enabled() or engine.forward_mode_active()):
-        history.restore(call, pool)
+    eager = not (is_dynamo_compiling() or call.transformed or engine.transforms_active())
+    if torch.is_grad_enabled() or engine.forward_mode_active():
+        if eager:
+            history.refuse_varying_numbers(call, pool, ctx)
+        if call.derived:
+            history.restore(call, pool, ctx)
+    if eager:
+        pool = dict(zip(pool, independent(list(pool.values())), strict=True))
     stand_ins: dict[Any, StandIn] = {}
     for name in rule.names:
         if name in call.kept:
             named[name] = fill(call.kept[name], pool, stand_ins)
+    records = []
     if stand_ins:
         withhold_ambiguous(stand_ins)
+        if eager:
+            records = [Records(s) for s in stand_ins.values() if INTERMEDIATES in vars(s.real)]
     leading = (named.pop(rule.owner), first) if rule.owner else (first,)
     if call.precision or autocast.any_enabled():
         result = autocast.run_under(call.precision or {}, lambda: rule.fn(*leading, **named))
     else:
         result = rule.fn(*leading, **named)
+    for record in records:
+        record.write_back()
     for stand_in in stand_ins.values():
         stand_in.write_back()
     return result

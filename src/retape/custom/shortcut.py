@@ -1,12 +1,13 @@
 """A short route for the commonest kind of call, where the general code's overhead would show most.
 
-Such a call takes tensors and atoms, returns one tensor, and stashes nothing. The first one goes
-the general way, and its `Call` then serves as a template for all with the same argument types.
+Such a call takes tensors and atoms, stashes only tensors, and returns one tensor, perhaps with aux.
+The first goes the general way, and its `Call` is the template for all with the same argument types.
 This route decides nothing: on anything out of the ordinary it hands over to the general code.
 """
 
 import copy
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,22 +15,23 @@ import torch
 from torch import Tensor
 
 from retape._torch.custom_function import (
-    never_compiled_alone,
     set_grad_enabled,
     storage_id_of,
     transforms_active,
     version_of,
 )
+from retape._torch.modes import never_compile
 from retape.custom import autocast
-from retape.custom.call import Call
+from retape.custom.call import Call, without_history
 from retape.custom.frame import Frame, running
 from retape.custom.gradients import input_gradients
-from retape.custom.rules import edited_error, run_backward, saved_tensors
+from retape.custom.rules import edited_error, independent, run_backward, saved_tensors
 from retape.custom.skeleton import ATOMS
+from retape.custom.variables import may_use_autograd
 
 
 class Unusual(Exception):
-    """Hands a call over, with the version stamp and the result of its forward if that has run."""
+    """Hands a call over, with the frame, stamp and result of its forward if that has run."""
 
 
 class Shortcut:
@@ -52,13 +54,20 @@ class Shortcut:
         self.saved = list(saved.values())
         self.unpacked = [(name, index) for index, name in enumerate(saved)]
         self.options = [(n, forward.index[n]) for n in kept if n not in saved]
-        self.frame = Frame((), forward.taken, ())
+        self.has_aux, self.taken = forward.has_aux, forward.taken
+        self.stashed = [name for name in kept if name not in forward.taken]
+        self.unsaved = [index for _, index in self.inputs if index not in self.saved]
+        self.separates = len(saved) > 1 and may_use_autograd(self.rule.fn)
+        self.idle_frame = Frame((), forward.taken, ())
 
-    def as_call(self, options: dict[str, Any], shapes: list[torch.Size]) -> Call:
+    def as_call(self, atoms: list[Any], shapes: list[torch.Size], unsaved: Any) -> Call:
         """Return the `Call` that the general code would have made."""
         call = copy.copy(self.template)
-        call.kept = {**call.kept, **{name: (value,) for name, value in options.items()}}
-        call.shapes, call.precision = shapes, None
+        pairs = zip(call.arguments, atoms, strict=True)
+        call.arguments = [old if isinstance(old, int) else (atom,) for old, atom in pairs]
+        call.kept = {**call.kept, **{name: call.arguments[at] for name, at in self.options}}
+        call.shapes, call.precision, call.unsaved = shapes, None, unsaved
+        call.derived = range(call.input_count, call.first_output)
         return call
 
     @staticmethod
@@ -69,8 +78,9 @@ class Shortcut:
             rule is not None
             and call.differentiated
             and isinstance(call.output, int)
-            and not (forward.has_aux or rule.asks_needs or rule.shared.places)
-            and forward.taken.issuperset(rule.names)
+            and not (rule.asks_needs or rule.shared.places)
+            and [call.kept.get(name) for name in rule.names if name not in forward.taken]
+            == list(range(call.input_count, call.first_output))
             and all(kind in ATOMS or issubclass(kind, Tensor) for kind in types)
         )
 
@@ -79,7 +89,7 @@ class Short(torch.autograd.Function):
     """Loops, not comprehensions or `map`: over a few items they are measurably faster."""
 
     @staticmethod
-    def forward(ctx: Any, job: tuple[Shortcut, Sequence[Any]], *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, job: list[Any], *inputs: Tensor) -> Tensor:
         shortcut, values = job
         passed = [*values]
         stamp, storages, shapes = [], [], []
@@ -96,45 +106,74 @@ class Short(torch.autograd.Function):
 
         set_grad_enabled(True)
         frames = running.frames
-        frames.append(shortcut.frame)
+        stashed = shortcut.stashed
+        frame = Frame(stashed, shortcut.taken, ()) if stashed else shortcut.idle_frame
+        frames.append(frame)
         try:
-            output = shortcut.invoke(shortcut.fn, *passed)
+            output = result = shortcut.invoke(shortcut.fn, *passed)
         finally:
             frames.pop()
+        if shortcut.has_aux:
+            if type(result) is not tuple or len(result) != 2:
+                raise Unusual(frame, stamp, result)
+            output, aux = result
+            for part in aux.values() if type(aux) is dict else (aux,):
+                if type(part) not in ATOMS and (type(part) is not Tensor or part.requires_grad):
+                    aux = without_history(aux)
+                    break
+            job.append(aux)
         now = []
         for tensor in inputs:
             now.append(version_of(tensor))
         if now != stamp or type(output) is not Tensor or output.requires_grad:
-            raise Unusual(stamp, output)
+            raise Unusual(frame, stamp, result)
+        pool, unsaved = [*inputs], []
         try:
             shared = storage_id_of(output) in storages
+            if stashed:
+                for name in stashed:
+                    extra = frame.stashed.get(name)
+                    if (
+                        type(extra) is not Tensor
+                        or extra.requires_grad
+                        or version_of(extra) != frame.stamps[name][1][0]
+                    ):
+                        raise Unusual(frame, stamp, result)
+                    pool.append(extra)
+                for index in shortcut.unsaved:
+                    unsaved.append((index, weakref.ref(inputs[index]), stamp[index]))
         except RuntimeError:
-            raise Unusual(stamp, output) from None
+            raise Unusual(frame, stamp, result) from None
         output = output.clone() if shared else output.detach()
+        pool.append(output)
 
-        options, saved, pool = {}, [], (*inputs, output)
-        for name, position in shortcut.options:
-            options[name] = values[position]
+        saved = []
+        for position in shortcut.positions:
+            passed[position] = None
         for index in shortcut.saved:
             saved.append(pool[index])
-        ctx.state = shortcut, options, shapes
+        ctx.state = shortcut, passed, shapes, unsaved
         ctx.save_for_backward(*saved)
         return output
 
     @staticmethod
-    @never_compiled_alone
+    @never_compile
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        shortcut, options, shapes = ctx.state
+        shortcut, atoms, shapes, unsaved = ctx.state
         if (
             torch.is_grad_enabled()
             or transforms_active()
             or autocast.any_enabled()
             or grad.is_inference()
         ):
-            ctx.call = shortcut.as_call(options, shapes)
+            ctx.call = shortcut.as_call(atoms, shapes, unsaved)
             return run_backward(ctx, grad)
-        rule, named = shortcut.rule, {**options}
+        rule, named = shortcut.rule, {}
+        for name, position in shortcut.options:
+            named[name] = atoms[position]
         saved = saved_tensors(shortcut.template, rule, ctx)
+        if shortcut.separates:
+            saved = independent(saved)
         for name, index in shortcut.unpacked:
             named[name] = saved[index]
         stamp = version_of(grad)

@@ -9,8 +9,8 @@ from inspect import Parameter
 from typing import Any
 
 from retape._core.errors import UsageError
-from retape.custom.objects import SharedVariables
 from retape.custom.stashed_names import stashed_names
+from retape.custom.variables import SharedVariables
 
 RESERVED = ("output", "needs")
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)

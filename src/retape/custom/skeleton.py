@@ -82,17 +82,31 @@ class StandIn:
         self.real = real
         self.module = module
         self.given: list[dict[str, Any]] = [{}, {}, {}, {}]
-        self.lengths: dict[str, int] = {}
+        self.contents: dict[str, Any] = {}  # shallow copies of its lists and dicts
 
     def give(self, kind: int, name: str, value: Any) -> None:
         """Set an attribute of the stand-in alone."""
         module_state.store(self.module, kind)[name] = self.given[kind][name] = value
-        if isinstance(value, (list, dict)):
-            self.lengths[name] = len(value)
+        if isinstance(value, list):
+            self.contents[name] = list(value)
+        elif isinstance(value, dict):
+            self.contents[name] = dict(value.items())
 
     def assigned(self, kind: int, name: str, value: Any) -> bool:
         """Return whether an attribute got its `value` from the code that used the stand-in."""
         return name not in self.given[kind] or self.given[kind][name] is not value
+
+    def edited(self, name: str, value: Any) -> bool:
+        """Return whether `value` is the list or dict that it was given, with other contents."""
+        if name not in self.contents or self.assigned(ATTRIBUTES, name, value):
+            return False
+        before = self.contents[name]
+        if len(value) != len(before):
+            return True
+        keys = value if isinstance(value, dict) else range(len(value))
+        if isinstance(value, dict) and any(key not in before for key in keys):
+            return True
+        return any(value[key] is not before[key] for key in keys)
 
     def write_back(self) -> None:
         """Repeat on the real module the assignments and deletions made on the stand-in."""

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from retape._torch import module_state
+from retape._torch.custom_function import version
 from retape._torch.module_state import ATTRIBUTES, BUFFERS, PARAMETERS
 from retape.custom.objects import remember
 from retape.custom.skeleton import ModuleSkeleton, Node, Skeleton, StandIn, Taker
@@ -61,7 +62,7 @@ class Snapshot(Taker):
 
     def attribute(self, module: nn.Module, name: str, value: Any) -> Skeleton:
         stand_in = self.stand_ins.get(module)
-        if stand_in is not None and _resized(stand_in, name, value):
+        if stand_in and stand_in.edited(name, value) and len(value) != len(stand_in.contents[name]):
             return (copy.copy(value),)  # a log, which could be long
         if stand_in and isinstance(value, types.MethodType) and value.__self__ is module:
             return (types.MethodType(value.__func__, stand_in.real),)
@@ -75,7 +76,7 @@ class Snapshot(Taker):
             return (value,)
         if isinstance(value, (set, bytearray)) or type(value).__name__ == "ndarray":
             return (value.copy(),)
-        return Remembered(value) if hasattr(value, "__dict__") and not callable(value) else (value,)
+        return Remembered(value) if hasattr(value, "__dict__") else (value,)
 
     def module(self, module: nn.Module, seen: dict[Any, Skeleton]) -> Skeleton:
         stand_in = self.stand_ins.get(module)
@@ -107,7 +108,7 @@ class Snapshot(Taker):
                 elif isinstance(value, torch.Tensor):
                     changed = self.inputs[value] in self.edited
                 else:
-                    changed = _resized(stand_in, name, value)
+                    changed = stand_in.edited(name, value)
                 if changed and _had_value(stand_in, kind, name):
                     ambiguous.append(name)
         return ambiguous
@@ -136,14 +137,6 @@ def _had_value(stand_in: StandIn, kind: int, name: str) -> bool:
     return getattr(type(stand_in.real), name, None) is not None
 
 
-def _resized(stand_in: StandIn, name: str, value: Any) -> bool:
-    return (
-        name in stand_in.lengths
-        and not stand_in.assigned(ATTRIBUTES, name, value)
-        and len(value) != stand_in.lengths[name]
-    )
-
-
 def withhold_ambiguous(stand_ins: dict[Any, StandIn]) -> None:
     """Make a rule fail if it uses an attribute that the forward changed."""
     for skeleton, stand_in in stand_ins.items():
@@ -156,8 +149,35 @@ def withhold_ambiguous(stand_ins: dict[Any, StandIn]) -> None:
             stand_in.give(skeleton.kinds[name], name, Withheld(reason))
 
 
+class Records:
+    """Passes on what a CustomModule's rule writes into its copies of buffers, lists and dicts."""
+
+    def __init__(self, stand_in: StandIn) -> None:
+        self.stand_in = stand_in
+        self.stamps = [
+            (kind, name, value, version(value))
+            for kind in (BUFFERS, ATTRIBUTES)
+            for name, value in stand_in.given[kind].items()
+            if isinstance(value, torch.Tensor)
+        ]
+
+    def write_back(self) -> None:
+        stand_in = self.stand_in
+        for kind, name, value, stamp in self.stamps:
+            real = module_state.store(stand_in.real, kind).get(name)
+            written = version(value) != stamp and real is not value
+            if written and isinstance(real, torch.Tensor) and real.shape == value.shape:
+                real.detach().copy_(value.detach())
+        for name, before in stand_in.contents.items():
+            value, real = stand_in.given[ATTRIBUTES][name], vars(stand_in.real).get(name)
+            if isinstance(value, list) and isinstance(real, list) and real is not value:
+                real += value[len(before) :]
+            elif isinstance(value, dict) and isinstance(real, dict):
+                real.update({k: v for k, v in value.items() if before.get(k, self) is not v})
+
+
 class Remembered(Node):
-    """A plain object, such as a configuration."""
+    """A plain object, such as a configuration, or a callable."""
 
     def __init__(self, value: Any) -> None:
         self.children = {}

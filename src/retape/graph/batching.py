@@ -39,6 +39,7 @@ class _Step:
     entrance: list[Node]  # The gate through which the previous step's state came in.
     owners: list[int]  # Each row's sequence.
     losses: torch.Tensor
+    recorded: bool  # Whether it ran with grad on.
 
 
 class ContinuousBatch:
@@ -140,7 +141,8 @@ class ContinuousBatch:
         leaves, losses = self._check_result(result, len(rows))
 
         self._state, gate = self._history.push(leaves)
-        self._steps.append(_Step(self._entrance, [sequence.index for sequence in rows], losses))
+        owners = [sequence.index for sequence in rows]
+        self._steps.append(_Step(self._entrance, owners, losses, torch.is_grad_enabled()))
         self._entrance = gate
         self._rows = [sequence if sequence.stop > now + 1 else None for sequence in rows]
         for sequence in rows:
@@ -201,6 +203,11 @@ class ContinuousBatch:
         totals = losses.new_zeros(len(group) + 1)
         totals = totals.index_add(0, torch.tensor(slots, device=losses.device), losses)[:-1]
         if torch.is_grad_enabled():
+            if not all(step.recorded for step in steps):
+                raise RetapeError(
+                    f"Some of the sequences {indices} began under torch.no_grad(), so their "
+                    "gradients would miss those steps. Evaluate with a ContinuousBatch of its own."
+                )
             if not totals.requires_grad:
                 raise UsageError(
                     "The losses that `step` returned need no gradient, so nothing would be "

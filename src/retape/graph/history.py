@@ -16,7 +16,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from retape._core.errors import RetapeError
-from retape._torch import aliases, edges
+from retape._torch import aliases, edges, modes
 from retape._torch.edges import Node
 from retape.graph.hooks import Hooks, is_foreign
 from retape.graph.sweep import Sweeper
@@ -136,11 +136,11 @@ class History:
     def _freeze(self, roots: list[Node], again: bool = False) -> None:
         """Freeze the new steps and all behind `roots`, or, with `again`, every open step."""
         self._note_writes()
-        now = _Moment(self.steps, edges.next_sequence_number())
+        now = _Moment(self.steps, modes.sequence_number())
         if roots or again or now != self._frozen:
             # Copies outlive this call, so they must not be inference tensors. A Tape would take
             # the making of them for a write to the weight.
-            with torch.inference_mode(False), torch.no_grad(), aliases.unobserved():
+            with torch.inference_mode(False), torch.no_grad(), aliases.without_modes():
                 self._hooks.freeze()
                 if self._cpp is not None and not self._hooked:
                     old, new = self._split(0 if again else self._frozen.steps, self.steps)

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from retape._core.errors import RetapeError
+from retape._core.layout import layout_of
 from retape._torch import aliases, edges
 from retape._torch.edges import Node
+from retape._torch.storage import Kind, version
 from retape.graph.weights import Weights
 
 
@@ -22,7 +24,7 @@ class _Saved:
 
     def __init__(self, tensor: torch.Tensor, is_weight: bool) -> None:
         self.tensor = tensor.detach()
-        self.version = aliases.version(tensor)
+        self.version = version(tensor)
         self.is_weight = is_weight
 
 
@@ -80,7 +82,7 @@ class Hooks:
         views: dict[object, torch.Tensor] = {}
         for ref in refs:
             saved = ref()
-            if saved is None or aliases.version(saved.tensor) != saved.version:
+            if saved is None or version(saved.tensor) != saved.version:
                 continue  # Backward will report the write.
             tensor = saved.tensor
             key = aliases.memory_key(tensor)
@@ -89,11 +91,11 @@ class Hooks:
             elif key is not None and key in storages:
                 if key not in memories:
                     memories[key] = self._weights.copy(tensor)
-                view = key, aliases.layout(tensor)
-                if view not in views:
-                    views[view] = aliases.same_view(tensor, memories[key])
-                saved.tensor = views[view]
-            saved.version = aliases.version(saved.tensor)
+                layout = layout_of(tensor, Kind(tensor.is_conj(), tensor.is_neg(), True))
+                if (key, layout) not in views:
+                    views[key, layout] = layout.on(memories[key].untyped_storage())
+                saved.tensor = views[key, layout]
+            saved.version = version(saved.tensor)
 
 
 class _Layer:
@@ -110,7 +112,7 @@ class _Layer:
         if type(saved) is not _Saved and self._outer:
             return self._outer[1](saved)
         tensor: torch.Tensor = saved.tensor
-        if aliases.version(tensor) != saved.version:  # Any hook switches off autograd's own check.
+        if version(tensor) != saved.version:  # Any hook switches off autograd's own check.
             raise RetapeError(
                 f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} that is needed for "
                 "gradient computation has been modified by an inplace operation since it was "

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from retape._torch import aliases, edges
+from retape._torch import aliases, edges, modes
 from retape._torch.edges import Node
+from retape._torch.storage import version
 from retape.graph.weights import Weights
 
 
@@ -44,11 +45,11 @@ class Sweeper:
         opaque: bool = sweep.opaque
         del sweep  # It holds the leaves, which would count as saved.
 
-        boundary = edges.next_sequence_number()
+        boundary = modes.sequence_number()
         for key, leaf in storages.items():
             covered = earlier[key] and earlier[key][-1][0] == boundary
             if not covered and aliases.may_be_saved(leaf):
-                found = leaf.untyped_storage(), boundary, aliases.version(leaf)
+                found = leaf.untyped_storage(), boundary, version(leaf)
                 self._spares.append(_Spare(step, key, *found, self._weights.copy(leaf)))
         return opaque
 

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 import torch
 
 from retape._torch import aliases
+from retape._torch.storage import version
 
 
 class Weights:
@@ -41,8 +42,8 @@ class Weights:
 
     def written(self) -> bool:
         """Tell whether autograd has seen a write to a weight since `note_versions`."""
-        pairs = ((ref(), version) for ref, version in self._versions)
-        found = any(leaf is not None and aliases.version(leaf) != old for leaf, old in pairs)
+        pairs = ((ref(), old) for ref, old in self._versions)
+        found = any(leaf is not None and version(leaf) != old for leaf, old in pairs)
         if found:
             self.expect_change()
         return found
@@ -50,7 +51,7 @@ class Weights:
     def note_versions(self) -> None:
         """Set the point that `written` compares with."""
         pairs = ((ref, ref()) for ref in self._leaves.values())
-        self._versions = [(ref, aliases.version(leaf)) for ref, leaf in pairs if leaf is not None]
+        self._versions = [(ref, version(leaf)) for ref, leaf in pairs if leaf is not None]
 
     def expect_change(self) -> None:
         """Spare `copy` a comparison that would fail, and that makes a GPU wait."""

@@ -49,6 +49,10 @@ class Window:
     def __repr__(self) -> str:
         return f"Window(steps={self._steps})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A graph cannot be copied, but a model that holds a window must be. Its copy starts empty.
+        return type(self), (self._steps,)
+
     def __enter__(self) -> "Window":
         if self._recording is not None:
             raise RetapeError("This Window is already open. Leave it first, or use a second one.")

@@ -62,7 +62,7 @@ class Recorder:
         watch = LinearWatch(watched, report) if watched else None
         self._open.stack.append((begin_record(name, module, args, kwargs, pieces), watch))
         if watch is not None:
-            watch.__enter__()
+            watch.__enter__()  # type: ignore[no-untyped-call]
 
     def _after(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> Any:
         stack = self._open.stack

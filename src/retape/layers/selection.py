@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
-from torch.jit import ScriptModule  # type: ignore[attr-defined]
+from torch.jit import ScriptModule
 from torch.nn.utils.parametrize import ParametrizationList
 
 from retape._core.errors import UsageError

@@ -235,3 +235,12 @@ def test_data_parallel_is_refused(model, tape):
         replica(X)
     with torch.no_grad():
         assert_same(replica(X), model.first(X).tanh().sin())
+
+
+def test_a_model_inlined_in_a_compiled_function_runs_without_the_tape(model, tape):
+    torch.compiler.reset()
+    expected = gradients(model, model(X).cos())
+    tape.attach(model)
+    step = torch.compile(lambda x: model(x).cos(), backend="eager", fullgraph=True)
+    assert_same(gradients(model, step(X)), expected)
+    assert is_unused(tape)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import retape
+from tests.saved.oracle import reseed
 
 N = 4
 REGISTERS = 4
@@ -227,9 +228,7 @@ class Machine:
     def __init__(self, program, device):
         self.program, self.device, self.trace, self.losses = program, device, [], []
         self.generator = torch.Generator(device).manual_seed(1)
-        torch.default_generator.manual_seed(0)
-        if device.type != "cpu":
-            torch.manual_seed(0)
+        reseed()
         first, second, self.input, self.buffer = (torch.randn(N, N, device=device) for _ in "1234")
         self.weight, self.bias = torch.nn.Parameter(first), torch.nn.Parameter(second[0].clone())
         self.leaves = [self.weight, self.bias, second.requires_grad_()]

@@ -13,11 +13,18 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from retape import Recompute, Rule, Tape
+from tests.saved.oracle import reseed
 from tests.support import DEVICE
 
 LONG = bool(os.environ.get("RETAPE_LONG_TESTS"))
 SAMPLES = 6 if LONG else 2
 PARTS = 12
+VARIANTS = ["real", "complex", "autocast", "inside", "constant"]
+# docs/operators.md gives the reasons.
+DIFFERENT = {
+    "autocast": ("linalg.pinv",),
+    "constant": ("linalg.svdvals", "linalg.eigvalsh", "linalg.cond", "linalg.norm", "norm.nuc"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +44,7 @@ def gradients(function, sample, context, variant):
         if not isinstance(x, torch.Tensor):
             return x
         if x.requires_grad:
-            x = x.detach().requires_grad_()
+            x = x.detach().requires_grad_(variant != "constant")
             leaves.append(x)
         return x.clone()
 
@@ -45,8 +52,12 @@ def gradients(function, sample, context, variant):
         first, args, kwargs = tree_map(copy, (sample.input, sample.args, sample.kwargs))
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=variant == "autocast"):
             result = sample.output_process_fn_grad(function(first, *args, **kwargs))
-        outputs = [x for x in tree_leaves(result) if torch.is_tensor(x) and x.requires_grad]
-        return [x.to_dense().sin().sum() for x in outputs]
+        outputs = [x.to_dense() for x in tree_leaves(result) if torch.is_tensor(x)]
+        if variant == "constant":
+            # Some operators take another route when no gradient is needed.
+            leaves[:] = [torch.ones(x.shape, device=DEVICE, requires_grad=True) for x in outputs]
+            outputs = [x * weight for x, weight in zip(outputs, leaves, strict=True)]
+        return [x.sin().sum() for x in outputs if x.requires_grad]
 
     def backward(losses):
         if not losses or not leaves:
@@ -54,10 +65,10 @@ def gradients(function, sample, context, variant):
         grads = torch.autograd.grad(sum(x.real for x in losses), leaves, allow_unused=True)
         return [*(x.detach() for x in losses), *grads]
 
-    torch.manual_seed(0)
+    reseed()
     with context:
         losses = forward()
-        if variant == "backward inside":
+        if variant == "inside":
             return backward(losses)
     return backward(losses)
 
@@ -81,7 +92,7 @@ def compare(op, dtype, variant):
             yield tape.report().replayed_ops
 
 
-@pytest.mark.parametrize("variant", ["real", "complex", "autocast", "backward inside"])
+@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("part", range(PARTS if LONG else 1))
 def test_gradients_are_the_same(operators, part, variant):
     dtype = torch.complex64 if variant == "complex" else torch.float32
@@ -93,11 +104,8 @@ def test_gradients_are_the_same(operators, part, variant):
             for outcome in compare(op, dtype, variant):
                 if isinstance(outcome, int):
                     replays.append(outcome)
-                else:
+                elif not op.full_name.startswith(DIFFERENT.get(variant, ())):
                     failures[op.full_name] = " ".join(str(outcome).split())[:260]
     print(f"{len(chosen)} operators, {len(replays)} calls, {sum(map(bool, replays))} with replays")
-    if variant == "autocast":
-        # docs/operators.md gives the reason.
-        failures = {op: why for op, why in failures.items() if not op.startswith("linalg.pinv")}
     assert not failures, "\n".join(f"{name}: {why}" for name, why in failures.items())
     assert sum(map(bool, replays)) > len(replays) // 2

@@ -7,6 +7,7 @@ import torch
 
 from retape import Recompute, Rule, Tape
 from retape._core import pytree
+from tests.support import DEVICE
 
 
 class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
@@ -27,6 +28,11 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
     def __enter__(self):
         super().__enter__()
         return self
+
+
+def reseed():
+    """On the CPU, skip the other backends: seeding them takes longer than most programs."""
+    (torch.default_generator if DEVICE.type == "cpu" else torch).manual_seed(0)
 
 
 def evict_all():

@@ -160,7 +160,7 @@ def test_an_exception_leaves_nothing_behind(where, error, w, leftovers, tmp_path
 @pytest.mark.parametrize("name", ["recompute", "budget"])
 def test_a_carried_state_does_not_chain_old_steps(name, one_block, w, leftovers):
     cell, tape, sizes = nn.Linear(16, 16).to(w.device), CONTEXTS[name](), []
-    h = w.new_zeros(64, 16)
+    h = w.new_zeros(32, 16)
     with tape if one_block else nullcontext():
         for step in range(200):
             with nullcontext() if one_block else tape:

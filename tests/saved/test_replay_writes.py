@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from retape import RetapeError, Tape
+from retape import RetapeError, Rule, Tape, Undo, tag
 from tests.saved.oracle import assert_identical, evict_all, same
 
 
@@ -42,6 +42,18 @@ def test_a_foreach_write_to_a_saved_tensor_is_an_error(tape, make):
         torch._foreach_add_([b], 1.0)
     with pytest.raises(RetapeError, match="modified by an inplace operation"):
         y.backward()
+
+
+def test_undo_does_not_excuse_a_write_from_before_the_tag(make):
+    w, _ = make()
+    with Tape(Rule(Undo(), tag="state")):
+        x = w + 1
+        early = x.sin().sum()
+        late = tag(x.add_(1), "state").sin().sum()
+        x.add_(1)
+    assert_identical(torch.autograd.grad(late, w, retain_graph=True), (w + 1 + 1).cos().detach())
+    with pytest.raises(RetapeError, match="modified by an inplace operation"):
+        early.backward()
 
 
 WRITES = {

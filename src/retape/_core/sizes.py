@@ -1,6 +1,5 @@
 """Byte counts as people type and read them."""
 
-import math
 import numbers
 import re
 from fractions import Fraction
@@ -29,7 +28,7 @@ def parse_size(size: int | str, what: str = "size") -> int:
         digits, exponent, prefix, binary = match.groups()
         number = Fraction(digits + (exponent or ""))
         if prefix:
-            return math.floor(number * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1))
+            return int(number * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1))
         # 1.0 is far more likely to mean "all of it" than one byte.
         fractional = number.denominator != 1 or (number == 1 and "." in digits)
         if not fractional:

@@ -42,7 +42,7 @@ class Observer(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.run = run
 
     @classmethod

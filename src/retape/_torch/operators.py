@@ -140,6 +140,7 @@ def _analyse(func: Any) -> Operator:
         reshapes_in_place=reshapes,
         replayable=pure
         and writes in ((), ("self",))
+        and not base.startswith("_foreach")
         and torch.Tag.nondeterministic_bitwise not in tags,
         cpu_only=base in _PURE_ON_CPU,
         first_output_only=base in _FIRST_OUTPUT_ONLY,
@@ -158,7 +159,7 @@ def _analyse(func: Any) -> Operator:
 def _inherited_autocast(func: Any, base: str) -> tuple[str, ...]:
     if base == "_trilinear":
         func = torch.ops.aten.bilinear.default
-    elif base:
+    elif base or func.namespace in ("prim", "profiler"):
         return ()
     keys = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS")
     return tuple(key for key in keys if not _has_kernel(func, key))

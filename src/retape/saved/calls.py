@@ -96,7 +96,7 @@ class Call(Recipe):
         finally:
             if ambient != self.default_dtype:
                 torch.set_default_dtype(ambient)
-        return (out,) if isinstance(out, torch.Tensor) else out  # type: ignore[no-any-return]
+        return (out,) if isinstance(out, torch.Tensor) else out
 
     def flops(self) -> int:
         if not self.op.heavy:

@@ -37,6 +37,8 @@ class Handle:
     hooks: Hooks | None = None
     resolved = False
     """Rules and hooks have had their say."""
+    writes = 0
+    """`Saves.writes` when this save was made."""
     last_pass = -1
     record: Record | None = None
 
@@ -59,6 +61,7 @@ class Handle:
 
     def info(self) -> SavedInfo:
         names, layout = self.names, self.layout
+        shape: tuple[int, ...]
         if layout is None:
             assert self.tensor is not None
             dtype, shape = self.tensor.dtype, () if self.tensor.is_nested else self.tensor.shape
@@ -98,6 +101,8 @@ class Saves:
 
     frozen = False
     """The storage has moved on, and its version counter no longer speaks for these saves."""
+    writes = 0
+    """How many writes they have followed. Freezing excuses no save that was already overwritten."""
     count = 0
     position = 0
     """The number of the last node that saved it. Backward reaches high numbers first."""

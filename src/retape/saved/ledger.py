@@ -142,6 +142,7 @@ class Ledger:
             saves.frozen = True
         elif saves is not None:
             saves.follow(new)
+            saves.writes += 1
             old.saves = old.checksum = None
             new.policy, old.policy = old.policy, None
             if old.record is not None:

@@ -12,7 +12,7 @@ from retape._core.layout import Layout
 from retape._torch.storage import kind_of
 from retape.saved import moves, planner, replay
 from retape.saved.ledger import Ledger
-from retape.saved.values import Value, View
+from retape.saved.values import Recipe, Value, View
 
 _ledgers: weakref.WeakSet[Ledger] = weakref.WeakSet()
 _hook: Any = None
@@ -81,7 +81,7 @@ def _size(values: Iterable[Value]) -> int:
 def _frontier(roots: Sequence[Value], limit: float) -> list[Value] | None:
     """Return the first values downstream that are saved or still in use, oldest first."""
     found: dict[Value, int] = {}
-    seen = set()
+    seen: set[Recipe] = set()
     stack = list(roots)
     while stack:
         for recipe in stack.pop().dependents():

@@ -166,7 +166,7 @@ class Session:
 
     def _save(self, handle: Handle, value: Value, tensor: torch.Tensor) -> Saves:
         saves = Saves.of(value)
-        saves.position = handle.position
+        saves.position, handle.writes = handle.position, saves.writes
         self.ledger.hold(value, tensor.untyped_storage())
         self.ledger.tally.note_save(handle, value)
         return saves
@@ -200,7 +200,8 @@ def _budget_error(ledger: Ledger, floor: int) -> BudgetError:
     kept = [(row[2], key) for key, row in ledger.tally.rows.items() if row[2]]
     totals: dict[str, int] = {}
     for held, key in kept:
-        label = f"{key.producer or 'inputs'} ({key.reason})"
+        reason = "cannot be recomputed" if key.reason == "fits" else key.reason
+        label = f"{key.producer or 'inputs'} ({reason})"
         totals[label] = totals.get(label, 0) + held
     largest = sorted(totals, key=lambda label: -totals[label])[:3]
     minimum = floor + ledger.tally.released

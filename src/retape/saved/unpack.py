@@ -25,7 +25,7 @@ def unpack(handle: Handle) -> torch.Tensor:
             if backward != ledger.backward:
                 _begin_backward(ledger, backward)
                 saves = handle.saves
-        frozen = saves is not None and saves.frozen
+        frozen = saves is not None and saves.frozen and saves.writes == handle.writes
         if not frozen and version(handle.watch) != handle.version:
             raise RestoreError(
                 f"One of the variables needed for gradient computation has been modified by an "

@@ -2,15 +2,18 @@
 
     python benchmarks/long_context.py sweep --lengths 1024 2048 4096 8192
     python benchmarks/long_context.py undo --layers 2 --length 2048
+    python benchmarks/long_context.py resident --layers 2 --length 4096 --budget 25MiB
 
 `sweep` takes the peak and the time from the same step. The peak is the allocator's, above the
 parameters and a full set of gradients that is allocated beforehand, so it includes the second set
-that autograd sums in. `undo` measures the rule with no budget.
+that autograd sums in. `undo` measures the rule with no budget. `resident` measures what the
+operating system sees (Linux), which depends on the C allocator too.
 """
 
 import argparse
 import copy
 import time
+from pathlib import Path
 
 import torch
 from timing import interleave, ratio
@@ -125,6 +128,19 @@ def undo(model, args):
         )
 
 
+def resident(model, args):
+    def mib(field):
+        status = Path("/proc/self/status").read_text()
+        return int(status.split(field)[1].split()[0]) / 1024
+
+    before, start = mib("VmRSS:"), time.process_time()
+    report = step(model, tokens(model, args.length), args, "tape")
+    print(
+        f"{report.saved_bytes / MIB:.0f} MiB saved; the process grew by at most "
+        f"{mib('VmHWM:') - before:.0f} MiB in {time.process_time() - start:.1f} s"
+    )
+
+
 def tokens(model, length):
     generator = torch.Generator().manual_seed(0)
     return torch.randint(model.config.vocab_size, (1, length), generator=generator).to(model.device)
@@ -132,7 +148,8 @@ def tokens(model, length):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["sweep", "undo"], nargs="?", default="sweep")
+    commands = {"sweep": sweep, "undo": undo, "resident": resident}
+    parser.add_argument("what", choices=list(commands), nargs="?", default="sweep")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layers", type=int, help="keep this many, and the head's share of a step")
     parser.add_argument("--cache", type=int, default=1024)
@@ -142,7 +159,7 @@ def main():
     methods = ["plain", "checkpoint", "tape"]
     parser.add_argument("--methods", nargs="+", choices=[*methods, "undo"], default=methods)
     parser.add_argument("--plain-up-to", type=int, default=4096, help="the longest that fits")
-    parser.add_argument("--length", type=int, default=2048, help="for `undo`")
+    parser.add_argument("--length", type=int, default=2048, help="for `undo` and `resident`")
     parser.add_argument("--evictions", nargs="+", choices=list(EVICTIONS), default=list(EVICTIONS))
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device", default="cpu")
@@ -159,7 +176,7 @@ def main():
     model.to(args.device).train()
     for method in ("checkpoint", "tape"):  # lazy imports and first-call costs
         step(model, tokens(model, 8), args, method)
-    (sweep if args.what == "sweep" else undo)(model, args)
+    commands[args.what](model, args)
 
 
 if __name__ == "__main__":

@@ -11,10 +11,14 @@ Foundation).
 
 import argparse
 import codecs
+import ctypes
 import math
+import os
+import platform
 import re
 import sys
 import tempfile
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -71,7 +75,7 @@ def train(model, windows, args):
 
 
 def read_text(path, encoding=None):
-    """Return the text of a file, whatever its byte order mark and line endings."""
+    """Return the text of a file, whatever its byte order mark, line endings and accents' form."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -83,15 +87,15 @@ def read_text(path, encoding=None):
         raise InputError(f"{encoding!r} is not a text encoding. Try utf-8 or cp1252.") from error
     except UnicodeError as error:
         raise InputError(
-            f"{path} is binary, or text that is not {encoding} ({error}). If it is text, save it as "
-            "UTF-8 or name its encoding, as in --encoding cp1252."
+            f"{path} is binary, or text that is not {encoding} ({error}). If it is text, save it "
+            "as UTF-8 or name its encoding, as in --encoding cp1252."
         ) from error
     if control := CONTROL.search(text):
         raise InputError(f"{path} is binary, not text: it contains {control.group()!r}.")
     text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "")).strip()
     if not text:
         raise InputError(f"{path} is empty. Give a file with some text in it.")
-    return text
+    return unicodedata.normalize("NFC", text)
 
 
 def detect_encoding(data):
@@ -168,6 +172,16 @@ def run(args, output):
     tokenizer.save_pretrained(output)
 
 
+def return_freed_memory():
+    """Have glibc map each large tensor by itself, so that the process shrinks when one is freed.
+
+    Otherwise the graph's small nodes pin the holes between them, and the heap grows with the text.
+    """
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        m_mmap_threshold = -3
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, 65536)
+
+
 def at_least(least, kind=int):
     def number(text):
         if not kind(text) >= least:
@@ -206,6 +220,8 @@ def parse(argv):
 
 def main(argv=None):
     args = parse(argv)
+    if args.device == "cpu" and not args.quick:
+        return_freed_memory()
     try:
         if args.output is None:
             with tempfile.TemporaryDirectory() as folder:

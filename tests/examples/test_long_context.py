@@ -41,6 +41,11 @@ def test_every_spelling_of_a_file_reads_the_same(example, book, mark, encoding, 
     assert example["read_text"](book) == TEXT
 
 
+def test_decomposed_accents_read_the_same(example, book):
+    book.write_bytes(TEXT.replace("\u00e9", "e\u0301").encode())
+    assert example["read_text"](book) == TEXT
+
+
 def test_a_legacy_encoding_has_to_be_named(example, book):
     book.write_bytes("Caf\u00e9 au lait".encode("cp1252"))
     with pytest.raises(example["InputError"], match="--encoding"):

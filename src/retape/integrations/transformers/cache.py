@@ -49,7 +49,7 @@ class _Layer(DynamicLayer):
     is_croppable = False
 
     def __init__(self, index: int, size: int, evict: Eviction, window: int | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self.index, self.size, self.window = index, size, window
         self.is_sliding = window is not None
         self.evict = KeepRecent(sinks=0) if self.is_sliding else evict

@@ -44,7 +44,7 @@ class KeepSmallKeys:
         held = keys.shape[2]
         _check_room(self, self.sinks + self.recent, held - count)
         candidates = keys[:, :, self.sinks : held - self.recent]
-        norms = torch.linalg.vector_norm(candidates.float(), dim=-1)
+        norms: torch.Tensor = torch.linalg.vector_norm(candidates.float(), dim=-1)
         return norms.topk(count, sorted=False).indices + self.sinks
 
 

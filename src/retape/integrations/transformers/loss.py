@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache
+from transformers.cache_utils import Cache, CacheLayerMixin
 
 from retape._core.errors import UsageError
 from retape.integrations.transformers.eviction import check_count
@@ -81,7 +81,8 @@ def _causal_model(model: Any) -> Any:
 
 
 def _check_first_chunk(causal: Any, outputs: list[Tensor], cache: Cache, chunk: Tensor) -> None:
-    lengths = {layer.get_seq_length() for layer in cache.layers if hasattr(layer, "keys")}
+    layers = [layer for layer in cache.layers if isinstance(layer, CacheLayerMixin)]
+    lengths = {layer.get_seq_length() for layer in layers}
     if lengths != {chunk.shape[1]} or [out.shape[:2] for out in outputs] != [chunk.shape]:
         raise UsageError(
             f"{type(causal).__name__} did not put the first chunk, and only that, in each layer of "
@@ -122,6 +123,6 @@ def _check_length(causal: Any, length: int) -> None:
     limit = getattr(config, "max_position_embeddings", None)
     if limit and length > limit and not getattr(config, "rope_parameters", None):
         raise UsageError(
-            f"The text has {length} tokens, and {type(causal).__name__} has a table of only {limit} "
-            "positions. Split the text, or use a model with rotary positions."
+            f"The text has {length} tokens, and {type(causal).__name__} has a table of only "
+            f"{limit} positions. Split the text, or use a model with rotary positions."
         )

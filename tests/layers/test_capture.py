@@ -308,6 +308,7 @@ def test_a_block_inside_a_compiled_function_is_refused(model, x):
     assert hook_tables(model) == clean
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_is_left_out_or_refused(model, x):
     model[2] = torch.jit.script(model[2])

@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from retape._torch.modes import backward_id, forward_grad_enabled
 
+_SCRIPT_MODULE: Any = getattr(torch.jit, "ScriptModule", ())
+
 
 def is_in_compiled_function() -> bool:
     """Whether a `torch.compile`d function is running, even in a part that it left uncompiled."""
@@ -50,6 +52,11 @@ def direct_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 def direct_children(module: nn.Module) -> dict[str, nn.Module | None]:
     """Return the module's own table of children, to read."""
     return module._modules
+
+
+def is_scripted(module: nn.Module) -> bool:
+    """Whether `module` is TorchScript, which torch is removing."""
+    return isinstance(module, _SCRIPT_MODULE)
 
 
 def is_parametrized(module: nn.Module) -> bool:

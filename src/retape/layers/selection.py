@@ -5,11 +5,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
-from torch.jit import ScriptModule
 from torch.nn.utils.parametrize import ParametrizationList
 
 from retape._core.errors import UsageError
-from retape._torch.module_calls import direct_children, direct_parameters, is_parametrized
+from retape._torch.module_calls import (
+    direct_children,
+    direct_parameters,
+    is_parametrized,
+    is_scripted,
+)
 
 Selector = str | type[nn.Module]
 Where = Selector | Iterable[Selector] | Callable[[str, nn.Module], bool]
@@ -23,14 +27,14 @@ def select(model: nn.Module, where: Where | None) -> dict[str, nn.Module]:
     modules = {name: module for name, module in model.named_modules() if accepts(name, module)}
     if not modules:
         reason = "owns a parameter" if where is None else f"matches where={where!r}"
-        scripted = any(isinstance(module, ScriptModule) for module in model.modules())
+        scripted = any(is_scripted(module) for module in model.modules())
         raise UsageError(
             f"No module of this {type(model).__name__} {reason}"
             f"{' outside TorchScript' * scripted}, so there is nothing to capture. "
             "Pass `where` with a class, or with a name from model.named_modules()."
         )
     for name, module in modules.items():
-        if isinstance(module, ScriptModule):
+        if is_scripted(module):
             raise UsageError(
                 f"Module {name!r} is TorchScript, which runs no hooks, so its calls cannot be "
                 "captured. Leave it out of `where`, or use the module that it was made from."
@@ -48,7 +52,7 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _by_default(name: str, module: nn.Module) -> bool:
-    excluded = isinstance(module, (ParametrizationList, ScriptModule))
+    excluded = isinstance(module, ParametrizationList) or is_scripted(module)
     return not excluded and bool(own_parameters(module))
 
 

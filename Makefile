@@ -22,7 +22,7 @@ demo: $(VENV)/.core
 test: lint docs pytest
 
 pytest: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -q $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup -q $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,0 +1,34 @@
+site_name: retape
+site_description: Control of PyTorch's autograd tape
+theme: readthedocs
+markdown_extensions: [tables, fenced_code]
+nav:
+  - Overview: index.md
+  - Saved tensors:
+      - Memory budget: budget.md
+      - Names, hooks and rules: naming.md
+      - The profile command: profile.md
+      - Long contexts: long-context.md
+      - Offloading: offloading.md
+      - Compression: compression.md
+      - Trainers: trainers.md
+      - Distributed training: distributed.md
+  - Streams:
+      - Cutting and windows: cutting.md
+  - Custom gradients:
+      - Functions and modules: custom-gradients.md
+      - Migrating: migrating-functions.md
+  - Curvature:
+      - Layer capture: capture.md
+      - K-FAC: kfac.md
+  - Reference:
+      - Saved tensors: api/saved.md
+      - Transformers: api/transformers.md
+      - Cutting: api/graph.md
+      - Custom gradients: api/custom.md
+      - Layers: api/layers.md
+      - Optimizer: api/optim.md
+      - Operators: operators.md
+  - Architecture: architecture.md
+  - Limits: limits.md
+  - Benchmarks: benchmarks.md

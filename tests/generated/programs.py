@@ -43,7 +43,9 @@ def _product(multiply):
 
 
 def _batch_norm(training):
-    return lambda m, x, y: F.batch_norm(x.float(), m.mean, m.variance, None, m.bias, training)
+    return lambda m, x, y: F.batch_norm(
+        x.float(), m.mean, m.variance, m.weight[0], m.bias, training
+    )
 
 
 def _attention(m, x, y):

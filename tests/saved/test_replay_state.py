@@ -97,6 +97,25 @@ def test_a_replayed_tensor_has_its_layout(view, device):
     assert tape.report().replayed_ops
 
 
+@pytest.mark.parametrize("arrangement", ["contiguous", "channels last", "strided"])
+@pytest.mark.parametrize(
+    "shape", [(37, 19), (5, 19, 23), (5, 19, 7, 3), (37, 19, 1, 1), (5, 1, 7, 3), (3, 19, 2, 3, 5)]
+)
+def test_batch_norm_is_replayed_from_its_statistics(shape, arrangement, device):
+    def scenario(context):
+        x = torch.randn(shape, device=device) * 3 + 1
+        if arrangement == "channels last":
+            x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+        elif arrangement == "strided":
+            x = x.repeat_interleave(2, -1)[..., ::2]
+        leaves = [nn.Parameter(torch.randn(shape[1], device=device)) for _ in "wb"]
+        with context:
+            node = F.batch_norm(x, None, None, *leaves, training=True).sin().grad_fn
+        return node._saved_self
+
+    same(scenario)
+
+
 def test_an_explicit_generator_ends_where_it_would_have(device):
     def scenario(context):
         generator = torch.Generator(device).manual_seed(3)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from retape import RetapeError, Rule, Tape, Undo, tag
+from retape import Offload, Recompute, RetapeError, Rule, Tape, Undo, tag
 from tests.saved.oracle import assert_identical, evict_all, same
 
 
@@ -119,6 +119,20 @@ def test_an_optimizer_step_before_backward(tape, make, kind, inside):
         return torch.autograd.grad(loss, [w, b]), b
 
     same(scenario, tape)
+
+
+def test_a_write_to_a_replay_input_that_is_already_packed(make, tmp_path):
+    def scenario(context):
+        w, _ = make()
+        with context:
+            x = w * 2
+            first, second = x.sin().sum(), (x + 1).sin().sum()
+            early = torch.autograd.grad(first, w, retain_graph=True)
+            x.add_(1)
+        return early, torch.autograd.grad(second, w)
+
+    offload = Rule(Offload("disk", directory=tmp_path), producer="aten.mul")
+    same(scenario, Tape(offload, Rule(Recompute())))
 
 
 def _twice(net, x):

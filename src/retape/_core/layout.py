@@ -1,7 +1,8 @@
 """How a tensor views its storage."""
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -65,9 +66,13 @@ class Layout(NamedTuple):
 
 
 def layout_of(tensor: torch.Tensor, kind: Kind) -> Layout:
-    # This runs several times per operator, and the generated constructor is Python code.
-    fields = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
-    return tuple.__new__(Layout, fields + kind[:2])
+    return _shared(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), kind)
+
+
+# A model has few distinct layouts. Sharing them spares the garbage collector most of its work.
+@functools.lru_cache(maxsize=4096)
+def _shared(dtype: torch.dtype, size: Any, stride: Any, offset: Any, kind: Kind) -> Layout:
+    return Layout(dtype, size, stride, offset, kind.conj, kind.neg)
 
 
 def flat(nbytes: int, dtype: torch.dtype = torch.uint8) -> Layout:

@@ -97,6 +97,9 @@ class Operator:
     inherits_autocast: tuple[str, ...] = ()
     """The autocast keys that have no rule for it, and stay on for what its kernel calls."""
     gathers_parameters: bool = False
+    returns_gradients: bool = False
+    """Computes gradients ahead of backward. Once Python has seen such a tensor's storage, the
+    engine no longer dares to accumulate into it in place, which costs a copy."""
     heavy: bool = False
     """Bound by arithmetic, not by memory traffic."""
     slow: bool = False
@@ -151,6 +154,7 @@ def _analyse(func: Any) -> Operator:
         counts_own_writes=bool(writes) and not _has_kernel(func, "ADInplaceOrView"),
         inherits_autocast=_inherited_autocast(func, base),
         gathers_parameters=func.namespace == "fsdp" and short == "split_with_sizes_copy",
+        returns_gradients=short == "_linear_cross_entropy_batch_chunked",
         heavy=base in MATMUL or base in ATTENTION or base == "convolution",
         slow=base in _SLOW,
     )

@@ -68,10 +68,12 @@ def is_sole_owner(storage: torch.UntypedStorage) -> bool:
 
 def parameter_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """Return the parameter that `tensor` is, or is a view of."""
-    if isinstance(tensor, torch.nn.Parameter):
-        return tensor
-    base = tensor._base
-    return base if isinstance(base, torch.nn.Parameter) else None
+    for candidate in (tensor, tensor._base):
+        # The first two tests spare most tensors Parameter's slow instance check.
+        plain = candidate is None or type(candidate) is torch.Tensor
+        if not plain and isinstance(candidate, torch.nn.Parameter):
+            return candidate
+    return None
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -112,6 +112,8 @@ class Call(Recipe):
             lookup = self.op.base in ("embedding", "index", "index_select", "gather")
             read = sum(min(view.layout.nbytes, view.value.nbytes) for view in self.views)
             traffic = (written if lookup else read) + written * (3 if self.op.slow else 1)
+            if self.op.base.startswith("max_pool") and self.device.type == "cpu":
+                traffic *= 12  # that kernel is not vectorised
             self._cost = costs.estimate(self.device, self.result.dtype, traffic, self.flops())
         return self._cost
 

@@ -45,7 +45,7 @@ def saved_tensors_hooks(
             stack.enter_context(session.running())
         previous = session.hooks, session.names
         session.hooks, session.names = Hooks(pack, unpack), names or session.names
-        session.consumers.wanted = True
+        session.consumers.wanted = session.ledger.packs = True
         try:
             yield
             with moves.working(session.ledger):

@@ -77,6 +77,8 @@ class Ledger:
         self, rules: tuple[Rule, ...] = (), budget: int | None = None, spill: Offload | None = None
     ) -> None:
         self.rules, self.budget, self.spill = rules, budget, spill
+        self.packs = bool(rules)
+        """Rules or hooks want each save as soon as the forward code lets go of it."""
         self.window = _LARGEST_WINDOW if budget is None else min(_LARGEST_WINDOW, budget // 8)
         """How many bytes may be on their way to or from slower memory."""
         self.movers: dict[int, Policy] = {}
@@ -95,6 +97,8 @@ class Ledger:
         self.held = Account()
         self.prefetched = Account()
         self.young: list[weakref.ref[Value]] = []
+        self.pending_bytes = 0
+        """At most this much is among the young values."""
         self.old: deque[weakref.ref[Value]] = deque()
         self.candidates: list[tuple[float, int, weakref.ref[Value]]] = []
         self.unscored: list[weakref.ref[Value]] = []
@@ -155,7 +159,8 @@ class Ledger:
     def identify(self, tensor: torch.Tensor, kind: Kind) -> Value:
         """Return the value that `tensor` views."""
         storage = tensor.untyped_storage()
-        value = self.find(storage)
+        link = self.links.get(id(storage))
+        value = None if link is None else link.value()
         current = version(tensor) if kind.versioned else 0
         if value is None:
             value = self.add(storage, layout_of(tensor, kind))
@@ -181,6 +186,7 @@ class Ledger:
         if not value.pending and not value.parameter:
             value.pending, value.charge = True, None
             self.young.append(weakref.ref(value))
+            self.pending_bytes += value.nbytes
 
     def depend_on(self, root: Value, tensor: torch.Tensor, kind: Kind) -> None:
         """Make `root` available to recipes."""

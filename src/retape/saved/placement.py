@@ -24,13 +24,16 @@ _LONGEST_RELEASE = 32
 def poll(ledger: Ledger, everything: bool = False) -> None:
     """Settle what only the tape still holds. The work per call is bounded, by sampling the old."""
     young, old = ledger.young, ledger.old
-    count = len(old) if everything else min(len(old), _OLD_PER_POLL)
-    ledger.young = []
+    ledger.young, ledger.pending_bytes = [], 0
     newest = sequence_number()
-    for reference in [old.popleft() for _ in range(count)]:
-        if _stays_pending(ledger, reference(), newest):
+    for _ in range(len(old) if everything else min(len(old), _OLD_PER_POLL)):
+        if old and _stays_pending(ledger, (reference := old.popleft())(), newest):
             old.append(reference)
-    ledger.young += [ref for ref in young if _stays_pending(ledger, ref(), newest)]
+    for reference in young:
+        value = reference()
+        if value is not None and _stays_pending(ledger, value, newest):
+            ledger.young.append(reference)
+            ledger.pending_bytes += value.nbytes
     if len(ledger.young) > _YOUNG:
         old.extend(ledger.young[:-_YOUNG])
         del ledger.young[:-_YOUNG]

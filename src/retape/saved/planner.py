@@ -115,7 +115,11 @@ def _best_exit(ledger: Ledger, value: Value) -> _Exit:
     elif value.recipe is not None:
         best = _replay_cost(ledger, value), None
     if value.packed is None:
-        if value.mask and (cost := 6 * value.nbytes + 12 * model.launch) < best[0]:
+        # Bits stay in memory, so where spilling is possible they may take only part of the budget.
+        crowded = ledger.spill is not None and (
+            ledger.tally.mask_bytes + value.nbytes // 8 > (ledger.budget or 0) // 4
+        )
+        if value.mask and not crowded and (cost := 6 * value.nbytes + 12 * model.launch) < best[0]:
             best = cost, BITS
         elif ledger.spill is not None and ledger.spill._accepts(value.device):
             hidden = ledger.overlap >= model.transfer * value.nbytes
@@ -151,6 +155,8 @@ def _evict(ledger: Ledger, value: Value, policy: Policy | None) -> None:
         moves.drop(value)
         return
     moves.store(ledger, value, policy)
-    if policy is ledger.spill:
+    if policy is BITS and value.packed is not None:
+        ledger.tally.mask_bytes += value.packed.charge.nbytes
+    elif policy is ledger.spill:
         spent = costs.machine(value.device).transfer * value.nbytes
         ledger.overlap = max(0.0, ledger.overlap - spent)

@@ -10,7 +10,7 @@ from retape._core.layout import layout_of
 from retape._torch import modes
 from retape._torch.operators import ATTENTION, EMPTY, Operator, describe
 from retape._torch.storage import kind_of, parameter_of, version
-from retape.saved import moves, placement, roots, undo
+from retape.saved import moves, placement, planner, roots, shortcuts, undo
 from retape.saved.calls import Allocation, Call, Draw, Shape
 from retape.saved.consumers import Consumers
 from retape.saved.ledger import Ledger, Link
@@ -19,6 +19,7 @@ from retape.saved.values import Value, View
 Tensor = torch.Tensor
 _COPIES = frozenset({"clone", "_to_copy", "constant_pad_nd", "repeat", "mul", "div", "cat"})
 _KEEPS_TWO_VALUES = frozenset({"clone", "_to_copy", "mul", "div"})
+_CALM_OPS = 8
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -52,8 +53,11 @@ class Recorder:
             if forward:
                 self.consumers.before(op, args, kwargs)
                 ledger.node, ledger.in_use = None, 0
-                placement.poll(ledger)
-                ledger.tally.sample(ledger.held.total, False)
+                # With no rule to apply and the budget far off, it is enough to look now and then.
+                calm = not ledger.packs and planner.excess(ledger) + ledger.pending_bytes <= 0
+                if not calm or not ledger.tally.forward_ops % _CALM_OPS:
+                    placement.poll(ledger)
+                    ledger.tally.sample(ledger.held.total, False)
                 ledger.tally.forward_ops += 1
                 if (hook := modes.top_pack_hook()) != self.own_hook:
                     ledger.tally.foreign[hook_name(hook)] += 1
@@ -103,8 +107,10 @@ class Recorder:
             step.detach(self.ledger)
         for tensor, view in writes:
             self._wrote(op, tensor, view, call, two_valued)
-        if not op.writes:
+        if not op.writes and not op.returns_gradients:
             self._made(op, out, call, source, two_valued, trusted)
+        if call is not None and op.base == "native_batch_norm" and call.outputs:
+            shortcuts.shorten_batch_norm(call, args[0])
         for step in steps:
             step.finish(self.ledger, out)
         if call is not None and call.outputs and self.ledger.spill is not None:
@@ -124,7 +130,7 @@ class Recorder:
             encoded = [first, *(self._encode(arg, views, tensors) for arg in args[1:])]
         else:
             encoded = [self._encode(arg, views, tensors) for arg in args]
-        named = {name: self._encode(arg, views, tensors) for name, arg in kwargs.items()}
+        named = kwargs and {name: self._encode(a, views, tensors) for name, a in kwargs.items()}
         target = (writes or _refuse())[0][1] if op.writes else None
         if target is not None and target.value.recipe is None and not target.value.is_read():
             raise _Opaque  # repeating the write would take a copy of what it replaced
@@ -153,7 +159,7 @@ class Recorder:
     def _encode(self, arg: Any, views: list[View], tensors: list[Tensor]) -> Any:
         if isinstance(arg, Tensor):
             kind = kind_of(arg) or _refuse()
-            view = View(self.ledger.identify(arg, kind), layout_of(arg, kind))
+            view = tuple.__new__(View, (self.ledger.identify(arg, kind), layout_of(arg, kind)))
             views.append(view)
             tensors.append(arg)
             return view
@@ -226,7 +232,7 @@ class Recorder:
         trusted: bool,
     ) -> None:
         ledger = self.ledger
-        results = out if isinstance(out, tuple | list) else (out,)
+        results = (out,) if type(out) is Tensor or not isinstance(out, tuple | list) else out
         for position, tensor in enumerate(results):
             if not isinstance(tensor, Tensor) or (kind := kind_of(tensor)) is None:
                 continue
@@ -243,10 +249,8 @@ class Recorder:
                 if trusted and self.records:
                     Allocation(value).makes(value)
                 continue
-            if modes.forward_grad_enabled() and op.base:
-                value.mask = (two_valued and not layout.dtype.is_complex) or (
-                    layout.dtype is torch.bool and op.replayable
-                )
+            if two_valued or (layout.dtype is torch.bool and op.replayable):
+                value.mask = modes.forward_grad_enabled() and not layout.dtype.is_complex
             if source is not None:
                 value.named().copies(source.value.named(), source.layout)
             if call is not None and not (position and op.first_output_only):

@@ -38,7 +38,10 @@ def own(ledger: Ledger, tensor: torch.Tensor, part_of: Value) -> View:
 def preserve(ledger: Ledger, root: Value) -> None:
     """Give `root` its own copy of a storage that is about to be written."""
     storage = root.live_storage()
-    if storage is not None and root.packed is None:
+    if root.packed is not None:
+        root.release()  # its packed form is such a copy
+        root.watch = None
+    elif storage is not None:
         root.storage = moves.copy_of(storage)
         root.parameter, root.watch = False, None
         adopt(ledger, root, "overwritten input of a recipe")

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from retape._core.errors import UsageError
 from retape._core.sizes import parse_size
 from retape.saved.info import SavedInfo
-from retape.saved.policies.base import Policy, check_policy
+from retape.saved.policies.base import Keep, Policy, Recompute, Undo, check_policy
+from retape.saved.policies.offload import Offload
 
 if TYPE_CHECKING:
     from retape.saved.ledger import Ledger
@@ -71,6 +72,13 @@ def first_match(ledger: Ledger, info: SavedInfo) -> tuple[int, Rule, bool] | Non
             ledger.tally.matched.add(index)
             return index, rule, not any_matches(rule.tag, info.tags)
     return None
+
+
+def asks_for_consumer(rule: Rule) -> bool:
+    """Whether `rule` could tell if `info` left out the node, which takes time to find."""
+    blind = type(rule.policy) in (Keep, Recompute, Undo, Offload)
+    conditions = rule.consumer, rule.slot, rule.consumer_tag, rule.where
+    return not blind or any(condition is not None for condition in conditions)
 
 
 def any_matches(pattern: Pattern, names: Iterable[str | None]) -> bool:

@@ -21,7 +21,7 @@ from retape.saved.handles import Handle, Hooks, Saves
 from retape.saved.ledger import Ledger
 from retape.saved.policies.base import Keep, Recompute, Undo, is_lossless
 from retape.saved.recorder import Recorder, hook_name
-from retape.saved.rules import any_matches
+from retape.saved.rules import any_matches, asks_for_consumer
 from retape.saved.unpack import unpack
 from retape.saved.values import Value
 
@@ -37,7 +37,7 @@ class Session:
         self.ledger, self.names, self.is_tape = ledger, names, is_tape
         self.hooks: Hooks | None = None
         self.outer = active.listener
-        self.consumers = Consumers(ledger, wanted=bool(ledger.rules))
+        self.consumers = Consumers(ledger, wanted=any(map(asks_for_consumer, ledger.rules)))
         self.held: list[weakref.ref[Handle]] = []
         """Saves of parameters and special tensors that hooks or rules have yet to see."""
         self.offers_parameters = any(rule.parameters for rule in ledger.rules)
@@ -54,6 +54,8 @@ class Session:
         recorder = Recorder(ledger, self.consumers, records, undoes)
         observer = modes.Observer(recorder)
         with ExitStack() as stack:
+            # Once more, if Ctrl-C cuts the first attempt short.
+            stack.push(lambda kind, *_: self._close(observer) if self.open and kind else None)
             stack.callback(self._close, observer)
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self.pack, unpack))
             recorder.own_hook = self.pack

@@ -65,6 +65,7 @@ class Tally:
         """The most that could not be evicted, if that was over the budget."""
         self.released = 0
         """Roots given up to avoid that. A larger budget would have held on to them for longer."""
+        self.mask_bytes = 0
         self.matched: set[int] = set()
         self.tags_set: set[str] = set()
         self.tags_used: set[str] = set()

@@ -87,14 +87,21 @@ class Tape:
             listener = listener.outer
         if model is None and any(rule.module is not None for rule in ledger.rules):
             raise UsageError("A rule matches by module, so the tape needs Tape(..., model=model).")
-        with ledger.lock:
-            if self._block is not None:
-                raise RetapeError("This Tape is active in another thread. Use one for each thread.")
-            roots.guard_parameters(ledger)
-            ledger.tally, self._used = Tally(ledger.budget), True
-            block = Session(ledger, module_names(model), is_tape=True).running()
-            block.__enter__()
-            self._block = block
+        block = Session(ledger, module_names(model), is_tape=True).running()
+        try:
+            with ledger.lock:
+                if self._block is not None:
+                    raise RetapeError(
+                        "This Tape is active in another thread. Use one for each thread."
+                    )
+                roots.guard_parameters(ledger)
+                ledger.tally, self._used = Tally(ledger.budget), True
+                block.__enter__()
+                self._block = block
+        except KeyboardInterrupt as error:  # `with` calls no __exit__ if __enter__ raises
+            if self._block is block:
+                self.__exit__(KeyboardInterrupt, error, None)
+            raise
 
     def __exit__(
         self,

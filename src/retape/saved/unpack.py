@@ -35,6 +35,8 @@ def unpack(handle: Handle) -> torch.Tensor:
             )
         if handle.tensor is not None:
             return handle.tensor
+        if backward != -1 and _is_at_hand(ledger, handle):
+            return with_counter_of(handle.watch, _restore(ledger, handle, backward))
         with moves.working(ledger):
             try:
                 tensor = _restore(ledger, handle, backward)
@@ -47,6 +49,15 @@ def unpack(handle: Handle) -> torch.Tensor:
                 return tensor
             # So that autograd notices if a backward formula writes to it.
             return with_counter_of(handle.watch, tensor)
+
+
+def _is_at_hand(ledger: Ledger, handle: Handle) -> bool:
+    """Whether restoring `handle` is only a matter of viewing a storage: the common, quick case."""
+    saves = handle.saves
+    if saves is None or saves.frozen or ledger.stored or planner.excess(ledger) + ledger.in_use > 0:
+        return False
+    value, storage = saves.value, saves.value.storage
+    return storage is not None and not value.restored and storage.nbytes() >= value.nbytes
 
 
 def _restore(ledger: Ledger, handle: Handle, backward: int) -> torch.Tensor:

@@ -31,11 +31,15 @@ class Frame:
 
     def run(self, forward: "Forward") -> Any:
         """Call `forward` on the arguments, and collect what it stashes."""
-        untracked_effect(_push, self)
         try:
-            return forward.invoke(forward.fn, *self.arguments)
-        finally:
+            untracked_effect(_push, self)
+            result = forward.invoke(forward.fn, *self.arguments)
             untracked_effect(_pop)
+        except BaseException:  # Ctrl-C may fall before or after either of those
+            if running.frames and running.frames[-1] is self:
+                running.frames.pop()
+            raise
+        return result
 
 
 class _Running(threading.local):  # torch.compile can trace this, but not a ContextVar

@@ -108,11 +108,12 @@ class Short(torch.autograd.Function):
         frames = running.frames
         stashed = shortcut.stashed
         frame = Frame(stashed, shortcut.taken, ()) if stashed else shortcut.idle_frame
-        frames.append(frame)
+        depth = len(frames)
         try:
+            frames.append(frame)
             output = result = shortcut.invoke(shortcut.fn, *passed)
         finally:
-            frames.pop()
+            del frames[depth:]
         if shortcut.has_aux:
             if type(result) is not tuple or len(result) != 2:
                 raise Unusual(frame, stamp, result)

@@ -272,7 +272,8 @@ class Machine:
 
     def can_run(self, name, x, y):
         """Leave out the writes that torch itself refuses, or gets wrong."""
-        if name == "write data" and self.settled:
+        unversioned = name == "batch_norm" and self.program.uses("batch_norm eval")
+        if self.settled and (unversioned or name == "write data"):
             return False  # what a tape has put away stays as saved; autograd reads the new value
         if name not in _IN_PLACE and name != "write data":
             return True

@@ -106,7 +106,7 @@ class Ledger:
         self.spare: weakref.WeakSet[Value] = weakref.WeakSet()
         """Roots that only recipes need."""
         self.masks: weakref.WeakSet[Value] = weakref.WeakSet()
-        """Packed to bits, although they could be recomputed."""
+        """Packed to bits."""
         self.stored: list[tuple[int, int, weakref.ref[Value]]] = []
         """Values that can be prefetched, in the order of their saves."""
         self.sharded = False

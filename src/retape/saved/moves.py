@@ -77,7 +77,7 @@ def store(ledger: Ledger, value: Value, policy: Policy, info: SavedInfo | None =
         value.checksum = checksum(storage)
     value.packed = packed
     value.release()
-    if policy is BITS and value.recipe is not None:
+    if policy is BITS:
         ledger.masks.add(value)
     saves = value.saved()
     if saves is not None and hasattr(policy, "prefetch"):
@@ -86,13 +86,20 @@ def store(ledger: Ledger, value: Value, policy: Policy, info: SavedInfo | None =
 
 
 def drop_masks(ledger: Ledger) -> None:
-    """Give up the bits of the masks that can be recomputed. They are small, so this comes last."""
+    """Recompute or spill the masks that are held as bits. They are small, so this comes last."""
     while ledger.masks:
         value = ledger.masks.pop()
-        if value.packed is not None and value.recipe is not None:
+        packed, spill = value.packed, ledger.spill
+        if packed is None:
+            continue
+        if value.recipe is not None:
             value.packed = None
             if value.storage is None:
                 segments.schedule(value)
+        elif spill is not None and spill._accepts(value.device):
+            if value.storage is None:
+                value.storage = as_storage(call_unpack(packed), packed.layout, value.device)
+            store(ledger, value, spill)
 
 
 def pack(

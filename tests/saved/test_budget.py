@@ -11,7 +11,7 @@ from torch import nn
 from retape import BudgetError, Tape
 from retape._torch.memory_events import cpu_peak
 from tests.saved.oracle import SavedBytes, assert_identical, same
-from tests.zoo import Net
+from tests.zoo import ZOO, Net
 
 UNIT = 2**17
 """The size of one activation in the models below."""
@@ -185,3 +185,28 @@ def test_shapes_and_control_flow_may_change_every_step(device):
         return grads
 
     same(scenario, Tape(budget=3000))
+
+
+@pytest.mark.parametrize("share", [None, 1, 0.5, 0])
+@pytest.mark.parametrize("name", ZOO)
+def test_zoo(name, share, device):
+    def scenario(context):
+        case = ZOO[name](device)
+        for _ in range(2):
+            with context:
+                loss = case.per_example().sum()
+            loss.backward()
+        return [p.grad for p in case.model.parameters()], dict(case.model.state_dict())
+
+    if share is None:
+        same(scenario)
+        return
+    torch.manual_seed(0)
+    scenario(meter := SavedBytes())
+    try:
+        tape = same(scenario, Tape(budget=int(meter.peak * share)), replays=False)
+    except BudgetError as error:
+        assert share < 1
+        tape = same(scenario, Tape(budget=error.minimum), replays=False)
+    assert tape.report().held_bytes <= tape.budget
+    assert share or tape.report().replayed_ops

@@ -1,6 +1,7 @@
 """Reference counting alone frees everything, and a failure leaves nothing behind."""
 
 import gc
+import threading
 import weakref
 from contextlib import nullcontext
 
@@ -18,6 +19,12 @@ from retape.saved.values import Recipe, Value
 from tests.saved.oracle import assert_identical, evict_all, same
 
 pytestmark = pytest.mark.usefixtures("no_gc")
+
+
+@pytest.fixture(autouse=True)
+def draws_are_replayed(monkeypatch):
+    """An idle thread left by another test would make random draws opaque."""
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
 
 
 class Clone:

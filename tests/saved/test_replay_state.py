@@ -13,8 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import retape
 from retape import RetapeError, Tape
-from tests.saved.oracle import SavedBytes, assert_identical, evict_all, same
-from tests.zoo import ZOO
+from tests.saved.oracle import assert_identical, evict_all, same
 
 
 def gradient_of(forward, device, shape=(32, 32)):
@@ -388,28 +387,3 @@ def test_two_threads_with_a_tape_each(device):
     with ThreadPoolExecutor(2) as pool:
         found = list(pool.map(work, [evict_all(), Tape(budget=4096)]))
     assert_identical(found, [work(nullcontext())] * 2)
-
-
-@pytest.mark.parametrize("share", [None, 1, 0.5, 0])
-@pytest.mark.parametrize("name", ZOO)
-def test_zoo(name, share, device):
-    def scenario(context):
-        case = ZOO[name](device)
-        for _ in range(2):
-            with context:
-                loss = case.per_example().sum()
-            loss.backward()
-        return [p.grad for p in case.model.parameters()], dict(case.model.state_dict())
-
-    if share is None:
-        same(scenario)
-        return
-    torch.manual_seed(0)
-    scenario(meter := SavedBytes())
-    try:
-        tape = same(scenario, Tape(budget=int(meter.peak * share)), replays=False)
-    except retape.BudgetError as error:
-        assert share < 1
-        tape = same(scenario, Tape(budget=error.minimum), replays=False)
-    assert tape.report().held_bytes <= tape.budget
-    assert share or tape.report().replayed_ops

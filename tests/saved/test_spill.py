@@ -33,7 +33,7 @@ def opaque_chain(x):
 
 
 @pytest.mark.parametrize("name", ZOO)
-@pytest.mark.parametrize("budget", [256, 2048])
+@pytest.mark.parametrize("budget", [0, 2048])
 def test_gradients_are_identical(name, budget, disk, tmp_path, device, no_gc):
     case, tape = ZOO[name](device), Tape(budget=budget, spill=disk)
     parameters = [p for p in case.model.parameters() if p.requires_grad]

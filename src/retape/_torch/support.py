@@ -15,7 +15,7 @@ _PATHS = """
     _C._dispatch_keys _C._dispatch_tls_local_exclude_set _C._dispatch_tls_local_include_set
     _C._dynamo.eval_frame _C._dynamo.eval_frame.set_code_exec_strategy _C._functions
     _C._functorch _C._functorch.is_functorch_wrapped_tensor _C._get_dispatch_stack_at
-    _C._has_storage _C._is_any_autocast_enabled _C._is_fwd_grad_enabled
+    _C._get_tracing_state _C._has_storage _C._is_any_autocast_enabled _C._is_fwd_grad_enabled
     _C._len_torch_dispatch_stack _C._parse_dispatch_key _C._pop_torch_dispatch_stack
     _C._push_on_torch_dispatch_stack _C._set_conj _C._set_grad_enabled _C._set_neg
     _C._storage_Use_Count _C._storage_id _C._will_engine_execute_node nn.Module._call_impl

@@ -4,9 +4,8 @@ import functools
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from typing import Any, Literal
-
-import torch
 
 from retape.cli.measure import Workload, peak_bytes, seconds
 from retape.saved import BudgetError, Report, Tape
@@ -66,7 +65,7 @@ class Result:
             "model": self.workload.name,
             "batch": self.workload.batch,
             "device": str(self.workload.device),
-            "torch": str(torch.__version__),
+            "torch": version("torch"),
             "spill": self.spill,
             "saved": self.saved.to_dict(),
             "runs": runs,

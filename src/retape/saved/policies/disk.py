@@ -87,11 +87,19 @@ class File:
         self.folder, self.path, self.written = folder, path, written
         self.layout, self.device = layout, device
         self.incoming: tuple[Future[int], torch.Tensor] | None = None
+        self.loan: _Loan = []
 
     def prefetch(self) -> None:
         if self.incoming is None:
             buffer = self._buffer()
-            self.incoming = self.folder.worker.submit(_read, self.path, [buffer]), buffer
+            self.loan = [buffer]
+            self.incoming = self.folder.worker.submit(_read, self.path, self.loan), buffer
+
+    def _withdraw(self, read: Future[int]) -> bool:
+        """Cancel `read` if it has not started. It stays queued, so take its buffer back."""
+        if cancelled := read.cancel():
+            self.loan.clear()
+        return cancelled
 
     def receive(self) -> torch.Tensor:
         if (failure := self.written.exception()) is not None:
@@ -100,7 +108,10 @@ class File:
         (read, buffer), self.incoming = self.incoming or (None, self._buffer()), None
         try:
             # A read that has not started would have to wait for those queued before it.
-            crc = _read(self.path, [buffer]) if read is None or read.cancel() else read.result()
+            if read is None or self._withdraw(read):
+                crc = _read(self.path, [buffer])
+            else:
+                crc = read.result()
             if crc != self.written.result():
                 raise OSError("its contents have changed")
         except OSError as error:
@@ -120,7 +131,7 @@ class File:
         if self.folder.pid != os.getpid():
             return  # a forked worker, such as a DataLoader's
         if self.incoming is not None:
-            self.incoming[0].cancel()
+            self._withdraw(self.incoming[0])
         self.written.add_done_callback(functools.partial(_unlink, self.path))
 
 

@@ -21,7 +21,8 @@ def notes(report: Report) -> list[str]:
     if report.replayed_ops:
         lines.append(
             f"Replayed {report.replayed_ops} operators (the forward pass ran "
-            f"{report.forward_ops}): {report.replayed_flops / 1e9:.3g} GFLOP in {report.replay_seconds:.3g} s."
+            f"{report.forward_ops}): {report.replayed_flops / 1e9:.3g} GFLOP in "
+            f"{report.replay_seconds:.3g} s."
         )
     if report.lossy:
         lines.append("Some tensors are lossy, so gradients are approximate.")

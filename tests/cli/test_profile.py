@@ -1,3 +1,4 @@
+import copy
 import json
 import sys
 
@@ -6,7 +7,7 @@ import torch
 import transformers
 
 import retape
-from retape.cli import main, measure, workloads
+from retape.cli import huggingface, main, measure, workloads
 from tests.support import DEVICE
 
 SMALL = ["--batch-size", "1", "--seq-len", "32", "--steps", "1"]
@@ -29,12 +30,54 @@ def frozen():
 
 def broken():
     return nn.Linear(2, 2), torch.ones(3)
+
+def with_target():
+    return nn.Linear(2, 2), torch.ones(2), torch.ones(2)
+
+def unreduced():
+    return nn.Linear(2, 2), torch.ones(2), lambda out: out
+
+def number():
+    return nn.Linear(2, 2), torch.ones(2), lambda out: out.sum().item()
+
+def input_only():
+    return frozen()[0], torch.ones(2, requires_grad=True)
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        return -(self.weight * x).sum()
+
+def negative_zero():
+    return Scale(), torch.zeros(4)
+
+def lazy():
+    return nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.Dropout()), torch.randn(4, 4)
+
+class Stateful(Scale):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("average", torch.ones(4))
+        self.register_buffer("expanded", torch.ones(1).expand(4))
+        self.register_buffer("table", torch.ones(2**20))
+
+    def forward(self, x):
+        print("forward")
+        self.average = self.average + 1
+        return super().forward(x * self.average * self.expanded)
+
+def stateful():
+    return Stateful(), torch.ones(4)
 """
 
 
 @pytest.fixture
 def factories(tmp_path, monkeypatch):
     (tmp_path / "my_models.py").write_text(FACTORIES)
+    (tmp_path / "my_script.py").write_text("raise SystemExit(0)")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
@@ -88,6 +131,12 @@ def test_json_and_html_from_a_factory(capsys, factories, tmp_path, factory):
         (["my_models:bare"], "must return"),
         (["my_models:frozen"], "frozen"),
         (["my_models:mlp", "--seq-len", "4"], "seq_len"),
+        (["my_models:with_target"], "third item"),
+        (["my_models:unreduced"], "shape (2,)"),
+        (["my_models:number"], "returned float"),
+        (["my_models:input_only"], "No parameter"),
+        (["my_script:make"], "__main__"),
+        (["--html", "-"], ".html file"),
     ],
 )
 def test_bad_input_gets_one_short_message(capsys, factories, args, message):
@@ -95,6 +144,21 @@ def test_bad_input_gets_one_short_message(capsys, factories, args, message):
     assert (code, out) == (2, "")
     assert message in err
     assert err.count("\n") == 1
+
+
+@pytest.mark.parametrize("factory", ["negative_zero", "lazy", "stateful"])
+def test_odd_models_repeat_their_gradients(capsys, factories, factory):
+    code, out, err = profile(capsys, f"my_models:{factory}", "--budget", "1MB", "--json")
+    assert code == 0, err
+    runs = json.loads(out)["runs"]
+    assert [run["identical"] for run in runs] == [True, True]
+    assert runs[0]["peak_bytes"] < 2**20  # buffers are no part of it
+
+
+def test_a_factory_by_the_path_of_its_file(capsys, factories, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path.parent)
+    code, _, err = profile(capsys, f"{tmp_path}/my_models.py:mlp", "--steps", "1")
+    assert code == 0, err
 
 
 def test_an_error_in_the_model_has_a_traceback_only_on_request(capsys, factories):
@@ -144,6 +208,76 @@ def test_model_families_from_a_folder(capsys, tmp_path, family):
     assert run["report"]["held_bytes"] <= run["budget"]
 
 
+SIGHT = WIDE | {"image_size": 16, "patch_size": 8}
+SOUND = WIDE | {"conv_dim": [8] * 7, "num_conv_pos_embeddings": 16}
+SHORT = WIDE | WORDS | {"max_position_embeddings": 18}
+DECODER = SHORT | {"model_type": "bert", "is_decoder": True, "add_cross_attention": True}
+BACKBONE = FAMILIES["ResNetForImageClassification"] | {"model_type": "resnet"}
+HEADS = {
+    "RobertaForQuestionAnswering": SHORT,
+    "MPNetModel": SHORT,
+    "BertForTokenClassification": SHORT,
+    "BertForMultipleChoice": SHORT,
+    "ViTForMaskedImageModeling": SIGHT | {"encoder_stride": 8},
+    "ViTMAEModel": SIGHT,
+    "VideoMAEForVideoClassification": SIGHT | {"num_frames": 4},
+    "DetrForObjectDetection": SEQ2SEQ | {"backbone_config": BACKBONE | {"image_size": 32}},
+    "ASTForAudioClassification": WIDE | {"max_length": 32, "num_mel_bins": 16},
+    "Speech2TextForConditionalGeneration": SEQ2SEQ | WORDS | {"conv_channels": 8},
+    "Wav2Vec2BertModel": WIDE,
+    "CLIPModel": {"text_config": SHORT, "vision_config": SIGHT},
+    "BlipForConditionalGeneration": {"text_config": SHORT, "vision_config": SIGHT},
+    "VisionEncoderDecoderModel": {"encoder": SIGHT | {"model_type": "vit"}, "decoder": DECODER},
+    "SpeechEncoderDecoderModel": {
+        "encoder": SOUND | {"model_type": "wav2vec2"},
+        "decoder": DECODER,
+    },
+    "EncoderDecoderModel": {
+        "encoder": WIDE | {"model_type": "bert", "vocab_size": 999, "max_position_embeddings": 24},
+        "decoder": DECODER,
+    },
+}
+
+
+def save(folder, family, settings):
+    kind = getattr(transformers, family)
+    kind(kind.config_class(**copy.deepcopy(settings))).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("family", HEADS)
+def test_other_heads_take_the_default_batch(tmp_path, device, family):
+    workload = workloads.load(save(tmp_path, family, HEADS[family]), None, None, device)
+    workload.step()
+    assert any(gradient.any() for gradient in workload.gradients())
+
+
+def test_a_timm_checkpoint_gets_its_own_image_size():
+    config = transformers.PretrainedConfig(pretrained_cfg={"input_size": [1, 384, 384]})
+    assert huggingface._image_shape(config) == (1, 384, 384)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "args", "message"),
+    [
+        ("RobertaModel", SHORT, ["--seq-len", "18"], "at most 17 tokens"),
+        ("VideoMAEForPreTraining", SIGHT | {"num_frames": 2}, [], "batch of your own"),
+    ],
+)
+def test_a_batch_that_cannot_be_made_up(capsys, tmp_path, family, settings, args, message):
+    code, _, err = profile(capsys, save(tmp_path, family, settings), *args)
+    assert code == 2
+    assert message in err
+
+
+def test_a_model_with_code_of_its_own_is_refused(capsys, tmp_path):
+    config = {"model_type": "homemade", "auto_map": {"AutoConfig": "homemade.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    code, out, err = profile(capsys, str(tmp_path))
+    assert (code, out) == (2, "")
+    assert "code of its own" in err
+
+
 def test_the_meter_measures_a_known_peak(device):
     def step():
         for _ in range(3):
@@ -162,3 +296,15 @@ def test_the_comparison_sees_one_flipped_bit(device):
     assert workload.has_gradients(expected)
     expected[-1][0] ^= 1
     assert not workload.has_gradients(expected)
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [("model.safetensors", "cut short"), ("config.json", '{"model_type":"bert","vocab_size":"x"}')],
+)
+def test_a_damaged_folder_is_bad_input(capsys, tmp_path, file, text):
+    folder = save(tmp_path, "BertModel", SHORT)
+    (tmp_path / file).write_text(text)
+    code, _, err = profile(capsys, folder)
+    assert code == 2
+    assert "Cannot load the model" in err

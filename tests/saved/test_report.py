@@ -60,6 +60,15 @@ def test_the_table_shows_names_as_they_are(report):
     assert "Replayed 2 operators" in text
 
 
+def test_the_table_folds_the_blocks_of_a_sequential_model(device):
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 16) for _ in range(2))).to(device)
+    with retape.Tape(model=model) as tape:
+        loss = model(torch.randn(4, 1, 8, device=device)).sum()
+    loss.backward()
+    assert "*.self_attn" in str(tape.report())
+    assert "0.self_attn" not in str(tape.report())
+
+
 def test_json_round_trip(report):
     assert retape.Report.from_dict(json.loads(json.dumps(report.to_dict()))) == report
 

@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         own = isinstance(error, RetapeError)
         cause = error if own else f"{type(error).__name__}: {error} (--traceback shows where)"
         print(f"retape: {cause}", file=sys.stderr)
-        return 2 if own else 1
+        return 2 if isinstance(error, UsageError) else 1
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -115,7 +116,7 @@ def _device(name: str) -> torch.device:
 
 def _output(name: str | None, suffix: str) -> Path | None:
     """Check a destination before minutes are spent on what goes there."""
-    if name is None or name == "-":
+    if name is None or (name, suffix) == ("-", ".json"):
         return None
     path = Path(name).expanduser()
     if path.is_dir() or not path.parent.is_dir() or path.suffix.lower() not in (suffix, suffix[:4]):
@@ -123,6 +124,8 @@ def _output(name: str | None, suffix: str) -> Path | None:
             f"Cannot write {name!r}: name a {suffix} file in a folder that exists. "
             "(MODEL goes before this option.)"
         )
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UsageError(f"Cannot write {name!r}: permission denied. Choose another folder.")
     return path
 
 
@@ -130,9 +133,10 @@ def _profile(options: argparse.Namespace) -> int:
     budgets = [_budget(text) for text in options.budget or ("50%", "25%", "12%")]
     json_path, html_path = _output(options.json, ".json"), _output(options.html, ".html")
     device = _device(options.device)
-    workload = workloads.load(options.model, options.batch_size, options.seq_len, device)
-    with display.progress() as advance:
-        result = profile.run(workload, budgets, options.spill, options.steps, advance)
+    with redirect_stdout(sys.stderr):  # what the model prints must not end up in the JSON
+        workload = workloads.load(options.model, options.batch_size, options.seq_len, device)
+        with display.progress() as advance:
+            result = profile.run(workload, budgets, options.spill, options.steps, advance)
     if options.budget and not result.budgeted:
         raise UsageError(result.runs[-1].error)
     data = json.dumps(result.to_dict(), indent=2)

@@ -16,48 +16,82 @@ def load(name: str, batch_size: int | None, seq_len: int | None) -> tuple[Any, d
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        config = transformers.AutoConfig.from_pretrained(name)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         classes = (getattr(transformers, known, None) for known in config.architectures or ())
         kind = next((found for found in classes if found is not None), transformers.AutoModel)
-        model = kind.from_pretrained(name, dtype=torch.float32)
-    except (OSError, ValueError, ImportError) as error:
-        reason = str(error).strip().splitlines()[0].rstrip(".")
-        raise UsageError(
-            f"Cannot load the model {name!r}: {reason}. MODEL is a Hugging Face name such as "
-            "distilbert/distilgpt2, a folder with a config.json, or package.module:factory."
-        ) from error
+        model = kind.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+    except Exception as error:  # the hub, the config and each weight format have their own classes
+        raise UsageError(f"Cannot load the model {name!r}: {_explain(error)}") from error
     return model, _batch(model, batch_size, seq_len)
 
 
+def _explain(error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return "it brings code of its own, which is not run. Load it in package.module:factory."
+    if isinstance(error, ImportError):  # its later lines say what to install
+        return " ".join(str(error).split())
+    reason = str(error).strip().partition("\n")[0].rstrip(".:")
+    return (
+        f"{reason}. MODEL is a Hugging Face name such as distilbert/distilgpt2, a folder that "
+        "save_pretrained wrote, or package.module:factory."
+    )
+
+
 def _batch(model: Any, batch_size: int | None, seq_len: int | None) -> dict[str, Any]:
-    config, main = model.config, model.main_input_name
+    main, kind = model.main_input_name, type(model).__name__
     accepted = inspect.signature(model.forward).parameters
-    size = batch_size or (8 if main == "pixel_values" else 1)
+    required = {name for name, p in accepted.items() if p.default is p.empty}
+    size = batch_size or (8 if main == "pixel_values" and not _frames(model.config) else 1)
+    # Two models joined into one each have a vocabulary and a length of their own.
+    joined = kind.endswith("EncoderDecoderModel")
+    encoder, decoder = (model.encoder, model.decoder) if joined else (model, model)
     batch: dict[str, Any] = {}
-    if main == "input_values":
-        batch[main] = torch.randn(size, (seq_len or 200) * _AUDIO_SAMPLES_PER_STEP)
-    elif main == "input_features":
-        bins = _setting(config, "num_mel_bins", "feature_size") or 80
-        batch[main] = torch.randn(size, bins, 2 * (_setting(config, "max_source_positions") or 500))
+    if encoder.main_input_name in ("input_values", "input_features"):
+        batch[main] = _audio(encoder, size, seq_len)
     elif main not in ("input_ids", "pixel_values"):
         raise UsageError(f"Cannot make up a {main} for this model. Give package.module:factory.")
     # A contrastive model takes both text and images.
     paired = "return_loss" in accepted and "pixel_values" in accepted
-    if main == "pixel_values" or paired:
-        side = _setting(config, "image_size") or 224
-        sides = side if isinstance(side, list | tuple) else (side, side)
-        batch["pixel_values"] = torch.randn(size, _setting(config, "num_channels") or 3, *sides)
-    if main == "input_ids" or paired:
-        batch["input_ids"] = _tokens(config, size, seq_len)
-    kind = type(model).__name__
+    if main == "pixel_values" or paired or "pixel_values" in required:
+        batch["pixel_values"] = torch.randn(size, *_image_shape(encoder.config))
+    if main == "input_ids" or ("pixel_values" in batch and "input_ids" in accepted):
+        batch["input_ids"] = _tokens(encoder, size, seq_len)
+        if kind.endswith("MultipleChoice"):
+            batch["input_ids"] = torch.stack([batch["input_ids"], _tokens(model, size, seq_len)], 1)
     if "decoder_input_ids" in accepted and not kind.endswith("Classification"):
-        length = seq_len or (None if main == "input_ids" else 64)
-        batch["decoder_input_ids"] = _tokens(config, size, length)
+        longest = _LONGEST_DEFAULT if main == "input_ids" else 64
+        batch["decoder_input_ids"] = _tokens(decoder, size, seq_len, longest)
     if "use_cache" in accepted:
         batch["use_cache"] = False
     if "labels" in accepted and (labels := _labels(model, batch, size)) is not None:
         batch["labels"] = labels
     return batch
+
+
+def _audio(model: Any, size: int, length: int | None) -> torch.Tensor:
+    config = model.config
+    bins = _setting(config, "num_mel_bins")
+    if model.main_input_name == "input_values":
+        if bins and (frames := _setting(config, "max_length")):  # a spectrogram, cut into patches
+            return torch.randn(size, frames, bins)
+        return torch.randn(size, (length or 200) * _AUDIO_SAMPLES_PER_STEP)
+    if width := _setting(config, "input_feat_per_channel", "feature_projection_input_dim"):
+        return torch.randn(size, length or 200, width)
+    bins = bins or _setting(config, "feature_size") or 80
+    return torch.randn(size, bins, 2 * (_setting(config, "max_source_positions") or 500))
+
+
+def _frames(config: Any) -> tuple[int, ...]:
+    count = _setting(config, "num_frames")
+    return (count,) if count else ()
+
+
+def _image_shape(config: Any) -> tuple[int, ...]:
+    if shape := (_setting(config, "pretrained_cfg") or {}).get("input_size"):  # timm's record
+        return tuple(shape)
+    side = _setting(config, "image_size") or 224
+    sides = side if isinstance(side, list | tuple) else (side, side)
+    return (*_frames(config), _setting(config, "num_channels") or 3, *sides)
 
 
 def _labels(model: Any, batch: dict[str, Any], size: int) -> torch.Tensor | None:
@@ -74,11 +108,24 @@ def _labels(model: Any, batch: dict[str, Any], size: int) -> torch.Tensor | None
     return None
 
 
-def _tokens(config: Any, size: int, length: int | None) -> torch.Tensor:
-    limit = _setting(config, "max_target_positions", "max_position_embeddings")
-    if limit is not None and limit > 0 and length is not None and length > limit:
+def _most_tokens(model: Any) -> int | None:
+    limit = _setting(model.config, "max_target_positions", "max_position_embeddings")
+    if limit is None or limit <= 0:
+        return None
+    for name, module in model.named_modules():
+        padding = getattr(module, "padding_idx", None)
+        if name.endswith(".position_embeddings") and padding is not None:
+            return int(limit - padding - 1)  # positions start after the padding's, as in RoBERTa
+    return int(limit)
+
+
+def _tokens(
+    model: Any, size: int, length: int | None, longest: int = _LONGEST_DEFAULT
+) -> torch.Tensor:
+    config, limit = model.config, _most_tokens(model)
+    if limit is not None and length is not None and length > limit:
         raise UsageError(f"This model takes at most {limit} tokens. Lower --seq-len.")
-    length = length or min(_LONGEST_DEFAULT, limit if limit and limit > 0 else _LONGEST_DEFAULT)
+    length = length or min(longest, limit or longest)
     vocabulary = _setting(config, "vocab_size")
     # Low ids are often padding, which would be masked; some heads pool at the closing token.
     tokens = torch.randint(min(8, vocabulary - 1), vocabulary, (size, length))

@@ -1,5 +1,6 @@
 """One training step, and its time and peak memory as the allocator saw them."""
 
+import functools
 import random
 import sys
 import time
@@ -24,10 +25,21 @@ class Workload:
     loss: Callable[[], torch.Tensor]
     device: torch.device
 
+    @functools.cached_property
+    def _buffers(self) -> list[tuple[torch.nn.Module, str, torch.Tensor, torch.Tensor]]:
+        """Copies made once, so that they are no part of a measured step."""
+        if any(map(torch.nn.parameter.is_lazy, self.model.buffers())):
+            self.loss()
+        return [
+            (module, name, buffer, buffer.clone())
+            for module in self.model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+
     def step(self, context: AbstractContextManager[Any] | None = None) -> None:
         """Run forward and backward, with the same random numbers and buffers every time."""
         self.model.zero_grad(set_to_none=False)
-        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        buffers = self._buffers
         _seed_everything()
         try:
             with context or nullcontext():
@@ -37,8 +49,11 @@ class Workload:
             loss.backward()
         finally:
             with torch.no_grad():
-                for buffer, before in buffers:
-                    buffer.copy_(before)
+                for module, name, buffer, before in buffers:
+                    if getattr(module, name) is not buffer:
+                        setattr(module, name, buffer)
+                    if buffer.layout == torch.strided and 0 not in buffer.stride():
+                        buffer.copy_(before)
 
     def gradients(self) -> list[torch.Tensor]:
         """Return the gradients as bytes, so that equal means bit for bit, nan included."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any, Literal
 
+from retape._core.errors import UsageError
 from retape.cli.measure import Workload, peak_bytes, seconds
 from retape.saved import BudgetError, Report, Tape
 
@@ -80,10 +81,15 @@ def run(
     advance: Callable[[str, int], None],
 ) -> Result:
     """Measure each budget: an int is bytes, and a float is a share of what the step saves."""
-    total = 2 + (1 + len(budgets)) * (1 + steps)
-    advance("warming up", total)
-    workload.step()
+    total = 3 + (1 + len(budgets)) * (1 + steps)
+    # The first step is no reference. It initializes lazy modules, and it assigns the gradients that
+    # later steps add to zeros, which turns -0.0 into 0.0.
+    for _ in range(2):
+        advance("warming up", total)
+        workload.step()
     expected = [gradient.clone() for gradient in workload.gradients()]
+    if not expected:
+        raise UsageError(f"No parameter of {workload.name} got a gradient. Is it frozen?")
     advance("finding what is saved", total)
     survey = Tape(model=workload.model)
     workload.step(survey)

@@ -15,7 +15,7 @@ from retape._core.errors import UsageError
 from retape.cli import builtin
 from retape.cli.measure import Workload
 
-_FACTORY = re.compile(r"([\w.]+):([\w.]+)")
+_FACTORY = re.compile(r"([\w.]+|.+\.py):([\w.]+)")
 _RETURNS = "(model, batch) or (model, batch, loss_fn), where loss_fn takes the model's output"
 
 
@@ -23,6 +23,7 @@ def load(
     spec: str | None, batch_size: int | None, seq_len: int | None, device: torch.device
 ) -> Workload:
     torch.manual_seed(0)
+    made_up = False
     if spec is None:
         made = _call(builtin.factory, "the built-in model", batch_size, seq_len)
     elif (match := _FACTORY.fullmatch(spec)) and not os.path.exists(spec):
@@ -35,19 +36,46 @@ def load(
                 f"Loading {spec!r} needs transformers ({error}). Install retape's `hf` extra, or "
                 "give package.module:factory."
             ) from None
-        made = huggingface.load(spec, batch_size, seq_len)
+        made, made_up = huggingface.load(spec, batch_size, seq_len), True
     valid = isinstance(made, tuple | list) and len(made) in (2, 3)
     if not valid or not isinstance(made[0], torch.nn.Module):
         raise UsageError(f"{spec} returned {type(made).__name__}. It must return {_RETURNS}.")
     model, batch = made[0].to(device).train(), made[1]
     reduce = made[2] if len(made) == 3 else _loss_of
+    if not callable(reduce):
+        raise UsageError(
+            f"The third item from {spec} is a {type(reduce).__name__}. It must return {_RETURNS}."
+        )
     batch = pytree.map_tensors(lambda t: t.to(device), dict(batch) if _named(batch) else batch)
     args = () if _named(batch) else batch if isinstance(batch, tuple | list) else (batch,)
     kwargs = batch if _named(batch) else {}
     shapes = dict.fromkeys(" x ".join(map(str, t.shape)) for t in pytree.tensors(batch) if t.dim())
     description = f"batch {', '.join(shapes)}" if shapes else "no input"
     name = spec or "built-in transformer"
-    return Workload(name, description, model, lambda: reduce(model(*args, **kwargs)), device)
+
+    def loss() -> torch.Tensor:
+        nonlocal made_up
+        try:
+            output = model(*args, **kwargs)
+        except Exception as error:
+            if not made_up:
+                raise
+            reason = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
+            raise UsageError(
+                f"{type(model).__name__} failed on a made-up {description} ({', '.join(kwargs)}): "
+                f"{reason}. Give it a batch of your own, with package.module:factory."
+            ) from error
+        made_up = False  # the batch is accepted, so a later failure has another cause
+        return _scalar(reduce(output))
+
+    return Workload(name, description, model, loss, device)
+
+
+def _scalar(loss: object) -> torch.Tensor:
+    if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+        return loss
+    found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+    raise UsageError(f"loss_fn returned {found}. It must return a tensor with one element.")
 
 
 def _named(batch: object) -> bool:
@@ -55,12 +83,19 @@ def _named(batch: object) -> bool:
 
 
 def _import(module: str, attribute: str) -> Any:
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())  # as `python -m` would
+    folder, file = os.path.split(os.path.expanduser(module))
+    for path in (os.getcwd(), os.path.abspath(folder)):  # as `python -m` and `python FILE` would
+        if path not in sys.path:
+            sys.path.insert(0, path)
     try:
-        found = importlib.import_module(module.removesuffix(".py"))
+        found = importlib.import_module(file.removesuffix(".py"))
         for name in attribute.split("."):
             found = getattr(found, name)
+    except SystemExit as error:
+        raise UsageError(
+            f"{module} exited while it was being imported. Put its script, and its parsing of "
+            'arguments, under `if __name__ == "__main__":`.'
+        ) from error
     except (ImportError, AttributeError) as error:
         raise UsageError(
             f"Cannot load {module}:{attribute}: {error}. Run from the folder that holds the "

@@ -40,4 +40,4 @@ def module_name(module: str | None) -> str:
 
 def module_pattern(module: str | None) -> str:
     """Fold repeated blocks into one name, which is also a pattern for a rule."""
-    return re.sub(r"(?<=\.)\d+(?![^.])", "*", module_name(module))
+    return re.sub(r"(?<=\.)\d+(?![^.])|^\d+(?=\.)", "*", module_name(module))

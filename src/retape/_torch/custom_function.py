@@ -27,7 +27,7 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
     The caller passes tensors through `unwrap_if_dead` first, as the wrapper would.
     """
-    node_class: Any = function._backward_cls  # type: ignore[attr-defined]
+    node_class: Any = function._backward_cls
     node_class.apply = function.backward  # otherwise looked up again on every call
     apply: Callable[..., Any] = torch._C._FunctionBase.__dict__["apply"].__get__(None, function)
     return apply
@@ -132,7 +132,7 @@ def _storage_id(tensor: torch.Tensor) -> int:
 def engine_wants(node: Any) -> bool:
     """Return whether the backward pass now running has any use for a gradient sent to `node`."""
     try:
-        return node is not None and bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+        return node is not None and bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:
         # Raised for a leaf that `autograd.grad` was asked about, and outside the engine.
         return True

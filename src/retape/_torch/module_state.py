@@ -35,4 +35,4 @@ def empty_like(module: nn.Module) -> nn.Module:
 def store(module: nn.Module, kind: int) -> dict[str, Any]:
     """Return one of the module's stores itself, to write to without `nn.Module`'s checks."""
     state = module.__dict__
-    return state if kind == ATTRIBUTES else state[_STORES[kind]]  # type: ignore[no-any-return]
+    return state if kind == ATTRIBUTES else state[_STORES[kind]]

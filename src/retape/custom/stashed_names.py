@@ -27,7 +27,7 @@ def stashed_names(fn: Any) -> set[str] | None:
         return None
     if not isinstance(definition, ast.FunctionDef) or definition.name != fn.__name__:
         return None
-    scope = {**fn.__builtins__, **scope}  # type: ignore[attr-defined]
+    scope = {**fn.__builtins__, **scope}  # type: ignore[attr-defined, unused-ignore]
     local = {*fn.__code__.co_varnames, *fn.__code__.co_cellvars}
     scope = {name: value for name, value in scope.items() if name not in local}
 

@@ -3,17 +3,22 @@ import torch
 import torch.nn.functional as F
 
 from retape import RetapeError, SavedInfo, Tape
-from retape.saved.checksum import Checker, checksum
+from retape.saved import checksum
 from retape.saved.policies.bits import BITS
 from tests.saved.oracle import assert_identical, evict_all, same
 
 
-def of(tensor):
-    return checksum(tensor.untyped_storage()).item()
+@pytest.fixture(params=["as it is", "sum and sample", "as on an accelerator"])
+def of(request, monkeypatch):
+    if request.param == "sum and sample":
+        monkeypatch.setattr(checksum, "_LARGEST_HASHED", 0)
+    elif request.param == "as on an accelerator":
+        request.getfixturevalue("deferred")
+    return lambda tensor: int(checksum.checksum(tensor.untyped_storage()))
 
 
-@pytest.mark.parametrize("nbytes", [1, 3, 4, 8, 1021, 1023, 4084, 4092, 65536])
-def test_a_checksum_sees_any_flipped_bit(nbytes, device):
+@pytest.mark.parametrize("nbytes", [1, 3, 4, 8, 1021, 1023, 4084, 4092, 65536, 2**21])
+def test_a_checksum_sees_any_flipped_bit(of, nbytes, device):
     data = torch.randint(256, (nbytes,), dtype=torch.uint8, device=device)
     assert of(data) == of(data.clone())
     for index in {0, nbytes - 1, *torch.randint(nbytes, (8,)).tolist()}:
@@ -25,19 +30,19 @@ def test_a_checksum_sees_any_flipped_bit(nbytes, device):
 
 @pytest.mark.parametrize("rows", [4, 256])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
-def test_a_checksum_sees_what_a_plain_sum_would_not(dtype, rows, device):
+def test_a_checksum_sees_what_a_plain_sum_would_not(of, dtype, rows, device):
     x = torch.randn(rows, 64, device=device).to(dtype)
     assert len({of(y) for y in (x, -x, x.flip(0), x.roll(2, 1), x.T.contiguous())}) == 5
 
 
-def test_a_checksum_of_nothing(device):
+def test_a_checksum_of_nothing(of, device):
     assert of(torch.empty(0, device=device)) == 0
 
 
 @pytest.fixture
 def deferred(monkeypatch):
     """As on an accelerator, where the answers are read once per backward pass."""
-    monkeypatch.setattr(Checker, "is_immediate", staticmethod(lambda device: False))
+    monkeypatch.setattr(checksum, "_on_host", checksum._on_device)
 
 
 @pytest.mark.parametrize("use", ["backward", "attribute"])

@@ -267,12 +267,43 @@ def test_bad_hooks():
         pass
     with pytest.raises(RetapeError, match="model="), listening(model="net"):
         pass
-    hooks = retape.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
-    with pytest.raises(RetapeError, match=r"pack\(tensor, info\)"), hooks:
-        pass
+    with pytest.raises(RetapeError, match=r"pack\(tensor, info\)"):
+        retape.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
 
 
 def test_a_tag_that_no_save_carries_is_a_warning(w):
     with pytest.warns(RetapeWarning, match="'idle' is on no saved tensor") as caught, listening():
         _y = (tag(w + 1, "idle") + 1).sin()
     assert caught[0].filename == __file__
+
+
+def test_one_hooks_object_serves_many_blocks(device):
+    seen = []
+    hooks = retape.saved_tensors_hooks(lambda x, info: seen.append(info.producer) or x, lambda x: x)
+    w = torch.randn(4, device=device, requires_grad=True)
+    for _ in range(2):
+        with hooks:
+            with hooks:
+                y = w.exp()
+            loss = y.tanh().sum()
+        assert torch.equal(*(torch.autograd.grad(z, w)[0] for z in (loss, w.exp().tanh().sum())))
+    assert seen == ["aten.exp", "aten.tanh"] * 2
+
+
+@pytest.mark.parametrize("door", ["hooks", "rule", "lossless rule"])
+def test_a_pack_that_writes_to_its_tensor_is_an_error(door, device):
+    class Doubles:
+        lossless = door == "lossless rule" or None
+
+        def pack(self, tensor, info):
+            return tensor.mul_(2)
+
+        def unpack(self, packed):
+            return packed / 2
+
+    policy, w = Doubles(), torch.randn(4, device=device, requires_grad=True)
+    block = retape.Tape(retape.Rule(policy, producer="aten.exp"))
+    if door == "hooks":
+        block = retape.saved_tensors_hooks(policy.pack, policy.unpack)
+    with pytest.raises(retape.RetapeError, match=r"wrote to .* from aten\.exp"), block:
+        loss = w.exp().sin().sum()  # noqa: F841

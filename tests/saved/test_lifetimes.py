@@ -217,3 +217,19 @@ def test_a_long_chain_is_dropped_without_recursion(device, leftovers):
         loss = (w * x).sum()
     del x, loss
     assert leftovers() < 4
+
+
+@pytest.mark.parametrize("saves", [1, 4, 9])
+@pytest.mark.parametrize("evicted", [False, True])
+def test_a_storage_goes_when_it_is_evicted_however_often_it_was_saved(saves, evicted, no_gc):
+    def forward(w):
+        x = w + 1
+        return sum(x.sin().sum() for _ in range(saves)), weakref.ref(x.untyped_storage())
+
+    w = torch.randn(256, requires_grad=True)
+    with Tape(budget=0 if evicted else "1MiB") as tape:
+        loss, storage = forward(w)
+    assert (storage() is None) == evicted
+    assert tape.held_bytes == (0 if evicted else w.nbytes)
+    assert torch.equal(*(torch.autograd.grad(y, w)[0] for y in (loss, forward(w)[0])))
+    assert storage() is None

@@ -195,6 +195,8 @@ def test_a_block_without_gradients_warns_of_nothing(model, device):
         (lambda: Rule(Keep), "with brackets"),
         (lambda: Rule("recompute"), "not a policy"),
         (lambda: Rule(Keep(), module=nn.ReLU()), "pattern string"),
+        (lambda: Rule(Keep(), tag=[]), "empty list"),
+        (lambda: Rule(Keep(), parameters="no"), "True or False"),
         (lambda: Rule(Keep(), where="big"), "takes a function"),
         (lambda: Rule(Keep(), min_bytes="1,5MB"), "ambiguous"),
         (lambda: Tape(Keep()), "positional arguments are rules"),

@@ -89,6 +89,23 @@ def test_spilling_to_the_cpu_cannot_help_on_the_cpu():
         loss = opaque_chain(torch.randn(8, 8, requires_grad=True))  # noqa: F841
 
 
+def test_a_spill_that_cannot_help_does_no_harm():
+    w = torch.randn(64, 32, requires_grad=True)
+    tape = Tape(budget=1000, spill="cpu")
+    assert_same(lambda: nn.functional.dropout(w).sum(), [w], tape)
+    assert set(tape.report().by("action")) == {"Bits"}
+
+
+def test_a_spill_that_declines_ends_in_a_budget_error():
+    class Declines(Offload):
+        def pack(self, tensor, info):
+            return NotImplemented
+
+    tape = Tape(budget=64, spill=Declines("disk"))
+    with pytest.raises(BudgetError, match="does not apply"), tape:
+        loss = opaque_chain(torch.randn(8, 8, requires_grad=True))  # noqa: F841
+
+
 def test_bad_arguments():
     with pytest.raises(UsageError, match="give budget="):
         Tape(spill="disk")

@@ -23,6 +23,8 @@ forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 unobserved: Callable[[], Any] = _C._DisableTorchDispatch
 """A context in which no dispatch mode sees anything."""
 
+_top_hooks = _C._autograd._top_saved_tensors_default_hooks
+
 
 def never_compile(fn: F) -> F:
     """Keep torch.compile out of `fn` and its callees, at no cost per call and with no import."""
@@ -119,5 +121,5 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def top_pack_hook() -> Any:
     """Return the pack hook that autograd would call now, or None."""
-    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
-    return None if hooks is None else hooks[0]
+    hooks = _top_hooks(True)
+    return hooks and hooks[0]

@@ -85,6 +85,8 @@ class Operator:
     reshapes_in_place: bool = False
     """Bumps the version counter and leaves the data alone."""
     replayable: bool = False
+    ordinary: bool = False
+    """Replayable anywhere from its arguments alone, and writes nothing. Most operators are."""
     cpu_only: bool = False
     first_output_only: bool = False
     shape_only: bool = False
@@ -117,10 +119,11 @@ _known: dict[int, tuple[Operator, Any]] = {}
 
 
 def describe(func: Any) -> Operator:
-    entry = _known.get(id(func))
-    if entry is None:
-        entry = _known[id(func)] = _analyse(func), func
-    return entry[0]
+    try:
+        return _known[id(func)][0]
+    except KeyError:
+        _known[id(func)] = _analyse(func), func
+        return _known[id(func)][0]
 
 
 def _analyse(func: Any) -> Operator:
@@ -133,6 +136,14 @@ def _analyse(func: Any) -> Operator:
         writes = (schema.arguments[0].name,)  # the collectives' schemas do not say so
     reshapes = torch.Tag.inplace_view in tags and not base.startswith("resize")
     pure = base in _PURE or base in _PURE_ON_CPU or (bool(base) and torch.Tag.pointwise in tags)
+    replayable = (
+        pure
+        and writes in ((), ("self",))
+        and not base.startswith("_foreach")
+        and torch.Tag.nondeterministic_bitwise not in tags
+    )
+    seeded = torch.Tag.nondeterministic_seeded in tags
+    special = seeded or base in _PURE_ON_CPU or base in _SHAPE_ONLY or base in _WRITES_STATISTICS
     return Operator(
         call=func._op if base else func,
         name=f"{func.namespace}.{short}",
@@ -141,15 +152,13 @@ def _analyse(func: Any) -> Operator:
         writes=() if reshapes else writes,
         is_view=(func.is_view and not writes) or base in _UNDECLARED_VIEWS,
         reshapes_in_place=reshapes,
-        replayable=pure
-        and writes in ((), ("self",))
-        and not base.startswith("_foreach")
-        and torch.Tag.nondeterministic_bitwise not in tags,
+        replayable=replayable,
+        ordinary=replayable and not writes and not special,
         cpu_only=base in _PURE_ON_CPU,
         first_output_only=base in _FIRST_OUTPUT_ONLY,
         shape_only=base in _SHAPE_ONLY,
         fills=base in _FILLS,
-        seeded=torch.Tag.nondeterministic_seeded in tags,
+        seeded=seeded,
         writes_statistics=base in _WRITES_STATISTICS,
         counts_own_writes=bool(writes) and not _has_kernel(func, "ADInplaceOrView"),
         inherits_autocast=_inherited_autocast(func, base),

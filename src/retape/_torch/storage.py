@@ -1,7 +1,8 @@
 """Storages, version counters and the kinds of tensor that are plain views of one storage."""
 
 import functools
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
+_use_count: Callable[[int], int] = _C._storage_Use_Count
+_COUNTS_WRITES = _Key.ADInplaceOrView
 _DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
@@ -21,16 +24,15 @@ class Kind(NamedTuple):
 
 
 _kinds: dict[int, Kind | None] = {}
+_keys_of = _C._dispatch_keys
 
 
 def kind_of(tensor: torch.Tensor) -> Kind | None:
     """Return None for sparse, nested, quantized, meta, wrapped and otherwise special tensors."""
-    keys = _C._dispatch_keys(tensor)
-    raw = keys.raw_repr()
     try:
-        return _kinds[raw]
+        return _kinds[_keys_of(tensor).raw_repr()]
     except KeyError:
-        pass
+        keys = _keys_of(tensor)
     kind = None
     if tensor.device.type in _DEVICES:
         plain = _C.DispatchKeySet(_Key.ADInplaceOrView).add(_Key.Conjugate).add(_Key.Negative)
@@ -38,7 +40,7 @@ def kind_of(tensor: torch.Tensor) -> Kind | None:
             plain = plain.add(_C._parse_dispatch_key(prefix + tensor.device.type.upper()))
         if (keys | plain).raw_repr() == plain.raw_repr():
             kind = Kind(tensor.is_conj(), tensor.is_neg(), not tensor.is_inference())
-    _kinds[raw] = kind
+    _kinds[keys.raw_repr()] = kind
     return kind
 
 
@@ -61,9 +63,9 @@ def inner_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield from inner_tensors(special._values())
 
 
-def is_sole_owner(storage: torch.UntypedStorage) -> bool:
-    """Whether no tensor uses `storage`, so that letting go of it frees its memory."""
-    return bool(_C._storage_Use_Count(storage._cdata) == 1)
+def tensors_using(storage: torch.UntypedStorage) -> int:
+    """Count the tensors that would keep the memory of `storage` alive without this object."""
+    return _use_count(storage._cdata) - 1
 
 
 def parameter_of(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -76,21 +78,29 @@ def parameter_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return None
 
 
-def version(tensor: torch.Tensor) -> int:
-    return tensor._version
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
 @functools.cache
 def _nothing(device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), _C._DisableTorchDispatch():
         return torch.empty(0, device=device)
+
+
+def alias_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor without history that shares the memory and version counter of `tensor`."""
+    with _C._SetExcludeDispatchKeyGuard(_COUNTS_WRITES, False):
+        return tensor.detach()
+
+
+def empty_out(alias: torch.Tensor) -> None:
+    """Take its memory from `alias`, and leave it the version counter."""
+    alias.data = _nothing(alias.device)
 
 
 def version_watch(tensor: torch.Tensor) -> torch.Tensor:
     """Return an empty tensor that shares the version counter of `tensor`, but not its memory."""
-    with _C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
-        watch = tensor.detach()
-    watch.data = _nothing(tensor.device)
+    empty_out(watch := alias_of(tensor))
     return watch
 
 

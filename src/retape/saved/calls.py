@@ -1,5 +1,6 @@
 """Recipes that repeat an operator call, with the ambient state that it ran in."""
 
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from retape.saved import costs
 from retape.saved.values import Recipe, Value, View
 
 _HEAVY = 100
+_value_of = operator.itemgetter(0)
 
 
 class Shape:
@@ -76,18 +78,14 @@ class Call(Recipe):
     def __init__(
         self, op: Operator, args: list[Any], kwargs: dict[str, Any], views: list[View]
     ) -> None:
-        super().__init__([view.value for view in views])
-        self.op, self.args, self.kwargs, self.views = op, args, kwargs, views
+        Recipe.__init__(self, map(_value_of, views), _HEAVY if op.heavy else 1)
+        self.op = op
+        self.args, self.kwargs, self.views = args, kwargs, views
         self.default_dtype = torch.get_default_dtype()
-        depth = 0
-        for parent in self.parents:
-            if parent.recipe is not None and parent.recipe.depth > depth:
-                depth = parent.recipe.depth
-        self.depth = depth + (_HEAVY if op.heavy else 1)
 
     def run(self, read: Callable[[View], torch.Tensor]) -> Sequence[torch.Tensor]:
-        args = [_decode(arg, read) for arg in self.args]
-        kwargs = {name: _decode(arg, read) for name, arg in self.kwargs.items()}
+        args = [read(arg) if type(arg) is View else _decode(arg, read) for arg in self.args]
+        kwargs = self.kwargs and {name: _decode(arg, read) for name, arg in self.kwargs.items()}
         ambient = torch.get_default_dtype()
         try:
             if ambient != self.default_dtype:
@@ -110,7 +108,9 @@ class Call(Recipe):
             # A broadcast input is read from cache, and a lookup reads only what it returns.
             written = self.result.nbytes
             lookup = self.op.base in ("embedding", "index", "index_select", "gather")
-            read = sum(min(view.layout.nbytes, view.value.nbytes) for view in self.views)
+            read = 0
+            for value, layout in self.views:
+                read += value.nbytes if layout is value.layout else min(layout.nbytes, value.nbytes)
             traffic = (written if lookup else read) + written * (3 if self.op.slow else 1)
             if self.op.base.startswith("max_pool") and self.device.type == "cpu":
                 traffic *= 12  # that kernel is not vectorised

@@ -27,13 +27,13 @@ class Consumers:
         self.inside_function: list[weakref.ref[torch.Tensor]] = []
         """Any of these may become the output of a custom Function."""
 
-    def before(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> None:
+    def before(self, op: Operator, args: Any) -> None:
         if self.wanted and modes.forward_grad_enabled():
             self.attribute([arg for arg in args if isinstance(arg, torch.Tensor)])
         if self.waiting:
             if op.base in ("index_copy", "convolution") and torch.is_grad_enabled():
                 self._forget_unread(op, args)
-            self.waiting = []
+            self.waiting.clear()
 
     def after(self, out: Any) -> None:
         results = out if isinstance(out, tuple | list) else (out,)
@@ -82,6 +82,7 @@ class Consumers:
             same = handle.saves.value is value and handle.layout == layout
             if same and handle.position == modes.sequence_number():
                 handle.saves.count -= 1
+                handle.saves.drop_aliases()
                 handle.saves, handle.resolved = None, True
                 if handle.record is not None:
                     handle.record.unread = True

@@ -27,7 +27,7 @@ class Machine(NamedTuple):
     """What is left of that when computation overlaps it."""
 
 
-_CPU = Machine(flops_per_byte=10, half_speedup=1, launch=2e5, transfer=24, hidden_transfer=20)
+_CPU = Machine(flops_per_byte=10, half_speedup=1, launch=2e5, transfer=12, hidden_transfer=10)
 _ACCELERATOR = Machine(25, half_speedup=8, launch=2e7, transfer=120, hidden_transfer=4)
 
 

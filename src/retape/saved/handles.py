@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from retape._core.layout import Layout
+from retape._torch.storage import empty_out
 from retape.saved.info import Names, SavedInfo, place
 from retape.saved.values import Packed, Value
 
@@ -33,6 +34,9 @@ class Handle:
     """A parameter or a special tensor, held as it is."""
     parts: tuple[Saves, ...] = ()
     """Accounts for the memory inside a special tensor."""
+
+    aliased = False
+    """`watch` is among `saves.aliases`."""
 
     hooks: Hooks | None = None
     resolved = False
@@ -108,23 +112,37 @@ class Saves:
     """The number of the last node that saved it. Backward reaches high numbers first."""
     last_pass = -1
     unpacked = 0
+    unresolved: list[weakref.ref[Handle]] | None = None
+    aliases: tuple[torch.Tensor, ...] = ()
+    """Watches that still view the storage. Until it is first evicted, they are ready to unpack."""
+    evicted = False
 
     def __init__(self, value: Value) -> None:
-        self.unresolved: list[weakref.ref[Handle]] = []
-        self.follow(value)
-
-    @staticmethod
-    def of(value: Value) -> Saves:
-        return value.saved() or Saves(value)
+        self.value = value
+        value.saves = weakref.ref(self)
 
     def follow(self, value: Value) -> None:
         self.value = value
         value.saves = weakref.ref(self)
 
+    def drop_aliases(self) -> None:
+        self.evicted = True
+        for alias in self.aliases:
+            empty_out(alias)
+        self.aliases = ()
+
     def waiting(self) -> list[Handle]:
         """Return the live handles that no rule has been tried on."""
-        handles = (reference() for reference in self.unresolved)
+        handles = (reference() for reference in self.unresolved or ())
         return [h for h in handles if h is not None and h.saves is self and not h.resolved]
+
+    def count_use(self, handle: Handle, backward: int) -> None:
+        """Note that backward pass number `backward` has unpacked `handle`."""
+        if self.last_pass != backward:
+            self.last_pass, self.unpacked = backward, 0
+        if handle.last_pass != backward:
+            handle.last_pass = backward
+            self.unpacked += 1
 
     def is_spent(self, backward: int) -> bool:
         """Whether backward pass number `backward` has unpacked each of these saves."""

@@ -1,8 +1,10 @@
 """Saved-tensor hooks that are told which tensor they were handed."""
 
 import inspect
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import TracebackType
 from typing import Any
 
 import torch
@@ -18,13 +20,7 @@ from retape.saved.tape import warn_unused
 from retape.saved.unpack import unpack as unpack_handle
 
 
-@contextmanager
-def saved_tensors_hooks(
-    pack: Callable[[torch.Tensor, SavedInfo], Any],
-    unpack: Callable[[Any], torch.Tensor],
-    *,
-    model: torch.nn.Module | None = None,
-) -> Iterator[None]:
+class saved_tensors_hooks:
     """Like torch's context of this name, but `pack(tensor, info)` knows what it is packing.
 
     `pack` runs once for each save that a graph still needs, when the forward code lets go of the
@@ -32,8 +28,44 @@ def saved_tensors_hooks(
     nest, in one another or in a `Tape`, and the innermost one takes the save. Autograd's check
     for in-place changes stays on.
     """
-    if not _accepts(pack, 2) or not _accepts(unpack, 1):
-        raise UsageError("saved_tensors_hooks takes two functions: pack(tensor, info), unpack(x).")
+
+    def __init__(
+        self,
+        pack: Callable[[torch.Tensor, SavedInfo], Any],
+        unpack: Callable[[Any], torch.Tensor],
+        *,
+        model: torch.nn.Module | None = None,
+    ) -> None:
+        if not _accepts(pack, 2) or not _accepts(unpack, 1):
+            raise UsageError(
+                "saved_tensors_hooks takes two functions: pack(tensor, info), unpack(x)."
+            )
+        self._hooks, self._model = (pack, unpack), model
+        self._blocks: dict[int, list[AbstractContextManager[None]]] = {}
+        """The open blocks of each thread, innermost last."""
+
+    def __enter__(self) -> None:
+        block = _block(Hooks(*self._hooks), self._model)
+        blocks = self._blocks.setdefault(threading.get_ident(), [])
+        try:
+            block.__enter__()
+            blocks.append(block)
+        except KeyboardInterrupt as error:  # `with` calls no __exit__ if __enter__ raises
+            if block in blocks:
+                self.__exit__(KeyboardInterrupt, error, None)
+            raise
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._blocks[threading.get_ident()].pop().__exit__(kind, error, traceback)
+
+
+@contextmanager
+def _block(own: Hooks, model: torch.nn.Module | None) -> Iterator[None]:
     names, session = module_names(model), active.listener
     outermost = not isinstance(session, Session)
     with ExitStack() as stack:
@@ -43,17 +75,17 @@ def saved_tensors_hooks(
         else:
             session = Session(Ledger(), names, is_tape=False)
             stack.enter_context(session.running())
-        previous = session.hooks, session.names
-        session.hooks, session.names = Hooks(pack, unpack), names or session.names
+        previous = session.hooks, session.names, session.ledger.packs
+        session.hooks, session.names = own, names or session.names
         session.consumers.wanted = session.ledger.packs = True
         try:
             yield
             with moves.working(session.ledger):
                 session.flush()
         finally:
-            session.hooks, session.names = previous
+            session.hooks, session.names, session.ledger.packs = previous
     if outermost:
-        warn_unused(session.ledger, stacklevel=4)
+        warn_unused(session.ledger, stacklevel=5)
 
 
 def _accepts(function: Callable[..., Any], count: int) -> bool:

@@ -49,12 +49,13 @@ class SavedInfo:
 class Names:
     """The tags on one generation of a storage. It outlives the data, and holds none."""
 
-    __slots__ = ("depth", "entries", "source")
+    entries: tuple[tuple[Layout, str, dict[str, Any]], ...] = ()
+    source: "tuple[Names, Layout] | None" = None
+    depth = 0
 
-    def __init__(self) -> None:
-        self.entries: list[tuple[Layout, str, dict[str, Any]]] = []
-        self.source: tuple[Names, Layout] | None = None
-        self.depth = 0
+    def add(self, layout: Layout, name: str, fields: dict[str, Any]) -> None:
+        others = (entry for entry in self.entries if entry[:2] != (layout, name))
+        self.entries = (*others, (layout, name, fields))
 
     def copies(self, source: "Names", layout: Layout) -> None:
         """Note that this is a copy of a view of `source`. A long chain forgets its start."""
@@ -70,7 +71,7 @@ class Names:
         source = self.source
         while source is not None:
             names, layout = source
-            if tags := names.on(layout):
+            if names.entries and (tags := names.on(layout)):
                 return tags
             source = names.source
         return {}

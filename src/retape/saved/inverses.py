@@ -7,7 +7,7 @@ import torch
 
 from retape._core import pytree
 from retape._core.errors import RetapeError, UsageError
-from retape._core.layout import Layout, flat, layout_of
+from retape._core.layout import Layout, flat
 from retape._core.tags import active
 from retape._torch.storage import kind_of, version
 from retape.saved import costs, moves, placement, roots
@@ -140,10 +140,10 @@ def _declare(
             "has to end in a tensor that is kept. For a buffer updated in place, use Undo()."
         )
     steps = value.rebuilt_from_it + 1
-    if _is_inverted(value) or not t.numel() or (keep_every is not None and steps >= keep_every):
+    if value.is_inverted() or not t.numel() or (keep_every is not None and steps >= keep_every):
         return  # the first way back stands, or `t` is kept
     for parent, tensor in zip(parents, tensors, strict=True):
-        if not _is_inverted(parent):
+        if not parent.is_inverted():
             # Its forward recipe may well lead through `t`.
             parent.recipe = None
             kind = kind_of(tensor)
@@ -165,17 +165,13 @@ def _declare(
 
 def _chain(value: Value, parents: list[Value], steps: int) -> None:
     """Give a chain one lineage. An argument that is only kept may be shared by several chains."""
-    members = [value, *filter(_is_inverted, parents)]
+    members = [value, *filter(Value.is_inverted, parents)]
     lineage = next((member.lineage for member in members if member.lineage), Lineage(0))
     lineage.capacity = max(lineage.capacity, 2 * len(parents), 2)
     value.lineage = lineage
     for parent in parents:
         parent.lineage = parent.lineage or lineage
         parent.rebuilt_from_it = max(parent.rebuilt_from_it, steps)
-
-
-def _is_inverted(value: Value) -> bool:
-    return value.recipe is not None and value.recipe.inverse
 
 
 def _random_state(device: torch.device) -> torch.Tensor:
@@ -206,10 +202,9 @@ def _outside(layout: Layout, everything: torch.Tensor) -> torch.Tensor:
 
 
 def _view(ledger: Ledger, tensor: torch.Tensor) -> View:
-    kind = kind_of(tensor)
-    if kind is None:
+    if (view := ledger.view(tensor)) is None:
         raise UsageError("rebuild() works on plain dense tensors, not on sparse or wrapped ones.")
-    return View(ledger.identify(tensor, kind), layout_of(tensor, kind))
+    return view
 
 
 def _autocast_state(device_type: str) -> dict[str, Any]:

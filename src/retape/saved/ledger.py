@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections import deque
@@ -11,10 +12,10 @@ from typing import TYPE_CHECKING
 import torch
 
 from retape._core.layout import Layout, layout_of
-from retape._torch.storage import Kind, parameter_of, version, version_watch
+from retape._torch.storage import Kind, kind_of, parameter_of, version, version_watch
 from retape.saved.checksum import Checker
 from retape.saved.tally import Tally
-from retape.saved.values import Storage, Value
+from retape.saved.values import Storage, Value, View
 
 if TYPE_CHECKING:
     from retape._torch.modes import Observer
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from retape.saved.policies.offload import Offload
     from retape.saved.rules import Rule
 
+_Parameter = torch.nn.Parameter
 _LARGEST_WINDOW = 64 * 2**20
 
 
@@ -81,6 +83,8 @@ class Ledger:
         """Rules or hooks want each save as soon as the forward code lets go of it."""
         self.window = _LARGEST_WINDOW if budget is None else min(_LARGEST_WINDOW, budget // 8)
         """How many bytes may be on their way to or from slower memory."""
+        self.limit = math.inf if budget is None else budget - (self.window if spill else 0)
+        """The budget, less that window once anything may be moved."""
         self.movers: dict[int, Policy] = {}
         """The policies that have moved something in the background."""
 
@@ -94,6 +98,7 @@ class Ledger:
         """Recipes never lead from one epoch into an earlier one."""
 
         self.links = _Table()
+        self._table = weakref.ref(self.links)
         self.held = Account()
         self.prefetched = Account()
         self.young: list[weakref.ref[Value]] = []
@@ -122,6 +127,15 @@ class Ledger:
         self.checker = Checker()
         self.tally = Tally(budget)
 
+    def excess(self) -> float:
+        """Return how far the tape is over its limit, apart from what the running node uses."""
+        return self.held.total - self.in_use - self.limit
+
+    def note_mover(self, policy: Policy) -> None:
+        self.movers[id(policy)] = policy
+        if self.budget is not None:
+            self.limit = self.budget - self.window
+
     def find(self, storage: Storage) -> Value | None:
         link = self.links.get(id(storage))
         return None if link is None else link.value()
@@ -129,11 +143,11 @@ class Ledger:
     def add(self, storage: Storage, layout: Layout) -> Value:
         """Begin a new generation of `storage`."""
         value = Value(layout, storage.nbytes(), storage.device, self.epoch)
-        key = id(storage)
-        if (previous := self.links.get(key)) is not None:
-            previous.cut()
-        link = value.link = self.links[key] = Link(storage, Link.cut)
-        link.key, link.table = key, weakref.ref(self.links)
+        key, links = id(storage), self.links
+        if key in links:
+            links[key].cut()
+        link = value.link = links[key] = Link(storage, Link.cut)
+        link.key, link.table = key, self._table
         link.value, link.owned = weakref.ref(value), value
         return value
 
@@ -165,20 +179,31 @@ class Ledger:
         if value is None:
             value = self.add(storage, layout_of(tensor, kind))
             value.outside, value.version = True, current
-        elif _written_unseen(value, storage, current):
-            value = self.succeed(value, storage, layout_of(tensor, kind))
-            value.version = max(value.version, current)
+        else:
+            if value.watch is not None:
+                written = version(value.watch) > value.version
+            elif not (written := current > value.version) and value.recipe is not None:
+                # `numpy()` marks a storage as not resizable, and may then write at any time.
+                written = not storage.resizable()
+            if written and not value.gathered:
+                value = self.succeed(value, storage, layout_of(tensor, kind))
+                value.version = max(value.version, current)
         if value.recipe is None:
             if not value.parameter and parameter_of(tensor) is not None:
                 value.parameter = True
                 value.charge = None
-        elif type(tensor) is torch.nn.Parameter and not value.is_read() and value.saved() is None:
+        elif type(tensor) is _Parameter and not value.is_read() and value.saved() is None:
             value.recipe, value.parameter = None, True  # made in this block, as FSDP's may be
         elif value.epoch != self.epoch and not value.recipe.inverse:
             value.recipe, value.outside = None, True
             if value.is_read() or value.saved() is not None:
                 self.depend_on(value, tensor, kind)
         return value
+
+    def view(self, tensor: torch.Tensor) -> View | None:
+        """Return what stands for `tensor` in a recipe, or None if it is not a plain tensor."""
+        kind = kind_of(tensor)
+        return None if kind is None else View(self.identify(tensor, kind), layout_of(tensor, kind))
 
     def hold(self, value: Value, storage: Storage) -> None:
         """Keep `storage` alive, and decide what to do with it once its owner lets go."""
@@ -217,12 +242,3 @@ class Ledger:
         self.candidates.sort()
         self.unscored = [reference for reference in self.unscored if reference() is not None]
         self.stored = [entry for entry in self.stored if entry[2]() is not None]
-
-
-def _written_unseen(value: Value, storage: Storage, current: int) -> bool:
-    if value.gathered:
-        return False
-    if value.watch is not None:
-        return version(value.watch) > value.version
-    # `numpy()` marks a storage as not resizable, and NumPy may then write to it at any time.
-    return current > value.version or (value.recipe is not None and not storage.resizable())

@@ -12,13 +12,14 @@ from retape._core import pytree
 from retape._core.errors import RetapeError
 from retape._core.layout import Layout, flat
 from retape._torch.modes import neutral_dispatch
-from retape._torch.storage import inner_tensors
+from retape._torch.storage import inner_tensors, version
 from retape.saved import segments
 from retape.saved.checksum import checksum
-from retape.saved.info import SavedInfo
+from retape.saved.info import SavedInfo, place
 from retape.saved.ledger import Charge, Ledger
 from retape.saved.policies.base import Policy, policy_name
 from retape.saved.policies.bits import BITS
+from retape.saved.policies.offload import Offload
 from retape.saved.values import Packed, Storage, Value
 
 
@@ -73,7 +74,8 @@ def store(ledger: Ledger, value: Value, policy: Policy, info: SavedInfo | None =
     packed = pack(ledger, policy, storage, layout, info)
     if packed is None:
         return False
-    if value.checksum is None:
+    hashed = type(policy) is Offload and policy.to == "disk"  # it checks its own files
+    if value.checksum is None and not hashed:
         value.checksum = checksum(storage)
     value.packed = packed
     value.release()
@@ -109,14 +111,22 @@ def pack(
     if payload is NotImplemented:
         return None
     if hasattr(policy, "wait"):
-        ledger.movers[id(policy)] = policy
+        ledger.note_mover(policy)
         policy.wait(ledger.window)
     return Packed(policy, payload, layout, Charge(ledger.held, _size(policy, payload, info)))
 
 
 def call_pack(policy: Policy, tensor: torch.Tensor, info: SavedInfo) -> Any:
+    before = None if tensor.is_inference() else version(tensor)
     with torch.no_grad():
-        return policy.pack(tensor, info)
+        payload = policy.pack(tensor, info)
+    if before is not None and version(tensor) != before:
+        raise RetapeError(
+            f"The pack function of {policy_name(policy)} wrote to "
+            f"{place(info.module, info.producer, info.tag)}, whose memory other saves and your "
+            "own code may share. Work on a copy, and discard this step."
+        )
+    return payload
 
 
 def call_unpack(packed: Packed) -> torch.Tensor:

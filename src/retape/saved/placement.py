@@ -5,7 +5,7 @@ Until then packing would free nothing, and waiting lets tags arrive late and the
 
 from retape._core.layout import Layout
 from retape._torch.modes import sequence_number
-from retape._torch.storage import is_sole_owner
+from retape._torch.storage import tensors_using
 from retape.saved import moves, planner, roots
 from retape.saved.calls import Call
 from retape.saved.handles import Handle, Saves
@@ -30,14 +30,13 @@ def poll(ledger: Ledger, everything: bool = False) -> None:
         if old and _stays_pending(ledger, (reference := old.popleft())(), newest):
             old.append(reference)
     for reference in young:
-        value = reference()
-        if value is not None and _stays_pending(ledger, value, newest):
+        if (value := reference()) is not None and _stays_pending(ledger, value, newest):
             ledger.young.append(reference)
             ledger.pending_bytes += value.nbytes
     if len(ledger.young) > _YOUNG:
         old.extend(ledger.young[:-_YOUNG])
         del ledger.young[:-_YOUNG]
-    if planner.excess(ledger) > 0:
+    if ledger.excess() > 0:
         with moves.working(ledger):
             _enforce(ledger)
 
@@ -45,17 +44,16 @@ def poll(ledger: Ledger, everything: bool = False) -> None:
 def _stays_pending(ledger: Ledger, value: Value | None, newest: int) -> bool:
     if value is None or not value.pending or value.storage is None or value.parameter:
         return False
-    if not is_sole_owner(value.storage):
-        return True
     saves = value.saved()
+    if tensors_using(value.storage) > (len(saves.aliases) if saves else 0):
+        return True
     if saves is not None and saves.unresolved and saves.position == newest and ledger.observer:
         return True  # its node is still being built
     if value.link is not None:
         value.link.cut()
     _distrust_if_exported(value, value.storage)
     if saves is not None and not saves.unresolved and value.policy is None and not value.lineage:
-        value.pending = False
-        ledger.charge(value)
+        value.pending, value.charge = False, Charge(ledger.held, value.nbytes)
         ledger.offer(value)
     else:
         with moves.working(ledger):
@@ -65,7 +63,7 @@ def _stays_pending(ledger: Ledger, value: Value | None, newest: int) -> bool:
 
 def _distrust_if_exported(value: Value, storage: Storage) -> None:
     """`numpy()` marks a storage as not resizable. NumPy may have written to it since."""
-    if not storage.resizable() and not _is_inverted(value):
+    if not storage.resizable() and not value.is_inverted():
         value.recipe, value.mask, value.opaque = None, False, True
 
 
@@ -77,7 +75,7 @@ def settle_all(ledger: Ledger) -> None:
         if value is not None and value.pending and value.storage is not None:
             _distrust_if_exported(value, value.storage)
             resolve(ledger, value)
-            if not value.outside or value.policy is not None or _is_inverted(value):
+            if not value.outside or value.policy is not None or value.is_inverted():
                 settle(ledger, value)
     poll(ledger, everything=True)
 
@@ -109,7 +107,7 @@ def settle(ledger: Ledger, value: Value) -> None:
     if not saved and not value.is_read():
         value.release()
     elif (
-        _is_inverted(value)
+        value.is_inverted()
         or (value.recipe is not None and isinstance(policy, Recompute))
         or (not saved and value.recipe is not None and not value.anchor)
     ):
@@ -130,10 +128,6 @@ def settle(ledger: Ledger, value: Value) -> None:
         if not saved and not value.anchor and not roots.release(ledger, [value], _LONGEST_RELEASE):
             ledger.spare.add(value)
     return None
-
-
-def _is_inverted(value: Value) -> bool:
-    return value.recipe is not None and value.recipe.inverse
 
 
 def resolve(ledger: Ledger, value: Value) -> SavedInfo | None:
@@ -167,7 +161,7 @@ def resolve(ledger: Ledger, value: Value) -> SavedInfo | None:
         _pack_singly(ledger, value, saves, single)
     for handle in saves.waiting():
         handle.resolved = True
-    saves.unresolved = []
+    saves.unresolved = None
     return found
 
 
@@ -190,13 +184,13 @@ def _pack_singly(
     ledger: Ledger, value: Value, saves: Saves, matches: list[tuple[Handle, Policy, SavedInfo]]
 ) -> None:
     storage = value.live_storage()
-    everyone = len(matches) == len(saves.waiting()) and saves.count <= len(saves.unresolved)
+    everyone = len(matches) == len(saves.waiting()) and saves.count <= len(saves.unresolved or ())
     done: dict[tuple[int, Layout], Packed | None] = {}
     for handle, policy, info in matches:
         assert handle.layout is not None
         # Losing precision gains nothing while the exact storage stays for another save.
         pointless = getattr(policy, "lossless", None) is False and not everyone
-        if storage is None or value.policy is not None or _is_inverted(value) or pointless:
+        if storage is None or value.policy is not None or value.is_inverted() or pointless:
             ledger.tally.explain(value, f"{policy_name(policy)} gave way to an exact save")
             continue
         layout = handle.layout.unexpanded()

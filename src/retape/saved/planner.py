@@ -13,7 +13,7 @@ import math
 from retape._torch.modes import sequence_number
 from retape.saved import costs, moves, segments
 from retape.saved.ledger import Ledger
-from retape.saved.policies.base import Keep, Policy
+from retape.saved.policies.base import Keep, Policy, policy_name
 from retape.saved.policies.bits import BITS
 from retape.saved.values import Value
 
@@ -24,17 +24,9 @@ _LAST_SAVE = 8.0
 _ages = itertools.count()
 
 
-def excess(ledger: Ledger) -> int:
-    """Return how far the tape is over its budget, leaving room for transfers in flight."""
-    if ledger.budget is None:
-        return 0
-    reserved = ledger.window if ledger.movers or ledger.spill else 0
-    return ledger.held.total - ledger.in_use + reserved - ledger.budget
-
-
 def make_room(ledger: Ledger) -> bool:
     """Evict until the budget is met. Return False if too little could be evicted."""
-    if excess(ledger) <= 0:
+    if ledger.excess() <= 0:
         return True
     backward = -1 if ledger.node is None else ledger.node[0]
     if ledger.scored_for != backward:
@@ -44,14 +36,14 @@ def make_room(ledger: Ledger) -> bool:
         ledger.candidates = []
     in_use: list[Value] = []
     try:
-        while (needed := excess(ledger)) > 0:
+        while (needed := ledger.excess()) > 0:
             victims = _choose(ledger, needed, in_use)
             if not victims:
                 return False
             for index, (planned, value) in enumerate(victims):
                 score, policy = _best_exit(ledger, value) if index else planned
                 # An earlier victim may have changed the picture.
-                if score <= 1.5 * planned[0] and excess(ledger) > 0:
+                if score <= 1.5 * planned[0] and ledger.excess() > 0:
                     _evict(ledger, value, policy)
                 ledger.offer(value)
         return True
@@ -64,7 +56,7 @@ _Exit = tuple[float, Policy | None]
 """A score, and the policy to pack with, or None to drop the data."""
 
 
-def _choose(ledger: Ledger, needed: int, in_use: list[Value]) -> list[tuple[_Exit, Value]]:
+def _choose(ledger: Ledger, needed: float, in_use: list[Value]) -> list[tuple[_Exit, Value]]:
     """Take the cheapest values that free `needed` bytes out of the queue."""
     heap = ledger.candidates
     for reference in ledger.unscored:
@@ -110,18 +102,17 @@ def _best_exit(ledger: Ledger, value: Value) -> _Exit:
     best: _Exit = math.inf, None
     if value.packed is not None:
         best = model.transfer / 2 * value.nbytes, None
-    elif value.recipe is not None and value.recipe.inverse:
+    elif value.is_inverted():
         best = 1e3 * (value.nbytes + model.launch), None  # the way back may be the whole chain
     elif value.recipe is not None:
         best = _replay_cost(ledger, value), None
     if value.packed is None:
         # Bits stay in memory, so where spilling is possible they may take only part of the budget.
-        crowded = ledger.spill is not None and (
-            ledger.tally.mask_bytes + value.nbytes // 8 > (ledger.budget or 0) // 4
-        )
+        spills = ledger.spill is not None and ledger.spill._accepts(value.device)
+        crowded = spills and ledger.tally.mask_bytes + value.nbytes // 8 > (ledger.budget or 0) // 4
         if value.mask and not crowded and (cost := 6 * value.nbytes + 12 * model.launch) < best[0]:
             best = cost, BITS
-        elif ledger.spill is not None and ledger.spill._accepts(value.device):
+        elif spills:
             hidden = ledger.overlap >= model.transfer * value.nbytes
             rate = model.hidden_transfer if hidden else model.transfer
             if (cost := rate * value.nbytes + 10 * model.launch) < best[0]:
@@ -146,16 +137,22 @@ def _urgency(ledger: Ledger, value: Value) -> float:
 def _replay_cost(ledger: Ledger, value: Value) -> float:
     found = segments.survey(value, _LONGEST_SURVEY)
     own = found.cost * (1 if len(found.recipes) < _LONGEST_SURVEY else 8)
-    share = (value.nbytes + sum(s.nbytes for s in found.neighbours)) / max(ledger.budget or 0, 1)
-    return own + sum(s.cost for s in found.neighbours) * min(share * share, share)
+    nbytes, cost = value.nbytes, 0.0
+    for segment in found.neighbours:
+        nbytes += segment.nbytes
+        cost += segment.cost
+    share = nbytes / (ledger.budget or 1)
+    return own + cost * min(share * share, share)
 
 
 def _evict(ledger: Ledger, value: Value, policy: Policy | None) -> None:
     if policy is None:
         moves.drop(value)
         return
-    moves.store(ledger, value, policy)
-    if policy is BITS and value.packed is not None:
+    if not moves.store(ledger, value, policy):
+        value.policy = Keep()  # or it would be chosen again and again
+        ledger.tally.explain(value, f"{policy_name(policy)} does not apply")
+    elif policy is BITS and value.packed is not None:
         ledger.tally.mask_bytes += value.packed.charge.nbytes
     elif policy is ledger.spill:
         spent = costs.machine(value.device).transfer * value.nbytes

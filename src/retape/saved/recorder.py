@@ -6,17 +6,20 @@ from typing import Any
 
 import torch
 
-from retape._core.layout import layout_of
-from retape._torch import modes
+from retape._core.layout import Layout, layout_of
+from retape._torch.modes import as_outside, backward_id, forward_grad_enabled, top_pack_hook
 from retape._torch.operators import ATTENTION, EMPTY, Operator, describe
 from retape._torch.storage import kind_of, parameter_of, version
-from retape.saved import moves, placement, planner, roots, shortcuts, undo
+from retape.saved import moves, placement, roots, shortcuts, undo
 from retape.saved.calls import Allocation, Call, Draw, Shape
 from retape.saved.consumers import Consumers
 from retape.saved.ledger import Ledger, Link
 from retape.saved.values import Value, View
 
 Tensor = torch.Tensor
+Parameter = torch.nn.Parameter
+_new = tuple.__new__
+_NUMBERS = frozenset({int, float, bool, type(None)})
 _COPIES = frozenset({"clone", "_to_copy", "constant_pad_nd", "repeat", "mul", "div", "cat"})
 _KEEPS_TWO_VALUES = frozenset({"clone", "_to_copy", "mul", "div"})
 _CALM_OPS = 8
@@ -37,38 +40,62 @@ class Recorder:
         """The parameters that recipes have read, newest last."""
         self.own_hook: object = None
 
-    def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        op = describe(func)
-        ledger = self.ledger
+    def observe(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one operator. This is the tape's hottest code, so the common case avoids calls."""
+        op, ledger = describe(func), self.ledger
         if op.is_view:
-            source = args[0]
-            if type(source) is torch.nn.Parameter and not ledger.busy and (kind := kind_of(source)):
+            if type(args[0]) is Parameter and not ledger.busy and (kind := kind_of(args[0])):
                 with ledger.lock:
-                    ledger.identify(source, kind)
+                    ledger.identify(args[0], kind)
             return op.call(*args, **kwargs)
         with ledger.lock:
             if ledger.busy:
                 return op.call(*args, **kwargs)
-            forward = modes.backward_id() == -1
-            if forward:
-                self.consumers.before(op, args, kwargs)
+            if backward_id() != -1:
+                return self._run(op, args, kwargs, False)
+            consumers, tally = self.consumers, ledger.tally
+            if consumers.waiting or consumers.wanted:
+                consumers.before(op, args)
+            if ledger.node is not None:
                 ledger.node, ledger.in_use = None, 0
-                # With no rule to apply and the budget far off, it is enough to look now and then.
-                calm = not ledger.packs and planner.excess(ledger) + ledger.pending_bytes <= 0
-                if not calm or not ledger.tally.forward_ops % _CALM_OPS:
-                    placement.poll(ledger)
-                    ledger.tally.sample(ledger.held.total, False)
-                ledger.tally.forward_ops += 1
-                if (hook := modes.top_pack_hook()) != self.own_hook:
-                    ledger.tally.foreign[hook_name(hook)] += 1
-                if self.weights:
-                    self._check_weights()
-            out = self._run(op, args, kwargs, forward)
-            if forward and self.consumers.wanted:
-                self.consumers.after(out)
+            # With no rule to apply and the budget far off, it is enough to look now and then.
+            near = ledger.packs or ledger.held.total + ledger.pending_bytes > ledger.limit
+            if near or not tally.forward_ops % _CALM_OPS:
+                placement.poll(ledger)
+                tally.sample(ledger.held.total, False)
+            tally.forward_ops += 1
+            if (hook := top_pack_hook()) != self.own_hook:
+                tally.foreign[hook_name(hook)] += 1
+            if self.weights:
+                self._check_weights()
+            # In Function.forward a kernel may write through a pointer. Under no_grad, recipes
+            # would keep a frozen model's or an optimizer's whole history alive.
+            trusted = torch.is_grad_enabled() and forward_grad_enabled()
+            if trusted and op.ordinary and self.records and not self.undoes:
+                out = self._run_ordinary(op, args, kwargs)
+            else:
+                out = self._run(op, args, kwargs, trusted)
+            if consumers.wanted:
+                consumers.after(out)
             return out
 
-    def _run(self, op: Operator, args: Any, kwargs: dict[str, Any], forward: bool) -> Any:
+    def _run_ordinary(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """What is left of `_run` for an operator that writes nothing and draws nothing."""
+        views: list[View] = []
+        try:
+            encoded = self._encode(args, views)
+            named = kwargs and self._encode_named(kwargs, views)
+        except _Opaque:
+            return self._run(op, args, kwargs, True)
+        if views and views[0].layout.dtype.is_complex:
+            return self._run(op, args, kwargs, True)
+        call = Call(op, encoded, named, views)
+        out = op.call(*args, **kwargs)
+        source = views[0] if op.base in _COPIES and _copied(op, args) is not None else None
+        self._made(op, out, call, source, True)
+        return out
+
+    def _run(self, op: Operator, args: Any, kwargs: dict[str, Any], trusted: bool) -> Any:
         if op.gathers_parameters:
             return self._gather(op, args, kwargs)
         if op.reshapes_in_place:
@@ -76,11 +103,8 @@ class Recorder:
                 view.value.version += 1
             return op.call(*args, **kwargs)
         writes = self._writes(op, args, kwargs) if op.writes or op.writes_statistics else []
-        source = self._copied(op, args) if op.base in _COPIES else None
+        source = self._known(_copied(op, args)) if op.base in _COPIES else None
         call = None
-        # In Function.forward a kernel may write through a pointer. Under no_grad, recipes would
-        # keep a frozen model's or an optimizer's whole history alive.
-        trusted = forward and torch.is_grad_enabled() and modes.forward_grad_enabled()
         if trusted and op.replayable and (self.records or _is_anchored(source)):
             try:
                 call = self._record(op, args, kwargs, writes)
@@ -99,44 +123,27 @@ class Recorder:
         if op.replayable and not (args and _involves_complex(args[0])):
             out = op.call(*args, **kwargs)
         else:
-            with modes.as_outside(op.counts_own_writes, op.inherits_autocast):
+            with as_outside(op.counts_own_writes, op.inherits_autocast):
                 out = op.call(*args, **kwargs)
 
-        two_valued = op.base == "bernoulli" or (op.base in _KEEPS_TWO_VALUES and _is_mask(source))
         for step in steps:
             step.detach(self.ledger)
         for tensor, view in writes:
-            self._wrote(op, tensor, view, call, two_valued)
+            self._wrote(op, tensor, view, call, _is_two_valued(op, source))
         if not op.writes and not op.returns_gradients:
-            self._made(op, out, call, source, two_valued, trusted)
+            self._made(op, out, call, source, trusted)
         if call is not None and op.base == "native_batch_norm" and call.outputs:
             shortcuts.shorten_batch_norm(call, args[0])
         for step in steps:
             step.finish(self.ledger, out)
-        if call is not None and call.outputs and self.ledger.spill is not None:
-            self.ledger.overlap += call.cost()
         return out
 
     def _record(
         self, op: Operator, args: Any, kwargs: dict[str, Any], writes: list[tuple[Tensor, View]]
     ) -> Call:
-        views: list[View] = []
-        tensors: list[Tensor] = []
-        if op.writes_statistics and op.argument("training", args, kwargs):
-            # The result depends on the batch alone, and the statistics are updated only once.
-            args = [None if op.arguments[i] in _STATISTICS else a for i, a in enumerate(args)]
-        if op.shape_only:
-            first = Shape(layout_of(args[0], kind_of(args[0]) or _refuse()), args[0].device)
-            encoded = [first, *(self._encode(arg, views, tensors) for arg in args[1:])]
-        else:
-            encoded = [self._encode(arg, views, tensors) for arg in args]
-        named = kwargs and {name: self._encode(a, views, tensors) for name, a in kwargs.items()}
         target = (writes or _refuse())[0][1] if op.writes else None
         if target is not None and target.value.recipe is None and not target.value.is_read():
             raise _Opaque  # repeating the write would take a copy of what it replaced
-        for view in views:
-            if view.value.undefined and not (view == target and op.fills and _is_whole(view)):
-                raise _Opaque
         draw = None
         if op.cpu_only or op.seeded:
             device = _device(args, kwargs)
@@ -144,35 +151,51 @@ class Recorder:
                 raise _Opaque
             if op.seeded and (op.base not in ATTENTION or op.argument("dropout_p", args, kwargs)):
                 draw = Draw.before(op, device, kwargs.get("generator")) or _refuse()
-        call = Call(op, encoded, named, views)
+        if op.writes_statistics and op.argument("training", args, kwargs):
+            # The result depends on the batch alone, and the statistics are updated only once.
+            args = [None if op.arguments[i] in _STATISTICS else a for i, a in enumerate(args)]
+        if op.shape_only:
+            shape = Shape(layout_of(args[0], kind_of(args[0]) or _refuse()), args[0].device)
+            args = [shape, *args[1:]]
+        views: list[View] = []
+        filled = target if target is not None and op.fills and _is_whole(target) else None
+        call = Call(op, self._encode(args, views, filled), self._encode_named(kwargs, views), views)
         call.draw = draw
         if target is not None:
             call.overwrites = target.value
-        for view, tensor in zip(views, tensors, strict=True):
-            value = view.value
-            if value.recipe is None and (value.storage is None or value.watch is None):
-                self.ledger.depend_on(value, tensor, kind_of(tensor) or _refuse())
-            if value.parameter and value.link is not None:
-                self.weights.append(value.link)
         return call
 
-    def _encode(self, arg: Any, views: list[View], tensors: list[Tensor]) -> Any:
-        if isinstance(arg, Tensor):
-            kind = kind_of(arg) or _refuse()
-            view = tuple.__new__(View, (self.ledger.identify(arg, kind), layout_of(arg, kind)))
-            views.append(view)
-            tensors.append(arg)
-            return view
-        if type(arg) is list and arg and type(arg[0]) is not int:
-            return [self._encode(item, views, tensors) for item in arg]
-        return arg
+    def _encode(self, args: Any, views: list[View], filled: View | None = None) -> list[Any]:
+        """Replace tensors by views, which also go in `views`, and hold on to the roots."""
+        encoded, ledger = [], self.ledger
+        for arg in args:
+            if type(arg) in _NUMBERS:
+                pass
+            elif type(arg) is list:
+                if arg and type(arg[0]) is not int:
+                    arg = self._encode(arg, views)
+            elif isinstance(arg, Tensor):
+                kind = kind_of(arg) or _refuse()
+                value = ledger.identify(arg, kind)
+                view = _new(View, (value, layout_of(arg, kind)))
+                if value.undefined and view != filled:
+                    raise _Opaque
+                if value.recipe is None:
+                    if value.storage is None or value.watch is None:
+                        ledger.depend_on(value, arg, kind)
+                    if value.parameter and value.link is not None:
+                        self.weights.append(value.link)
+                views.append(arg := view)
+            encoded.append(arg)
+        return encoded
+
+    def _encode_named(self, kwargs: dict[str, Any], views: list[View]) -> dict[str, Any]:
+        return dict(zip(kwargs, self._encode(kwargs.values(), views), strict=True))
 
     def _known(self, tensor: object) -> View | None:
-        if not isinstance(tensor, Tensor) or (kind := kind_of(tensor)) is None:
+        if not isinstance(tensor, Tensor) or kind_of(tensor) is None:
             return None
-        if self.ledger.find(tensor.untyped_storage()) is None:
-            return None
-        return View(self.ledger.identify(tensor, kind), layout_of(tensor, kind))
+        return self.ledger.view(tensor) if self.ledger.find(tensor.untyped_storage()) else None
 
     def _writes(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> list[tuple[Tensor, View]]:
         names = op.writes
@@ -188,18 +211,6 @@ class Recorder:
                 if not value.gathered:
                     found[value] = tensor, View(value, layout)
         return list(found.values())
-
-    def _copied(self, op: Operator, args: Any) -> View | None:
-        """Return the one tensor that the result is a cast, scaled, padded or repeated copy of."""
-        first = args[0]
-        if op.base in ("mul", "div"):
-            if isinstance(args[1], Tensor) and args[1].dim():
-                return None
-        elif op.base == "cat":
-            if not first or any(piece is not first[0] for piece in first):
-                return None
-            first = first[0]
-        return self._known(first)
 
     def _wrote(
         self, op: Operator, tensor: Tensor, view: View, call: Call | None, two_valued: bool
@@ -219,17 +230,11 @@ class Recorder:
             new.undefined = (old.undefined or grown) and not whole
             new.mask = two_valued and whole and view.layout.dtype == layout.dtype
         if call is not None and not new.opaque:
-            call.result, call.device = view.layout, new.device
+            self._first_result(call, view.layout, new)
             call.makes(new)
 
     def _made(
-        self,
-        op: Operator,
-        out: Any,
-        call: Call | None,
-        source: View | None,
-        two_valued: bool,
-        trusted: bool,
+        self, op: Operator, out: Any, call: Call | None, source: View | None, trusted: bool
     ) -> None:
         ledger = self.ledger
         results = (out,) if type(out) is Tensor or not isinstance(out, tuple | list) else out
@@ -237,28 +242,38 @@ class Recorder:
             if not isinstance(tensor, Tensor) or (kind := kind_of(tensor)) is None:
                 continue
             storage = tensor.untyped_storage()
-            if ledger.find(storage) is not None or parameter_of(tensor) is not None:
+            if id(storage) in ledger.links and ledger.find(storage) is not None:
                 continue
+            if call is None and parameter_of(tensor) is not None:
+                continue  # an input came back. Those of a recorded call are all known.
             layout = layout_of(tensor, kind)
             value = ledger.add(storage, layout)
-            value.producer, value.opaque = op.name, self.records
-            if not value.nbytes or layout.nbytes != value.nbytes:
-                continue
-            if op.base in EMPTY:
-                value.undefined = modes.forward_grad_enabled()  # a Function's kernel fills it
-                if trusted and self.records:
-                    Allocation(value).makes(value)
-                continue
-            if two_valued or (layout.dtype is torch.bool and op.replayable):
-                value.mask = modes.forward_grad_enabled() and not layout.dtype.is_complex
+            value.producer = op.name
+            dense = 0 < value.nbytes == tensor.nbytes
+            if dense and call is not None and not (position and op.first_output_only):
+                if not call.outputs:
+                    self._first_result(call, layout, value)
+                call.makes(value, position)
+                if source is not None and _is_anchored(source):
+                    value.anchored = True
+            else:
+                value.opaque = self.records
+                if not dense:
+                    continue
+                if op.base in EMPTY:
+                    value.undefined = forward_grad_enabled()  # a Function's kernel fills it
+                    if trusted and self.records:
+                        Allocation(value).makes(value)
+                    continue
+            if (layout.dtype is torch.bool and op.replayable) or _is_two_valued(op, source):
+                value.mask = forward_grad_enabled() and not layout.dtype.is_complex
             if source is not None:
                 value.named().copies(source.value.named(), source.layout)
-            if call is not None and not (position and op.first_output_only):
-                if not call.outputs:
-                    call.result, call.device = layout, value.device
-                call.makes(value, position)
-                value.opaque = False
-                value.anchored = _is_anchored(source)
+
+    def _first_result(self, call: Call, layout: Layout, value: Value) -> None:
+        call.result, call.device = layout, value.device
+        if self.ledger.spill is not None:
+            self.ledger.overlap += call.cost()
 
     def _gather(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """FSDP refills these storages with the same weights each time that it needs them."""
@@ -296,8 +311,20 @@ def _is_whole(view: View) -> bool:
     return view.layout.covers(view.value.nbytes)
 
 
-def _is_mask(view: View | None) -> bool:
-    return view is not None and view.value.mask and view.layout.dtype is view.value.layout.dtype
+def _copied(op: Operator, args: Any) -> object:
+    """Return the one tensor that the result is a cast, scaled, padded or repeated copy of."""
+    first = args[0]
+    if op.base == "cat":
+        return first[0] if first and all(piece is first[0] for piece in first) else None
+    scaled = op.base not in ("mul", "div") or not (isinstance(args[1], Tensor) and args[1].dim())
+    return first if scaled and isinstance(first, Tensor) else None
+
+
+def _is_two_valued(op: Operator, source: View | None) -> bool:
+    if source is None:
+        return op.base == "bernoulli"
+    value, layout = source
+    return value.mask and op.base in _KEEPS_TWO_VALUES and layout.dtype is value.layout.dtype
 
 
 def _is_anchored(view: View | None) -> bool:

@@ -118,7 +118,7 @@ class _Replay:
     def _make_room(self, recipe: Recipe) -> None:
         """Meet the budget, but for the inputs of the operator that is about to run."""
         ledger = self.ledger
-        if planner.excess(ledger) > 0:
+        if ledger.excess() > 0:
             inputs = sum(p.nbytes for p in recipe.parents if p in self.fresh and p.pins == 1)
             ledger.in_use += inputs
             try:
@@ -147,8 +147,7 @@ class _Replay:
     def _admit(self, value: Value, storage: Storage, policy: str | None) -> None:
         if value.checksum is not None and not value.inexact:
             where = value.record.place() if value.record else place(None, value.producer, None)
-            inverse = value.recipe is not None and value.recipe.inverse
-            why = functools.partial(_mismatch, where, policy, inverse)
+            why = functools.partial(_mismatch, where, policy, value.is_inverted())
             self.ledger.checker.check(checksum(storage), value.checksum, why)
         value.storage, value.restored = storage, True
         self.ledger.charge(value)

@@ -54,7 +54,11 @@ class Rule:
                     f"Rule({name}=...) takes a pattern string or a list of them, not "
                     f"{type(pattern).__name__}. For other conditions use where=."
                 )
+            if not pattern:
+                raise UsageError(f"Rule({name}=...) got an empty list, which nothing can match.")
             object.__setattr__(self, name, tuple(pattern))
+        if not isinstance(self.parameters, bool):
+            raise UsageError(f"Rule(parameters=...) takes True or False, not {self.parameters!r}.")
         if self.where is not None and not callable(self.where):
             raise UsageError("Rule(where=...) takes a function from the save's info to a bool.")
         object.__setattr__(self, "min_bytes", parse_size(self.min_bytes, "min_bytes"))

@@ -62,16 +62,20 @@ def survey(value: Value, limit: float = float("inf")) -> Survey:
         recipes.append(recipe)
         cost += recipe.cost()
         for parent in recipe.parents:
-            source = parent.recipe
-            absent = parent.storage is None and parent.packed is None
-            if absent and source is not None and not source.inverse and source not in seen:
+            if parent.storage is not None or parent.packed is not None:
+                continue
+            if (source := parent.recipe) is not None and not source.inverse and source not in seen:
                 seen.add(source)
                 stack.append(source)
-    if _joins(value.recipe):
-        readers = itertools.islice(value.dependents(), _MOST_READERS)
-        touched += [reader.segment for reader in readers if reader.segment is not None]
-    roots = {segment.root() for segment in touched}
-    return Survey(recipes, cost, {root for root in roots if not root.dissolved})
+    if value.readers and _joins(value.recipe):
+        for reader in itertools.islice(value.dependents(), _MOST_READERS):
+            if reader.segment is not None:
+                touched.append(reader.segment)
+    neighbours = set()
+    for segment in touched:
+        if not (root := segment.root()).dissolved:
+            neighbours.add(root)
+    return Survey(recipes, cost, neighbours)
 
 
 def schedule(value: Value) -> None:

@@ -13,7 +13,7 @@ from retape._core.sizes import format_size, size_at_least
 from retape._core.tags import active
 from retape._torch import modes
 from retape._torch.call_stack import current_module
-from retape._torch.storage import Kind, inner_tensors, kind_of, version, version_watch
+from retape._torch.storage import Kind, alias_of, empty_out, inner_tensors, kind_of, version
 from retape.saved import moves, placement
 from retape.saved.consumers import Consumers
 from retape.saved.errors import BudgetError
@@ -24,6 +24,8 @@ from retape.saved.recorder import Recorder, hook_name
 from retape.saved.rules import any_matches, asks_for_consumer
 from retape.saved.unpack import unpack
 from retape.saved.values import Value
+
+_MOST_ALIASES = 4
 
 
 def module_names(model: torch.nn.Module | None) -> dict[int, str]:
@@ -52,7 +54,7 @@ class Session:
         records = ledger.budget is not None or any(isinstance(p, Recompute) for p in policies)
         undoes = any(isinstance(policy, Undo) for policy in policies)
         recorder = Recorder(ledger, self.consumers, records, undoes)
-        observer = modes.Observer(recorder)
+        observer = modes.Observer(recorder.observe)
         with ExitStack() as stack:
             # Once more, if Ctrl-C cuts the first attempt short.
             stack.push(lambda kind, *_: self._close(observer) if self.open and kind else None)
@@ -131,19 +133,24 @@ class Session:
 
     def _pack_plain(self, tensor: torch.Tensor, kind: Kind) -> Handle:
         value = self.ledger.identify(tensor, kind)
-        if value.parameter:
-            handle = self._handle(_detached(tensor))
-            handle.tensor, handle.is_parameter = handle.watch, True
-        else:
-            handle = self._handle(version_watch(tensor))
+        handle = self._handle(_detached(tensor) if value.parameter else alias_of(tensor))
         handle.layout, handle.names = layout_of(tensor, kind), value.named()
         handle.producer, handle.is_mask = value.producer, value.mask
-        if not value.parameter:
-            handle.saves = saves = self._save(handle, value, tensor)
-            saves.count += 1
-            if self.ledger.rules or self.hooks is not None:
-                saves.unresolved.append(weakref.ref(handle))
-            self.consumers.waiting.append(weakref.ref(handle))
+        if value.parameter:
+            handle.tensor, handle.is_parameter = handle.watch, True
+            return handle
+        handle.saves = saves = self._save(handle, value, tensor)
+        saves.count += 1
+        if self.ledger.packs or saves.evicted or len(saves.aliases) >= _MOST_ALIASES:
+            empty_out(handle.watch)
+        else:
+            saves.aliases += (handle.watch,)
+            handle.aliased = True
+        reference = weakref.ref(handle)
+        self.consumers.waiting.append(reference)
+        if self.ledger.rules or self.hooks is not None:
+            saves.unresolved = saves.unresolved or []
+            saves.unresolved.append(reference)
         return handle
 
     def _pack_as_is(self, tensor: torch.Tensor, kind: Kind | None) -> Handle:
@@ -167,9 +174,10 @@ class Session:
         return handle
 
     def _save(self, handle: Handle, value: Value, tensor: torch.Tensor) -> Saves:
-        saves = Saves.of(value)
+        saves = value.saved() or Saves(value)
         saves.position, handle.writes = handle.position, saves.writes
-        self.ledger.hold(value, tensor.untyped_storage())
+        if not value.pending:
+            self.ledger.hold(value, tensor.untyped_storage())
         self.ledger.tally.note_save(handle, value)
         return saves
 
@@ -183,9 +191,7 @@ class Session:
             if kind is None:
                 return
             value = ledger.identify(tensor, kind)
-            entries, layout = value.named().entries, layout_of(tensor, kind)
-            entries[:] = [entry for entry in entries if entry[:2] != (layout, name)]
-            entries.append((layout, name, fields))
+            value.named().add(layout_of(tensor, kind), name, fields)
             if value.parameter:
                 ledger.tally.tags_used.add(name)
             elif any(any_matches(pattern, [name]) for pattern in self.anchors):

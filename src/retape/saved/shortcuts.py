@@ -16,9 +16,9 @@ class _Normalization(Recipe):
     * weight`. Evaluating with that scale as the weight, and unit variance, is the same arithmetic.
     """
 
-    def __init__(self, views: list[View], depth: int) -> None:
+    def __init__(self, views: list[View]) -> None:
         super().__init__([view.value for view in views])
-        self.views, self.depth = views, depth
+        self.views = views
 
     def run(self, read: Callable[[View], torch.Tensor]) -> Sequence[torch.Tensor]:
         x, weight, bias, mean, invstd = map(read, self.views)
@@ -39,4 +39,4 @@ def shorten_batch_norm(call: Call, x: torch.Tensor) -> None:
     plain = all(view.layout.stride == (1,) for view in call.views[1:])
     if dense and plain and all(view.layout.dtype is torch.float32 for view in call.views):
         statistics = [View(value, value.layout) for value in results[1:]]
-        _Normalization([*call.views, *statistics], call.depth).makes(results[0])
+        _Normalization([*call.views, *statistics]).makes(results[0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from retape._core.layout import Layout
 from retape.saved.info import Names, place
@@ -34,11 +34,11 @@ class Record:
     packed_by: tuple[str, str, bool] | None = None
     packed_bytes = 0
     unread = False
+    folded = False
 
     def __init__(self, value: Value, module: str | None, saved_bytes: int) -> None:
         self.module, self.producer, self.saved_bytes = module, value.producer, saved_bytes
         self.views: list[tuple[Names, Layout]] = []
-        self.folded = False
         self.follow(value)
 
     def follow(self, value: Value) -> None:
@@ -46,8 +46,14 @@ class Record:
         value.record = self
 
     def tags(self) -> list[str]:
-        direct = [tag for names, layout in self.views for tag in names.on(layout)]
-        return [tag for names, _ in self.views for tag in names.inherited()] + direct
+        inherited: list[str] = []
+        direct: list[str] = []
+        for names, layout in self.views:
+            if names.source is not None:
+                inherited += names.inherited()
+            if names.entries:
+                direct += names.on(layout)
+        return inherited + direct
 
     def place(self) -> str:
         return place(self.module, self.producer, next(reversed(self.tags()), None))
@@ -126,17 +132,17 @@ class Tally:
 
     def totals(self) -> dict[Key, tuple[int, int, int]]:
         """Return the rows, with the open records added as they stand."""
-        rows = dict(self.rows)
+        rows: dict[Any, tuple[int, int, int]] = dict(self.rows)
         for record in self.open:
             tags = record.tags()
             self.tags_used.update(tags)
             action, reason, lossy, held = _outcome(record)
             if record.saved_bytes or held:
                 tag = tags[-1] if tags else None
-                key = Key(record.module, record.producer, tag, action, reason, lossy)
+                key = record.module, record.producer, tag, action, reason, lossy
                 count, saved, before = rows.get(key, (0, 0, 0))
                 rows[key] = count + 1, saved + record.saved_bytes, before + held
-        return rows
+        return {Key(*key): row for key, row in rows.items()}
 
     def fold(self) -> None:
         """Close the open records. Called when a forward pass ends."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from retape._core.layout import Layout, flat, layout_of
+from retape._core.layout import Layout, flat
 from retape._torch.operators import Operator
 from retape._torch.storage import kind_of
 from retape.saved import moves, placement, reversal
@@ -144,10 +144,10 @@ def prepare(
                 steps.append(Step(old, [_overwritten(ledger, old, view, base, args)], view.value))
                 _seal(ledger, old, data(view.value))
     if not op.writes and op.base in UPDATES:
-        views = [_view(ledger, tensor) for tensor in (args[0] if op.base == "cat" else args[:1])]
+        views = [ledger.view(tensor) for tensor in (args[0] if op.base == "cat" else args[:1])]
         claimed = [view for view in views if view and _is_claimed(ledger, view.value)]
         if claimed:
-            buffer = max(claimed, key=lambda v: (not _is_inverted(v.value), v.layout.nbytes))
+            buffer = max(claimed, key=lambda v: (not v.value.is_inverted(), v.layout.nbytes))
             with moves.working(ledger):
                 if op.base == "cat":
                     step = _concatenation(ledger, buffer, views, args)
@@ -167,15 +167,11 @@ def _seal(ledger: Ledger, state: Value, storage: torch.UntypedStorage) -> None:
         placement.resolve(ledger, state)
 
 
-def _is_inverted(value: Value) -> bool:
-    return value.recipe is not None and value.recipe.inverse
-
-
 def _is_claimed(ledger: Ledger, value: Value) -> bool:
     if value.parameter or not value.nbytes:
         return False
-    if _is_inverted(value):
-        return isinstance(value.recipe, _Provisional) and not _is_inverted(value.recipe.source)
+    if value.is_inverted():
+        return isinstance(value.recipe, _Provisional) and not value.recipe.source.is_inverted()
     saves = value.saved()
     if saves is None and not value.is_read() and not torch.is_grad_enabled():
         return False
@@ -301,8 +297,3 @@ def _concatenation(
     step = Step(old, reversal.copy_gaps(ledger, old, full, dim, [piece for piece, _ in pieces]))
     step.pieces, step.joins = pieces, dim
     return step
-
-
-def _view(ledger: Ledger, tensor: Tensor) -> View | None:
-    kind = kind_of(tensor)
-    return None if kind is None else View(ledger.identify(tensor, kind), layout_of(tensor, kind))

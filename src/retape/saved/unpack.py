@@ -11,7 +11,7 @@ from retape.saved import moves, placement, planner, replay
 from retape.saved.errors import RestoreError
 from retape.saved.handles import Handle, Hooks, Saves
 from retape.saved.ledger import Ledger
-from retape.saved.values import Packed
+from retape.saved.values import Packed, Value
 
 
 @modes.never_compile
@@ -35,8 +35,15 @@ def unpack(handle: Handle) -> torch.Tensor:
             )
         if handle.tensor is not None:
             return handle.tensor
-        if backward != -1 and _is_at_hand(ledger, handle):
-            return with_counter_of(handle.watch, _restore(ledger, handle, backward))
+        if saves is not None and backward != -1 and _is_at_hand(ledger, saves):
+            _enter_node(ledger, handle, backward)
+            saves.count_use(handle, backward)
+            _lend(ledger, saves.value)
+            ledger.tally.sample(ledger.held.total - ledger.in_use, True)
+            if handle.aliased and not saves.evicted:
+                return handle.watch
+            assert handle.layout is not None and saves.value.storage is not None
+            return with_counter_of(handle.watch, handle.layout.on(saves.value.storage))
         with moves.working(ledger):
             try:
                 tensor = _restore(ledger, handle, backward)
@@ -51,13 +58,24 @@ def unpack(handle: Handle) -> torch.Tensor:
             return with_counter_of(handle.watch, tensor)
 
 
-def _is_at_hand(ledger: Ledger, handle: Handle) -> bool:
-    """Whether restoring `handle` is only a matter of viewing a storage: the common, quick case."""
-    saves = handle.saves
-    if saves is None or saves.frozen or ledger.stored or planner.excess(ledger) + ledger.in_use > 0:
+def _is_at_hand(ledger: Ledger, saves: Saves) -> bool:
+    """Whether restoring is only a matter of viewing a storage: the common, quick case."""
+    value = saves.value
+    if value.restored or saves.frozen or ledger.stored or ledger.held.total > ledger.limit:
         return False
-    value, storage = saves.value, saves.value.storage
-    return storage is not None and not value.restored and storage.nbytes() >= value.nbytes
+    return value.storage is not None and value.storage.nbytes() >= value.nbytes
+
+
+def _enter_node(ledger: Ledger, handle: Handle, backward: int) -> None:
+    if ledger.node != (node := (backward, handle.position)):
+        ledger.node, ledger.in_use = node, 0
+
+
+def _lend(ledger: Ledger, value: Value) -> None:
+    """What the running node uses comes on top of the budget."""
+    if value.charge is not None and value.node != ledger.node:
+        value.node = ledger.node
+        ledger.in_use += value.nbytes
 
 
 def _restore(ledger: Ledger, handle: Handle, backward: int) -> torch.Tensor:
@@ -68,8 +86,8 @@ def _restore(ledger: Ledger, handle: Handle, backward: int) -> torch.Tensor:
         dtype, size, stride = handle.layout[:3]  # only the shape is read
         return torch.empty_strided(size, stride, dtype=dtype, device=handle.watch.device)
     saves, value = handle.saves, handle.saves.value
-    if backward != -1 and ledger.node != (backward, handle.position):
-        ledger.node, ledger.in_use = (backward, handle.position), 0
+    if backward != -1:
+        _enter_node(ledger, handle, backward)
     if value.storage is not None and value.storage.nbytes() >= value.nbytes:
         storage = value.storage
     else:
@@ -78,27 +96,18 @@ def _restore(ledger: Ledger, handle: Handle, backward: int) -> torch.Tensor:
         ledger.tally.replay_seconds += time.perf_counter() - start
     if storage.nbytes() < value.nbytes:
         raise RestoreError("Its storage was freed or resized. Do that after backward.")
-    if _is_last_use(handle, saves, backward) and value.restored and not _is_still_needed(saves):
+    if backward != -1:
+        saves.count_use(handle, backward)
+    last = backward == -1 or saves.is_spent(backward)
+    if last and value.restored and not _is_still_needed(saves):
         moves.drop(value)
-    if value.charge is not None and backward != -1 and value.node != ledger.node:
-        value.node = ledger.node
-        ledger.in_use += value.nbytes
+    if backward != -1:
+        _lend(ledger, value)
     planner.make_room(ledger)
     if ledger.stored:
         moves.prefetch(ledger, handle.position)
     ledger.tally.sample(ledger.held.total - ledger.in_use, True)
     return handle.layout.on(storage)
-
-
-def _is_last_use(handle: Handle, saves: Saves, backward: int) -> bool:
-    if backward == -1:
-        return True
-    if saves.last_pass != backward:
-        saves.last_pass, saves.unpacked = backward, 0
-    if handle.last_pass != backward:
-        handle.last_pass = backward
-        saves.unpacked += 1
-    return saves.is_spent(backward)
 
 
 def _is_still_needed(saves: Saves) -> bool:

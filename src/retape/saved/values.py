@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from retape._core.layout import Layout
 from retape.saved.info import Names
 
 if TYPE_CHECKING:
+    from retape.saved.checksum import Checksum
     from retape.saved.handles import Saves
     from retape.saved.ledger import Charge, Link
     from retape.saved.policies.base import Policy
@@ -90,7 +91,7 @@ class Value:
     version = 0
     """The highest version counter that is explained by the writes seen."""
     watch: torch.Tensor | None = None
-    checksum: torch.Tensor | None = None
+    checksum: Checksum | None = None
 
     def __init__(self, layout: Layout, nbytes: int, device: torch.device, epoch: int) -> None:
         self.layout = layout
@@ -119,7 +120,11 @@ class Value:
                 yield recipe
 
     def is_read(self) -> bool:
-        return next(self.dependents(), None) is not None
+        return self.readers is not None and next(self.dependents(), None) is not None
+
+    def is_inverted(self) -> bool:
+        """Whether it is rebuilt against the direction of the forward pass."""
+        return self.recipe is not None and self.recipe.inverse
 
     def is_relied_on(self) -> bool:
         """Whether a tensor that was dropped is to be rebuilt from this one."""
@@ -128,6 +133,8 @@ class Value:
         return any(r.inverse or r.segment is not None for r in self.dependents())
 
     def release(self) -> None:
+        if (saves := self.saved()) is not None:
+            saves.drop_aliases()
         self.storage = self.charge = None
         self.pending = False
 
@@ -150,23 +157,30 @@ class Recipe:
     """The parent whose storage becomes the result. `run` is given a private copy of it."""
     segment: Segment | None = None
     """Set while a dropped tensor waits for this recipe to run."""
-    depth = 0
+    depth: int
     """Roughly, how much work lies between the roots and this recipe."""
 
-    def __init__(self, parents: Sequence[Value]) -> None:
-        self.parents = tuple(dict.fromkeys(parents))
+    def __init__(self, parents: Iterable[Value], weight: int = 0) -> None:
+        self.parents: list[Value] = []
         self.outputs: list[weakref.ref[Value]] = []
         self.index = next(_clock)
         reference = weakref.ref(self)
-        for parent in self.parents:
+        depth = 0
+        for parent in parents:
             readers = parent.readers
             if readers is None:
                 parent.readers = [reference]
+            elif readers[-1] is reference:
                 continue
-            # A parameter outlives many recipes; drop the dead ones from time to time.
-            if len(readers) % 64 == 63 and readers[0]() is None:
-                readers[:] = [reader for reader in readers if reader() is not None]
-            readers.append(reference)
+            else:
+                # A parameter outlives many recipes; drop the dead ones from time to time.
+                if len(readers) % 64 == 63 and readers[0]() is None:
+                    readers[:] = [reader for reader in readers if reader() is not None]
+                readers.append(reference)
+            self.parents.append(parent)
+            if (source := parent.recipe) is not None and source.depth > depth:
+                depth = source.depth
+        self.depth = depth + weight
 
     def makes(self, value: Value, position: int = 0) -> None:
         value.recipe, value.output = self, position

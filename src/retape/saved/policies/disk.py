@@ -5,7 +5,6 @@ stays bounded by `wait` and visible to the profiler.
 """
 
 import contextlib
-import ctypes
 import functools
 import itertools
 import os
@@ -13,22 +12,23 @@ import shutil
 import tempfile
 import threading
 import weakref
-import zlib
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
+from xxhash import xxh3_64
 
 from retape._core.errors import RetapeError
 from retape._core.layout import Layout
+from retape.saved.checksum import memory_at
 from retape.saved.errors import RestoreError
 
 _PREFIX = "retape-offload-"
 _LOCK = "owner.lock"
 _PIECE = 2**20
-"""Bytes moved at a time, so that the CRC reads them from the cache."""
+"""Bytes moved at a time, so that the hash reads them from the cache."""
 
 _Loan = list[torch.Tensor]
 """One tensor, which a job takes out as it starts. It is thus alive for as long as the job runs,
@@ -79,7 +79,7 @@ class Folder:
 
 
 class File:
-    """One tensor on disk. `written` gives its CRC."""
+    """One tensor on disk. `written` gives its hash."""
 
     def __init__(
         self, folder: Folder, path: Path, layout: Layout, device: torch.device, written: Future[int]
@@ -109,10 +109,10 @@ class File:
         try:
             # A read that has not started would have to wait for those queued before it.
             if read is None or self._withdraw(read):
-                crc = _read(self.path, [buffer])
+                digest = _read(self.path, [buffer])
             else:
-                crc = read.result()
-            if crc != self.written.result():
+                digest = read.result()
+            if digest != self.written.result():
                 raise OSError("its contents have changed")
         except OSError as error:
             raise RestoreError(
@@ -142,27 +142,27 @@ def _dense_on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _pieces(tensor: torch.Tensor) -> list[memoryview]:
-    memory = memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+    memory = memory_at(tensor.data_ptr(), tensor.nbytes)
     return [memory[start : start + _PIECE] for start in range(0, tensor.nbytes, _PIECE)]
 
 
 def _write(path: Path, loan: _Loan) -> int:
-    tensor, crc = loan.pop(), 0
+    tensor, digest = loan.pop(), xxh3_64()
     with open(path, "wb") as file:
         for piece in _pieces(tensor):
-            crc = zlib.crc32(piece, crc)
+            digest.update(piece)
             file.write(piece)
-    return crc
+    return digest.intdigest()
 
 
 def _read(path: Path, loan: _Loan) -> int:
-    tensor, crc = loan.pop(), 0
+    tensor, digest = loan.pop(), xxh3_64()
     with open(path, "rb") as file:
         for piece in _pieces(tensor):
             if file.readinto(piece) != piece.nbytes:
                 raise OSError(f"it has fewer than {tensor.nbytes} bytes")
-            crc = zlib.crc32(piece, crc)
-    return crc
+            digest.update(piece)
+    return digest.intdigest()
 
 
 def _unlink(path: Path, _: object) -> None:

@@ -111,7 +111,7 @@ def compare(name: str, options: argparse.Namespace) -> dict:
     if options.compile:
         comparison.add_compiled()
     comparison.add_tape("tape, unreached", 2 * comparison.saved)
-    for share in options.shares:
+    for share in sorted({50, workloads.SMALLEST.get(name, 50), *options.shares}, reverse=True):
         comparison.add_tape(f"tape {share}%", comparison.saved * share // 100)
     for peer in ("selective", "every second", "checkpoint"):
         comparison.match(peer)
@@ -141,11 +141,10 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=workloads.MODELS, default=workloads.MODELS)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--shares", nargs="*", type=int, default=[12], help="percent, besides 50")
+    parser.add_argument("--shares", nargs="*", type=int, default=[], help="more budgets, in %%")
     parser.add_argument("--compile", action="store_true", help="add torch.compile; takes long")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     options = parser.parse_args()
-    options.shares = sorted({50, *options.shares}, reverse=True)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

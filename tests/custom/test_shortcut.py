@@ -18,6 +18,11 @@ def inner_autograd(x, k):
     return x * k + torch.zeros(3, requires_grad=True)
 
 
+def assign_data(x, k):
+    x.data = x.data.clamp(max=0)
+    return x * k
+
+
 FORWARDS = {
     "ordinary": lambda x, k: x * k,
     "identity": lambda x, k: x,
@@ -27,6 +32,7 @@ FORWARDS = {
     "closure": lambda x, k: x * WEIGHT,
     "edits input": lambda x, k: x.mul_(2) + 1,
     "edits saved": lambda x, k: x * k.mul_(2),
+    "assigns data": assign_data,
     "inner autograd": inner_autograd,
     "unwanted stash": lambda x, k: retape.stash(unused=x) or x * k,
     "bad stash": lambda x, k: retape.stash(x=x),

@@ -201,6 +201,15 @@ class Call:
                     "a clone."
                 )
 
+    def refuse_new_data(self, index: int, tensor: Tensor) -> None:
+        """Raise for an input whose alias ended on another storage, as a subclass's always may."""
+        if type(tensor) in (Tensor, torch.nn.Parameter):
+            raise RetapeError(
+                f"{self.forward.name} assigned to `{self.path(index)}.data`. The forward has only "
+                "an alias of it, so the caller and the rule would keep the old value. Compute a "
+                "new tensor, or make the assignment before the call."
+            )
+
     def _split_aux(self, result: Any) -> Any:
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError(

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from retape._core import tags
-from retape._core.errors import RetapeError
 from retape._torch import custom_function as engine
 from retape._torch.modes import never_compile
 from retape._torch.tracing import leave_transform
@@ -106,12 +105,8 @@ def _named_apply(function: type[torch.autograd.Function], name: str) -> Callable
 
 def _refuse_new_data(call: Call, inputs: Sequence[Tensor], storages: list[int]) -> None:
     for index, storage in enumerate(engine.storage_ids(inputs)):
-        if 0 < storage != storages[index] and type(inputs[index]) in (Tensor, torch.nn.Parameter):
-            raise RetapeError(
-                f"{call.forward.name} assigned to `{call.path(index)}.data`. The forward has only "
-                "an alias of it, so the caller and the rule would keep the old value. Compute a "
-                "new tensor, or make the assignment before the call."
-            )
+        if 0 < storage != storages[index]:
+            call.refuse_new_data(index, inputs[index])
 
 
 def _separate_outputs(call: Call, pool: list[Tensor], storages: list[int]) -> None:

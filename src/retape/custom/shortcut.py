@@ -123,8 +123,11 @@ class Short(torch.autograd.Function):
                     aux = without_history(aux)
                     break
             job.append(aux)
-        now = []
-        for tensor in inputs:
+        now: list[int] = []
+        for position in shortcut.positions:
+            tensor, alias = values[position], passed[position]
+            if alias is not tensor and storage_id_of(alias) != storages[len(now)]:
+                shortcut.template.refuse_new_data(len(now), tensor)
             now.append(version_of(tensor))
         if now != stamp or type(output) is not Tensor or output.requires_grad:
             raise Unusual(frame, stamp, result)

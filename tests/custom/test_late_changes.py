@@ -1,8 +1,10 @@
 """Options that change between a call and its backward pass, outside the call's own arguments."""
 
+import collections
 import functools
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd import grad
@@ -44,6 +46,104 @@ def test_part_of_an_outside_variable(path):
     holders.get(holder, table)[key] = 0
     with pytest.raises(RetapeError, match=f"outside variable `{path}`, which has changed"):
         y.backward()
+
+
+class Slotted:
+    __slots__ = ("rate", "unset")
+
+    def __init__(self):
+        self.rate = 2.0
+
+
+def with_default(**methods):
+    return type("Config", (), {"rate": 2.0, **methods})
+
+
+def with_buffer():
+    module = torch.nn.Module()
+    module.register_buffer("rate", torch.tensor(2.0))
+    return module
+
+
+def assign(holder):
+    holder.rate = 7.0
+
+
+def assign_on_class(holder):
+    type(holder).rate = 7.0
+
+
+Options = collections.namedtuple("Options", "rate")
+HOLDERS = {
+    "slot": (Slotted, assign),
+    "class": (with_default, assign),
+    "default overridden": (lambda: with_default()(), assign),
+    "default changed": (lambda: with_default()(), assign_on_class),
+    "callable": (lambda: with_default(__call__=print)(), assign),
+    "buffer": (with_buffer, lambda module: module.rate.fill_(7)),
+    "named tuple": (lambda: Options(torch.tensor(2.0)), lambda options: options.rate.fill_(7)),
+    "array": (lambda: Options(np.array(2.0)), lambda options: options.rate.fill(7)),
+}
+
+
+def assert_change_is_refused(f, change, path):
+    x = leaf()
+    y = f(x)
+    assert grad(y, x, retain_graph=True) == grad(f.__wrapped__(x), x)
+    change()
+    with pytest.raises(RetapeError, match=f"outside variable `{path}`, which has changed"):
+        y.backward()
+
+
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_outside_attribute_wherever_it_is_stored(kind):
+    make, change = HOLDERS[kind]
+    config = make()
+    f = retape.function(lambda x: x * float(config.rate))
+    f.backward(lambda grad: {"x": grad * float(config.rate)})
+    assert_change_is_refused(f, lambda: change(config), "config.rate")
+
+
+@pytest.mark.parametrize("path", ["rates.0", "rates.-1", "table.rate"])
+def test_outside_item(path):
+    rates, table = [2.0, 3.0], collections.ChainMap({"rate": 5.0})
+    f = retape.function(lambda x: x * rates[0] * rates[-1] * table["rate"])
+    f.backward(lambda grad: {"x": grad * rates[0] * rates[-1] * table["rate"]})
+    holder, key = (table, "rate") if "table" in path else (rates, int(path[6:]))
+    assert_change_is_refused(f, lambda: holder.__setitem__(key, 7.0), path)
+
+
+def test_an_index_into_something_else_does_not_watch_a_log():
+    log, calls = [], [0]
+
+    @retape.function
+    def f(x):
+        log.append(x.shape[0])
+        calls[0] += 1
+        return x * 2
+
+    @f.backward
+    def _(grad):
+        log.append(grad.shape[0])
+        calls[0] += 1
+        return {"x": grad * 2}
+
+    x = torch.ones(1, requires_grad=True)
+    y = f(f(x))
+    log.clear()
+    assert grad(y, x) == (4,)
+
+
+@pytest.mark.parametrize("kind", ["slot", "default overridden", "default changed"])
+def test_an_argument_keeps_its_attributes_wherever_they_are_stored(kind):
+    make, change = HOLDERS[kind]
+    config, x = make(), leaf()
+    f = retape.function(lambda x, config: x * config.rate)
+    f.backward(lambda grad, config: {"x": grad * config.rate})
+    y, plain = f(x, config), x * config.rate
+    change(config)
+    assert grad(y, x) == grad(plain, x)
+    assert config.rate == 7
 
 
 def test_counters_in_outside_objects_may_change():

@@ -21,6 +21,11 @@ def stores(module: nn.Module) -> list[dict[str, Any]]:
     return [*found, {name: value for name, value in state.items() if name not in _MACHINERY}]
 
 
+def registered(module: nn.Module) -> list[dict[str, Any]]:
+    """Return the module's own tables of parameters, buffers and submodules, to read."""
+    return [module.__dict__.get(store, {}) for store in _STORES]
+
+
 def empty_like(module: nn.Module) -> nn.Module:
     """Return a module of the same class and with the same hooks, but with empty stores."""
     copy = object.__new__(type(module))

@@ -71,17 +71,33 @@ def _parts(value: Any) -> tuple[list[Any], Any, Any] | None:
         return None
     if (parts := pytree.split(value)) is not None:
         return list(parts[0]), parts[1], parts[2]
-    if not hasattr(value, "__dict__"):
+    if not has_attributes(value):
         return None
+    shared = {name: item for kind in type(value).__mro__[::-1] for name, item in vars(kind).items()}
+    shared = {name: item for name, item in shared.items() if not name.startswith("__")}
+    slots = [name for name, item in shared.items() if isinstance(item, types.MemberDescriptorType)]
+    slots = slots if hasattr(type(value), "__slots__") else []
+    state = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    if hasattr(value, "__dict__"):  # a copy gets its class's options as attributes of its own
+        state |= {name: item for name, item in shared.items() if type(item) in ATOMS} | vars(value)
 
     def rebuild(children: list[Any], names: list[str]) -> Any:
         restored = copy.copy(value)
         if restored is not value:  # a singleton, such as a logger, is its own copy
-            vars(restored).clear()
-            vars(restored).update(zip(names, children, strict=True))
+            getattr(restored, "__dict__", {}).clear()
+            for name, child in zip(names, children, strict=True):
+                if name in slots:
+                    object.__setattr__(restored, name, child)
+                else:
+                    vars(restored)[name] = child
         return restored
 
-    return list(vars(value).values()), list(vars(value)), rebuild
+    return list(state.values()), list(state), rebuild
+
+
+def has_attributes(value: Any) -> bool:
+    """Return whether `value` is of a kind whose attributes can be assigned."""
+    return hasattr(value, "__dict__") or bool(getattr(type(value), "__slots__", ()))
 
 
 def _is_machinery(value: Any) -> bool:

@@ -10,7 +10,7 @@ from torch import nn
 from retape._torch import module_state
 from retape._torch.custom_function import version
 from retape._torch.module_state import ATTRIBUTES, BUFFERS, PARAMETERS
-from retape.custom.objects import remember
+from retape.custom.objects import has_attributes, remember
 from retape.custom.skeleton import ModuleSkeleton, Node, Skeleton, StandIn, Taker
 from retape.custom.withheld import Withheld
 
@@ -76,7 +76,7 @@ class Snapshot(Taker):
             return (value,)
         if isinstance(value, (set, bytearray)) or type(value).__name__ == "ndarray":
             return (value.copy(),)
-        return Remembered(value) if hasattr(value, "__dict__") else (value,)
+        return Remembered(value) if has_attributes(value) else (value,)
 
     def module(self, module: nn.Module, seen: dict[Any, Skeleton]) -> Skeleton:
         stand_in = self.stand_ins.get(module)

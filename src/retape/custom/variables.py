@@ -4,23 +4,30 @@ Python reads them when the function runs, by which time a loop or a schedule may
 """
 
 import builtins
+import contextlib
 import dis
 import functools
 import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from retape._torch import module_state
 from retape._torch.custom_function import version
 from retape.custom.skeleton import ATOMS
 
-Stamp = dict[str, tuple[Any, int]]
+Stamp = dict[str, tuple[Any, object]]
+# An attribute or a string key, or ("rates", 0) for `rates[0]`. An index goes with its holder's
+# name, since `x.shape[0]` is everywhere.
+_Key = str | tuple[str, int]
 
 _DEPTH = 3  # as in `trainer.config.schedule.rate`
+_COMPARED_ELEMENTS = 4096  # of a NumPy array, which does not count its writes
 _UNSET = object()
 _LIBRARIES = ("math", "numpy", "torch")
+_MACHINERY = (*_LIBRARIES, "builtins", "functools", "retape")
 _AUTOGRAD = ("autograd", "enable_grad", "set_grad_enabled")
 # What follows the key in `d["key"] = ...` and in `d["key"] += ...`.
 _ITEM_STORES = ("STORE_SUBSCR", "COPY", "DUP_TOP_TWO")
@@ -36,7 +43,7 @@ class SharedVariables:
             for name, place in ours.items()
             if theirs.get(name) is place and _may_be_option(_read(name, place))
         }
-        self._keys: frozenset[str] = frozenset()
+        self._keys: frozenset[_Key] = frozenset()
         if self.places:  # what the rule assigns to is its own business, such as a counter
             mentions = _mentions(rule.__code__)
             self._keys = (mentions.keys & _mentions(forward.__code__).keys) - mentions.assigned
@@ -44,9 +51,9 @@ class SharedVariables:
                 self.places.pop(name, None)
 
     def stamp(self) -> Stamp:
-        """Return each value by its dotted path, with its version if it is a tensor."""
+        """Return each value by its dotted path, with something that a write to it would change."""
         return {
-            path: (value, version(value) if isinstance(value, torch.Tensor) else 0)
+            path: (value, _fingerprint(value))
             for name, place in self.places.items()
             for path, value in self._parts(name, _read(name, place), _DEPTH)
         }
@@ -54,20 +61,64 @@ class SharedVariables:
     def changed(self, stamp: Stamp) -> str | None:
         """Return the path of a value that is no longer as in `stamp`."""
         now = self.stamp()
-        for path, (old, old_version) in stamp.items():
-            new, new_version = now.get(path, (_UNSET, 0))
+        for path, (old, old_mark) in stamp.items():
+            new, new_mark = now.get(path, (_UNSET, None))
             equal = new is old or (type(new) in ATOMS and type(old) in ATOMS and new == old)
-            if not equal or new_version != old_version:
+            if not equal or new_mark != old_mark:
                 return path
         return None
 
     def _parts(self, path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
         yield path, value
-        entries = value if isinstance(value, dict) else getattr(value, "__dict__", None)
-        if depth and entries and _may_be_option(value):
-            for key in self._keys:
-                if key in entries:
-                    yield from self._parts(f"{path}.{key}", entries[key], depth - 1)
+        if not depth or type(value) in ATOMS or not _may_be_option(value):
+            return
+        for key in self._keys:
+            if isinstance(key, str):
+                label, part = key, _item(value, key)
+                part = _attribute(value, key) if part is _UNSET else part
+            elif key[0] == path.rpartition(".")[2]:
+                label, part = str(key[1]), _item(value, key[1])
+            else:
+                continue
+            if part is not _UNSET:
+                yield from self._parts(f"{path}.{label}", part, depth - 1)
+
+
+def _fingerprint(value: Any) -> object:
+    if isinstance(value, torch.Tensor):
+        return version(value)
+    small_array = type(value).__name__ == "ndarray" and value.size <= _COMPARED_ELEMENTS
+    return value.tobytes() if small_array else None
+
+
+def _item(holder: Any, key: str | int) -> Any:
+    if isinstance(holder, list | tuple):
+        return holder[key] if isinstance(key, int) and -len(holder) <= key < len(holder) else _UNSET
+    if isinstance(holder, dict):
+        return holder.get(key, _UNSET)
+    if isinstance(holder, Mapping):
+        # It runs its own code, which may refuse the key, or make a new object at each read.
+        with contextlib.suppress(Exception):
+            if key in holder and (type(item := holder[key]) in ATOMS or item is holder[key]):
+                return item
+    return _UNSET
+
+
+def _attribute(holder: Any, name: str) -> Any:
+    """Return an attribute that is stored, wherever that is. No property is run."""
+    if isinstance(holder, type):
+        classes = holder.__mro__
+    else:
+        classes = type(holder).__mro__
+        registered = module_state.registered(holder) if isinstance(holder, torch.nn.Module) else []
+        for table in (getattr(holder, "__dict__", {}), *registered):
+            if name in table:
+                return table[name]
+    found = next((vars(kind)[name] for kind in classes if name in vars(kind)), _UNSET)
+    is_field = isinstance(holder, tuple) and name in getattr(holder, "_fields", ())
+    if is_field or isinstance(found, types.MemberDescriptorType):  # of a named tuple, or a slot
+        return getattr(holder, name, _UNSET)
+    return _UNSET if hasattr(type(found), "__get__") else found
 
 
 def may_use_autograd(fn: Any) -> bool:
@@ -84,14 +135,15 @@ def may_use_autograd(fn: Any) -> bool:
 class _Mentions(NamedTuple):
     globals: frozenset[str]
     rebound: frozenset[str]  # outside variables that are assigned to
-    keys: frozenset[str]  # attributes, and strings that could be a dict's keys
-    assigned: frozenset[str]  # keys that are assigned to
+    keys: frozenset[_Key]  # attributes, constant indices, and strings that could be a dict's keys
+    assigned: frozenset[_Key]  # keys that are assigned to
 
 
 @functools.lru_cache(maxsize=1024)
 def _mentions(code: types.CodeType) -> _Mentions:
     inner = [_mentions(const) for const in code.co_consts if isinstance(const, types.CodeType)]
     names, rebound, keys, assigned = (set().union(*(m[i] for m in inner)) for i in range(4))
+    holder = ""
     for step, following in itertools.pairwise(dis.get_instructions(code)):
         if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"):
             names.add(step.argval)
@@ -103,6 +155,12 @@ def _mentions(code: types.CodeType) -> _Mentions:
             keys.add(step.argval)
         elif step.opname == "LOAD_CONST" and isinstance(step.argval, str):
             (assigned if following.opname in _ITEM_STORES else keys).add(step.argval)
+        elif step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(step.argval) is int:
+            if following.opname in _ITEM_STORES:
+                assigned.add((holder, step.argval))
+            elif following.opname == "BINARY_SUBSCR" or following.argrepr == "[]":
+                keys.add((holder, step.argval))
+        holder = step.argval if isinstance(step.argval, str) else ""
     return _Mentions(*map(frozenset, (names, rebound, keys, assigned)))
 
 
@@ -126,6 +184,10 @@ def _read(name: str, place: Any) -> Any:
 
 
 def _may_be_option(value: Any) -> bool:
-    if isinstance(value, torch.nn.Module):
+    """Anything but a function, an imported module, or a class or callable of a library's."""
+    if isinstance(value, types.ModuleType):
+        return False
+    if isinstance(value, torch.nn.Module) or not callable(value):
         return True
-    return not (callable(value) or isinstance(value, types.ModuleType))
+    kind = value if isinstance(value, type) else type(value)
+    return str(kind.__module__).partition(".")[0] not in _MACHINERY

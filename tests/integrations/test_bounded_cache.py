@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.utils import prune
 
 from retape import RetapeError, Rule, Tape, Undo
 from retape._torch.memory_events import cpu_peak
@@ -212,6 +213,24 @@ def test_labels_and_padding_on_the_right():
     loss = chunked_loss(model, ids, cache, chunk_size=8, labels=labels, attention_mask=mask)
     expected = model(ids, attention_mask=mask, labels=labels.masked_fill(mask == 0, -100)).loss
     assert_close(outcome(loss, model), outcome(expected, model))
+
+
+HEAD_CHANGES = {
+    "hook": lambda head: head.register_forward_hook(lambda _, __, out: out / 2),
+    "pre-hook": lambda head: head.register_forward_pre_hook(lambda _, args: args[0] / 2),
+    "backward hook": lambda head: head.register_full_backward_hook(lambda _, g, __: (g[0] / 2,)),
+    "forward": lambda head: setattr(head, "forward", lambda x: F.linear(x, head.weight).tanh()),
+    "pruned": lambda head: prune.l1_unstructured(head, "weight", 0.5),
+}
+
+
+@pytest.mark.parametrize("change", HEAD_CHANGES)
+def test_a_linear_head_that_does_more_than_its_class(change):
+    model = build()
+    HEAD_CHANGES[change](model.lm_head)
+    ids = text(model)
+    loss = chunked_loss(model, ids, BoundedCache(model.config, 32), chunk_size=8)
+    assert_close(outcome(loss, model), outcome(model(ids, labels=ids).loss, model))
 
 
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["k_proj", "lm_head"]])

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.nn.modules import module as _module
 
 new_key: Callable[[], int] = itertools.count(-1, -1).__next__
 """Returns an unused key. Those of torch's handles are never negative."""
@@ -38,6 +39,19 @@ def has_other_hooks(module: nn.Module) -> bool:
     """Whether calling `module` would run a forward hook that was not added here."""
     tables = [t for m in module.modules() for t in (m._forward_pre_hooks, m._forward_hooks)]
     return not all(_is_private(key) for table in tables for key in table)
+
+
+def runs_class_forward_only(module: nn.Module) -> bool:
+    """Whether `module(x)` is its class's `forward`, with no hook of the user's and no override."""
+    tables = (
+        module._backward_pre_hooks,
+        module._backward_hooks,
+        _module._global_forward_pre_hooks,
+        _module._global_forward_hooks,
+        _module._global_backward_pre_hooks,
+        _module._global_backward_hooks,
+    )
+    return not (any(tables) or has_other_hooks(module) or "forward" in vars(module))
 
 
 def _tables(module: nn.Module) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from retape._core.errors import UsageError
+from retape._torch.module_hooks import runs_class_forward_only
 
 Tensor = torch.Tensor
 IGNORED = -100
@@ -54,6 +55,7 @@ class Head:
         if (
             hasattr(F, "linear_cross_entropy")
             and type(layer) is torch.nn.Linear
+            and runs_class_forward_only(layer)
             and (self.factor, self.divisor, self.cap) == (1, 1, None)
             and layer.weight.device == hidden.device
             # In half precision torch's version would round each token's loss.

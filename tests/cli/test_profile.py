@@ -78,6 +78,7 @@ def stateful():
 def factories(tmp_path, monkeypatch):
     (tmp_path / "my_models.py").write_text(FACTORIES)
     (tmp_path / "my_script.py").write_text("raise SystemExit(0)")
+    (tmp_path / "json.py").write_text(FACTORIES)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
@@ -136,6 +137,8 @@ def test_json_and_html_from_a_factory(capsys, factories, tmp_path, factory):
         (["my_models:number"], "returned float"),
         (["my_models:input_only"], "No parameter"),
         (["my_script:make"], "__main__"),
+        (["elsewhere/my_models.py:mlp"], "no such file"),
+        (["json.py:make"], "Rename"),
         (["--html", "-"], ".html file"),
     ],
 )

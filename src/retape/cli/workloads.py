@@ -83,12 +83,21 @@ def _named(batch: object) -> bool:
 
 
 def _import(module: str, attribute: str) -> Any:
-    folder, file = os.path.split(os.path.expanduser(module))
+    location, is_file = os.path.expanduser(module), module.endswith(".py")
+    if is_file and not os.path.isfile(location):
+        raise UsageError(f"Cannot load {module}:{attribute}: there is no such file.")
+    folder, file = os.path.split(location)
     for path in (os.getcwd(), os.path.abspath(folder)):  # as `python -m` and `python FILE` would
         if path not in sys.path:
             sys.path.insert(0, path)
     try:
         found = importlib.import_module(file.removesuffix(".py"))
+        origin = getattr(found, "__file__", None)
+        if is_file and not (origin and os.path.samefile(origin, location)):
+            raise UsageError(
+                f"Cannot load {module}: Python already has a module named {found.__name__}. "
+                "Rename the file."
+            )
         for name in attribute.split("."):
             found = getattr(found, name)
     except SystemExit as error:

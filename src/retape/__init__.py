@@ -28,6 +28,8 @@ if TYPE_CHECKING:
         saved_tensors_hooks,
     )
 
+    __version__: str
+
 __all__ = [
     "BudgetError",
     "Cast",
@@ -67,6 +69,8 @@ _PARTS = {
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return _version()
         if name not in __all__:
             raise AttributeError(f"module 'retape' has no attribute {name!r}")
         if (message := _complaint()) is not None:
@@ -79,4 +83,13 @@ if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]
+
+
+def _version() -> str:
+    from importlib import metadata  # slow to import
+
+    try:
+        return metadata.version("retape")
+    except metadata.PackageNotFoundError:  # a source tree that was never installed
+        return "0+unknown"

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import importlib.metadata
 import inspect
 import re
 import subprocess
@@ -68,6 +69,17 @@ def test_import_loads_nothing_optional():
     packages = {name.partition(".")[0] for name in loaded} - set(sys.stdlib_module_names)
     assert packages <= {"retape", "torch", "filelock", "xxhash"}
     assert not {"torch._dynamo", "torch.utils.cpp_extension"} & set(loaded)
+
+
+def test_the_version_is_the_installed_one(monkeypatch):
+    pyproject = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+    assert f'\nversion = "{retape.__version__}"\n' in pyproject
+
+    def missing(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", missing)
+    assert retape.__version__ == "0+unknown"
 
 
 def test_a_torch_that_lacks_something_says_so(monkeypatch):

@@ -7,12 +7,12 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
 from rich.console import Console
 
+from retape import __version__
 from retape._core.errors import RetapeError, UsageError
 from retape._core.sizes import parse_size
 from retape.cli import display, profile, workloads
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="retape", description="Control of the autograd tape.")
-    parser.add_argument("--version", action="version", version=f"retape {version('retape')}")
+    parser.add_argument("--version", action="version", version=f"retape {__version__}")
     command = parser.add_subparsers(dest="command", required=True).add_parser(
         "profile",
         help="measure a model's training step under memory budgets",

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import torch
 
 from retape._core import pytree
+from retape._core.counts import whole_number
 from retape._core.errors import RetapeError, UsageError
 from retape._torch.edges import Node
 from retape.graph import checks, native
@@ -80,8 +81,8 @@ class ContinuousBatch:
         if reduction not in ("sum", "mean"):
             raise UsageError(f"`reduction` must be 'sum' or 'mean'; got {reduction!r}.")
         self._step, self._reduction = step, reduction
-        self._size = checks.positive_int(rows, "rows")
-        self._merge = 8 * self._size if merge is None else checks.positive_int(merge, "merge")
+        self._size = whole_number(rows, "rows")
+        self._merge = 8 * self._size if merge is None else whole_number(merge, "merge")
         self._initial, self._spec = checks.flatten_state(initial, "`initial`")
         for leaf in self._initial:
             if leaf is not None and not isinstance(leaf, torch.Tensor):

@@ -2,7 +2,6 @@
 
 import enum
 import numbers
-import operator
 from typing import Any
 
 import torch
@@ -24,17 +23,6 @@ def flatten_state(tree: Any, what: str) -> tuple[list[Any], pytree.Spec | None]:
                 "them."
             )
     return leaves, spec
-
-
-def positive_int(value: Any, name: str) -> int:
-    """Return `value` as an int, if it is a whole number of at least 1."""
-    try:
-        number = 0 if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        number = 0
-    if number < 1:
-        raise UsageError(f"`{name}` must be a whole number of at least 1; got {value!r}.")
-    return number
 
 
 def refuse_compilation(what: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from retape._core import pytree
+from retape._core.counts import whole_number
 from retape._core.errors import RetapeError, UsageError
 from retape._torch import edges
 from retape.graph import checks, native
@@ -37,7 +38,7 @@ class Window:
     """
 
     def __init__(self, steps: int) -> None:
-        self._steps = checks.positive_int(steps, "steps")
+        self._steps = whole_number(steps, "steps")
         self._history = History()
         self._recording: AbstractContextManager[None] | None = None
 

@@ -12,9 +12,10 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.cache_utils import Cache, DynamicLayer
 
+from retape._core.counts import whole_number
 from retape._core.errors import UsageError
 from retape._core.tags import tag
-from retape.integrations.transformers.eviction import Eviction, KeepRecent, check_count
+from retape.integrations.transformers.eviction import Eviction, KeepRecent
 from retape.saved import rebuild
 from retape.saved.reversal import complement
 
@@ -34,7 +35,7 @@ class BoundedCache(Cache):
     def __init__(self, config: PreTrainedConfig, size: int, evict: Eviction | None = None) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise UsageError(f"BoundedCache takes model.config first, not {type(config).__name__}.")
-        check_count("size", size, 1)
+        size = whole_number(size, "size")
         if evict is not None and (not callable(evict) or isinstance(evict, type)):
             raise UsageError(
                 f"evict takes KeepRecent(), KeepSmallKeys() or a function of (keys, values, count),"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from retape._core.counts import whole_number
 from retape._core.errors import UsageError
 
 Eviction = Callable[[torch.Tensor, torch.Tensor, int], torch.Tensor | slice]
@@ -22,7 +23,7 @@ class KeepRecent:
     sinks: int = 4
 
     def __post_init__(self) -> None:
-        check_count("sinks", self.sinks, 0)
+        whole_number(self.sinks, "sinks", least=0)
 
     def __call__(self, keys: torch.Tensor, values: torch.Tensor, count: int) -> slice:
         _check_room(self, self.sinks, keys.shape[2] - count)
@@ -37,8 +38,8 @@ class KeepSmallKeys:
     recent: int = 0
 
     def __post_init__(self) -> None:
-        check_count("sinks", self.sinks, 0)
-        check_count("recent", self.recent, 0)
+        whole_number(self.sinks, "sinks", least=0)
+        whole_number(self.recent, "recent", least=0)
 
     def __call__(self, keys: torch.Tensor, values: torch.Tensor, count: int) -> torch.Tensor:
         held = keys.shape[2]
@@ -46,11 +47,6 @@ class KeepSmallKeys:
         candidates = keys[:, :, self.sinks : held - self.recent]
         norms: torch.Tensor = torch.linalg.vector_norm(candidates.float(), dim=-1)
         return norms.topk(count, sorted=False).indices + self.sinks
-
-
-def check_count(name: str, value: object, least: int) -> None:
-    if type(value) is not int or value < least:
-        raise UsageError(f"{name} must be an integer of at least {least}, not {value!r}.")
 
 
 def _check_room(policy: object, protected: int, room: int) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
+from retape._core.counts import whole_number
 from retape._core.errors import UsageError
-from retape.integrations.transformers.eviction import check_count
 from retape.integrations.transformers.head import IGNORED, Head
 
 Tensor = torch.Tensor
@@ -29,7 +29,7 @@ def chunked_loss(
     shifted, with -100 for tokens to leave out. `attention_mask` may mark padding on the right.
     `cache` is emptied first and left empty.
     """
-    check_count("chunk_size", chunk_size, 1)
+    chunk_size = whole_number(chunk_size, "chunk_size")
     causal = _causal_model(model)
     if not isinstance(cache, Cache):
         raise UsageError(f"cache takes BoundedCache(model.config, size), not {cache!r}.")

@@ -17,8 +17,8 @@ _SAVED_NAMES: dict[type, tuple[str, ...]] = {}
 def walk(starts: Iterable[Node], skip: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
     """Yield each reachable node once. Its edges are read after it has been yielded."""
     # Holding the nodes matters: a node's Python object, and so its hash, may not outlive its use.
-    seen = set(starts)
-    stack = list(seen)
+    stack = list(dict.fromkeys(starts))
+    seen = set(stack)
     while stack:
         node = stack.pop()
         yield node
@@ -58,11 +58,6 @@ def _read(node: Node, name: str) -> Any:
         return getattr(node, name)
     except RuntimeError:  # A list that an earlier backward has freed.
         return ()
-
-
-def sequence_number(node: Node) -> int:
-    """Return the position of `node` among those that its thread has made."""
-    return int(node._sequence_nr())
 
 
 def is_reentrant_checkpoint(node: Node) -> bool:

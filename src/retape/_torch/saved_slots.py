@@ -18,6 +18,7 @@ def node_of(tensor: torch.Tensor) -> Any:
 
 
 def node_number(node: Any) -> int:
+    """Return the position of `node` among those that its thread has made."""
     return int(node._sequence_nr())
 
 

@@ -13,6 +13,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from retape._core.errors import RetapeError
+from retape._torch import edges
 from retape.custom.call import Call
 from retape.custom.signature import Forward
 
@@ -37,19 +38,9 @@ def refuse_closed_over(
 def _leaves_behind(
     outputs: list[torch.Tensor], excused: set[int]
 ) -> list["weakref.ref[torch.Tensor]"]:
-    pending = [get_gradient_edge(output).node for output in outputs if output.requires_grad]
-    seen = set(pending)
-    leaves = []
-    while pending:
-        node = pending.pop()
-        leaf = getattr(node, "variable", None)
-        if isinstance(leaf, torch.Tensor) and id(leaf) not in excused:
-            leaves.append(weakref.ref(leaf))
-        for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen:
-                seen.add(parent)
-                pending.append(parent)
-    return leaves
+    starts = [get_gradient_edge(output).node for output in outputs if output.requires_grad]
+    leaves = [node.variable for node in edges.walk(starts) if edges.is_accumulator(node)]
+    return [weakref.ref(leaf) for leaf in leaves if id(leaf) not in excused]
 
 
 def closure_error(

@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from retape._core.errors import RetapeError
 from retape._torch import aliases, edges, modes
 from retape._torch.edges import Node
+from retape._torch.saved_slots import node_number
 from retape.graph.hooks import Hooks, is_foreign
 from retape.graph.sweep import Sweeper
 from retape.graph.weights import Weights
@@ -164,7 +165,7 @@ class History:
         """Refuse nodes from before an update if other hooks saved for them. Once for each step."""
         done, starts = self._split(self._audited, self._outdated.steps)
         for node in edges.walk(roots + starts, {*done, *self._last_closed}.__contains__):
-            if edges.sequence_number(node) >= self._outdated.nodes:
+            if node_number(node) >= self._outdated.nodes:
                 continue
             hooks = (slot.unpack_hook for slot in edges.saved_slots(node))
             if edges.is_reentrant_checkpoint(node) or any(map(is_foreign, hooks)):

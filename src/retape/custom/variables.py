@@ -142,7 +142,8 @@ class _Mentions(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _mentions(code: types.CodeType) -> _Mentions:
     inner = [_mentions(const) for const in code.co_consts if isinstance(const, types.CodeType)]
-    names, rebound, keys, assigned = (set().union(*(m[i] for m in inner)) for i in range(4))
+    merged: list[set[Any]] = [set().union(*(m[i] for m in inner)) for i in range(4)]
+    names, rebound, keys, assigned = merged
     holder = ""
     for step, following in itertools.pairwise(dis.get_instructions(code)):
         if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"):
@@ -161,7 +162,7 @@ def _mentions(code: types.CodeType) -> _Mentions:
             elif following.opname == "BINARY_SUBSCR" or following.argrepr == "[]":
                 keys.add((holder, step.argval))
         holder = step.argval if isinstance(step.argval, str) else ""
-    return _Mentions(*map(frozenset, (names, rebound, keys, assigned)))
+    return _Mentions(*map(frozenset, merged))
 
 
 def _variables(fn: Any) -> dict[str, Any]:

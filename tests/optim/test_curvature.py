@@ -208,5 +208,7 @@ def test_sampled_losses_with_positions_and_masks(device):
     assert torch.equal(torch.autograd.grad(losses[0].sum(), logits)[0].any(1), mask.bool())
     with pytest.raises(RetapeError, match="one entry for each loss term"):
         sampled_cross_entropy(logits, mask=mask)
+    with pytest.raises(RetapeError, match="got list"):
+        sampled_cross_entropy(logits, dim=1, mask=mask.tolist())
     with pytest.raises(RetapeError, match="floating-point"):
         sampled_squared_error(mask)

@@ -72,10 +72,11 @@ def _check(tensor: object, name: str, rank: int) -> None:
 
 def _sum_positions(losses: Tensor, mask: Tensor | None) -> Tensor:
     if mask is not None:
-        if mask.shape != losses.shape:
+        if not isinstance(mask, Tensor) or mask.shape != losses.shape:
+            got = tuple(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
             raise UsageError(
-                f"`mask` must have one entry for each loss term, {tuple(losses.shape)}; got "
-                f"{tuple(mask.shape)}."
+                "`mask` must be a tensor with one entry for each loss term, "
+                f"{tuple(losses.shape)}; got {got}."
             )
         losses = losses.where(mask.bool(), 0)
     return losses.flatten(1).sum(1) if losses.dim() > 1 else losses

@@ -6,22 +6,21 @@ from typing import Any
 
 import torch
 
-from retape._core.layout import Layout, layout_of
+from retape._core.layout import layout_of
 from retape._torch.modes import as_outside, backward_id, forward_grad_enabled, top_pack_hook
-from retape._torch.operators import ATTENTION, EMPTY, Operator, describe
-from retape._torch.storage import kind_of, parameter_of, version
+from retape._torch.operators import ATTENTION, Operator, describe
+from retape._torch.storage import kind_of
 from retape.saved import moves, placement, roots, shortcuts, undo
-from retape.saved.calls import Allocation, Call, Draw, Shape
+from retape.saved.calls import Call, Draw, Shape
 from retape.saved.consumers import Consumers
 from retape.saved.ledger import Ledger, Link
+from retape.saved.results import COPIES, Results, copied, is_anchored
 from retape.saved.values import Value, View
 
 Tensor = torch.Tensor
 Parameter = torch.nn.Parameter
 _new = tuple.__new__
 _NUMBERS = frozenset({int, float, bool, type(None)})
-_COPIES = frozenset({"clone", "_to_copy", "constant_pad_nd", "repeat", "mul", "div", "cat"})
-_KEEPS_TWO_VALUES = frozenset({"clone", "_to_copy", "mul", "div"})
 _CALM_OPS = 8
 _STATISTICS = ("running_mean", "running_var")
 
@@ -36,6 +35,7 @@ class Recorder:
         self.records = records
         """Without this, only copies of tagged tensors get recipes."""
         self.undoes = undoes
+        self.results = Results(ledger, records)
         self.weights: deque[Link] = deque(maxlen=4096)
         """The parameters that recipes have read, newest last."""
         self.own_hook: object = None
@@ -91,8 +91,8 @@ class Recorder:
             return self._run(op, args, kwargs, True)
         call = Call(op, encoded, named, views)
         out = op.call(*args, **kwargs)
-        source = views[0] if op.base in _COPIES and _copied(op, args) is not None else None
-        self._made(op, out, call, source, True)
+        source = views[0] if op.base in COPIES and copied(op, args) is not None else None
+        self.results.made(op, out, call, source, True)
         return out
 
     def _run(self, op: Operator, args: Any, kwargs: dict[str, Any], trusted: bool) -> Any:
@@ -103,9 +103,9 @@ class Recorder:
                 view.value.version += 1
             return op.call(*args, **kwargs)
         writes = self._writes(op, args, kwargs) if op.writes or op.writes_statistics else []
-        source = self._known(_copied(op, args)) if op.base in _COPIES else None
+        source = self._known(copied(op, args)) if op.base in COPIES else None
         call = None
-        if trusted and op.replayable and (self.records or _is_anchored(source)):
+        if trusted and op.replayable and (self.records or is_anchored(source)):
             try:
                 call = self._record(op, args, kwargs, writes)
             except _Opaque:
@@ -129,9 +129,9 @@ class Recorder:
         for step in steps:
             step.detach(self.ledger)
         for tensor, view in writes:
-            self._wrote(op, tensor, view, call, _is_two_valued(op, source))
+            self.results.wrote(op, tensor, view, call, source)
         if not op.writes and not op.returns_gradients:
-            self._made(op, out, call, source, trusted)
+            self.results.made(op, out, call, source, trusted)
         if call is not None and op.base == "native_batch_norm" and call.outputs:
             shortcuts.shorten_batch_norm(call, args[0])
         for step in steps:
@@ -212,69 +212,6 @@ class Recorder:
                     found[value] = tensor, View(value, layout)
         return list(found.values())
 
-    def _wrote(
-        self, op: Operator, tensor: Tensor, view: View, call: Call | None, two_valued: bool
-    ) -> None:
-        old, kind = view.value, kind_of(tensor)
-        assert kind is not None
-        storage, resizes = tensor.untyped_storage(), op.base.startswith("resize")
-        grown = storage.nbytes() != old.nbytes  # `out=` may do that too
-        layout = layout_of(tensor, kind) if resizes or grown else old.layout
-        new = self.ledger.succeed(old, storage, layout)
-        new.producer, new.opaque = op.name, call is None or call.overwrites is not old
-        if op.writes and kind.versioned:
-            # As a rule, autograd bumps the counter after this returns.
-            new.version = max(old.version, version(tensor) + (not op.counts_own_writes))
-        if old.undefined or grown or two_valued:
-            whole = not resizes and (layout if grown else view.layout).covers(new.nbytes)
-            new.undefined = (old.undefined or grown) and not whole
-            new.mask = two_valued and whole and view.layout.dtype == layout.dtype
-        if call is not None and not new.opaque:
-            self._first_result(call, view.layout, new)
-            call.makes(new)
-
-    def _made(
-        self, op: Operator, out: Any, call: Call | None, source: View | None, trusted: bool
-    ) -> None:
-        ledger = self.ledger
-        results = (out,) if type(out) is Tensor or not isinstance(out, tuple | list) else out
-        for position, tensor in enumerate(results):
-            if not isinstance(tensor, Tensor) or (kind := kind_of(tensor)) is None:
-                continue
-            storage = tensor.untyped_storage()
-            if id(storage) in ledger.links and ledger.find(storage) is not None:
-                continue
-            if call is None and parameter_of(tensor) is not None:
-                continue  # an input came back. Those of a recorded call are all known.
-            layout = layout_of(tensor, kind)
-            value = ledger.add(storage, layout)
-            value.producer = op.name
-            dense = 0 < value.nbytes == tensor.nbytes
-            if dense and call is not None and not (position and op.first_output_only):
-                if not call.outputs:
-                    self._first_result(call, layout, value)
-                call.makes(value, position)
-                if source is not None and _is_anchored(source):
-                    value.anchored = True
-            else:
-                value.opaque = self.records
-                if not dense:
-                    continue
-                if op.base in EMPTY:
-                    value.undefined = forward_grad_enabled()  # a Function's kernel fills it
-                    if trusted and self.records:
-                        Allocation(value).makes(value)
-                    continue
-            if (layout.dtype is torch.bool and op.replayable) or _is_two_valued(op, source):
-                value.mask = forward_grad_enabled() and not layout.dtype.is_complex
-            if source is not None:
-                value.named().copies(source.value.named(), source.layout)
-
-    def _first_result(self, call: Call, layout: Layout, value: Value) -> None:
-        call.result, call.device = layout, value.device
-        if self.ledger.spill is not None:
-            self.ledger.overlap += call.cost()
-
     def _gather(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         """FSDP refills these storages with the same weights each time that it needs them."""
         self.ledger.sharded = True
@@ -309,26 +246,6 @@ def _refuse() -> Any:
 
 def _is_whole(view: View) -> bool:
     return view.layout.covers(view.value.nbytes)
-
-
-def _copied(op: Operator, args: Any) -> object:
-    """Return the one tensor that the result is a cast, scaled, padded or repeated copy of."""
-    first = args[0]
-    if op.base == "cat":
-        return first[0] if first and all(piece is first[0] for piece in first) else None
-    scaled = op.base not in ("mul", "div") or not (isinstance(args[1], Tensor) and args[1].dim())
-    return first if scaled and isinstance(first, Tensor) else None
-
-
-def _is_two_valued(op: Operator, source: View | None) -> bool:
-    if source is None:
-        return op.base == "bernoulli"
-    value, layout = source
-    return value.mask and op.base in _KEEPS_TWO_VALUES and layout.dtype is value.layout.dtype
-
-
-def _is_anchored(view: View | None) -> bool:
-    return view is not None and (view.value.anchor or view.value.anchored)
 
 
 def _involves_complex(first: object) -> bool:

@@ -305,5 +305,16 @@ def test_a_pack_that_writes_to_its_tensor_is_an_error(door, device):
     block = retape.Tape(retape.Rule(policy, producer="aten.exp"))
     if door == "hooks":
         block = retape.saved_tensors_hooks(policy.pack, policy.unpack)
-    with pytest.raises(retape.RetapeError, match=r"wrote to .* from aten\.exp"), block:
+    with pytest.raises(retape.RetapeError, match=r"in-place .* from aten\.exp"), block:
         loss = w.exp().sin().sum()  # noqa: F841
+
+
+def test_hooks_decorate_a_function(w):
+    seen = []
+
+    @retape.saved_tensors_hooks(lambda x, info: seen.append(info.producer) or x, lambda x: x)
+    def forward():
+        return w.exp().sum()
+
+    losses = [forward(), forward()]  # noqa: F841
+    assert seen == ["aten.exp"] * 2

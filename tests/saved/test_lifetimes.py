@@ -1,6 +1,7 @@
 """Reference counting alone frees everything, and a failure leaves nothing behind."""
 
 import gc
+import sys
 import threading
 import weakref
 from contextlib import nullcontext
@@ -233,3 +234,79 @@ def test_a_storage_goes_when_it_is_evicted_however_often_it_was_saved(saves, evi
     assert tape.held_bytes == (0 if evicted else w.nbytes)
     assert torch.equal(*(torch.autograd.grad(y, w)[0] for y in (loss, forward(w)[0])))
     assert storage() is None
+
+
+def bytes_alive(storages):
+    return sum(storage().nbytes() for storage in storages if storage() is not None)
+
+
+def test_two_tapes_evict_an_input_that_both_saved():
+    tapes = [Tape(budget=10_000, spill="disk") for _ in range(2)]
+    w, losses, storages = nn.Parameter(torch.ones(1)), [], []
+    for _ in range(10):
+        x = torch.ones(1000)
+        storages.append(weakref.ref(x.untyped_storage()))
+        for tape in tapes:
+            with tape:
+                losses.append((x * w).sum())
+    del x
+    for tape in tapes:
+        with tape:
+            losses.append((w * 2).sum())
+    assert bytes_alive(storages) <= 20_000
+    sum(losses).backward()
+    assert w.grad == 20_004
+
+
+def test_a_subclass_that_a_function_saved_is_really_evicted():
+    class Marked(torch.Tensor):
+        pass
+
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad * ctx.saved_tensors[0]
+
+    w, storages = torch.ones(1000, requires_grad=True), []
+    with Tape(budget=10_000, spill="disk"):
+        x = w.as_subclass(Marked)
+        for _ in range(10):
+            x = Square.apply(x) * 1
+            storages.append(weakref.ref(x.untyped_storage()))
+        loss = x.sum()
+        del x
+    assert bytes_alive(storages) <= 10_000
+    loss.backward()
+    assert w.grad.eq(2**10).all()
+
+
+def test_an_unpacked_tensor_outlasts_an_eviction_by_another_thread():
+    tape, w, kept = Tape(budget=4096), torch.randn(256, requires_grad=True), []
+    with tape:
+        loss = (w * 2).sin().sum()
+
+    def fill_the_budget():
+        with tape:
+            x = torch.randn(256, requires_grad=True)
+            for _ in range(30):
+                x = x.sin()
+            kept.append(x.sum())
+
+    def switch_threads(frame, event, arg):
+        if event == "return" and frame.f_code.co_name == "unpack":
+            sys.setprofile(None)
+            thread = threading.Thread(target=fill_the_budget)
+            thread.start()
+            thread.join()
+
+    sys.setprofile(switch_threads)
+    try:
+        loss.backward()
+    finally:
+        sys.setprofile(None)
+    assert kept and torch.equal(w.grad, 2 * (2 * w).cos())

@@ -167,6 +167,19 @@ def test_a_damaged_file_is_an_error(damage, way, policy, tmp_path, device, no_gc
     assert not list(tmp_path.iterdir())
 
 
+def test_a_buffer_refilled_before_it_reaches_the_disk_is_an_error(policy, monkeypatch):
+    refilled, write = threading.Event(), disk._write
+    monkeypatch.setattr(disk, "_write", lambda *args: refilled.wait() and write(*args))
+    buffer, w = torch.ones(64).numpy(), torch.ones(64, requires_grad=True)
+    with Tape(Rule(policy)):
+        y = torch.from_numpy(buffer) * w
+        loss = y.sum()
+        buffer[:32] = 2
+        refilled.set()
+    with pytest.raises(RetapeError, match="NumPy"):
+        loss.backward()
+
+
 @posix
 def test_a_failed_write_is_an_error_and_the_tape_recovers(policy, tmp_path):
     import resource

@@ -90,7 +90,10 @@ def _nothing(device: torch.device) -> torch.Tensor:
 def alias_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor without history that shares the memory and version counter of `tensor`."""
     with _C._SetExcludeDispatchKeyGuard(_COUNTS_WRITES, False):
-        return tensor.detach()
+        if type(tensor) is torch.Tensor:
+            return tensor.detach()
+        with _C.DisableTorchFunctionSubclass():  # or the result is a view of a second alias
+            return tensor.detach()
 
 
 def empty_out(alias: torch.Tensor) -> None:

@@ -6,8 +6,8 @@ import torch
 
 _TESTED = "2.11 to 2.16"
 _PATHS = """
-    Tensor._version _C.DispatchKey _C.DispatchKeySet _C._DisableFuncTorch
-    _C._DisableTorchDispatch _C._ForceDispatchKeyGuard _C._FunctionBase
+    Tensor._version _C.DisableTorchFunctionSubclass _C.DispatchKey _C.DispatchKeySet
+    _C._DisableFuncTorch _C._DisableTorchDispatch _C._ForceDispatchKeyGuard _C._FunctionBase
     _C._RestorePythonTLSSnapshot _C._SetExcludeDispatchKeyGuard
     _C._are_functorch_transforms_active _C._autograd _C._autograd.SavedTensor.data
     _C._autograd._get_sequence_nr _C._autograd._top_saved_tensors_default_hooks

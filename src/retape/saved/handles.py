@@ -147,9 +147,3 @@ class Saves:
     def is_spent(self, backward: int) -> bool:
         """Whether backward pass number `backward` has unpacked each of these saves."""
         return self.last_pass == backward and self.unpacked >= self.count
-
-    def __del__(self) -> None:
-        value = self.value
-        if value.saved() is None and not (value.pins or value.anchor or value.is_relied_on()):
-            value.release()
-            value.packed = None

@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ContextDecorator, ExitStack, contextmanager
 from types import TracebackType
 from typing import Any
 
@@ -20,7 +20,7 @@ from retape.saved.tape import warn_unused
 from retape.saved.unpack import unpack as unpack_handle
 
 
-class saved_tensors_hooks:
+class saved_tensors_hooks(ContextDecorator):
     """Like torch's context of this name, but `pack(tensor, info)` knows what it is packing.
 
     `pack` runs once for each save that a graph still needs, when the forward code lets go of the

@@ -19,7 +19,6 @@ from retape.saved.info import SavedInfo, place
 from retape.saved.ledger import Charge, Ledger
 from retape.saved.policies.base import Policy, policy_name
 from retape.saved.policies.bits import BITS
-from retape.saved.policies.offload import Offload
 from retape.saved.values import Packed, Storage, Value
 
 
@@ -74,8 +73,7 @@ def store(ledger: Ledger, value: Value, policy: Policy, info: SavedInfo | None =
     packed = pack(ledger, policy, storage, layout, info)
     if packed is None:
         return False
-    hashed = type(policy) is Offload and policy.to == "disk"  # it checks its own files
-    if value.checksum is None and not hashed:
+    if value.checksum is None:
         value.checksum = checksum(storage)
     value.packed = packed
     value.release()
@@ -122,9 +120,9 @@ def call_pack(policy: Policy, tensor: torch.Tensor, info: SavedInfo) -> Any:
         payload = policy.pack(tensor, info)
     if before is not None and version(tensor) != before:
         raise RetapeError(
-            f"The pack function of {policy_name(policy)} wrote to "
+            f"The pack function of {policy_name(policy)} ran an in-place operator on "
             f"{place(info.module, info.producer, info.tag)}, whose memory other saves and your "
-            "own code may share. Work on a copy, and discard this step."
+            "own code may share. Use the out-of-place form, and discard this step."
         )
     return payload
 

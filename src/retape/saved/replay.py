@@ -215,7 +215,10 @@ def _input_name(value: Value) -> str:
 def _mismatch(where: str, policy: str | None, inverse: bool) -> str:
     start = f"The checksum of {where} differs from the original's"
     if policy is not None:
-        return f"{start}: {policy} claims to be lossless, but its stored copy came back changed."
+        return (
+            f"{start}: {policy} claims to be lossless, but its stored copy came back changed. If "
+            "it moves tensors in the background, a write through NumPy or .data can do that."
+        )
     if inverse:
         return (
             f"{start} after rebuilding. The inverse is not exact (undoing a float addition is "

@@ -25,7 +25,8 @@ from retape.saved.rules import any_matches, asks_for_consumer
 from retape.saved.unpack import unpack
 from retape.saved.values import Value
 
-_MOST_ALIASES = 4
+_ALIASES = 4
+"""The most for one storage."""
 
 
 def module_names(model: torch.nn.Module | None) -> dict[int, str]:
@@ -141,7 +142,8 @@ class Session:
             return handle
         handle.saves = saves = self._save(handle, value, tensor)
         saves.count += 1
-        if self.ledger.packs or saves.evicted or len(saves.aliases) >= _MOST_ALIASES:
+        # Another tape that saves a tensor from outside would take an alias for its owner.
+        if value.outside or self.ledger.packs or saves.evicted or len(saves.aliases) >= _ALIASES:
             empty_out(handle.watch)
         else:
             saves.aliases += (handle.watch,)

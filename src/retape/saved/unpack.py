@@ -41,7 +41,7 @@ def unpack(handle: Handle) -> torch.Tensor:
             _lend(ledger, saves.value)
             ledger.tally.sample(ledger.held.total - ledger.in_use, True)
             if handle.aliased and not saves.evicted:
-                return handle.watch
+                return handle.watch.detach()  # another thread may empty the alias itself
             assert handle.layout is not None and saves.value.storage is not None
             return with_counter_of(handle.watch, handle.layout.on(saves.value.storage))
         with moves.working(ledger):

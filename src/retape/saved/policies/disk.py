@@ -117,7 +117,8 @@ class File:
         except OSError as error:
             raise RestoreError(
                 f"Its file {self.path} is missing or damaged ({error}). Offload to a folder on a "
-                "sound disk that nothing else cleans."
+                "sound disk that nothing else cleans, and do not write to a saved tensor through "
+                "NumPy or .data while it is on its way there."
             ) from None
         finally:
             del read  # it holds the error, whose traceback holds this frame

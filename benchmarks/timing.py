@@ -1,5 +1,6 @@
 """Side-by-side timing on a noisy machine."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -10,12 +11,14 @@ import torch
 def interleave(
     contenders: Mapping[str, Callable[[], object]], rounds: int, warmup: int = 1
 ) -> dict[str, list[float]]:
-    """Time each contender once a round, in rotating order, so that drift hits all alike."""
-    names = list(contenders)
+    """Time each contender once a round, so that drift hits all alike.
+
+    The order is shuffled, because a step pays for what the one before it left in the allocator.
+    """
+    names, order = list(contenders), random.Random(0)
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for index in range(-warmup, rounds):
-        shift = index % len(names)
-        for name in names[shift:] + names[:shift]:
+        for name in order.sample(names, len(names)):
             start = _now()
             contenders[name]()
             if index >= 0:

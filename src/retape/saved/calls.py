@@ -68,23 +68,41 @@ class Draw:
 
 
 class Call(Recipe):
-    """One operator call. It was recorded below autocast, so any casts are recipes of their own."""
+    """One operator call. It was recorded below autocast, so any casts are recipes of their own.
 
-    draw: Draw | None = None
+    Among its arguments a tensor is a `View`, or just the `Value` if it has that value's layout.
+    """
+
+    __slots__ = (
+        "_cost",
+        "args",
+        "default_dtype",
+        "device",
+        "draw",
+        "kwargs",
+        "op",
+        "overwrites",
+        "result",
+    )
     result: Layout
     device: torch.device
-    _cost = 0.0
 
     def __init__(
         self, op: Operator, args: list[Any], kwargs: dict[str, Any], views: list[View]
     ) -> None:
         Recipe.__init__(self, map(_value_of, views), _HEAVY if op.heavy else 1)
-        self.op = op
-        self.args, self.kwargs, self.views = args, kwargs, views
+        self.op, self.args, self.kwargs = op, args, kwargs
         self.default_dtype = torch.get_default_dtype()
+        self.draw: Draw | None = None
+        self.overwrites = None
+        self._cost = 0.0
+
+    @property
+    def views(self) -> list[View]:
+        return _views_in([*self.args, *self.kwargs.values()] if self.kwargs else self.args)
 
     def run(self, read: Callable[[View], torch.Tensor]) -> Sequence[torch.Tensor]:
-        args = [read(arg) if type(arg) is View else _decode(arg, read) for arg in self.args]
+        args = [_decode(arg, read) for arg in self.args]
         kwargs = self.kwargs and {name: _decode(arg, read) for name, arg in self.kwargs.items()}
         ambient = torch.get_default_dtype()
         try:
@@ -132,8 +150,22 @@ class Allocation(Recipe):
         return 0.0
 
 
+def _views_in(args: list[Any]) -> list[View]:
+    views = []
+    for arg in args:
+        if (kind := type(arg)) is Value:
+            views.append(View(arg, arg.layout))
+        elif kind is View:
+            views.append(arg)
+        elif kind is list:
+            views += _views_in(arg)
+    return views
+
+
 def _decode(arg: Any, read: Callable[[View], torch.Tensor]) -> Any:
     kind = type(arg)
+    if kind is Value:
+        return read(View(arg, arg.layout))
     if kind is View:
         return read(arg)
     if kind is list:

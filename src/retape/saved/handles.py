@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from retape._core.layout import Layout
 from retape._torch.storage import empty_out
 from retape.saved.info import Names, SavedInfo, place
-from retape.saved.values import Packed, Value
+from retape.saved.values import Packed, Referable, Value
 
 if TYPE_CHECKING:
     from retape.saved.ledger import Ledger
@@ -25,8 +26,14 @@ class Hooks(NamedTuple):
     unpack: Callable[[Any], torch.Tensor]
 
 
-class Handle:
+@dataclass(slots=True, eq=False, repr=False)
+class Handle(Referable):
     """One save. Its data is in `saves`, `packed` or `tensor`, or is not needed at all."""
+
+    ledger: Ledger
+    watch: torch.Tensor
+    version: int
+    position: int
 
     saves: Saves | None = None
     packed: Packed | None = None
@@ -35,15 +42,15 @@ class Handle:
     parts: tuple[Saves, ...] = ()
     """Accounts for the memory inside a special tensor."""
 
-    aliased = False
+    aliased: bool = False
     """`watch` is among `saves.aliases`."""
 
     hooks: Hooks | None = None
-    resolved = False
+    resolved: bool = False
     """Rules and hooks have had their say."""
-    writes = 0
+    writes: int = 0
     """`Saves.writes` when this save was made."""
-    last_pass = -1
+    last_pass: int = -1
     record: Record | None = None
 
     layout: Layout | None = None
@@ -54,14 +61,8 @@ class Handle:
     consumer: str | None = None
     slot: str | None = None
     node: int | None = None
-    is_parameter = False
-    is_mask = False
-
-    def __init__(self, ledger: Ledger, watch: torch.Tensor, version: int, position: int) -> None:
-        self.ledger = ledger
-        self.watch = watch
-        self.version = version
-        self.position = position
+    is_parameter: bool = False
+    is_mask: bool = False
 
     def info(self) -> SavedInfo:
         names, layout = self.names, self.layout
@@ -96,30 +97,31 @@ class Handle:
         return place(self.module, self.producer, next(reversed(tags), None))
 
 
-class Saves:
+@dataclass(slots=True, eq=False, repr=False)
+class Saves(Referable):
     """All the saves of one storage.
 
     Like autograd's own, they follow the storage through writes, and leave it to the version
     counter to object. Only a value that can be undone or rebuilt keeps them at its generation.
     """
 
-    frozen = False
+    value: Value
+    frozen: bool = False
     """The storage has moved on, and its version counter no longer speaks for these saves."""
-    writes = 0
+    writes: int = 0
     """How many writes they have followed. Freezing excuses no save that was already overwritten."""
-    count = 0
-    position = 0
+    count: int = 0
+    position: int = 0
     """The number of the last node that saved it. Backward reaches high numbers first."""
-    last_pass = -1
-    unpacked = 0
+    last_pass: int = -1
+    unpacked: int = 0
     unresolved: list[weakref.ref[Handle]] | None = None
     aliases: tuple[torch.Tensor, ...] = ()
     """Watches that still view the storage. Until it is first evicted, they are ready to unpack."""
-    evicted = False
+    evicted: bool = False
 
-    def __init__(self, value: Value) -> None:
-        self.value = value
-        value.saves = weakref.ref(self)
+    def __post_init__(self) -> None:
+        self.value.saves = weakref.ref(self)
 
     def follow(self, value: Value) -> None:
         self.value = value

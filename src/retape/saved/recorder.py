@@ -132,7 +132,7 @@ class Recorder:
             self.results.wrote(op, tensor, view, call, source)
         if not op.writes and not op.returns_gradients:
             self.results.made(op, out, call, source, trusted)
-        if call is not None and op.base == "native_batch_norm" and call.outputs:
+        if call is not None and op.base == "native_batch_norm" and call.first is not None:
             shortcuts.shorten_batch_norm(call, args[0])
         for step in steps:
             step.finish(self.ledger, out)
@@ -185,7 +185,8 @@ class Recorder:
                         ledger.depend_on(value, arg, kind)
                     if value.parameter and value.link is not None:
                         self.weights.append(value.link)
-                views.append(arg := view)
+                views.append(view)
+                arg = value if view.layout is value.layout else view
             encoded.append(arg)
         return encoded
 

@@ -74,7 +74,7 @@ class Results:
             value.producer = op.name
             dense = 0 < value.nbytes == tensor.nbytes
             if dense and call is not None and not (position and op.first_output_only):
-                if not call.outputs:
+                if call.first is None:
                     self._first_result(call, layout, value)
                 call.makes(value, position)
                 if source is not None and is_anchored(source):

@@ -30,14 +30,12 @@ class Key(NamedTuple):
 class Record:
     """One storage's line in the report. It keeps no data alive."""
 
-    reason: str | None = None
-    packed_by: tuple[str, str, bool] | None = None
-    packed_bytes = 0
-    unread = False
-    folded = False
-
     def __init__(self, value: Value, module: str | None, saved_bytes: int) -> None:
         self.module, self.producer, self.saved_bytes = module, value.producer, saved_bytes
+        self.reason: str | None = None
+        self.packed_by: tuple[str, str, bool] | None = None
+        self.packed_bytes = 0
+        self.unread = self.folded = False
         self.views: list[tuple[Names, Layout]] = []
         self.follow(value)
 

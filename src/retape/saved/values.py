@@ -11,6 +11,7 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -30,37 +31,52 @@ Storage = torch.UntypedStorage
 _clock = itertools.count()
 
 
-class Value:
+class Referable:
+    """The base of what is made for each operator: slots, so that there is no dictionary.
+
+    A full pass of the garbage collector comes after a number of new containers, and walks the whole
+    process. Each container that outlives its operator thus costs microseconds.
+    """
+
+    __slots__ = ("__weakref__",)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Value(Referable):
     """The contents of one storage between two writes.
 
-    A value without a recipe is a root: if anything needs it, it has to be stored. One is made per
-    operator, so the defaults live on the class.
+    A value without a recipe is a root: if anything needs it, it has to be stored.
     """
+
+    layout: Layout
+    nbytes: int
+    device: torch.device
+    epoch: int
 
     # Where it came from.
     producer: str | None = None
     recipe: Recipe | None = None
-    output = 0
+    output: int = 0
     """Its position among the recipe's outputs."""
     names: Names | None = None
-    outside = False
+    outside: bool = False
     """Made before this stretch of recording, so its owner may well keep it."""
-    parameter = False
-    gathered = False
+    parameter: bool = False
+    gathered: bool = False
     """A sharded parameter, whose storage is freed and refilled with the same contents."""
-    mask = False
+    mask: bool = False
     """Takes at most two values."""
-    opaque = False
+    opaque: bool = False
     """Its operator could not be recorded."""
-    undefined = False
+    undefined: bool = False
     """Comes from `torch.empty`, and has not been filled."""
-    inexact = False
+    inexact: bool = False
     """Was, or will be, rebuilt through an inverse that may drift."""
 
     # Who needs it.
     saves: weakref.ref[Saves] | None = None
     readers: list[weakref.ref[Recipe]] | None = None
-    pins = 0
+    pins: int = 0
     """How many steps of a running replay are yet to read it."""
     node: object = None
     """The backward node that last unpacked it."""
@@ -69,35 +85,29 @@ class Value:
     link: Link | None = None
     """Leads to the forward pass's storage, while that holds this generation."""
     storage: Storage | None = None
-    pending = False
+    pending: bool = False
     """The forward code may still hold it, so nothing has been decided or charged."""
     charge: Charge | None = None
     packed: Packed | None = None
-    restored = False
-    queued = False
+    restored: bool = False
+    queued: bool = False
 
     # How it is to be kept.
     policy: Policy | None = None
-    anchor = False
+    anchor: bool = False
     """Tagged for a rule, so that copies can be rebuilt from it."""
-    anchored = False
+    anchored: bool = False
     """A copy of an anchor, or of such a copy."""
     lineage: Lineage | None = None
-    rebuilt_from_it = 0
+    rebuilt_from_it: int = 0
     """The length of the longest chain of inverses that starts here."""
     record: Record | None = None
 
     # How a change would be noticed.
-    version = 0
+    version: int = 0
     """The highest version counter that is explained by the writes seen."""
     watch: torch.Tensor | None = None
     checksum: Checksum | None = None
-
-    def __init__(self, layout: Layout, nbytes: int, device: torch.device, epoch: int) -> None:
-        self.layout = layout
-        self.nbytes = nbytes
-        self.device = device
-        self.epoch = epoch
 
     def named(self) -> Names:
         if self.names is None:
@@ -146,8 +156,10 @@ class View(NamedTuple):
     layout: Layout
 
 
-class Recipe:
+class Recipe(Referable):
     """A way to make one or more values from others."""
+
+    __slots__ = ("depth", "first", "index", "others", "parents", "segment")
 
     inverse = False
     """Runs against the direction of the forward pass."""
@@ -155,14 +167,17 @@ class Recipe:
     exact = True
     overwrites: Value | None = None
     """The parent whose storage becomes the result. `run` is given a private copy of it."""
-    segment: Segment | None = None
+    segment: Segment | None
     """Set while a dropped tensor waits for this recipe to run."""
     depth: int
     """Roughly, how much work lies between the roots and this recipe."""
 
     def __init__(self, parents: Iterable[Value], weight: int = 0) -> None:
         self.parents: list[Value] = []
-        self.outputs: list[weakref.ref[Value]] = []
+        self.first: weakref.ref[Value] | None = None
+        self.others: tuple[weakref.ref[Value], ...] = ()
+        """The results after the first. Most recipes have none."""
+        self.segment = None
         self.index = next(_clock)
         reference = weakref.ref(self)
         depth = 0
@@ -184,10 +199,13 @@ class Recipe:
 
     def makes(self, value: Value, position: int = 0) -> None:
         value.recipe, value.output = self, position
-        self.outputs.append(weakref.ref(value))
+        if self.first is None:
+            self.first = weakref.ref(value)
+        else:
+            self.others += (weakref.ref(value),)
 
     def results(self) -> Iterator[Value]:
-        for reference in self.outputs:
+        for reference in () if self.first is None else (self.first, *self.others):
             value = reference()
             if value is not None and value.recipe is self:
                 yield value

@@ -40,6 +40,7 @@ docs: $(VENV)/.dev
 # With huge pages, glibc's page faults stop dominating the noise.
 bench: $(VENV)/.dev
 	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python benchmarks/memory.py $(ARGS)
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python benchmarks/breakdown.py
 	$(BIN)/python benchmarks/overhead.py
 
 test-long:

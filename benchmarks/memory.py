@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import json
 import os
-import statistics
 from collections.abc import Callable
 from pathlib import Path
 
@@ -96,7 +95,7 @@ class Comparison:
     def time(self, rounds: int) -> list[dict]:
         seconds = interleave(self.steps, rounds, warmup=0)  # measuring the peak warmed each up
         for name, row in self.rows.items():
-            row["seconds"] = statistics.median(seconds[name])
+            row["seconds"] = seconds[name]
             row["time"], row["time_low"], row["time_high"] = ratio(seconds[name], seconds["plain"])
         return list(self.rows.values())
 

@@ -1,4 +1,5 @@
 import copy
+import gc
 import json
 import sys
 
@@ -289,6 +290,22 @@ def test_the_meter_measures_a_known_peak(device):
             del first, second
 
     assert measure.peak_bytes(step, device) == 3 * 2**20
+
+
+def test_earlier_garbage_does_not_lower_a_peak(device):
+    cycle = []
+
+    def step():
+        gc.collect()
+        torch.empty(2**21, dtype=torch.uint8, device=device)
+
+    def litter():
+        cycle.extend([cycle, torch.empty(2**20, dtype=torch.uint8, device=device)])
+
+    measure.peak_bytes(litter, device)
+    gc.collect()  # so that only a full pass finds the cycle
+    cycle = None
+    assert measure.peak_bytes(step, device) == 2**21
 
 
 def test_the_comparison_sees_one_flipped_bit(device):

@@ -1,5 +1,6 @@
 """The allocator's own record of CPU memory."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 def cpu_peak(step: Callable[[], object]) -> int:
     """Run `step` and return the highest running sum of its allocations and frees, in bytes."""
+    gc.collect()  # or earlier garbage, freed during the step, would lower the sum
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
         step()
     results: Any = profiler.kineto_results

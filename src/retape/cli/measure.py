@@ -1,6 +1,7 @@
 """One training step, and its time and peak memory as the allocator saw them."""
 
 import functools
+import gc
 import random
 import sys
 import time
@@ -72,6 +73,7 @@ def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
     module = torch.get_device_module(device)
     if not hasattr(module, "max_memory_allocated"):
         raise UsageError(f"torch does not record peak memory on {device.type}. Try --device cpu.")
+    gc.collect()
     module.reset_peak_memory_stats(device)
     before = module.memory_allocated(device)
     step()

@@ -82,7 +82,7 @@ def failures(trial, stride):
     found = []
     trial(None)  # fills caches, and builds the extension
     places = trial(None)
-    assert len(places) > 300
+    assert len(places) > 200  # the profile function works; the exact count depends on Python
     for place in places[:: 1 if LONG else stride]:
         with ThreadPoolExecutor(1) as pool:
             if error := pool.submit(trial, place).exception():

@@ -21,8 +21,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import retape
-from retape._torch.memory_events import cpu_peak
 from retape._torch.operator_events import no_operator_events
+from retape.cli.measure import peak_bytes
 from retape.integrations.transformers import BoundedCache, KeepRecent, KeepSmallKeys, chunked_loss
 
 MIB = 2**20
@@ -75,12 +75,7 @@ def measure(model, ids, args, method):
             torch.cuda.synchronize()
         results.extend([clock() - start, report])
 
-    if not ids.is_cuda:
-        return cpu_peak(timed), *results
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    timed()
-    return torch.cuda.max_memory_allocated() - before, *results
+    return peak_bytes(timed, ids.device), *results
 
 
 def sweep(model, args):

@@ -12,16 +12,7 @@ from timing import interleave, ratio
 from torch import nn
 
 from retape import Offload, Rule, Tape
-from retape._torch.memory_events import cpu_peak
-
-
-def peak(step, device):
-    if device.type == "cpu":
-        return cpu_peak(step)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - before
+from retape.cli.measure import peak_bytes
 
 
 def main():
@@ -58,7 +49,7 @@ def main():
     seconds = interleave(steps, args.rounds)
     print(f"{saved / 2**20:.0f} MiB saved; a plain step takes {min(seconds['plain']):.2f} s")
     for name, block in blocks.items():
-        used = peak(steps[name], args.device)
+        used = peak_bytes(steps[name], args.device)
         same = all(map(torch.equal, expected, (p.grad for p in model.parameters())))
         median, low, high = ratio(seconds[name], seconds["plain"])
         fates = block.report().by("action") if isinstance(block, Tape) else {}

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from retape import BudgetError, Tape
-from retape._torch.memory_events import cpu_peak
+from retape.cli.measure import peak_bytes
 from tests.saved.oracle import SavedBytes, assert_identical, same
 from tests.zoo import ZOO, Net
 
@@ -40,23 +40,13 @@ MODELS = {
 }
 
 
-def peak(step, device):
-    if device.type == "cpu":
-        return cpu_peak(step)
-    memory = torch.get_device_module(device)
-    memory.reset_peak_memory_stats()
-    start = memory.memory_allocated()
-    step()
-    return memory.max_memory_allocated() - start
-
-
 def test_the_meter_sees_a_known_peak(device):
     def step():
         first = torch.empty(UNIT, dtype=torch.uint8, device=device)
         first.clone()
         first.clone()
 
-    assert peak(step, device) == 2 * UNIT
+    assert peak_bytes(step, device) == 2 * UNIT
 
 
 @pytest.mark.parametrize("share", [0.5, 0.25, 0.12])
@@ -76,7 +66,7 @@ def test_the_budget_holds_through_forward_and_backward(name, share, device):
     step(nullcontext())
     expected = [p.grad.clone() for p in model.parameters()]
     tape = Tape(budget=int(meter.peak * share))
-    measured = peak(lambda: step(tape), device)
+    measured = peak_bytes(lambda: step(tape), device)
     assert measured <= tape.budget + working * UNIT < meter.peak
     assert_identical([p.grad for p in model.parameters()], expected)
     assert tape.report().saved_bytes == meter.peak and tape.report().replayed_ops
@@ -94,7 +84,7 @@ def test_the_budget_covers_all_live_graphs(device):
         for loss in losses:
             loss.backward(retain_graph=True)
 
-    assert peak(step, device) <= 13 * UNIT
+    assert peak_bytes(step, device) <= 13 * UNIT
 
 
 def test_inputs_that_only_a_recipe_keeps_alive_are_counted(device):

@@ -32,11 +32,11 @@ class _Normalization(Recipe):
 
 def shorten_batch_norm(call: Call, x: torch.Tensor) -> None:
     """Give the output of a recorded `native_batch_norm` the quicker recipe, where that is exact."""
-    results = list(call.results())
-    if len(results) != 3 or len(call.views) != 3 or call.device.type != "cpu":
+    results, views = list(call.results()), call.views
+    if len(results) != 3 or len(views) != 3 or call.device.type != "cpu":
         return  # evaluation, no affine part, or another kernel
     dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
-    plain = all(view.layout.stride == (1,) for view in call.views[1:])
-    if dense and plain and all(view.layout.dtype is torch.float32 for view in call.views):
+    plain = all(view.layout.stride == (1,) for view in views[1:])
+    if dense and plain and all(view.layout.dtype is torch.float32 for view in views):
         statistics = [View(value, value.layout) for value in results[1:]]
-        _Normalization([*call.views, *statistics]).makes(results[0])
+        _Normalization([*views, *statistics]).makes(results[0])

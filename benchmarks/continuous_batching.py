@@ -1,100 +1,101 @@
-"""Real tokens a second for GRUCell(256, 256), batch 32, on sequences of log-normal length."""
+"""Real tokens a second for a fused recurrent layer, on sequences of log-normal length.
+
+Every contender updates the weights after the same number of sequences. Times are CPU time.
+"""
 
 import argparse
 import statistics
+import time
 from functools import partial
 
 import torch
-from timing import interleave, ratio
+from timing import ratio
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 
 import retape
 
-SIZE, ROWS = 256, 32
 
-
-def make_sequences(count):
+def make_sequences(count, size):
     """Lengths have median 40, sigma 1 and a cap of 600."""
     lengths = (40 * torch.randn(count).exp()).round().clamp(1, 600).long()
-    return [torch.randn(length, SIZE) for length in lengths.tolist()]
+    return [torch.randn(length, size) for length in lengths.tolist()]
 
 
-def batches(sequences):
-    return [sequences[first : first + ROWS] for first in range(0, len(sequences), ROWS)]
+def batches(sequences, size):
+    return [sequences[first : first + size] for first in range(0, len(sequences), size)]
 
 
-def step(cell, x, h):
-    h = cell(x, h)
-    return h, h.square().mean(1)
+def padded(layer, sequences, merge, rows=None):
+    """Yield once for each update, as all trainers here do. `rows` sorts and splits each batch."""
+    for batch in batches(sequences, merge):
+        for part in batches(sorted(batch, key=len), rows) if rows else [batch]:
+            lengths = torch.tensor([len(sequence) for sequence in part])
+            losses = layer(pad_sequence(part, batch_first=True))[0].square().mean(2)
+            (losses * (torch.arange(losses.shape[1]) < lengths[:, None])).sum().backward()
+        yield
 
 
-def update(optimizer):
-    optimizer.step()
-    optimizer.zero_grad()
+def packed(layer, sequences, merge):
+    for batch in batches(sequences, merge):
+        layer(pack_sequence(batch, enforce_sorted=False))[0].data.square().mean(1).sum().backward()
+        yield
 
 
-def padded(cell, optimizer, sequences):
-    for batch in batches(sequences):
-        lengths = torch.tensor([len(sequence) for sequence in batch])
-        h, losses = torch.zeros(len(batch), SIZE), []
-        for x in pad_sequence(batch):
-            h, loss = step(cell, x, h)
-            losses.append(loss)
-        (torch.stack(losses) * (torch.arange(len(losses))[:, None] < lengths)).sum().backward()
-        update(optimizer)
+def all_sorted(layer, sequences, merge):
+    return padded(layer, sorted(sequences, key=len), merge)
 
 
-def shrinking(cell, optimizer, sequences):
-    for batch in batches(sequences):
-        packed = pack_sequence(batch, enforce_sorted=False)
-        h, losses = torch.zeros(len(batch), SIZE), []
-        for x in packed.data.split(packed.batch_sizes.tolist()):
-            h, loss = step(cell, x, h if len(x) == len(h) else h[: len(x)])
-            losses.append(loss)
-        torch.cat(losses).sum().backward()
-        update(optimizer)
+def continuous(layer, sequences, merge, rows, chunk):
+    def step(x, state):
+        out, state = layer(x, state)
+        return state, out.square().mean(2)
 
-
-def sorted_and_shrinking(cell, optimizer, sequences):
-    shrinking(cell, optimizer, sorted(sequences, key=len))
-
-
-def always_full(cell, optimizer, sequences):
-    """The ceiling: as many tokens, regrouped into sequences of one length."""
-    shrinking(cell, optimizer, torch.cat(sequences).split(64))
-
-
-def continuous(cell, optimizer, sequences, merge):
-    initial = torch.zeros(SIZE)
-    for _ in retape.ContinuousBatch(
-        partial(step, cell), sequences, initial, rows=ROWS, merge=merge
-    ):
-        update(optimizer)
+    zeros = torch.zeros(1, layer.hidden_size)
+    initial = (zeros, zeros) if isinstance(layer, nn.LSTM) else zeros
+    options = {"rows": rows, "merge": merge, "chunk": chunk, "state_dim": 1}
+    return retape.ContinuousBatch(step, sequences, initial, **options)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sequences", type=int, default=1024)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--merge", type=int, nargs="+", default=[8 * ROWS])
+    parser.add_argument("--layer", choices=["LSTM", "GRU"], default="LSTM")
+    parser.add_argument("--size", type=int, default=256)
+    parser.add_argument("--sequences", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--merge", type=int, nargs="+", default=[32], help="sequences an update")
+    parser.add_argument("--rows", type=int, nargs="+", default=[8])
+    parser.add_argument("--chunk", type=int, nargs="+", default=[32])
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    sequences, cell = make_sequences(args.sequences), nn.GRUCell(SIZE, SIZE)
-    optimizer = torch.optim.SGD(cell.parameters(), lr=1e-6)
-    trainers = {f.__name__: f for f in (padded, shrinking, sorted_and_shrinking, always_full)}
-    trainers |= {f"continuous, merge={n}": partial(continuous, merge=n) for n in args.merge}
-    continuous(cell, optimizer, sequences[: 2 * ROWS], ROWS)  # Warms up, and loads the extension.
-    contenders = {name: partial(f, cell, optimizer, sequences) for name, f in trainers.items()}
-    seconds = interleave(contenders, args.rounds, warmup=0)
+    torch.set_num_threads(1)
+    sequences = make_sequences(args.sequences, args.size)
+    layer = getattr(nn, args.layer)(args.size, args.size, batch_first=True)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1e-6)
+    trainers = {"padded": padded, "packed": packed, "all sorted": all_sorted}
+    for rows in args.rows:
+        trainers[f"each batch sorted, rows={rows}"] = partial(padded, rows=rows)
+        for chunk in args.chunk:
+            name = f"continuous, rows={rows}, chunk={chunk}"
+            trainers[name] = partial(continuous, rows=rows, chunk=chunk)
 
     tokens = sum(map(len, sequences))
-    print(f"{len(sequences)} sequences, {tokens:,} tokens, {torch.get_num_threads()} threads")
-    print(f"{'':24}{'tokens/s':>9}{'x padded':>10}{'x shrinking':>13}")
-    for name, times in seconds.items():
-        over = [ratio(seconds[baseline], times)[0] for baseline in ("padded", "shrinking")]
-        print(f"{name:24}{tokens / statistics.median(times):9,.0f}{over[0]:10.2f}{over[1]:13.2f}")
+    for merge in args.merge:
+        seconds = {name: [] for name in trainers}
+        for warm in [False] + [True] * args.rounds:
+            for name, trainer in trainers.items():
+                began = time.process_time()
+                for _ in trainer(layer, sequences if warm else sequences[:merge], merge):
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if warm:
+                    seconds[name].append(time.process_time() - began)
+        print(f"{layer}, {len(sequences)} sequences, {tokens:,} tokens, {merge} an update")
+        print(f"{'':34}{'tokens/s':>9}  over padded (quartiles)")
+        for name, times in seconds.items():
+            speed, over = tokens / statistics.median(times), ratio(seconds["padded"], times)
+            print(f"{name:34}{speed:9,.0f}  {over[0]:.2f} ({over[1]:.2f} to {over[2]:.2f})")
 
 
 if __name__ == "__main__":

@@ -230,6 +230,24 @@ def test_rows_that_affect_one_another(either):
         list(retape.ContinuousBatch(step, sequences, torch.zeros(()), rows=2, merge=1))
 
 
+def test_mixed_rows_are_found_in_the_first_pass(either):
+    w = torch.ones((), requires_grad=True)
+
+    def step(x, h):
+        h = h - h.mean() / 2 + x * w
+        return h, h.square()
+
+    batch = retape.ContinuousBatch(step, [torch.ones(5), torch.ones(2)], w * 0, rows=2, merge=1)
+    with pytest.raises(retape.RetapeError, match="affect one another"):
+        next(batch)
+
+
+def test_a_nan_in_another_row_is_named():
+    batch = counting([torch.ones(2), torch.full((5,), torch.nan)], 2, 1)
+    with pytest.warns(retape.RetapeWarning, match=r"shared steps with the sequences \[1\]"):
+        assert next(batch).losses.tolist() == [3]
+
+
 @pytest.mark.parametrize(
     "bad",
     [
@@ -240,6 +258,9 @@ def test_rows_that_affect_one_another(either):
         {"rows": 0},
         {"merge": 1.5},
         {"reduction": "none"},
+        {"chunk": 0},
+        {"state_dim": -1},
+        {"state_dim": 1, "initial": torch.zeros(())},
     ],
 )
 def test_bad_arguments(bad):

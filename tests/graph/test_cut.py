@@ -389,3 +389,13 @@ def test_inside_a_transform_is_an_error(cpp, wrap, message):
 
     with pytest.raises(retape.RetapeError, match=message):
         wrap(function)(randn(3, grad=True))
+
+
+def test_a_view_of_a_cut_view_that_may_bypass_it_is_a_warning(either):
+    base = randn(4, grad=True) * 1
+    view = base[:3]
+    inner = view[1:]
+    retape.cut(view)
+    base.add_(1)
+    with pytest.warns(retape.RetapeWarning, match="bypasses the cut"):
+        inner.sum().backward()

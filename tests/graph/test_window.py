@@ -210,3 +210,11 @@ def test_a_model_that_holds_a_window_can_be_copied(either):
             window.backward(window.push(twin(torch.ones(2))).sum())
         assert window.steps == 3 and twin.bias.grad.tolist() == [1, 1]
     assert model.bias.grad is None
+
+
+def test_a_push_whose_result_is_not_used_is_a_warning(either):
+    w, h = torch.ones(3, requires_grad=True), torch.ones(3)
+    with retape.Window(2) as window, pytest.warns(retape.RetapeWarning, match="state = window"):
+        for _ in range(2):
+            h = h * w
+            window.push(h)

@@ -1,6 +1,8 @@
 """Weights that change while steps that ran with them are still in a `Window`."""
 
 import copy
+import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -226,34 +228,172 @@ def test_checkpointed_steps(reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("update", ["sgd", "fused adam", "in place"])
-def test_checkpointed_steps_cannot_outlive_their_weights(reentrant, update):
-    with pytest.raises(retape.RetapeError, match="before the last weight update"):
-        window_matches_oracle(2, 5, UPDATES[update], checkpointed(reentrant))
+@updates
+def test_checkpointed_steps_survive_updates(reentrant, update):
+    window_matches_oracle(2, 5, update, checkpointed(reentrant))
 
 
-def test_a_checkpointed_loss_cannot_outlive_its_weights():
-    w = randn(3, grad=True)
+def test_checkpointed_weights_that_share_one_buffer():
+    def make_step(model):
+        return lambda x, h: checkpoint(model, x, h, use_reentrant=False)
+
+    window_matches_oracle(2, 5, sgd, make_step, Fused)
+
+
+class KeepsOnContext(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h, w):
+        ctx.kept = {"w": w.detach()}
+        return h * w
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.kept["w"], None
+
+
+def written_view(h, w):
+    out = h.clone()
+    out[:].mul_(w)
+    return out
+
+
+def through_an_outer_view(h, w):
+    view = w.view(3)
+    return checkpoint(lambda h: h * view, h, use_reentrant=False)
+
+
+HIDDEN = {
+    "checkpoint": lambda h, w: checkpoint(lambda h: h * w, h, use_reentrant=False),
+    "reentrant": lambda h, w: checkpoint(lambda h: h * w, h, use_reentrant=True),
+    "never saved": lambda h, w: checkpoint(lambda h: h * (w + 0), h, use_reentrant=True),
+    "argument": lambda h, w: checkpoint(torch.mul, h, w, use_reentrant=False),
+    "written view": lambda h, w: checkpoint(written_view, h, w, use_reentrant=False),
+    "outer view": through_an_outer_view,
+    "attribute": KeepsOnContext.apply,
+    "foreach": lambda h, w: torch._foreach_mul([h], [w])[0],
+}
+
+
+@pytest.mark.parametrize("multiply", HIDDEN.values(), ids=list(HIDDEN))
+def test_hidden_weights_are_put_back_for_each_step(multiply):
+    w, start = torch.full((3,), 2.0, requires_grad=True), torch.ones(3, requires_grad=True)
+    h, found = start, []
     with retape.Window(3) as window:
-        loss = checkpoint(lambda h: (h * w).sum(), window.push(w * 2), use_reentrant=False)
-        window.backward(loss)
-        torch.optim.SGD([w], lr=1).step()
-        with pytest.raises(retape.RetapeError, match="before the last weight update"):
+        for _ in range(3):
+            h = window.push(multiply(h, w))
+            before = w.tolist(), w._version, w.data_ptr()
+            window.backward(h.sum())
+            assert (w.tolist(), w._version, w.data_ptr()) == before
+            with torch.no_grad():
+                w += 1
+            found.append(start.grad[0].item())
+            start.grad = None
+    assert found == [2, 2 * 3, 2 * 3 * 4]
+
+
+def test_checkpointed_losses_that_wait_through_updates():
+    w, h = torch.tensor(2.0, requires_grad=True), torch.tensor(1.0, requires_grad=True)
+    losses, optimizer = [], torch.optim.SGD([w], lr=1)
+    with retape.Window(3) as window:
+        for _ in range(3):
+            state = window.push(HIDDEN["checkpoint"](h, w))
+            losses.append(HIDDEN["checkpoint"](state, w))
+            w.grad = -torch.ones(())
+            optimizer.step()
+        window.backward(sum(losses))
+    assert h.grad == 2**2 + 3**2 + 4**2
+
+
+def test_a_checkpoint_does_not_reuse_the_autocast_of_new_weights():
+    w, h = torch.full((1, 1), 2.0, requires_grad=True), torch.ones(1, 1, requires_grad=True)
+    state, linear = h, partial(nn.functional.linear, weight=w)
+    with retape.Window(2) as window:
+        for _ in range(2):
+            h.grad = None
+            with torch.autocast("cpu", torch.bfloat16):
+                state = window.push(checkpoint(linear, state, use_reentrant=False))
+                window.backward(state.sum())
+            with torch.no_grad():
+                w += 1
+    assert h.grad == 2 * 3
+
+
+def after_an_update(window):
+    """Return a weight that is now 3, and a checkpointed loss from when it was 2."""
+    w, h = torch.tensor(2.0, requires_grad=True), torch.tensor(1.0, requires_grad=True)
+    loss = window.push(HIDDEN["checkpoint"](h, w))
+    window.backward(loss)
+    with torch.no_grad():
+        w += 1
+    return w, h, loss
+
+
+def test_a_failed_backward_leaves_the_present_weights():
+    with retape.Window(2) as window:
+        w, h, loss = after_an_update(window)
+        h.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            window.backward(loss)
+    assert w == 3
+
+
+def test_a_plain_backward_cannot_put_weights_back():
+    with retape.Window(2) as window:
+        _, _, loss = after_an_update(window)
+        with pytest.raises(retape.RetapeError, match=r"Use window\.backward"):
+            loss.backward()
+
+
+def test_a_hook_that_writes_to_an_old_weight():
+    with retape.Window(2) as window:
+        w, _, loss = after_an_update(window)
+        w.register_post_accumulate_grad_hook(lambda w: setattr(w, "data", w.data - w.grad))
+        with pytest.raises(retape.RetapeError, match="A hook changed a weight"):
             window.backward(loss)
 
 
-def test_weights_that_only_a_reentrant_checkpoint_knows():
+def test_a_write_between_checkpointed_steps():
     w, h = randn(3, grad=True), randn(3, grad=True)
     with retape.Window(3) as window:
-        h = window.push(checkpoint(lambda h: h * w, h, use_reentrant=True))
-        window.backward(h.sum())
+        h = window.push(HIDDEN["checkpoint"](h, w))
         with torch.no_grad():
-            w.add_(1)
-        with pytest.raises(retape.RetapeError, match="before the last weight update"):
+            w += 1
+        h = window.push(HIDDEN["checkpoint"](h, w))
+        with pytest.raises(retape.RetapeError, match="were not kept"):
             window.backward(h.sum())
 
 
-def test_an_optimizer_step_from_a_hook_during_backward():
+def test_weights_that_cannot_be_put_back():
+    w, h = (TwoTensor(torch.ones(3), torch.ones(3)).requires_grad_() for _ in range(2))
+    with retape.Window(2) as window:
+        loss = window.push(HIDDEN["checkpoint"](h, w)).sum()
+        window.backward(loss)
+        with torch.no_grad():
+            w.mul_(5)
+        with pytest.raises(retape.RetapeError, match="tensor subclass"):
+            window.backward(loss)
+
+
+def test_old_weights_are_freed_with_their_steps(mode, monkeypatch, no_gc):
+    copies, copy = weakref.WeakSet(), Weights.copy
+
+    def counted(self, tensor):
+        copies.add((memory := copy(self, tensor)).untyped_storage())
+        return memory
+
+    monkeypatch.setattr(Weights, "copy", counted)
+    w, h = randn(3, grad=True), randn(3)
+    optimizer = torch.optim.SGD([w], lr=0.1)
+    with retape.Window(3) as window:
+        for _ in range(20):
+            h = window.push(checkpoint(lambda h: (h * w).cos(), h, use_reentrant=False))
+            window.backward(h.sum())
+            optimizer.step()
+        assert 3 <= len(copies) <= (20 if mode == "masking" else 5)
+
+
+@pytest.mark.parametrize("step", [None, checkpointed(False)])
+def test_an_optimizer_step_from_a_hook_during_backward(step):
     def update(model):
         for p in model.parameters():
             step = torch.optim.Adam([p], lr=0.1, fused=True).step
@@ -262,7 +402,7 @@ def test_an_optimizer_step_from_a_hook_during_backward():
     model, xs = Net(), randn(8, 2, 3)
     twin = copy.deepcopy(model)
     update(model)
-    train_with_window(model, xs, 2, 5)
+    train_with_window(model, xs, 2, 5, step=step and step(model))
     train_by_running_again(twin, xs, 2, 5, fused_adam(twin))
     torch.testing.assert_close(list(model.parameters()), list(twin.parameters()))
 

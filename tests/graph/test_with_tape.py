@@ -6,6 +6,7 @@ import retape
 from tests.graph.helpers import as_with_detach, fused_adam, sgd, window_matches_oracle
 from tests.graph.test_batching import check_against_one_at_a_time
 from tests.graph.test_cut import multiple, producers
+from tests.graph.test_window_weights import checkpointed, updates
 
 
 def recomputing():
@@ -66,7 +67,12 @@ def test_a_tape_for_each_step(cpp, k1, k2, update):
     window_matches_oracle(k1, k2, update, taped)
 
 
-@pytest.mark.parametrize("update", [sgd, fused_adam])
-def test_a_tape_for_each_step_cannot_outlive_its_weights(either, update):
-    with pytest.raises(retape.RetapeError, match="one Tape around the whole loop"):
-        window_matches_oracle(2, 5, update, taped)
+@updates
+def test_a_tape_for_each_step_survives_updates(either, update):
+    window_matches_oracle(2, 5, update, taped)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_steps_inside_a_tape(either, reentrant):
+    with recomputing():
+        window_matches_oracle(2, 5, fused_adam, checkpointed(reentrant))

@@ -47,6 +47,16 @@ def may_be_saved(leaf: torch.Tensor) -> bool:
     return bool(owners > 2 or torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
+def count_holders(tensor: torch.Tensor) -> int:
+    """Count what holds `tensor` besides Python: its views, and the nodes that saved it."""
+    return int(tensor._use_count()) - 1  # type: ignore[attr-defined]
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    """Set the count of writes to `tensor` that autograd has seen."""
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
 def without_modes() -> AbstractContextManager[object]:
     """Hide the ops of this block from dispatch modes, but not from tensor subclasses."""
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
@@ -55,3 +65,12 @@ def without_modes() -> AbstractContextManager[object]:
 def all_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """Return the whole storage of `tensor` as a vector of bytes."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def has_bytes(tensor: torch.Tensor, memory: torch.Tensor) -> bool:
+    """Tell whether `memory` equals `all_bytes(tensor)`."""
+    own = all_bytes(tensor)
+    if own.shape != memory.shape or own.device != memory.device:
+        return False
+    unit = torch.uint8 if len(own) % 8 else torch.int64  # torch compares one element at a time.
+    return own.is_meta or torch.equal(own.view(unit), memory.view(unit))

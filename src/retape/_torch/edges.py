@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from retape._torch.modes import backward_id
 
@@ -33,13 +35,18 @@ def is_accumulator(node: Node) -> bool:
     return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
+def leaves(nodes: Iterable[Node]) -> list[torch.Tensor]:
+    """Return the tensors that the accumulators among `nodes` stand for."""
+    return [node.variable for node in nodes if is_accumulator(node)]
+
+
 def saved_slots(node: Node) -> list[Any]:
     """Return the node's saved tensors, still packed. They are valid only while `node` lives."""
     return describe_saved(node)[0]
 
 
 def describe_saved(node: Node) -> tuple[list[Any], bool, bool]:
-    """Return `saved_slots`, whether none is kept in a list, and `is_reentrant_checkpoint`."""
+    """Return `saved_slots`, whether none is kept in a list, and whether it may keep more."""
     kind = type(node)
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         names: tuple[str, ...] = ("_raw_saved_tensors",)
@@ -49,8 +56,9 @@ def describe_saved(node: Node) -> tuple[list[Any], bool, bool]:
         names = _SAVED_NAMES[kind] = tuple(n for n in dir(kind) if n.startswith("_raw_saved_"))
     found = [_read(node, name) for name in names]
     slots = [slot for item in found for slot in (item if isinstance(item, tuple) else [item])]
-    are_members = not any(item is None or isinstance(item, tuple) for item in found)
-    return [s for s in slots if s is not None], are_members, is_reentrant_checkpoint(node)
+    hides = is_sealed(node) or bool(attributes(node))
+    are_members = not hides and not any(item is None or isinstance(item, tuple) for item in found)
+    return [s for s in slots if s is not None], are_members, hides
 
 
 def _read(node: Node, name: str) -> Any:
@@ -60,9 +68,25 @@ def _read(node: Node, name: str) -> Any:
         return ()
 
 
-def is_reentrant_checkpoint(node: Node) -> bool:
-    """Tell whether `node` runs a forward pass again, as `use_reentrant=True` and its copies do."""
-    return "Checkpoint" in type(node).__name__
+def is_sealed(node: Node) -> bool:
+    """Tell whether `node` is of a kind whose slots do not show all that its backward reads."""
+    # `use_reentrant=True` and its copies run a forward pass again. torch does not show Python what
+    # C++ Functions and `_foreach` ops have saved.
+    name: str = node.name()
+    return "Checkpoint" in name or "CppNode" in name or name.startswith("Foreach")
+
+
+def attributes(node: Node) -> list[object]:
+    """Return the tensors, modules and functions that a Python Function has set on its `ctx`."""
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        return []
+    kinds = (torch.Tensor, torch.nn.Module, partial, FunctionType, MethodType)
+    return [value for value in tree_leaves(vars(node)) if isinstance(value, kinds)]
+
+
+def wraps_another(node: Node) -> bool:
+    """Tell whether `node` is a write to a view, whose saved tensors only C++ can see."""
+    return type(node).__name__ == "CopySlices"
 
 
 def stub_backward(node: Node) -> None:

@@ -3,24 +3,30 @@
 All rows share one graph, and a backward pass costs the same however few rows it is for. So
 finished sequences wait, and one pass serves `merge` of them. It covers the steps from the first
 start to the last end among them, with every other row's loss left out.
+
+A "step" here is one call of the user's function, for one time step or a chunk of them. Rows change
+hands only between steps, so the function never has to restart a state itself.
 """
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
 
 from retape._core import pytree
 from retape._core.counts import whole_number
-from retape._core.errors import RetapeError, UsageError
+from retape._core.errors import RetapeError, RetapeWarning, UsageError
 from retape._torch.edges import Node
 from retape.graph import checks, native
 from retape.graph.feed import Feed, Sequence
 from retape.graph.history import History
 from retape.graph.rows import reset_rows
+from retape.graph.state import flatten_state
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class Finished:
 class _Step:
     entrance: list[Node]  # The gate through which the previous step's state came in.
     owners: list[int]  # Each row's sequence.
+    remaining: list[int]  # Time steps that each had left. Those beyond are filler.
     losses: torch.Tensor
     recorded: bool  # Whether it ran with grad on.
 
@@ -50,10 +57,6 @@ class ContinuousBatch:
     `.grad`. Weights may be updated between iterations. Each time step's gradient uses the weights
     that the step ran with.
 
-        for finished in ContinuousBatch(step, sequences, torch.zeros(hidden), rows=32):
-            optimizer.step()
-            optimizer.zero_grad()
-
     Args:
         step: `step(inputs, state)` returns the next state and one loss for each row. Rows are
             dimension 0 of every tensor, must not affect one another, and dwindle at the end.
@@ -64,6 +67,33 @@ class ContinuousBatch:
         merge: Sequences for each backward pass; by default `8 * rows`. Fewer means more frequent
             updates and less memory, but more steps that are walked by several passes.
         reduction: Differentiate the "sum" of these sequences' losses, or their "mean" per step.
+        chunk: Time steps for each call of `step`, so that a fused kernel can run them together.
+            Inputs are then (rows, chunk, ...) and losses (rows, chunk). A sequence's last chunk is
+            filled up with repeats of its last time step, whose losses are left out, so a loss must
+            not depend on later time steps.
+        state_dim: The dimension of the state's tensors that holds the rows, if it is not 0. It is
+            1 for `nn.GRU` and `nn.LSTM`.
+
+    Yields:
+        An object with the `indices` of the finished sequences in the stream, their `lengths`, and
+        their `losses`, each summed over time.
+
+    Example:
+        ```python
+        gru = torch.nn.GRU(4, 8, batch_first=True)
+        optimizer = torch.optim.SGD(gru.parameters(), lr=0.01)
+
+        def step(x, h):
+            out, h = gru(x, h)
+            return h, out.square().mean(2)
+
+        sequences = (torch.randn(length, 4) for length in (30, 5, 12, 41, 7))
+        for finished in retape.ContinuousBatch(
+            step, sequences, torch.zeros(1, 8), rows=2, merge=3, chunk=8, state_dim=1
+        ):
+            optimizer.step()
+            optimizer.zero_grad()
+        ```
     """
 
     def __init__(
@@ -75,6 +105,8 @@ class ContinuousBatch:
         rows: int,
         merge: int | None = None,
         reduction: Literal["sum", "mean"] = "sum",
+        chunk: int | None = None,
+        state_dim: int = 0,
     ) -> None:
         if not callable(step):
             raise UsageError(f"`step` must be a function of (inputs, state); got {step!r}.")
@@ -83,14 +115,22 @@ class ContinuousBatch:
         self._step, self._reduction = step, reduction
         self._size = whole_number(rows, "rows")
         self._merge = 8 * self._size if merge is None else whole_number(merge, "merge")
-        self._initial, self._spec = checks.flatten_state(initial, "`initial`")
+        self._chunk = None if chunk is None else whole_number(chunk, "chunk")
+        self._dim = whole_number(state_dim, "state_dim", least=0)
+        self._initial, self._spec = flatten_state(initial, "`initial`", by_row=True)
         for leaf in self._initial:
             if leaf is not None and not isinstance(leaf, torch.Tensor):
                 raise UsageError(
                     f"`initial` holds {leaf!r}, which could not differ between rows or restart "
                     "with a sequence. Make it a tensor."
                 )
-        self._feed = Feed(sequences)
+            if leaf is not None and leaf.ndim < self._dim:
+                raise UsageError(
+                    f"`state_dim` is {self._dim}, but `initial` holds a tensor of shape "
+                    f"{tuple(leaf.shape)}. Give it every dimension but that of the rows, as in "
+                    "(layers, hidden) for nn.GRU."
+                )
+        self._feed = Feed(sequences, self._chunk)
         self._history = History()
         self._state: list[Any] = []
         self._entrance: list[Node] = []
@@ -131,7 +171,7 @@ class ContinuousBatch:
         return any(self._rows)
 
     def _advance(self) -> None:
-        """Take one time step. If it fails, nothing has changed and it can be taken again."""
+        """Take one step. If it fails, nothing has changed and it can be taken again."""
         now = self._history.steps
         rows = [sequence for sequence in self._rows if sequence is not None]
         state = pytree.unflatten(self._entering_state(now, len(rows)), self._spec)
@@ -143,7 +183,10 @@ class ContinuousBatch:
 
         self._state, gate = self._history.push(leaves)
         owners = [sequence.index for sequence in rows]
-        self._steps.append(_Step(self._entrance, owners, losses, torch.is_grad_enabled()))
+        remaining = [s.length - (now - s.start) * (self._chunk or 1) for s in rows]
+        self._steps.append(
+            _Step(self._entrance, owners, remaining, losses, torch.is_grad_enabled())
+        )
         self._entrance = gate
         self._rows = [sequence if sequence.stop > now + 1 else None for sequence in rows]
         for sequence in rows:
@@ -152,37 +195,44 @@ class ContinuousBatch:
                 self._ended.append(sequence)
 
     def _entering_state(self, now: int, count: int) -> list[Any]:
+        dim = self._dim
         if now == 0:
-            return _map(lambda leaf: leaf.expand(count, *leaf.shape).clone(), self._initial)
+            return _map(lambda leaf: torch.stack([leaf] * count, dim), self._initial)
         state = self._state
         if count < len(self._rows):
             kept = [row for row, sequence in enumerate(self._rows) if sequence is not None]
-            state = _map(lambda leaf: leaf[kept], state)
+            state = _map(
+                lambda leaf: leaf.index_select(dim, torch.tensor(kept).to(leaf.device)), state
+            )
         fresh = [sequence.start == now for sequence in self._rows if sequence is not None]
         if any(fresh):
-            return reset_rows(state, torch.tensor(fresh), self._initial, 0)
+            initial = _map(lambda leaf: leaf.unsqueeze(dim), self._initial)
+            return reset_rows(state, torch.tensor(fresh), initial, dim)
         return state
 
     def _check_result(self, result: Any, count: int) -> tuple[list[Any], torch.Tensor]:
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError(f"`step` must return (state, losses); got {type(result).__name__}.")
-        leaves, spec = checks.flatten_state(result[0], "The state that `step` returned")
+        leaves, spec = flatten_state(result[0], "The state that `step` returned", by_row=True)
         found = [_shape(leaf) for leaf in leaves]
-        wanted = [None if (s := _shape(leaf)) is None else (count, *s) for leaf in self._initial]
+        shapes, dim = map(_shape, self._initial), self._dim
+        wanted = [None if s is None else (*s[:dim], count, *s[dim:]) for s in shapes]
         if spec != self._spec or found != wanted:
             raise UsageError(
                 "`step` must return first the next state, structured like `initial` and with "
                 f"shapes {wanted}; got {type(result[0]).__name__} with shapes {found}. `initial` "
-                "is the state of one sequence, with no batch dimension."
+                "is the state of one sequence, with no batch dimension, and `state_dim` says where "
+                "that dimension goes."
             )
         losses = result[1]
         shape = _shape(losses)
-        if shape != (count,) or not losses.is_floating_point():
+        expected = (count,) if self._chunk is None else (count, self._chunk)
+        if shape != expected or not losses.is_floating_point():
             got = type(losses).__name__ if shape is None else f"{losses.dtype} of shape {shape}"
             raise UsageError(
-                f"`step` must return second a floating-point loss for each of its {count} rows; "
-                f"got {got}. Rows are back-propagated at different times, so compute the loss "
-                "with reduction='none'."
+                f"`step` must return second a floating-point loss for each row and time step, of "
+                f"shape {expected}; got {got}. Rows are back-propagated at different times, so "
+                "compute the loss with reduction='none'."
             )
         return leaves, losses
 
@@ -196,13 +246,15 @@ class ContinuousBatch:
         stop = max(sequence.stop for sequence in group if sequence.length)
         steps = list(self._steps)[first - offset : stop - offset]
 
-        # Other sequences' losses are summed into one extra slot, which is then left out.
-        slot_of = {index: slot for slot, index in enumerate(indices)}
-        slots = [slot_of.get(owner, len(group)) for step in steps for owner in step.owners]
-        losses = torch.cat([step.losses for step in steps])
+        # Filler and other sequences' losses are summed into one extra slot, which is left out.
+        slot_of, extra = {index: slot for slot, index in enumerate(indices)}, len(group)
+        slots = torch.tensor([slot_of.get(o, extra) for step in steps for o in step.owners])
+        remaining = torch.tensor([count for step in steps for count in step.remaining])
+        slots = slots[:, None].where(torch.arange(self._chunk or 1) < remaining[:, None], extra)
+        losses = torch.cat([step.losses for step in steps]).flatten()
         losses = losses.to(torch.promote_types(losses.dtype, torch.float32))
-        totals = losses.new_zeros(len(group) + 1)
-        totals = totals.index_add(0, torch.tensor(slots, device=losses.device), losses)[:-1]
+        sums = losses.new_zeros(extra + 1).index_add(0, slots.flatten().to(losses.device), losses)
+        totals = sums[:-1]
         if torch.is_grad_enabled():
             if not all(step.recorded for step in steps):
                 raise RetapeError(
@@ -214,12 +266,15 @@ class ContinuousBatch:
                     "The losses that `step` returned need no gradient, so nothing would be "
                     "trained. To evaluate, iterate under torch.no_grad()."
                 )
+            if not sums[-1].isfinite() and totals.isfinite().all():
+                _warn_not_finite(indices, steps)
             scale = sum(lengths) if self._reduction == "mean" else 1
-            entrance = steps[0].entrance
             with ExitStack() as stack:
-                for node in entrance:
-                    stack.enter_context(node.register_prehook(_require_zero))
-                self._history.backward(totals.sum() / scale, None, stop=entrance)
+                for gate, others in _foreign_rows(steps, set(indices)):
+                    check = partial(_require_zero, self._dim, others)
+                    for node in gate:
+                        stack.enter_context(node.register_prehook(check))
+                self._history.backward(totals.sum() / scale, None, stop=steps[0].entrance)
         return Finished(indices, lengths, totals.detach())
 
     def _drop_unneeded(self) -> None:
@@ -230,14 +285,46 @@ class ContinuousBatch:
             self._steps.popleft()
 
 
-def _require_zero(grads: tuple[torch.Tensor | None, ...]) -> None:
+def _foreign_rows(steps: list[_Step], group: set[int]) -> list[tuple[list[Node], list[int] | None]]:
+    """Return gates, each with the rows (None for all) that no gradient of `group` may reach."""
+    found: list[tuple[list[Node], list[int] | None]] = [(steps[0].entrance, None)]
+    # A gradient stays exact as long as it does not reach the first gate. Looking at one step that
+    # the group shares with another sequence finds mixed rows sooner, and costs little.
+    for before, step in zip(steps[-2::-1], steps[::-1], strict=False):
+        running = set(step.owners) - group
+        if others := [row for row, owner in enumerate(before.owners) if owner in running]:
+            return [*found, (step.entrance, others)]
+    return found
+
+
+def _require_zero(dim: int, rows: list[int] | None, grads: tuple[torch.Tensor | None, ...]) -> None:
+    (grad,) = grads
     # NaN passes: it says that the model has diverged, and not that rows are mixed.
-    if any(grad is not None and (grad.abs() > 0).any() for grad in grads):
+    if (
+        grad is not None
+        and ((grad if rows is None else grad.movedim(dim, 0)[rows]).abs() > 0).any()
+    ):
         raise RetapeError(
-            "A sequence's gradient reached a time step from before the sequence began, so `step` "
-            "lets rows affect one another, as batch normalization does in training mode. "
-            "Compute each row from that row alone."
+            "A sequence's gradient reached the state of another sequence, so `step` lets rows "
+            "affect one another, as batch normalization does in training mode. Compute each row "
+            "from that row alone."
         )
+
+
+def _warn_not_finite(indices: tuple[int, ...], steps: list[_Step]) -> None:
+    culprits = {
+        owner
+        for step in steps
+        for owner, losses in zip(step.owners, step.losses, strict=True)
+        if not losses.isfinite().all()
+    }
+    warnings.warn(
+        f"The losses of the sequences {indices} are finite, but they shared steps with the "
+        f"sequences {sorted(culprits)}, whose losses or filler are not. Their gradients may be NaN "
+        "as well, since a weight's gradient is summed over all rows. Skip this update.",
+        RetapeWarning,
+        stacklevel=4,
+    )
 
 
 def _map(fn: Callable[[torch.Tensor], torch.Tensor], leaves: list[Any]) -> list[Any]:

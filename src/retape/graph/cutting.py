@@ -12,6 +12,8 @@ can be mended only from downstream, which is what `_tidy` does.
 """
 
 import sys
+import warnings
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -20,10 +22,12 @@ from typing import Any
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from retape._core.errors import RetapeError, UsageError
-from retape._torch import edges
+from retape._core.errors import RetapeError, RetapeWarning, UsageError
+from retape._torch import aliases, edges
 from retape._torch.edges import Node
+from retape._torch.storage import version, version_watch
 from retape.graph import checks, native
+from retape.graph.state import flatten_state
 
 Grads = tuple[torch.Tensor | None, ...]
 
@@ -57,18 +61,28 @@ def cut(*tensors: Any, check: bool = False, roots: Any = ()) -> None:
     outputs of the same op, and tensors upstream, keep their own gradients.
 
     Args:
-        tensors: Tensors, or nested containers of them. Those that need no gradient are skipped.
+        tensors: Tensors, transformers caches, or nested containers of them. Tensors that need no
+            gradient are skipped.
         check: Raise during backward if a non-zero gradient ever reaches the cut.
         roots: Tensors computed from the cut ones, such as the newest state. With them, history
             is dropped at once even behind a view, or behind one of an op's several outputs.
+
+    Example:
+        ```python
+        w = torch.tensor(2.0, requires_grad=True)
+        h = w * 3
+        loss = h + w
+        retape.cut(h)
+        assert torch.autograd.grad(loss, w)[0] == 1
+        ```
     """
     checks.refuse_compilation("cut()")
     if not isinstance(check, bool):
         raise UsageError(f"`check` must be True or False; got {check!r}.")
-    targets = _with_history(checks.flatten_state(tensors, "The argument of cut()")[0])
+    targets = _with_history(flatten_state(tensors, "The argument of cut()")[0])
     downstream = [
         root.grad_fn
-        for root in checks.flatten_state(roots, "`roots`")[0]
+        for root in flatten_state(roots, "`roots`")[0]
         if isinstance(root, torch.Tensor) and root.grad_fn is not None
     ]
     if not targets:
@@ -78,11 +92,14 @@ def cut(*tensors: Any, check: bool = False, roots: Any = ()) -> None:
     line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
 
     _alive = [cpp.hold(tensor.grad_fn) for tensor in targets] if cpp else []
+    bases = Counter(base for tensor in targets if (base := edges.base_of(tensor)) is not None)
     producers: dict[Node, bool] = {}  # Whether a view was among the node's cut outputs.
     for tensor in targets:
         node, is_view = tensor.grad_fn, edges.base_of(tensor) is not None
         if _mask_output(tensor, line, check, cpp):
             producers[node] = producers.get(node, False) or is_view
+    for base, count in bases.items():
+        _watch_other_views(base, 0 if cpp else count, line)  # C++ makes a cut view no view.
     if cpp is None:
         return
 
@@ -153,6 +170,32 @@ def _mask_output(tensor: torch.Tensor, line: str, check: bool, cpp: ModuleType |
     tensor.register_hook(unserializable_hook(partial(_zero, barrier)))
     cuts[index] = _CutOutput(barrier, stub if cpp else None)
     return True
+
+
+def _watch_other_views(base: torch.Tensor, cut_views: int, line: str) -> None:
+    """Warn in backward if a view that was taken from a cut one may have found a way around it.
+
+    After a write, torch derives every view anew from its base. Views cannot be found from their
+    base, so all that can be known is that some exist.
+    """
+    if (
+        base.grad_fn is not None
+        and aliases.is_plain(base)
+        and aliases.count_holders(base) > cut_views
+    ):
+        watch = version_watch(base)
+        base.grad_fn.register_prehook(partial(_warn_if_written, watch, version(watch), line))
+
+
+def _warn_if_written(watch: torch.Tensor, before: int, line: str, grads: Grads) -> None:
+    if version(watch) != before and any(grad is not None for grad in grads):
+        warnings.warn(
+            f"The base of the view that was cut at {line} had other views, and has since been "
+            "written to in place. If one of them was taken from the cut view and used after the "
+            "write, its gradient bypasses the cut. Cut a clone of the view, or write to a clone.",
+            RetapeWarning,
+            stacklevel=1,
+        )
 
 
 def _zero(barrier: _Barrier, grad: torch.Tensor | None) -> torch.Tensor | None:

@@ -1,4 +1,7 @@
-"""Deals sequences of different lengths into the rows of a batch, one time step at a time."""
+"""Deals sequences of different lengths into the rows of a batch, one step at a time.
+
+A step takes one time step of each row, or a chunk of them.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,24 +21,22 @@ class Sequence:
     """A sequence that has been read from the stream."""
 
     index: int
-    start: int  # The batch's time step at which it entered.
-    length: int
-    inputs: list[torch.Tensor]
-
-    @property
-    def stop(self) -> int:
-        return self.start + self.length
+    start: int  # The batch's step at which it entered.
+    stop: int  # The first step after its last.
+    length: int  # In time steps.
+    inputs: list[torch.Tensor]  # With one entry for each step.
 
 
 class Feed:
     """Reads sequences as they are needed, and checks that they can share a batch."""
 
-    def __init__(self, sequences: Iterable[Any]) -> None:
+    def __init__(self, sequences: Iterable[Any], chunk: int | None) -> None:
         try:
             self._source = iter(sequences)
         except TypeError:
             found = type(sequences).__name__
             raise UsageError(f"`sequences` must be iterable; got {found}.") from None
+        self._chunk = chunk
         self._count = 0
         self._run = range(0)
         self._stacked: list[torch.Tensor] = []  # The inputs of the steps in `_run`.
@@ -67,7 +68,13 @@ class Feed:
         if length:
             self._check_like_others(index, leaves, spec)
         # Copied, because a loader may reuse its buffer while the sequence is still running.
-        return Sequence(index, start, length, [leaf.clone() for leaf in leaves])
+        if self._chunk is None:
+            return Sequence(index, start, start + length, length, [leaf.clone() for leaf in leaves])
+        # The last time step fills up the last chunk. Zeros might be an input on which the model
+        # gives NaN, and that would reach the weights even with a gradient of zero.
+        steps = -(-length // self._chunk)
+        times = torch.arange(steps * self._chunk).clamp(max=length - 1).view(steps, self._chunk)
+        return Sequence(index, start, start + steps, length, [leaf[times] for leaf in leaves])
 
     def gather(self, rows: list[Sequence], step: int) -> Any:
         """Return the inputs of `rows` at `step`, batched, in the structure of a sequence."""

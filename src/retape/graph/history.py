@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from retape._core.errors import RetapeError
 from retape._torch import aliases, edges, modes
 from retape._torch.edges import Node
-from retape._torch.saved_slots import node_number
-from retape.graph.hooks import Hooks, is_foreign
+from retape.graph.hooks import Hooks
+from retape.graph.rewind import Rewinder
 from retape.graph.sweep import Sweeper
-from retape.graph.weights import Weights
+from retape.graph.weights import Weights, copying
 
 
 class _Moment(NamedTuple):
@@ -40,13 +39,13 @@ class History:
         self._last_closed: list[Node] = []
         self._weights = Weights()
         self._hooks, self._sweeper = Hooks(self._weights), Sweeper(self._weights)
+        self._rewinder = Rewinder(self._weights)
         self._cpp: ModuleType | None = None
         self._hooked = False  # Whether `_hooks` find the weights, and not `_sweeper`.
         self._opaque = False  # Whether some step may have saved weights where neither can see.
         self._has_run_backward = False
         self._frozen = _Moment()  # When the weights were last frozen.
-        self._outdated = _Moment()  # What ran before this had other weights than the present ones.
-        self._audited = 0  # Steps that `_audit` has passed.
+        self._unchanged_since = 0  # Nodes numbered below this may have had other weights.
         self._thread = threading.get_ident()
 
     @contextmanager
@@ -54,6 +53,8 @@ class History:
         """Keep the weights that are saved inside this block as they were."""
         if self._thread != threading.get_ident():  # Each thread numbers its nodes by itself.
             self._thread, self._sweeper = threading.get_ident(), Sweeper(self._weights)
+            self._rewinder.renumber()
+            self._frozen, self._unchanged_since = _Moment(self._frozen.steps), 0
         self._cpp = cpp
         self._hooked = cpp is None or aliases.current_hooks() is not None
         with ExitStack() as stack:
@@ -74,6 +75,11 @@ class History:
                     gate.append(node)
         if self._hooked and gate and not self._hooks.has_searched:
             self._hooks.search(gate)
+        elif not self.steps:  # So that a write is noticed even before the first freeze.
+            self._weights.add(edges.leaves(edges.walk(gate)))
+        if self.steps == self._frozen.steps:
+            # A write before this step came straight after the freeze, where it is allowed.
+            self._note_writes(self._frozen.nodes)
         self._gates.append(gate)
         self.steps += 1
         return gated, gate
@@ -89,6 +95,7 @@ class History:
                     self._cpp.take_edges(node)
             self._last_closed = gate or self._last_closed
         self._sweeper.drop_before(step)
+        self._rewinder.drop_before(step)
 
     def backward(
         self, loss: torch.Tensor, gradient: torch.Tensor | None, stop: Sequence[Node] = ()
@@ -102,81 +109,74 @@ class History:
             self._hooks.search(roots)
         self._has_run_backward = True
         self._freeze(roots)
-        if self._opaque:
-            self._audit(roots)
         with ExitStack() as stack:
-            if self._opaque and not self._hooked:
-                # The weights of a reentrant checkpoint show only when its forward runs again.
-                stack.enter_context(self._hooks.install())
+            if self._opaque:
+                stack.callback(self._complete_snapshots)
+                stack.enter_context(self._rewinder.rewinding())
+                if not self._hooked:
+                    # The weights of a reentrant checkpoint show only when its forward runs again.
+                    stack.enter_context(self._hooks.install())
             if self._cpp is not None:
                 for node in stop:
                     stack.callback(self._cpp.restore_edges, node, self._cpp.take_edges(node))
             loss.backward(gradient, retain_graph=True)
-        if self._opaque:
-            self._note_writes()
+
+    def _complete_snapshots(self) -> None:
+        with copying():
+            self._rewinder.complete()
+        self._note_writes(self._frozen.nodes)
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if torch.compiler.is_compiling():
             torch.compiler.disable(self._before_update)(optimizer)
             return
+        groups = optimizer.param_groups
+        stepped = [p for group in groups for p in group["params"]]
         if edges.in_backward():  # A step for each parameter, from a hook. All is frozen already.
-            self._outdated = self._frozen
+            self._rewinder.restore()
+            if self._opaque and self._weights.add(stepped):
+                self._complete_snapshots()
+            self._unchanged_since = self._frozen.nodes
             return
         if threading.get_ident() != self._thread:
             return
-        groups = optimizer.param_groups
-        self._freeze([], again=self._weights.add(p for group in groups for p in group["params"]))
+        self._freeze([], again=self._weights.add(stepped))
         self._weights.expect_change()
-        self._outdated = self._frozen
-        if not self._hooked:
-            # Fused optimizers leave versions alone, so a save that no walk finds would go stale
-            # unnoticed.
-            fused = [p for group in groups if group.get("fused") for p in group["params"]]
-            torch.autograd.graph.increment_version([p for p in fused if p.grad is not None])
+        self._unchanged_since = self._frozen.nodes
+        # Fused optimizers leave versions alone. A save that no walk finds would go stale unnoticed,
+        # and so would a snapshot of a weight whose bytes cannot be compared.
+        fused = [p for g in groups if g.get("fused") for p in g["params"] if p.grad is not None]
+        unseen = [p for p in fused if not self._hooked or not aliases.is_plain(p)]
+        torch.autograd.graph.increment_version(unseen)
 
     def _freeze(self, roots: list[Node], again: bool = False) -> None:
         """Freeze the new steps and all behind `roots`, or, with `again`, every open step."""
-        self._note_writes()
         now = _Moment(self.steps, modes.sequence_number())
+        # After a push, there is no telling which of the new steps ran before a write.
+        self._note_writes(self._frozen.nodes if now.steps == self._frozen.steps else now.nodes)
         if roots or again or now != self._frozen:
-            # Copies outlive this call, so they must not be inference tensors. A Tape would take
-            # the making of them for a write to the weight.
-            with torch.inference_mode(False), torch.no_grad(), aliases.without_modes():
+            old, new = self._split(0 if again else self._frozen.steps)
+            with copying():
                 self._hooks.freeze()
                 if self._cpp is not None and not self._hooked:
-                    old, new = self._split(0 if again else self._frozen.steps, self.steps)
                     self._opaque |= self._sweeper.freeze(self._cpp, roots + new, old, self.steps)
-        self._weights.note_versions()
+                if self._opaque:
+                    stops = old + self._last_closed
+                    self._rewinder.freeze(roots + new, stops, self._unchanged_since, self.steps)
+            self._weights.note_versions()
         self._frozen = now
 
-    def _note_writes(self) -> None:
+    def _note_writes(self, nodes: int) -> None:
+        """If a weight has been written to, take it that the first `nodes` nodes ran before that."""
         if self._weights.written():
-            self._outdated = self._frozen
-        if self._opaque:
-            self._weights.note_versions()
+            self._unchanged_since = nodes
+        self._weights.note_versions()
 
-    def _split(self, start: int, stop: int) -> tuple[list[Node], list[Node]]:
-        """Return the nodes of the open gates before step `start`, and from there up to `stop`."""
-        gates, first = list(self._gates), self.steps - len(self._gates)
-        start, stop = max(start - first, 0), max(stop - first, 0)
-        return [n for g in gates[:start] for n in g], [n for g in gates[start:stop] for n in g]
-
-    def _audit(self, roots: list[Node]) -> None:
-        """Refuse nodes from before an update if other hooks saved for them. Once for each step."""
-        done, starts = self._split(self._audited, self._outdated.steps)
-        for node in edges.walk(roots + starts, {*done, *self._last_closed}.__contains__):
-            if node_number(node) >= self._outdated.nodes:
-                continue
-            hooks = (slot.unpack_hook for slot in edges.saved_slots(node))
-            if edges.is_reentrant_checkpoint(node) or any(map(is_foreign, hooks)):
-                raise RetapeError(
-                    f"Backward would pass through {node.name()}, which ran before the last weight "
-                    "update and under saved-tensor hooks of its own (checkpoint, or a Tape block "
-                    "for each step). Its gradient would use the new weights. Put one Tape around "
-                    "the whole loop instead, or keep steps from before an update out of later "
-                    "backward passes."
-                )
-        self._audited = self._outdated.steps
+    def _split(self, step: int) -> tuple[list[Node], list[Node]]:
+        """Return the nodes of the open gates before `step`, and of those from there on."""
+        gates = list(self._gates)
+        split = max(step - (self.steps - len(gates)), 0)
+        return [n for g in gates[:split] for n in g], [n for g in gates[split:] for n in g]
 
 
 def _block(results: tuple[Any, ...], grads: tuple[Any, ...]) -> tuple[None, ...]:

@@ -16,6 +16,8 @@ from retape._torch.edges import Node
 from retape._torch.storage import Kind, version
 from retape.graph.weights import Weights
 
+_SEARCHED = "retape.searched"
+
 
 class _Saved:
     """A packed tensor. It is detached, since a node that holds its own output is never freed."""
@@ -48,12 +50,14 @@ class Hooks:
 
     def search(self, starts: list[Node]) -> None:
         """Learn of the weights that are saved only detached, or only under other hooks."""
-        self._weights.add(n.variable for n in edges.walk(starts) if edges.is_accumulator(n))
+        self._weights.add(edges.leaves(edges.walk(starts)))
         self._storages = set(self._weights.by_storage())
 
     def claim(self, tensor: torch.Tensor, anything: bool) -> _Saved | None:
         """Pack `tensor` if it may be a weight. With `anything`, pack it in any case."""
         leaf = aliases.trainable_leaf(tensor)
+        if tensor.grad_fn is not None and edges.in_backward():
+            self._search_again(tensor.grad_fn)
         if leaf is not None:
             self._weights.add([leaf])
         elif tensor.requires_grad or not (anything or self._may_be_detached_weight(tensor)):
@@ -64,6 +68,14 @@ class Hooks:
             self._unfrozen = [ref for ref in self._unfrozen if ref() is not None]
             self._prune_at = 2 * len(self._unfrozen) + 1024
         return saved
+
+    def _search_again(self, start: Node) -> None:
+        """Learn of the weights of a reentrant checkpoint, which has no graph until backward."""
+        for node in edges.walk([start], lambda node: _SEARCHED in node.metadata):
+            if edges.is_accumulator(node):
+                self._weights.add([node.variable])
+            else:
+                node.metadata[_SEARCHED] = True
 
     def _may_be_detached_weight(self, tensor: torch.Tensor) -> bool:
         if self._storages is None:

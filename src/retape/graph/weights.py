@@ -7,12 +7,22 @@ because what gets saved is often a view or, in compiled code, a detached alias.
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 
 from retape._torch import aliases
 from retape._torch.storage import version
+
+
+@contextmanager
+def copying() -> Iterator[None]:
+    """A context for copying weights, or writing copies back."""
+    # Copies outlive the block, so they must not be inference tensors. A Tape would take the making
+    # of them for a write to the weight.
+    with torch.inference_mode(False), torch.no_grad(), aliases.without_modes():
+        yield
 
 
 class Weights:
@@ -33,12 +43,16 @@ class Weights:
                 self._leaves[id(leaf)], new = weakref.ref(leaf), True
         return new
 
-    def by_storage(self) -> dict[int, torch.Tensor]:
-        """Return a weight for each storage that holds any now."""
+    def all(self) -> list[torch.Tensor]:
+        """Return the weights that still exist."""
         alive = [leaf for ref in self._leaves.values() if (leaf := ref()) is not None]
         if len(alive) < len(self._leaves):
             self._leaves = {id(leaf): weakref.ref(leaf) for leaf in alive}
-        return {key: leaf for leaf in alive if (key := aliases.memory_key(leaf)) is not None}
+        return alive
+
+    def by_storage(self) -> dict[int, torch.Tensor]:
+        """Return a weight for each storage that holds any now."""
+        return {key: leaf for leaf in self.all() if (key := aliases.memory_key(leaf)) is not None}
 
     def written(self) -> bool:
         """Tell whether autograd has seen a write to a weight since `note_versions`."""
@@ -65,7 +79,7 @@ class Weights:
         storage = self._copies.get(key)
         if storage is not None and storage.device == memory.device and not memory.is_meta:
             previous = memory.new_empty(0).set_(storage)
-            if torch.equal(previous, memory):
+            if aliases.has_bytes(tensor, previous):
                 return previous
         copy = memory.clone()
         self._copies[key] = copy.untyped_storage()

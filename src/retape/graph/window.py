@@ -4,6 +4,8 @@ This is the scheme of Williams and Peng, "An Efficient Gradient-Based Algorithm 
 Training of Recurrent Network Trajectories" (1990), with no step run twice.
 """
 
+import warnings
+import weakref
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
@@ -11,11 +13,13 @@ import torch
 
 from retape._core import pytree
 from retape._core.counts import whole_number
-from retape._core.errors import RetapeError, UsageError
+from retape._core.errors import RetapeError, RetapeWarning, UsageError
 from retape._torch import edges
+from retape._torch.edges import Node
 from retape.graph import checks, native
 from retape.graph.history import History
 from retape.graph.rows import reset_rows
+from retape.graph.state import caches_in, flatten_state, tensors_of
 
 State = TypeVar("State")
 
@@ -26,21 +30,33 @@ class Window:
     Weights may be updated while the window is open. Each step's gradient uses the weights that
     the step ran with. A window can be entered again, and carries on where it was left.
 
-        with Window(steps=50) as window:
-            for t, (x, y) in enumerate(stream, 1):
+    Args:
+        steps: How many pushes a gradient reaches back through.
+
+    Example:
+        ```python
+        cell = torch.nn.GRUCell(4, 8)
+        optimizer = torch.optim.SGD(cell.parameters(), lr=0.01)
+
+        state, loss = None, 0
+        with retape.Window(steps=15) as window:
+            for t, x in enumerate(torch.randn(30, 2, 4), 1):
                 state = window.push(cell(x, state))
-                loss = loss + criterion(head(state), y)
-                if t % 10 == 0:
+                loss = loss + state.square().mean()
+                if t % 5 == 0:
                     window.backward(loss)
                     optimizer.step()
                     optimizer.zero_grad()
                     loss = 0
+        ```
     """
 
     def __init__(self, steps: int) -> None:
         self._steps = whole_number(steps, "steps")
         self._history = History()
         self._recording: AbstractContextManager[None] | None = None
+        self._caches: list[weakref.ref[Any]] = []  # Those of the latest push.
+        self._first_gate: list[Node] = []  # Kept until the second push has been checked.
 
     @property
     def steps(self) -> int:
@@ -70,15 +86,21 @@ class Window:
     def push(self, state: State) -> State:
         """End a time step, and return the state to use from here on in place of `state`.
 
-        `state` is a tensor or a nested container. Push all of it in one call: history that the
-        next step reaches by any other route is never dropped.
+        Args:
+            state: A tensor, a transformers cache, or a nested container of them. Push all of it in
+                one call: history that the next step reaches by any other route is never dropped.
+                A cache is changed in place, and returned.
         """
         self._check_context("Window.push()")
         bare = isinstance(state, torch.Tensor)  # Worth a shortcut when the cell is small.
-        leaves, spec = ([state], None) if bare else checks.flatten_state(state, "The state")
+        leaves, spec = ([state], None) if bare else flatten_state(state, "The state")
         history = self._history
+        if self._first_gate:
+            _warn_if_bypassed(self._first_gate, leaves)
+        self._caches = [weakref.ref(_nonempty(cache)) for cache in caches_in(spec)]
         history.drop_before(history.steps + 1 - self._steps)
-        gated = history.push(leaves)[0]
+        gated, gate = history.push(leaves)
+        self._first_gate = gate if history.steps == 1 else []
         pushed: State = gated[0] if bare else pytree.unflatten(gated, spec)
         return pushed
 
@@ -92,7 +114,7 @@ class Window:
                 of `state`. Tensors are broadcast, and may be learned.
             dim: The batch dimension, which is 1 for the states of `nn.GRU` and `nn.LSTM`.
         """
-        leaves, spec = checks.flatten_state(state, "The state")
+        leaves, spec = flatten_state(state, "The state", by_row=True)
         starts, initial_spec = pytree.flatten(initial)
         if initial_spec is None:
             starts *= len(leaves)
@@ -106,11 +128,25 @@ class Window:
         return cast(State, pytree.unflatten(reset_rows(leaves, _mask(rows), starts, dim), spec))
 
     def backward(self, loss: torch.Tensor, gradient: torch.Tensor | None = None) -> None:
-        """Do `loss.backward(gradient)`, and keep what later backward passes will need."""
+        """Do `loss.backward(gradient)`, and keep what later backward passes will need.
+
+        Args:
+            loss: Computed from any of the steps so far.
+            gradient: That of `loss`, if it is not a scalar.
+        """
         self._check_context("Window.backward()")
         if not isinstance(loss, torch.Tensor):
             raise UsageError(f"Window.backward() takes the loss as a tensor; got {loss!r}.")
+        caches = [ref() for ref in self._caches]
+        before = [tensors_of(cache) for cache in caches]
         self._history.backward(loss, gradient)
+        for cache, held in zip(caches, before, strict=True):
+            if [*map(id, tensors_of(cache))] != [*map(id, held)]:
+                raise RetapeError(
+                    f"Backward changed the {type(cache).__name__}, so a checkpointed step ran "
+                    "again on a later state of it, and the gradients are wrong. Put the step in a "
+                    "Tape block with a budget instead, which does not call the model twice."
+                )
 
     def _check_context(self, what: str) -> None:
         checks.refuse_compilation(what)
@@ -124,6 +160,35 @@ class Window:
                 f"{what} was called during backward, from a hook or a checkpointed function. "
                 "Call it from the loop itself, once for each time step."
             )
+
+
+def _warn_if_bypassed(gate: list[Node], leaves: list[Any]) -> None:
+    """Warn if `leaves` were computed from what went into `gate`, and not from what came out."""
+    starts = [t.grad_fn for t in leaves if isinstance(t, torch.Tensor) and t.grad_fn is not None]
+    reached = set(edges.walk(starts))
+    sources = [node.next_functions[0][0] for node in gate]
+    if reached.isdisjoint(gate) and any(
+        source in reached and not edges.is_accumulator(source) for source in sources
+    ):
+        warnings.warn(
+            "This state was computed from what the previous push was given, and not from what it "
+            "returned, so the window cannot limit its history. Write `state = window.push(state)`, "
+            "with all of the state in one call.",
+            RetapeWarning,
+            stacklevel=3,
+        )
+
+
+def _nonempty(cache: Any) -> Any:
+    if not any(tensor.is_floating_point() and tensor.numel() for tensor in tensors_of(cache)):
+        warnings.warn(
+            f"The {type(cache).__name__} that was pushed is empty, so the next step will see "
+            "nothing of this one. transformers leaves out the cache when gradient checkpointing is "
+            "on: turn that off, and give a Tape a budget instead.",
+            RetapeWarning,
+            stacklevel=4,
+        )
+    return cache
 
 
 def _mask(rows: Any) -> torch.Tensor:

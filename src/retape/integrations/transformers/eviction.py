@@ -18,7 +18,16 @@ or distinct slot numbers in a tensor that broadcasts to (batch, heads, count).
 
 @dataclass(frozen=True)
 class KeepRecent:
-    """Keep the first `sinks` tokens, on which models park spare attention, and the newest."""
+    """Keep the first `sinks` tokens, on which models park spare attention, and the newest.
+
+    Args:
+        sinks: How many tokens at the start of the text are never evicted.
+
+    Example:
+        ```python
+        cache = BoundedCache(transformers.LlamaConfig(), size=1024, evict=KeepRecent(sinks=8))
+        ```
+    """
 
     sinks: int = 4
 
@@ -32,7 +41,17 @@ class KeepRecent:
 
 @dataclass(frozen=True)
 class KeepSmallKeys:
-    """In each head, keep the keys of least norm, besides the first `sinks` and last `recent`."""
+    """In each head, keep the keys of least norm, besides the first `sinks` and last `recent`.
+
+    Args:
+        sinks: How many tokens at the start of the text are never evicted.
+        recent: How many of the newest tokens are never evicted, besides the chunk being read.
+
+    Example:
+        ```python
+        cache = BoundedCache(transformers.LlamaConfig(), size=1024, evict=KeepSmallKeys(recent=256))
+        ```
+    """
 
     sinks: int = 4
     recent: int = 0

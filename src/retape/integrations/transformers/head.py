@@ -1,6 +1,7 @@
 """The language-model head and its cross-entropy, a few rows of logits at a time."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -36,17 +37,21 @@ class Head:
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
     @torch.no_grad()
-    def verify(self, hidden: Tensor, logits: Tensor) -> None:
-        """Refuse a model whose own logits for the last token are not the ones computed here."""
-        ours, theirs = self.logits(hidden[:, -1:]), logits[:, -1:].detach()
+    def probe(self, hidden: Tensor) -> Tensor:
+        """Return the logits of the last token, for `verify`."""
+        return self.logits(hidden[:, -1:])
+
+    def verify(self, ours: Tensor, logits: Tensor) -> None:
+        """Refuse a model whose own `logits` for the last token are not those from `probe`."""
+        theirs = logits[:, -1:].detach().to(ours.device)
         if ours.shape == theirs.shape:
             tolerance = max(4 * torch.finfo(ours.dtype).eps, 1e-5) * theirs.abs().max()
             if not ((ours - theirs).abs() > tolerance).any():
                 return
         raise UsageError(
             f"The logits of {self.name} are not its output embedding applied to its decoder's "
-            "output, so chunked_loss would train on other logits than the model's. Turn off any "
-            "dropout in the head, or call the model on each chunk with a BoundedCache yourself."
+            "output, so a loss in slices would train on other logits than the model's. If the head "
+            "has dropout, turn it off. Otherwise compute the loss from the model's own logits."
         )
 
     def total_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -76,10 +81,33 @@ class Head:
                 options=options,
             ).sum()
         blocks = zip(hidden.split(self.rows), targets.split(self.rows), strict=True)
-        losses = [checkpoint(self._block_loss, *block, use_reentrant=False) for block in blocks]
+        # Blocks that shared one cast of the weight would sum its gradient in half precision.
+        with present_autocast(hidden.device, cache_enabled=False):
+            losses = [checkpoint(self._block_loss, *block, use_reentrant=False) for block in blocks]
         return torch.stack(losses).sum()
 
     def _block_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         logits = self.logits(hidden)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return F.cross_entropy(logits, targets.to(logits.device), reduction="sum")
+
+
+def next_tokens(labels: Tensor, ignored: int = IGNORED) -> Tensor:
+    """Return the label that each position is to predict."""
+    return F.pad(labels[..., 1:], (0, 1), value=ignored)
+
+
+def mean_loss(head: Head, hidden: Tensor, targets: Tensor, count: Tensor | int | None) -> Tensor:
+    """Return the summed cross-entropy over `count`, by default the targets that are not ignored."""
+    total = head.total_loss(hidden.flatten(0, -2), targets.flatten().to(hidden.device))
+    count = (targets != IGNORED).sum() if count is None else count
+    return total / (count.to(total.device) if isinstance(count, Tensor) else count)
+
+
+def present_autocast(device: torch.device, **options: Any) -> AbstractContextManager[Any]:
+    """Return a context that turns autocast on as it is now for `device`, if it is on."""
+    kind = device.type
+    if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
+        return nullcontext()
+    options.setdefault("cache_enabled", torch.is_autocast_cache_enabled())
+    return torch.autocast(kind, torch.get_autocast_dtype(kind), **options)

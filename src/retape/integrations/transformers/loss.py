@@ -1,14 +1,30 @@
-"""The next-token loss of a long text, read in chunks through a cache."""
+"""The next-token loss of a long text, read in chunks through a cache.
+
+The user's model is called once, with the whole text, and the loop over chunks takes the place of
+the innermost `forward`. Whatever wraps the model then sees one ordinary step: DDP one forward with
+the loss among its outputs, and an attached tape one block.
+"""
 
 import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.modeling_outputs import CausalLMOutput
 
 from retape._core.counts import whole_number
 from retape._core.errors import UsageError
-from retape.integrations.transformers.head import IGNORED, Head
+from retape.integrations.transformers.head import (
+    IGNORED,
+    Head,
+    mean_loss,
+    next_tokens,
+    present_autocast,
+)
+from retape.integrations.transformers.model import causal_model, override_forward
 
 Tensor = torch.Tensor
 
@@ -21,75 +37,123 @@ def chunked_loss(
     chunk_size: int = 128,
     labels: Tensor | None = None,
     attention_mask: Tensor | None = None,
+    num_items_in_batch: Tensor | int | None = None,
 ) -> Tensor:
-    """Return the mean next-token cross-entropy of `input_ids`, of shape (batch, length).
+    """Return the mean next-token cross-entropy of a text that is read in chunks.
 
-    The text goes through `model` in chunks of `chunk_size`, and gradients flow back through `cache`
-    to every chunk. The logits never exist all at once. `labels` are as in transformers: not
-    shifted, with -100 for tokens to leave out. `attention_mask` may mark padding on the right.
-    `cache` is emptied first and left empty.
+    Gradients flow back through `cache` to every chunk. The logits never exist all at once.
+
+    Args:
+        model: A causal language model with gradient checkpointing off, or a wrapper around one, as
+            peft, DDP and Accelerate make. It is called once.
+        input_ids: Tokens, of shape (batch, length).
+        cache: A `BoundedCache`. It is emptied first and left empty.
+        chunk_size: Tokens that go through the layers together.
+        labels: As in transformers: not shifted, with -100 for tokens to leave out. The default is
+            `input_ids`.
+        attention_mask: Zero on padding, which must be on the right.
+        num_items_in_batch: What to divide the summed loss by, in place of the number of labels.
+            `Trainer` passes this to `compute_loss`, for gradient accumulation.
+
+    Example:
+        ```python
+        config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        ids = torch.randint(config.vocab_size, (1, 100))
+
+        chunked_loss(model, ids, BoundedCache(config, size=32), chunk_size=16).backward()
+        ```
     """
     chunk_size = whole_number(chunk_size, "chunk_size")
-    causal = _causal_model(model)
+    causal = causal_model(model, "chunked_loss")
     if not isinstance(cache, Cache):
         raise UsageError(f"cache takes BoundedCache(model.config, size), not {cache!r}.")
     targets = _targets(input_ids, labels, attention_mask)
+    if num_items_in_batch is not None and not isinstance(num_items_in_batch, Tensor):
+        whole_number(num_items_in_batch, "num_items_in_batch")
+    # One batch of several that are accumulated may well have nothing to predict.
+    if input_ids.numel() == 0 or (num_items_in_batch is None and (targets == IGNORED).all()):
+        raise UsageError(
+            "There is no token to predict: a text needs at least two tokens, and a label other "
+            "than -100 after the first."
+        )
     _check_length(causal, input_ids.shape[1])
-    head = Head(causal)
-    hidden = _read(model, causal, head, input_ids, cache, chunk_size)
-    scored = (targets != IGNORED).sum()
-    total = head.total_loss(hidden.flatten(0, 1), targets.flatten().to(hidden.device))
-    return total / scored.to(total.device)
+    head, probes = Head(causal), list[Tensor]()
+
+    def forward(inner: Callable[..., Any], input_ids: Tensor | None = None, **kwargs: Any) -> Any:
+        if input_ids is None:
+            raise _not_cached(causal)
+        with ExitStack() as stack:
+            chunks = input_ids.split(chunk_size, dim=1)
+            outputs, logits = _read(causal, partial(inner, **kwargs), chunks, cache, stack)
+            probes.append(head.probe(outputs[-1]))
+            hidden = torch.cat(outputs, dim=1)
+            del outputs
+            fields: Any = {"loss": mean_loss(head, hidden, targets, num_items_in_batch)}
+            return CausalLMOutput(**fields, logits=logits)
+
+    restore = override_forward(causal, partial(forward, causal.forward))
+    try:
+        out = model(input_ids=input_ids)
+    finally:
+        restore()
+    head.verify(probes[0], out.logits)  # Out here, where hooks on the model have had their say.
+    loss: Tensor = out.loss
+    return loss
 
 
 def _read(
-    model: torch.nn.Module, causal: Any, head: Head, ids: Tensor, cache: Cache, chunk_size: int
-) -> Tensor:
-    """Return the decoder's output for every token.
+    causal: Any,
+    forward: Callable[..., Any],
+    chunks: tuple[Tensor, ...],
+    cache: Cache,
+    stack: ExitStack,
+) -> tuple[list[Tensor], Any]:
+    """Return the decoder's output for each chunk, and the model's logits for the last token.
 
-    The whole model is called, so that wrappers and hooks on it run, but for one token's logits.
+    Accelerate turns autocast on inside `forward`. It is entered on `stack` as well, so that the
+    chunks share their casts of the weights, and the head runs as it does in the model.
     """
-    accepted = inspect.signature(causal.forward).parameters
+    accepted = inspect.signature(type(causal).forward).parameters
     options: dict[str, Any] = {"use_cache": True, "return_dict": True}
     options["cache" if "cache" in accepted else "past_key_values"] = cache
     if "logits_to_keep" in accepted:
         options["logits_to_keep"] = 1
     outputs: list[Tensor] = []
-    hook = causal.get_decoder().register_forward_hook(lambda _, __, out: outputs.append(out[0]))
+    autocasts: list[AbstractContextManager[Any]] = []
+
+    def keep(decoder: Any, args: Any, out: Any) -> None:
+        outputs.append(out[0])
+        autocasts.append(present_autocast(out[0].device))
+
+    hook = causal.get_decoder().register_forward_hook(keep)
     try:
         cache.reset()
-        for index, chunk in enumerate(ids.split(chunk_size, dim=1)):
-            logits = model(input_ids=chunk, **options).logits
+        for index, chunk in enumerate(chunks):
+            logits = forward(input_ids=chunk, **options).logits[:, -1:].detach().clone()
             if index == 0:
                 _check_first_chunk(causal, outputs, cache, chunk)
-                head.verify(outputs[0], logits)
-            del logits
+                stack.enter_context(autocasts[0])
     finally:
         hook.remove()
         cache.reset()
-    return torch.cat(outputs, dim=1)
-
-
-def _causal_model(model: Any) -> Any:
-    causal = model.get_base_model() if hasattr(model, "get_base_model") else model
-    if not hasattr(causal, "get_output_embeddings") or causal.get_output_embeddings() is None:
-        raise UsageError(
-            f"chunked_loss takes a causal language model, as AutoModelForCausalLM loads, or a peft "
-            f"model around one. {type(model).__name__} has no output embedding."
-        )
-    return causal
+    return outputs, logits
 
 
 def _check_first_chunk(causal: Any, outputs: list[Tensor], cache: Cache, chunk: Tensor) -> None:
     layers = [layer for layer in cache.layers if isinstance(layer, CacheLayerMixin)]
     lengths = {layer.get_seq_length() for layer in layers}
     if lengths != {chunk.shape[1]} or [out.shape[:2] for out in outputs] != [chunk.shape]:
-        raise UsageError(
-            f"{type(causal).__name__} did not put the first chunk, and only that, in each layer of "
-            "the cache. chunked_loss needs a decoder with key/value attention in every layer, and "
-            "no virtual tokens. If gradient checkpointing is on, which leaves out the cache, turn "
-            "it off and give the Tape a budget instead."
-        )
+        raise _not_cached(causal)
+
+
+def _not_cached(causal: Any) -> UsageError:
+    return UsageError(
+        f"{type(causal).__name__} did not put the first chunk, and only that, in each layer of the "
+        "cache. chunked_loss needs a decoder with key/value attention in every layer, and no "
+        "virtual tokens. If gradient checkpointing is on, which leaves out the cache, turn it off "
+        "and give the Tape a budget instead."
+    )
 
 
 def _targets(ids: Tensor, labels: Tensor | None, mask: Tensor | None) -> Tensor:
@@ -109,13 +173,7 @@ def _targets(ids: Tensor, labels: Tensor | None, mask: Tensor | None) -> Tensor:
                 'to treat as text. Pad on the right: tokenizer.padding_side = "right".'
             )
         labels = labels.masked_fill(~real, IGNORED)
-    targets = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
-    if not (targets != IGNORED).any():
-        raise UsageError(
-            "There is no token to predict: a text needs at least two tokens, and a label other "
-            "than -100 after the first."
-        )
-    return targets
+    return next_tokens(labels)
 
 
 def _check_length(causal: Any, length: int) -> None:

@@ -10,15 +10,12 @@ Foundation).
 """
 
 import argparse
-import codecs
 import ctypes
 import math
 import os
 import platform
-import re
 import sys
 import tempfile
-import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -32,14 +29,6 @@ from retape.integrations.transformers import BoundedCache, KeepRecent, KeepSmall
 
 DEFAULTS = {"length": 2048, "cache": 1024, "chunk": 128, "steps": 20, "budget": "560MiB"}
 QUICK = {"length": 96, "cache": 32, "chunk": 16, "steps": 3, "budget": "256KiB", "lr": 3e-3}
-# UTF-32 comes first, since its little-endian mark begins with that of UTF-16.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
 class InputError(Exception):
@@ -74,39 +63,13 @@ def train(model, windows, args):
     print(f"Autograd saved {saved:.1f} MiB in the last step. The tape held at most {peak:.1f}.")
 
 
-def read_text(path, encoding=None):
-    """Return the text of a file, whatever its byte order mark, line endings and accents' form."""
+def read_text(path, encoding):
     try:
-        data = path.read_bytes()
+        return path.read_text(encoding)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    encoding = encoding or detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except LookupError as error:
-        raise InputError(f"{encoding!r} is not a text encoding. Try utf-8 or cp1252.") from error
-    except UnicodeError as error:
-        raise InputError(
-            f"{path} is binary, or text that is not {encoding} ({error}). If it is text, save it "
-            "as UTF-8 or name its encoding, as in --encoding cp1252."
-        ) from error
-    if control := CONTROL.search(text):
-        raise InputError(f"{path} is binary, not text: it contains {control.group()!r}.")
-    text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "")).strip()
-    if not text:
-        raise InputError(f"{path} is empty. Give a file with some text in it.")
-    return unicodedata.normalize("NFC", text)
-
-
-def detect_encoding(data):
-    for mark, encoding in MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of its spaces and line ends.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) > max(8 * min(even, odd), len(data) // 32):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+    except (LookupError, UnicodeError) as error:
+        raise InputError(f"Cannot decode {path}: {error}. Name its --encoding.") from error
 
 
 def split(tokenizer, text, length):
@@ -197,8 +160,8 @@ def parse(argv):
     )
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
-    add("--text", type=Path, help="a text file, in UTF-8 or UTF-16")
-    add("--encoding", help="that of --text, if it is another")
+    add("--text", type=Path, help="a text file")
+    add("--encoding", default="utf-8-sig", help="that of --text, such as utf-16 (default UTF-8)")
     add("--output", type=Path, default=Path("fine-tuned"), help="a new or empty folder")
     add("--overwrite", action="store_true", help="save into --output even if it has files")
     add("--lora", type=at_least(1), metavar="RANK", help="train adapters, and merge them to save")

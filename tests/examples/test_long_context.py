@@ -1,4 +1,3 @@
-import codecs
 import runpy
 
 import pytest
@@ -23,45 +22,22 @@ def book(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"], ids=repr)
 @pytest.mark.parametrize(
-    ("mark", "encoding"),
-    [
-        (b"", "utf-8"),
-        (codecs.BOM_UTF8, "utf-8"),
-        (codecs.BOM_UTF16_LE, "utf-16-le"),
-        (codecs.BOM_UTF16_BE, "utf-16-be"),
-        (b"", "utf-16-le"),
-        (b"", "utf-16-be"),
-        (codecs.BOM_UTF32_LE, "utf-32-le"),
-    ],
+    ("encoding", "options"),
+    [("utf-8", []), ("utf-8-sig", []), ("utf-16", ["--encoding", "utf-16"])],
 )
-def test_every_spelling_of_a_file_reads_the_same(example, book, mark, encoding, newline):
-    book.write_bytes(mark + (TEXT + "\n").replace("\n", newline).encode(encoding))
-    assert example["read_text"](book) == TEXT
-
-
-def test_decomposed_accents_read_the_same(example, book):
-    book.write_bytes(TEXT.replace("\u00e9", "e\u0301").encode())
-    assert example["read_text"](book) == TEXT
-
-
-def test_a_legacy_encoding_has_to_be_named(example, book):
-    book.write_bytes("Caf\u00e9 au lait".encode("cp1252"))
-    with pytest.raises(example["InputError"], match="--encoding"):
-        example["read_text"](book)
-    assert example["read_text"](book, "cp1252") == "Caf\u00e9 au lait"
+def test_a_file_reads_as_it_was_written(example, book, encoding, options):
+    book.write_text(TEXT, encoding, newline="\r\n")
+    assert example["read_text"](book, example["parse"](options).encoding) == TEXT
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"", "is empty"),
-        (codecs.BOM_UTF8 + b" \r\n", "is empty"),
-        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is binary"),
-        (bytes(64), "is binary"),
-        (bytes([1, 0, 2, 0, 3, 0]) * 9, "is binary"),
+        (b"", "two tokens"),
         (b"a", "two tokens"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "Cannot decode"),
+        (TEXT.encode("utf-16"), "--encoding"),
         (None, "Cannot read"),
     ],
 )
@@ -98,7 +74,7 @@ def test_saves_a_better_model_that_from_pretrained_loads(example, book, tmp_path
         (["--model", "."], "Cannot load"),
         (["--chunk", "64"], "does not fit"),
         (["--budget", "lots"], "budget"),
-        (["--encoding", "klingon"], "not a text encoding"),
+        (["--encoding", "klingon"], "unknown encoding"),
     ],
 )
 def test_bad_options_are_clear_errors(example, book, monkeypatch, options, message):

@@ -198,7 +198,7 @@ def test_the_fallback_does_not_repeat_side_effects(witness, device):
 
 def test_the_quick_fallback_is_checked(device):
     def forward(net, x):
-        return (x + x.mean(0)) * net.gain
+        return torch.einsum("bi,i->b", x + x.mean(0), net.gain)
 
     model = Net(forward, gain=nn.Parameter(torch.randn(3))).to(device)
     blocks = check(model, lambda: model(torch.randn(4, 3, device=device)))
@@ -223,7 +223,8 @@ def test_outside_use_through_the_autocast_cache(device):
     with torch.autocast(device.type, torch.bfloat16), capture_layers(layer) as layers:
         losses = F.linear(layer(x), layer.weight).float().sum(1)
     expected = example_gradients(layer, losses)
-    assert_close(layers.per_example_grad(losses)["weight"], expected["weight"])
+    # The oracle rounds each product to bfloat16.
+    assert_close(layers.per_example_grad(losses), expected, rtol=0.02, atol=0.01)
 
 
 def test_users_hooks_are_outside_the_rule(device):

@@ -200,7 +200,7 @@ def test_a_block_follows_changes_in_how_its_parameters_are_used(device):
     for outside, kind in [([0], "kronecker"), ([0, 1], "diagonal"), ([0], "kronecker")]:
         for twice in outside:
             with capture_layers(layer) as layers:
-                losses = (layer(x) + x @ layer.weight.T if twice else layer(x)).sum(1)
+                losses = (layer(x) + x @ (1 * layer.weight).T if twice else layer(x)).sum(1)
             opt.backward(layers, losses)
         opt.step()
         assert opt.blocks()["weight"].kind == kind

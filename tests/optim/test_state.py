@@ -42,9 +42,9 @@ def test_resume_bit_for_bit_between_two_batches_of_a_step(name, dtype, device):
 def test_foreign_state_is_refused(device):
     model = nn.Linear(3, 2).to(device)
     opt, newer = KFAC(model), KFAC(model).state_dict()
-    newer["curvature"]["version"] = 2
+    newer["curvature"]["version"] = 3
     for state, message in [
-        (newer, "format 2"),
+        (newer, "format 3"),
         (torch.optim.SGD(model.parameters()).state_dict(), "no K-FAC curvature"),
         (KFAC(nn.Linear(4, 2)).state_dict(), "shapes"),
     ]:

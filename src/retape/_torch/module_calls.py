@@ -1,6 +1,7 @@
 """What layer capture has to know about modules, tensors and the state of autograd."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 from retape._torch.modes import backward_id, forward_grad_enabled
@@ -83,6 +85,97 @@ def root_of(tensor: Tensor) -> Tensor:
 def has_gradient_hooks(tensor: Tensor) -> bool:
     """Whether `register_hook` may have changed the gradient that autograd reports."""
     return bool(tensor._backward_hooks)
+
+
+def run_gradient_hooks(tensor: Tensor, gradient: Tensor) -> Tensor:
+    """Return what the hooks from `tensor.register_hook` make of `gradient`."""
+    for hook in list((tensor._backward_hooks or {}).values()):
+        if (result := hook(gradient)) is not None:
+            gradient = result
+    return gradient
+
+
+def has_node_hooks(node: Node) -> bool:
+    """Whether `node` has hooks of its own. Only a new hook's handle leads to their table."""
+    found = False
+    for register in (node.register_prehook, node.register_hook):
+        with register(lambda *gradients: None) as handle:
+            found |= len(handle.hooks_dict_ref() or ()) > 1
+    return found
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    """Whether `parameter` is a `DTensor`, or is managed by the first FSDP."""
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    marks = vars(parameter)
+    return isinstance(parameter, kind) or "_is_flat_param" in marks or "_fsdp_flattened" in marks
+
+
+def output_metadata(node: Any, index: int) -> tuple[torch.Size, torch.dtype, torch.device]:
+    """Describe a result of the operation that `node` differentiates."""
+    metadata = node._input_metadata[index]
+    return torch.Size(metadata.shape), metadata.dtype, metadata.device
+
+
+def output_dtypes(nodes: Iterable[Any]) -> set[torch.dtype]:
+    """Return the dtypes of the gradients that arrive at `nodes`."""
+    dtypes = {metadata.dtype for node in nodes for metadata in node._input_metadata}
+    return {dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
+
+
+def transposes(node: Any) -> bool | None:
+    """Whether `node` transposes a matrix or hands it on, or None if it does anything else."""
+    name = node.name()
+    if name == "TransposeBackward0":
+        return bool((node._saved_dim0 - node._saved_dim1) % 2)
+    if name == "PermuteBackward0":
+        return bool(node._saved_dims[0] % 2)
+    if name in ("AliasBackward0", "CloneBackward0", "ToCopyBackward0"):
+        return False
+    return True if name == "TBackward0" else None
+
+
+def factor_slots(node: Any) -> tuple[int, ...]:
+    """Return where the left and right factor enter, if `node` is of `a @ b` or `c + a @ b`."""
+    if node.name() == "AddmmBackward0" and node._saved_alpha == 1 == node._saved_beta:
+        return 1, 2
+    return (0, 1) if node.name() == "MmBackward0" else ()
+
+
+def saved_factor(node: Any, slot: int) -> Tensor:
+    """Return one factor of a product. It was saved if the other one requires a gradient."""
+    names = ("self", "mat2") if node.name() == "MmBackward0" else ("", "mat1", "mat2")
+    return getattr(node, f"_saved_{names[slot]}")  # type: ignore[no-any-return]
+
+
+def is_plain_lookup(node: Any) -> bool:
+    """Whether `node` is of an `F.embedding` whose gradient is the true one."""
+    return node.name() == "EmbeddingBackward0" and not node._saved_scale_grad_by_freq
+
+
+def saved_lookup(node: Any) -> tuple[Tensor, int | None]:
+    """Return the indices and the padding index of an `F.embedding`."""
+    padding = node._saved_padding_idx  # -1 for none, which comes back unsigned
+    return node._saved_indices, padding if 0 <= padding < 2**63 else None
+
+
+_REPEATING = ("ExpandBackward0", "RepeatBackward0", "AddmmBackward0")
+_ELEMENTWISE = (
+    *(f"{name}Backward0" for name in ("Add", "Sub", "Mul", "Div", "Addcmul", "Where")),
+    *("MaximumBackward0", "MinimumBackward0", "LerpBackward1", "PowBackward1"),
+)
+
+
+def broadcasts(node: Any, slot: int) -> bool:
+    """Whether `node` may repeat its operand `slot`, and otherwise uses it element by element."""
+    if node.name() == "AddmmBackward0":
+        return slot == 0 and node._saved_beta == 1
+    return node.name() in _REPEATING or node.name() in _ELEMENTWISE
+
+
+def unreduced_gradient(node: Any, slot: int, gradient: Tensor) -> Tensor:
+    """Return a broadcast operand's gradient in the result's shape: it is the engine that sums."""
+    return gradient if node.name() in _REPEATING else node(gradient)[slot]
 
 
 @functools.cache

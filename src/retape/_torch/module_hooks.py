@@ -41,6 +41,11 @@ def has_other_hooks(module: nn.Module) -> bool:
     return not all(_is_private(key) for table in tables for key in table)
 
 
+def has_global_hooks() -> bool:
+    """Whether a hook for all modules may change an output before the hooks from `add` see it."""
+    return bool(_module._global_forward_hooks)
+
+
 def runs_class_forward_only(module: nn.Module) -> bool:
     """Whether `module(x)` is its class's `forward`, with no hook of the user's and no override."""
     tables = (

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from retape._core.errors import UsageError
-from retape._torch.module_calls import active_autocast
+from retape._torch.module_calls import active_autocast, is_sharded
 from retape.layers.audit import audit, hidden_calls_error
 from retape.layers.pieces import parameters_of
-from retape.layers.record import Record
+from retape.layers.record import Record, explaining_freed_graph
 from retape.layers.recorder import Recorder
+from retape.layers.traced import consumers_in, trace
 from retape.layers.uses import Binding, bind
 
 
@@ -23,10 +24,11 @@ class Analysis(NamedTuple):
     bindings: list[Binding]
     unruled: list[Tensor]
     claimed: set[int]  # parameters with a rule, even if it does not explain all their uses
+    traced: set[int]  # parameters whose bindings were read from the graph
 
 
 def analyse(recorder: Recorder, per_example: Tensor, parameters: Sequence[Tensor]) -> Analysis:
-    """Split `parameters` into those that layer rules account for, and the rest."""
+    """Split `parameters` into those that layer rules or the graph account for, and the rest."""
     check_loss(per_example)
     if per_example.dim() != 1 or not len(per_example):
         raise UsageError(
@@ -34,6 +36,7 @@ def analyse(recorder: Recorder, per_example: Tensor, parameters: Sequence[Tensor
             "A batch's sum or mean does not determine its examples' gradients. Compute the loss "
             "with reduction='none', and sum over every dimension but the batch."
         )
+    check_whole(parameters)
     found = audit(recorder, per_example)
     wanted = {id(parameter): parameter for parameter in parameters}
     if found.has_functions:
@@ -46,7 +49,30 @@ def analyse(recorder: Recorder, per_example: Tensor, parameters: Sequence[Tensor
     claimed = {key for _, key in found.explained}
     ruled = {id(p) for binding in bindings for p in parameters_of(binding.piece)}
     unruled = (claimed | found.unexplained) - ruled
-    return Analysis(found.records, bindings, [p for p in parameters if id(p) in unruled], claimed)
+    traced: set[int] = set()
+    if unruled:
+        titles = {id(p): name for name, p in recorder.model.named_parameters()}
+        rest = {
+            titles.get(id(p), f"<parameter {i}>"): p
+            for i, p in enumerate(parameters)
+            if id(p) in unruled
+        }
+        with recorder.paused(), full_precision(parameters), explaining_freed_graph():
+            more = trace(consumers_in(per_example), rest, len(per_example))
+        bindings += more
+        traced = {id(p) for binding in more for p in parameters_of(binding.piece)}
+    left = [p for p in parameters if id(p) in unruled and id(p) not in traced]
+    return Analysis(found.records, bindings, left, claimed, traced)
+
+
+def check_whole(parameters: Iterable[Tensor]) -> None:
+    """Refuse parameters that are split over processes."""
+    if any(map(is_sharded, parameters)):
+        raise UsageError(
+            "Some parameters are sharded (FSDP or DTensor), so the layers run on other tensors "
+            "than these, and their gradients cannot be told apart by example. Keep whole "
+            "parameters in each process, as DistributedDataParallel does."
+        )
 
 
 def check_loss(loss: object) -> None:

@@ -1,17 +1,18 @@
 """Walk a loss's graph, to learn whether the layer rules account for every use of a parameter."""
 
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from retape._core.errors import RetapeError
+from retape._core.errors import RetapeError, RetapeWarning
 from retape._torch.module_calls import is_function_node
 from retape._torch.storage import version
 from retape.layers.pieces import parameters_of
 from retape.layers.record import EdgeKey, Record, edge_key
-from retape.layers.recorder import Recorder
+from retape.layers.recorder import Copy, Recorder
 
 
 @dataclass
@@ -36,6 +37,16 @@ def audit(recorder: Recorder, loss: Tensor) -> Audit:
         for source in record.sources:
             exits[source].append(record)
 
+    for copy in filter(Copy.has_diverged, recorder.copies):
+        warnings.warn(
+            f"Layer {copy.name!r} returned a view of a tensor that is kept elsewhere, and one of "
+            "the two was then changed in place. The capture hands on a copy of such a view, so the "
+            "other did not change with it. Make that write out of place, or leave the layer out "
+            "with `where`.",
+            RetapeWarning,
+            stacklevel=3,
+        )
+
     result = Audit()
     reached: set[Record] = set()
     seen: set[tuple[Node, frozenset[Record]]] = set()
@@ -59,6 +70,12 @@ def audit(recorder: Recorder, loss: Tensor) -> Audit:
             result.has_functions = True
             if node.name() == "CheckpointFunctionBackward":
                 raise hidden_calls_error(list(recorder.hidden))
+            if node.name() == "SyncBatchNormBackward":
+                raise RetapeError(
+                    "This loss passes through a SyncBatchNorm, whose backward mixes in the "
+                    "gradients of other processes, so no pass can be read by itself. Use BatchNorm "
+                    "or GroupNorm, or put the layer in eval mode."
+                )
         elif not following and hasattr(node, "variable"):
             leaf = id(node.variable)
             claimants = [record for record in inside if leaf in claims[record]]

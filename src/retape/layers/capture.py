@@ -1,23 +1,28 @@
 """`capture_layers`: one forward pass, any number of losses.
 
 Each call's outputs are remembered as edges of the graph, and `autograd.grad` reads the gradients
-there. No backward hook is involved, so other backward passes over the same model neither disturb
+there. No hook outlives a read, so other backward passes over the same model neither disturb
 a capture nor notice it.
 """
 
+import dataclasses
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
-from retape._core.errors import RetapeError, UsageError
-from retape._torch.module_calls import is_in_compiled_function
+from retape._core.errors import RetapeError, RetapeWarning, UsageError
+from retape._torch.module_calls import direct_parameters, is_in_compiled_function
+from retape.layers import shares
 from retape.layers.analysis import check_loss
-from retape.layers.audit import audit, hidden_calls_error, is_overwritten
+from retape.layers.audit import Audit, audit, hidden_calls_error, is_overwritten
 from retape.layers.call import LayerCall
-from retape.layers.per_example import per_example_gradients
-from retape.layers.record import pull_back
+from retape.layers.per_example import map_shares
+from retape.layers.record import Record, pull_back, widened
 from retape.layers.recorder import Recorder
-from retape.layers.selection import Where, select
+from retape.layers.selection import Where, own_parameters, select
+from retape.layers.shares import Share
 
 
 class Capture:
@@ -26,8 +31,7 @@ class Capture:
     _entered = False
 
     def __init__(self, model: nn.Module, modules: dict[str, nn.Module]) -> None:
-        self._model = model
-        self._recorder = Recorder(modules)
+        self._recorder = Recorder(model, modules)
 
     def __enter__(self) -> "Capture":
         if self._entered:
@@ -63,6 +67,16 @@ class Capture:
         """Return each called module's calls, in order, with the output gradients of `loss`.
 
         No `.grad` changes and the graph is kept, so more losses and a `backward()` can follow.
+
+        Args:
+            loss: a scalar that was computed from the captured calls.
+
+        Example:
+            >>> model = nn.Sequential(nn.Linear(3, 2))
+            >>> with retape.capture_layers(model) as layers:
+            ...     loss = model(torch.randn(8, 3)).square().sum()
+            >>> layers.grad(loss)["0"][0].grad_output.shape
+            torch.Size([8, 2])
         """
         check_loss(loss)
         if loss.numel() != 1:
@@ -71,15 +85,11 @@ class Capture:
                 "which leaves each example's own gradient in its row."
             )
         recorder = self._recorder
-        if audit(recorder, loss).has_functions and recorder.hidden:
+        found = audit(recorder, loss)
+        if found.has_functions and recorder.hidden:
             raise hidden_calls_error(list(recorder.hidden))
-        records = [record for record in recorder.records if record.listed]
-        for record in filter(is_overwritten, records):
-            raise RetapeError(
-                f"Layer {record.name!r} returned a view of its argument, which was then changed "
-                "in place, and autograd no longer tells their gradients apart. Make that write "
-                "out of place, or leave the layer out with `where`."
-            )
+        _warn_of_bypass(recorder, found)
+        records = [_readable(record) for record in recorder.records if record.listed]
         gradients = pull_back(loss, None, records)
         calls: dict[str, list[LayerCall]] = {}
         for record in records:
@@ -87,12 +97,121 @@ class Capture:
         return calls
 
     def per_example_grad(self, per_example: Tensor) -> dict[str, Tensor]:
-        """Return the gradients of losses of shape (B,): (B, *shape) for each trainable parameter.
+        """Return each example's gradient: (B, *shape) for each trainable parameter, by name.
 
-        They are exact for any model. No `.grad` changes and the graph is kept.
+        They are exact for any model, and add up to what `per_example.sum().backward()` would add
+        to `.grad`. No `.grad` changes and the graph is kept.
+
+        Args:
+            per_example: losses of shape (B,).
+
+        Example:
+            >>> model = nn.Linear(3, 2)
+            >>> with retape.capture_layers(model) as layers:
+            ...     losses = model(torch.randn(8, 3)).square().sum(1)
+            >>> layers.per_example_grad(losses)["weight"].shape
+            torch.Size([8, 2, 3])
         """
-        trainable = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
-        return per_example_gradients(self._recorder, per_example, trainable)
+
+        def formed(parameter: Tensor, share: Share) -> Tensor:
+            # A bias's rows may be a view of a gradient that another layer shares.
+            rows = shares.shaped(shares.dense(share), parameter)
+            return rows.to(parameter.dtype, copy=isinstance(share, Tensor))
+
+        trainable = self._trainable()
+        found = map_shares(self._recorder, per_example, list(trainable.values()), formed)
+        return {
+            name: found[id(p)] if id(p) in found else p.new_zeros(len(per_example), *p.shape)
+            for name, p in trainable.items()
+        }
+
+    def per_example_norms(self, per_example: Tensor) -> Tensor:
+        """Return the norm of each example's gradient over all trainable parameters, (B,).
+
+        A layer's per-example gradients are formed only where that is the cheaper way. The result
+        is detached, and has at least single precision.
+
+        Args:
+            per_example: losses of shape (B,).
+
+        Example:
+            >>> model = nn.Linear(3, 2)
+            >>> with retape.capture_layers(model) as layers:
+            ...     losses = model(torch.randn(8, 3)).square().sum(1)
+            >>> clip = (1.0 / layers.per_example_norms(losses)).clamp(max=1)
+            >>> (clip * losses).mean().backward()
+        """
+        return self._total(per_example, shares.squared_norms, 1).sqrt()
+
+    def gram(self, per_example: Tensor) -> Tensor:
+        """Return the inner products of the examples' gradients, (B, B).
+
+        They are over all trainable parameters. For a network's outputs this is the empirical
+        neural tangent kernel. The result is detached, and has at least single precision.
+
+        Args:
+            per_example: losses or outputs of shape (B,).
+
+        Example:
+            >>> model = nn.Linear(3, 1)
+            >>> with retape.capture_layers(model) as layers:
+            ...     outputs = model(torch.randn(8, 3))[:, 0]
+            >>> layers.gram(outputs).shape
+            torch.Size([8, 8])
+        """
+        return self._total(per_example, shares.gram, 2)
+
+    def _trainable(self) -> dict[str, Tensor]:
+        return {name: p for name, p in self._recorder.model.named_parameters() if p.requires_grad}
+
+    def _total(self, per_example: Tensor, term: Callable[[Share], Tensor], rank: int) -> Tensor:
+        total: Tensor | None = None
+
+        def add(parameter: Tensor, share: Share) -> None:
+            nonlocal total
+            part = term(share).to(per_example.device)
+            total = part if total is None else total + part
+
+        map_shares(self._recorder, per_example, list(self._trainable().values()), add)
+        return widened(per_example.new_zeros([len(per_example)] * rank)) if total is None else total
+
+
+def _readable(record: Record) -> Record:
+    """Return the record, or what is left of it after a write to an output that is a view."""
+    if not is_overwritten(record):
+        return record
+    fix = "Make that write out of place, or leave the layer out with `where`."
+    if record.passed is None:
+        raise RetapeError(
+            f"Layer {record.name!r} returned a view of its argument or of another output, which "
+            f"was then changed in place, and autograd no longer tells their gradients apart. {fix}"
+        )
+    warnings.warn(
+        f"Layer {record.name!r} returned its argument, which was then changed in place. Its "
+        f"grad_output is therefore the argument's gradient, over any other uses too. {fix}",
+        RetapeWarning,
+        stacklevel=3,
+    )
+    live = [output for output in record.passed if output is not None]
+    return dataclasses.replace(record, outputs=record.passed, differentiable=live)
+
+
+def _warn_of_bypass(recorder: Recorder, found: Audit) -> None:
+    """Warn if a layer seems to have run unseen: the loss reaches all its parameters another way."""
+    # Without a rule, the uses inside a call cannot be told from those outside.
+    opaque = {record.name for record in recorder.records if not record.pieces}
+    unknown = {id(p) for name in opaque for p in own_parameters(recorder.modules[name]).values()}
+    for name, module in recorder.modules.items() if found.unexplained else ():
+        owned = {id(p) for p in direct_parameters(module).values() if p.requires_grad}
+        if owned and owned <= found.unexplained - unknown:
+            warnings.warn(
+                f"The loss reaches the parameters of layer {name!r} outside its captured calls: "
+                "through `.forward(x)`, a direct use, or a call from before the block. Those uses "
+                "are not listed. Call it as `module(x)` inside the block, or use "
+                "per_example_grad(), which counts every use.",
+                RetapeWarning,
+                stacklevel=3,
+            )
 
 
 def recorder_of(layers: object) -> Recorder:
@@ -112,6 +231,17 @@ def capture_layers(model: nn.Module, where: Where | None = None) -> Capture:
     name pattern such as `"blocks.*.mlp"`, a list of those, or a function of name and module.
     Calls under `no_grad`, `inference_mode` or a `torch.func` transform are ignored, and so is
     recomputation during backward. Nothing stays on the model after the block.
+
+    Args:
+        model: the module whose layers to watch. Names are those of `model.named_modules()`.
+        where: which modules to record. Selecting none is an error.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(3, 4), nn.Tanh())
+        >>> with retape.capture_layers(model, where=nn.Tanh) as layers:
+        ...     loss = model(torch.randn(8, 3)).sum()
+        >>> list(layers.grad(loss))
+        ['1']
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"capture_layers() takes a torch.nn.Module; got {type(model).__name__}.")

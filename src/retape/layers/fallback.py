@@ -12,17 +12,23 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from retape._core.errors import RetapeError
+from retape._core.errors import RetapeError, RetapeWarning
 from retape._core.pytree import flatten, unflatten
 from retape._torch.module_hooks import has_other_hooks
 from retape.layers.audit import is_overwritten
 from retape.layers.probe import probe_weights, rounding
 from retape.layers.record import Gradients, Record, pull_back, uniform, widened
+from retape.layers.recorder import Recorder
 from retape.layers.selection import own_parameters
 
 _CHUNK_ELEMENTS = 1 << 24
 _IMMUTABLE = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
+_TABLES = frozenset(vars(nn.Module()))  # every module's own bookkeeping
+_FEW_PASSES = 8  # that are not worth a warning
+
+_warned = WeakTensorKeyDictionary()  # parameters that are known to take the slow way
 
 
 @dataclass
@@ -44,6 +50,7 @@ class Collector:
 
 
 def fallback_gradients(
+    recorder: Recorder,
     per_example: Tensor,
     records: Sequence[Record],
     parameters: Sequence[Tensor],
@@ -63,7 +70,25 @@ def fallback_gradients(
         for p in rest:
             gradient = gradients[id(p)] if id(p) in gradients else torch.zeros_like(p)
             done[id(p)].add(widened(gradient)[None] / scale)
+    fresh = [p for p in rest if p not in _warned and len(per_example) > _FEW_PASSES]
+    # A batch that is not finite fails every check, and says nothing about the next one.
+    if fresh and all(part.isfinite().all() for p in rest for part in done[id(p)].parts):
+        _warned.update((p, True) for p in fresh)
+        warnings.warn(_slowness(recorder, fresh, len(per_example)), RetapeWarning, stacklevel=4)
     return done
+
+
+def _slowness(recorder: Recorder, parameters: Sequence[Tensor], batch: int) -> str:
+    names = ", ".join(repr(recorder.name_of(parameter)) for parameter in parameters[:5])
+    more = f" and {len(parameters) - 5} more" * (len(parameters) > 5)
+    return (
+        f"Parameters {names}{more} take one backward pass for each example, here {batch}. The "
+        "result is exact, but slow. If examples interact, as under BatchNorm in training mode, use "
+        "eval mode or GroupNorm. If the losses of several forward passes were concatenated, pass "
+        "each on its own. If the loss holds derivatives of the network, take the curvature from "
+        "its output. For a fused layer such as LSTM, use its cell. Otherwise register a layer "
+        "rule, or freeze the parameters."
+    )
 
 
 def _by_replay(
@@ -154,8 +179,11 @@ def _replay(
 
 @contextlib.contextmanager
 def _as_recorded(module: nn.Module, autocast: dict[str, torch.dtype]) -> Iterator[None]:
-    """Restore the call's autocast, and afterwards undo what `forward` assigned to `self`."""
+    """Restore the call's autocast, and afterwards undo what `forward` did to its attributes."""
     attributes = [(vars(child), dict(vars(child))) for child in module.modules()]
+    public = [x for _, before in attributes for name, x in before.items() if name not in _TABLES]
+    held = [x for x in public if type(x) in (list, dict, set)]
+    contents = [(container, container.copy()) for container in held]
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "There is a performance drop")
@@ -168,3 +196,9 @@ def _as_recorded(module: nn.Module, autocast: dict[str, torch.dtype]) -> Iterato
                 for name in current.keys() - before.keys():
                     del current[name]
                 current.update(before)
+            for container, content in contents:
+                if isinstance(container, list):
+                    container[:] = content
+                elif container or content:
+                    container.clear()
+                    container.update(content)

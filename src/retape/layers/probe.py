@@ -3,24 +3,40 @@
 Shapes cannot tell: a layer may see (time, batch, features), flattened tokens, or positions that
 all examples share, and two of those sizes may be equal. But if the losses are weighted, the
 gradient in a row that serves only example i is scaled by weight i. The same backward pass checks
-the layer rules against autograd.
+the layer rules against autograd. That doubles its cost, so a built-in rule is checked only until
+it has agreed once about a parameter, for as long as nothing overrides its layer.
 """
 
+import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from retape._core.errors import RetapeError
-from retape._torch.module_calls import has_gradient_hooks
+from retape._torch.module_calls import has_gradient_hooks, has_node_hooks
 from retape.layers.pieces import Lookup, ScaleShift, parameters_of
 from retape.layers.record import Gradients, Record, pull_back
-from retape.layers.uses import WHOLE, Binding, Layout, Use, by_example, example_gradients, make_use
+from retape.layers.uses import Binding, Layout, Use, by_example, example_gradients, make_use
 
 # Rows are taken to be examples if that explains all but this share of the weighted gradient.
 # Rows that all examples share score 1 or more.
 _MOSTLY = 0.5
+
+_agreed = WeakTensorKeyDictionary()  # parameters whose built-in rules have passed the check
+
+
+class Finding(NamedTuple):
+    """What the probe learned about one binding."""
+
+    binding: Binding
+    use: Use  # in the unweighted pass, with its layout
+    judged: bool  # False if there was no finite gradient to judge by
+    hooked: bool  # a hook on the layer's node may change what reaches the parameters
 
 
 def probe_weights(per_example: Tensor) -> Tensor:
@@ -36,46 +52,86 @@ def rounding(per_example: Tensor, records: Iterable[Record]) -> float:
     dtypes = {per_example.dtype}
     for record in records:
         dtypes.update(record.autocast.values(), (out.dtype for out in record.differentiable))
+    return tolerance(dtypes)
+
+
+def tolerance(dtypes: Iterable[torch.dtype]) -> float:
+    """Return the relative error that a backward pass in the least precise of `dtypes` can have."""
     bits = min(torch.finfo(dtype).bits for dtype in dtypes)
     return 1e-9 if bits >= 64 else 1e-4 if bits >= 32 else 3e-2
 
 
 def probe(
-    per_example: Tensor, bindings: Sequence[Binding], plain: Gradients, scale: float, noise: float
-) -> dict[str, Layout | None]:
-    """Return each binding's layout by key, leaving out those with no gradient to judge by.
+    per_example: Tensor,
+    bindings: Sequence[Binding],
+    plain: Gradients,
+    scale: float,
+    noise: float,
+    spares: Mapping[str, Sequence[Binding]] | None = None,
+) -> list[Finding]:
+    """Locate the batch in each binding, or else in its `spares`, which describe the same use.
 
     `plain` holds the gradients of `scale * per_example.sum()`.
     """
-    weights = probe_weights(per_example)
-    parameters = {id(p): p for binding in bindings for p in parameters_of(binding.piece)}
-    records = [binding.record for binding in bindings]
-    weighted = pull_back(per_example, weights * scale, records, list(parameters.values()))
-    layouts = {}
-    totals: dict[int, Tensor] = {}
-    sizes = dict.fromkeys(parameters, 0.0)
+    weights, spares = probe_weights(per_example), spares or {}
+    everything = [binding for group in (bindings, *spares.values()) for binding in group]
+    doubted = {
+        id(p): p
+        for binding in everything
+        for p in parameters_of(binding.piece)
+        if not (binding.record.stock and p in _agreed) and not has_gradient_hooks(p)
+    }
+    records = [binding.record for binding in everything]
+    weighted = pull_back(per_example, weights * scale, records, list(doubted.values()))
+
+    def examine(binding: Binding) -> tuple[Finding, Use]:
+        use, reference = make_use(binding, weighted), make_use(binding, plain)
+        sizes = _norm(use.grad), _norm(reference.grad)
+        if judged := 0 < sum(sizes) < math.inf:
+            layout = _locate(use.grad, reference.grad, weights, max(sizes), noise)
+            reference = dataclasses.replace(reference, layout=layout)
+        hooked = any(has_node_hooks(out.key[0]) for out in binding.record.differentiable)
+        return Finding(binding, reference, judged, hooked), use
+
+    findings = []
+    checks: dict[int, list[tuple[Finding, Use]]] = defaultdict(list)
     for binding in bindings:
-        use, reference = make_use(binding, weighted), make_use(binding, plain).grad
-        size = max(_norm(use.grad), _norm(reference))
-        if 0 < size < math.inf and math.isfinite(_norm(reference)):
-            layouts[binding.key] = _locate(use.grad, reference, weights, size, noise)
-        for parameter, share in example_gradients(use, WHOLE, 1):
-            totals[id(parameter)] = totals.get(id(parameter), 0) + share[0]
-            sizes[id(parameter)] += _uncancelled_size(use, parameter)
-    for binding in bindings:
-        for parameter in parameters_of(binding.piece):
-            total, key = totals[id(parameter)], id(parameter)
-            error = _norm(total - weighted.get(key, 0))
-            # Loose enough for TF32, which no dtype gives away.
-            limit = max(3 * noise, 1e-2) * max(sizes[key], _norm(total))
-            if limit < error < math.inf and not has_gradient_hooks(parameter):
-                raise RetapeError(
-                    f"The layer rule for {binding.record.name!r} disagrees with autograd about "
-                    f"the gradient of its parameter of shape {tuple(parameter.shape)}, so the "
-                    "rule does not describe what the layer computes. Correct it, or register one "
-                    "that returns [] to get the general fallback."
-                )
-    return layouts
+        first, _ = examined = examine(binding)
+        failed = first.judged and not (first.use.layout and first.use.layout.exact)
+        others = spares.get(binding.key, ()) if failed and not first.hooked else ()
+        for finding, use in [examine(spare) for spare in others] or [examined]:
+            findings.append(finding)
+            for key in doubted.keys() & map(id, parameters_of(binding.piece)):
+                checks[key].append((finding, use))
+    for key, uses in checks.items():
+        if not any(finding.hooked for finding, _ in uses):
+            _check_rule(doubted[key], uses, weighted.get(key, 0), noise)
+    return findings
+
+
+def _check_rule(
+    parameter: Tensor, uses: list[tuple[Finding, Use]], expected: Tensor | float, noise: float
+) -> None:
+    parts = [example_gradients(use, parameter, 1)[0] for _, use in uses]
+    total = sum(parts[1:], parts[0])
+    size = max(sum(_uncancelled_size(use, parameter) for _, use in uses), _norm(total))
+    error, record = _norm(total - expected), uses[0][0].binding.record
+    limit = max(3 * noise, 1e-2) * size  # loose enough for TF32, which no dtype gives away
+    if limit < error < math.inf:
+        if not record.pieces:
+            raise RetapeError(
+                f"The gradient of {record.name!r} is changed on its way from the operations that "
+                "use it, by a hook on a tensor that is computed from it. Put that hook on the "
+                "parameter itself, or remove it."
+            )
+        raise RetapeError(
+            f"The layer rule for {record.name!r} disagrees with autograd about the gradient of its "
+            f"parameter of shape {tuple(parameter.shape)}, so the rule does not describe what the "
+            "layer computes, or a hook inside the layer changes gradients. Correct the rule, or "
+            "register one that returns [] to get the general fallback."
+        )
+    if error < limit < _norm(total) and all(finding.binding.record.stock for finding, _ in uses):
+        _agreed[parameter] = True
 
 
 def _locate(
@@ -88,9 +144,11 @@ def _locate(
             layout = Layout(dim, fastest, False)
             actual, expected = (by_example(g, layout, batch) for g in (weighted, plain))
             factors = weights.to(plain).view(-1, *[1] * (expected.dim() - 1))
-            error = _norm(actual - factors * expected) / size
+            error = _norm(torch.addcmul(actual, factors, expected, value=-1)) / size
+            if error <= noise:
+                return layout._replace(exact=True)
             if error < lowest:
-                best, lowest = layout._replace(exact=error <= noise), error
+                best, lowest = layout, error
     return best
 
 

@@ -28,9 +28,15 @@ class Output(NamedTuple):
     device: torch.device
 
 
+def output_of(tensor: Tensor) -> Output:
+    """Describe where the gradient of `tensor` arrives."""
+    edge = get_gradient_edge(tensor)
+    return Output(edge, (edge.node, edge.output_nr), tensor.shape, tensor.dtype, tensor.device)
+
+
 @dataclass(eq=False)
 class Record:
-    """One call of a module, or (`module` is None) of `F.linear` inside one."""
+    """One call of a module, or (`module` is None) of one operation, such as `F.linear`."""
 
     name: str
     module: nn.Module | None
@@ -40,16 +46,20 @@ class Record:
     pieces: Sequence[Piece]
     autocast: dict[str, torch.dtype]
     listed: bool = True  # shown by Capture.grad
+    stock: bool = False  # the pieces come from a built-in rule, and nothing overrides the layer
+    needs_graph: bool = False  # the pieces' operands can be had only until backward frees it
     outputs: list[Output | None] = field(default_factory=list)
     differentiable: list[Output] = field(default_factory=list)  # `outputs` without None
     structure: Spec | None = None
     # Outputs that are views of an argument, with their write counts when they were returned.
     aliases: list[tuple[Tensor, int]] = field(default_factory=list)
 
+    # If the outputs in `aliases` are all arguments that were returned as they are: `outputs`, with
+    # those arguments in their place.
+    passed: list[Output | None] | None = None
+
     def add_output(self, tensor: Tensor) -> None:
-        edge = get_gradient_edge(tensor)
-        key = edge.node, edge.output_nr
-        output = Output(edge, key, tensor.shape, tensor.dtype, tensor.device)
+        output = output_of(tensor)
         self.outputs.append(output)
         self.differentiable.append(output)
 
@@ -109,16 +119,20 @@ def pull_back(
     targets.update((out.key, out.edge) for record in records for out in record.differentiable)
     if not targets:
         return {}
-    with _explaining_freed_graph():
-        found = torch.autograd.grad(
-            loss, list(targets.values()), weights, retain_graph=True, allow_unused=True
-        )
+    found: list[Tensor | None] = []
+
+    def differentiate() -> None:
+        inputs = list(targets.values())
+        found.extend(torch.autograd.grad(loss, inputs, weights, True, allow_unused=True))
+
+    # Where a node goes on to run, autograd reports its gradient from before the tensor's hooks.
+    heard = listen(differentiate, records)
     pairs = zip(targets, found, strict=True)
-    return {key: grad.to_dense() for key, grad in pairs if grad is not None}
+    return {key: grad.to_dense() for key, grad in pairs if grad is not None} | heard
 
 
 def listen(backward: Callable[[], object], records: Sequence[Record]) -> Gradients:
-    """Run an ordinary backward pass, and note the gradients that reach the records' outputs."""
+    """Run a backward pass, and note the gradients that the records' outputs' nodes are given."""
     gradients: Gradients = {}
 
     def note(key: EdgeKey) -> Callable[[Any], None]:
@@ -132,7 +146,7 @@ def listen(backward: Callable[[], object], records: Sequence[Record]) -> Gradien
     keys = {out.key for record in records for out in record.differentiable}
     handles = [key[0].register_prehook(note(key)) for key in keys]
     try:
-        with _explaining_freed_graph():
+        with explaining_freed_graph():
             backward()
     finally:
         for handle in handles:
@@ -148,7 +162,8 @@ def _gradient_at(output: Output, gradients: Gradients) -> Tensor:
 
 
 @contextlib.contextmanager
-def _explaining_freed_graph() -> Iterator[None]:
+def explaining_freed_graph() -> Iterator[None]:
+    """Turn torch's error about a freed graph into one that fits a capture."""
     try:
         yield
     except RuntimeError as error:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
@@ -24,6 +24,17 @@ def register_rule(*layer_types: type[nn.Module] | str) -> Callable[[R], R]:
     `Lookup`, `ScaleShift` or `FunctionalLinear`. Parameters that it leaves out get the general
     fallback. A type may be given by its full dotted name, to avoid importing it. The rule extends
     to subclasses that leave the forward pass alone, and replaces any earlier rule for the type.
+
+    Args:
+        *layer_types: module classes, or their dotted names.
+
+    Example:
+        >>> class Sine(nn.Linear):
+        ...     def forward(self, x):
+        ...         return super().forward(x.sin())
+        >>> @register_rule(Sine)
+        ... def _(layer):
+        ...     return [Affine(layer.weight, layer.bias, lambda c: (c.input.sin(), c.grad_output))]
     """
     for kind in layer_types or (None,):
         if not (isinstance(kind, str) or (isinstance(kind, type) and issubclass(kind, nn.Module))):
@@ -40,17 +51,22 @@ def register_rule(*layer_types: type[nn.Module] | str) -> Callable[[R], R]:
     return register
 
 
-def describe(module: nn.Module) -> tuple[list[Piece], list[Tensor]]:
-    """Return the module's pieces, and the trainable parameters that it passes to `F.linear`.
+class Description(NamedTuple):
+    """How a module uses its parameters."""
 
-    There are none of either if no rule can be trusted to fit.
-    """
+    pieces: list[Piece]
+    watched: list[Tensor]  # the trainable parameters that it passes to `F.linear`
+    built_in: bool
+
+
+def describe(module: nn.Module) -> Description:
+    """Apply the module's rule. The lists are empty if no rule can be trusted to fit."""
     pieces: list[Piece] = []
     watched: list[Tensor] = []
     rule = _rule_for(type(module))  # type: ignore[arg-type]
     # Merely reading a parametrized weight runs code: spectral norm would take a power step.
     if rule is None or "forward" in vars(module) or is_parametrized(module):
-        return pieces, watched
+        return Description(pieces, watched, False)
     listed = rule(module)
     for piece in listed if isinstance(listed, (list, tuple)) else [None]:
         if isinstance(piece, Piece):
@@ -62,7 +78,7 @@ def describe(module: nn.Module) -> tuple[list[Piece], list[Tensor]]:
                 f"The layer rule for {type(module).__name__} returned {type(listed).__name__}. It "
                 "must return a list of Affine, Lookup, ScaleShift or FunctionalLinear."
             )
-    return pieces, watched
+    return Description(pieces, watched, rule.__module__ == "retape.layers.builtin_rules")
 
 
 @functools.lru_cache(maxsize=512)

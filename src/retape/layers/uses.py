@@ -14,6 +14,7 @@ from retape._core.errors import RetapeError
 from retape.layers.audit import Audit, is_overwritten
 from retape.layers.pieces import Affine, Lookup, Piece, ScaleShift, parameters_of
 from retape.layers.record import Gradients, Record
+from retape.layers.shares import Outer, combined, dense, shaped
 
 
 class Layout(NamedTuple):
@@ -71,9 +72,13 @@ def bind(found: Audit, wanted: Collection[int], batch: int) -> list[Binding]:
             }
             if len(dropped) < len(parameters):
                 piece = dataclasses.replace(piece, **dropped) if dropped else piece
-                name = f"{record.name}#{count}:{_pattern(record, batch)}"
-                bindings.append(Binding(record, piece, name))
+                bindings.append(Binding(record, piece, binding_key(record, count, batch)))
     return bindings
+
+
+def binding_key(record: Record, count: int, batch: int) -> str:
+    """Name the `count`-th piece of a layer, for finding its layout again in later passes."""
+    return f"{record.name}#{count}:{_pattern(record, batch)}"
 
 
 def _role(piece: Piece, parameter: Tensor) -> object:
@@ -147,26 +152,27 @@ def by_example(tensor: Tensor, layout: Layout, batch: int) -> Tensor:
     return tensor.unflatten(layout.dim, sizes).movedim(layout.dim + layout.fastest, 0)  # type: ignore[no-any-return]
 
 
-def example_gradients(use: Use, layout: Layout, batch: int) -> list[tuple[Tensor, Tensor]]:
-    """Return each of the use's parameters with its share of the gradient, (batch, *shape)."""
-    piece, outputs = use.piece, use.grad.shape[-1]
+def part_of(use: Use, parameter: Tensor, batch: int) -> Tensor | Outer:
+    """Return what a use adds to a parameter's gradients. Without a layout, `batch` must be 1."""
+    piece, outputs, layout = use.piece, use.grad.shape[-1], use.layout or WHOLE
     positions = math.prod(use.rows) // batch
     grad = by_example(use.grad, layout, batch).reshape(batch, positions, outputs)
-    shares = []
-    if not isinstance(piece, Lookup) and piece.bias is not None:
-        shares.append((piece.bias, grad.sum(1)))
-    if (weight := piece.weight) is not None:
-        inputs = math.prod(use.input.shape[len(use.rows) :])
-        x = by_example(use.input, layout, batch).reshape(batch, positions, inputs)
-        if isinstance(piece, Lookup):
-            share = grad.new_zeros(batch, *weight.shape).scatter_add_(1, x.expand_as(grad), grad)
-        elif isinstance(piece, ScaleShift):
-            share = (x * grad).sum(1)
-        else:
-            grad, x = (t.unflatten(2, (piece.groups, -1)).transpose(1, 2) for t in (grad, x))
-            share = x.mT @ grad if piece.transposed else grad.mT @ x
-        shares.append((weight, share))
-    return [(p, share.reshape(batch, *p.shape)) for p, share in shares]
+    if parameter is not piece.weight:
+        return grad[:, 0] if positions == 1 else grad.sum(1)
+    inputs = math.prod(use.input.shape[len(use.rows) :])
+    x = by_example(use.input, layout, batch).reshape(batch, positions, inputs)
+    if isinstance(piece, Lookup):
+        return Outer(x.mT, grad[:, None], len(parameter))
+    if isinstance(piece, ScaleShift):
+        return (x * grad).sum(1)
+    grad, x = (t.unflatten(2, (piece.groups, -1)).transpose(1, 2) for t in (grad, x))
+    left, right = (x, grad) if piece.transposed else (grad, x)
+    return Outer(left, right, left.shape[3])
+
+
+def example_gradients(use: Use, parameter: Tensor, batch: int) -> Tensor:
+    """Return `part_of` as a tensor (batch, *shape)."""
+    return shaped(dense(combined([part_of(use, parameter, batch)])), parameter)
 
 
 WHOLE = Layout(0, False, True)  # with a batch of 1: all rows together

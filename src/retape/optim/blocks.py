@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from retape._core.errors import RetapeError
+from retape.optim import eigen
+from retape.optim.form import NONE, Form, as_matrix, from_matrix
 from retape.optim.gram import diagonal, unpack
-from retape.optim.statistics import NONE, Form, Sums
+from retape.optim.statistics import Sums
 
 _RETRIES = 12
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A block's running average, and the inverses that were last computed from it."""
+    """A block's running average, and the inverses or the spectrum that steps use."""
 
     form: Form
     factors: dict[str, Tensor]  # "input" and "output", or "diagonal"
@@ -26,6 +29,8 @@ class Estimate:
     damping: float = 0.0  # what the inverses were asked to include
     age: int = 0  # steps that have used the inverses
     stale: bool = True  # whether the factors have changed since then
+    spectrum: dict[str, Tensor] = field(default_factory=dict)  # under the eigenvalue correction
+    spectrum_mass: float = 0.0  # of its moments; 0 while they are the factors' own eigenvalues
 
 
 def normalize(pending: Mapping[Form, Sums], examples: int) -> list[Estimate]:
@@ -52,7 +57,8 @@ def normalize(pending: Mapping[Form, Sums], examples: int) -> list[Estimate]:
             for other_a, other_g in others:
                 a, g = _nearest_product(a, g, other_g, other_a)
             factors = {"input": a, "output": g}
-        estimates.append(Estimate(form, factors, sums.note))
+        measured = {"moments": sums.tensors["moments"] / count} if "moments" in sums.tensors else {}
+        estimates.append(Estimate(form, factors, sums.note, spectrum=measured))
     return estimates
 
 
@@ -87,7 +93,39 @@ def average(old: Estimate | None, new: Estimate, decay: float) -> Estimate:
         name: factor.lerp_(old.factors[name].to(factor), 1 - 1 / mass)
         for name, factor in new.factors.items()
     }
-    return Estimate(new.form, factors, new.note, mass, old.inverses, old.damping, old.age)
+    merged = replace(old, factors=factors, note=new.note, mass=mass, stale=True)
+    if not new.spectrum:
+        return merged
+    mass, moments = decay * old.spectrum_mass + 1, new.spectrum["moments"]
+    moments.lerp_(old.spectrum["moments"].to(moments), 1 - 1 / mass)
+    return replace(merged, spectrum=old.spectrum | {"moments": moments}, spectrum_mass=mass)
+
+
+def before_step(estimate: Estimate, group: Mapping[str, Any]) -> Estimate:
+    """Return the estimate with what a step needs: a spectrum, or recent enough inverses."""
+    renewed = replace(estimate, age=1, stale=False, spectrum={}, spectrum_mass=0.0)
+    if group["eigenvalue_correction"] and estimate.form.kind == "kronecker":
+        if not estimate.spectrum:
+            spectrum = eigen.decompose(estimate.factors)
+            return replace(renewed, inverses={}, damping=0.0, spectrum=spectrum)
+    elif (damping := float(group["damping"])) != estimate.damping or _is_due(estimate, group):
+        return replace(renewed, inverses=invert(estimate.factors, damping), damping=damping)
+    return replace(estimate, age=estimate.age + 1)
+
+
+def after_step(estimate: Estimate, group: Mapping[str, Any]) -> Estimate:
+    """Renew an eigenbasis, if that is due.
+
+    It comes after the step, so that a batch's moments are used in the basis they were measured in.
+    """
+    if not estimate.spectrum or not _is_due(estimate, group):
+        return estimate
+    spectrum = eigen.rebased(estimate.spectrum, estimate.factors)
+    return replace(estimate, spectrum=spectrum, age=0, stale=False)
+
+
+def _is_due(estimate: Estimate, group: Mapping[str, Any]) -> bool:
+    return estimate.stale and estimate.age >= int(group["invert_every"])
 
 
 def invert(factors: Mapping[str, Tensor], damping: float) -> dict[str, Tensor]:
@@ -128,21 +166,24 @@ def _damped_inverse(factor: Tensor, alive: Tensor, shift: Tensor) -> Tensor:
     )
 
 
-def precondition(
-    form: Form, inverses: Mapping[str, Tensor], gradients: Sequence[Tensor]
-) -> list[Tensor]:
-    """Multiply the gradients of `form.members` by the inverse of the block."""
+def precondition(estimate: Estimate, gradients: Sequence[Tensor], damping: float) -> list[Tensor]:
+    """Multiply the gradients of the block's members by the inverse of the damped block."""
+    if spectrum := estimate.spectrum:
+        return eigen.apply(estimate.form, spectrum, 1 / (spectrum["moments"] + damping), gradients)
+    return _product(estimate.form, estimate.inverses, gradients)
+
+
+def multiply(estimate: Estimate, vectors: Sequence[Tensor]) -> list[Tensor]:
+    """Multiply a tensor for each of the block's members by the undamped block."""
+    if spectrum := estimate.spectrum:
+        return eigen.apply(estimate.form, spectrum, spectrum["moments"], vectors)
+    return _product(estimate.form, estimate.factors, vectors)
+
+
+def _product(form: Form, factors: Mapping[str, Tensor], vectors: Sequence[Tensor]) -> list[Tensor]:
     if form.kind == "diagonal":
-        return [gradients[0] * inverses["diagonal"].to(gradients[0].device)]
-    a, g = (inverses[name].to(gradients[0].device) for name in ("input", "output"))
-    columns = [gradient.to(a.dtype) for gradient in gradients]
-    if form.transposed:
-        columns[0] = columns[0].reshape(-1, g.shape[1]).T
-    columns = [column.reshape(*g.shape[:2], -1) for column in columns]
-    matrix = torch.cat(columns, 2) if len(columns) > 1 else columns[0]
+        return [vectors[0] * factors["diagonal"].to(vectors[0].device)]
+    a, g = (factors[name].to(vectors[0].device) for name in ("input", "output"))
+    matrix = as_matrix(form, vectors, a.dtype)
     matrix = g @ matrix if g.dim() == 3 else g[:, :, None] * matrix
-    matrix = matrix @ a if a.dim() == 3 else matrix * a[:, None, :]
-    parts = list(matrix.split([column.shape[2] for column in columns], 2))
-    if form.transposed and form.weight != NONE:
-        parts[0] = parts[0].mT
-    return [part.reshape(gradient.shape) for part, gradient in zip(parts, gradients, strict=True)]
+    return from_matrix(form, matrix @ a if a.dim() == 3 else matrix * a[:, None, :], vectors)

@@ -1,17 +1,12 @@
-"""Everything that K-FAC knows about curvature, and its stored format."""
+"""Everything that K-FAC knows about curvature."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-from torch import Tensor
-
-from retape._core.errors import UsageError
 from retape.layers.uses import Layout
 from retape.optim.blocks import Estimate, average, normalize
-from retape.optim.statistics import Form, Sums
-
-VERSION = 1
+from retape.optim.form import Form
+from retape.optim.statistics import Sums
 
 
 @dataclass(frozen=True)
@@ -51,56 +46,3 @@ class Curvature:
         ]
         renewed = {index for estimate in fresh for index in estimate.form.members}
         return [old for old in self.estimates if renewed.isdisjoint(old.form.members)] + fresh
-
-
-def dump(curvature: Curvature, parameters: Sequence[Tensor]) -> dict[str, Any]:
-    """Return only what `torch.load(weights_only=True)` accepts. Later steps do not change it."""
-    return {
-        "version": VERSION,
-        "shapes": [list(parameter.shape) for parameter in parameters],
-        "estimates": [vars(e) | {"form": e.form._asdict()} for e in curvature.estimates],
-        "pending": [
-            {
-                "form": form._asdict(),
-                "tensors": dict(sums.tensors),
-                "counts": dict(sums.counts),
-                "note": sums.note,
-            }
-            for form, sums in curvature.pending.items()
-        ],
-        "examples": curvature.examples,
-        "updates": curvature.updates,
-        "layouts": {key: layout and list(layout) for key, layout in curvature.layouts.items()},
-    }
-
-
-def restore(stored: Any, parameters: Sequence[Tensor]) -> Curvature:
-    """Invert `dump`, onto the parameters' devices and without changing any dtype."""
-    version = stored.get("version") if isinstance(stored, Mapping) else None
-    if version != VERSION:
-        found = "no K-FAC curvature" if version is None else f"curvature in format {version!r}"
-        raise UsageError(
-            f"This state_dict holds {found}, and this retape reads format {VERSION}. Load one "
-            "from KFAC.state_dict(), with the version of retape that wrote it or a later one."
-        )
-    shapes = [list(parameter.shape) for parameter in parameters]
-    if stored["shapes"] != shapes:
-        raise UsageError(
-            f"This state_dict is for parameters of shapes {stored['shapes']}, but the optimizer "
-            f"has {shapes}. Build it on the same model, with the same parameter groups."
-        )
-
-    def moved(form: Form, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        device = parameters[form.members[0]].device
-        return {name: tensor.to(device, copy=True) for name, tensor in tensors.items()}
-
-    estimates, pending = [], {}
-    for entry in stored["estimates"]:
-        form = Form(**entry["form"])
-        tensors = {name: moved(form, entry[name]) for name in ("factors", "inverses")}
-        estimates.append(Estimate(**entry | tensors | {"form": form}))
-    for entry in stored["pending"]:
-        form = Form(**entry["form"])
-        pending[form] = Sums(moved(form, entry["tensors"]), dict(entry["counts"]), entry["note"])
-    layouts = {key: found and Layout(*found) for key, found in stored["layouts"].items()}
-    return Curvature(estimates, pending, stored["examples"], stored["updates"], layouts)

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from retape.optim.statistics import Form, Sums
+from retape.optim.form import Form
+from retape.optim.statistics import Sums
 
 
 def group_of(model: nn.Module) -> Any:

@@ -79,6 +79,11 @@ def packed_diagonal(packed: Tensor, width: int) -> list[Tensor]:
     ]
 
 
+def packed_length(width: int, dense: bool, bias: bool = False) -> int:
+    """Return the length of what `gram` returns for each group."""
+    return _bands(width)[1] + bias * width if dense else width + bias
+
+
 def pack(products: Tensor, sums: Tensor | None = None) -> Tensor:
     """Pack a dense factor, and the sums of its features if it has a bias."""
     parts = [products[:, a:b, :b].flatten(1) for a, b, _ in _bands(products.shape[1])[0]]

@@ -2,29 +2,38 @@
 
 import dataclasses
 import math
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Real
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from retape._core.errors import RetapeError, RetapeWarning, UsageError
+from retape._core.errors import RetapeError, UsageError
 from retape.layers.analysis import full_precision
 from retape.layers.capture import Capture, recorder_of
 from retape.layers.record import widened
+from retape.optim import damping as adaptive
 from retape.optim import distributed
-from retape.optim.blocks import Estimate, invert, precondition
-from retape.optim.curvature import Curvature, dump, restore
+from retape.optim.base import (
+    NaturalGradient,
+    Params,
+    count,
+    mean_backward,
+    scales_to_try,
+    shrinkage,
+)
+from retape.optim.blocks import Estimate, after_step, before_step, multiply, precondition
+from retape.optim.curvature import Curvature
+from retape.optim.kfac_state import dump, restore
 from retape.optim.measure import measure, non_finite, to_floats
-from retape.optim.options import check_options
-from retape.optim.statistics import NonFiniteError
+from retape.optim.operator import CurvatureOperator
 from retape.optim.summary import Block, as_block, tabulate
 
 _PROBE_EVERY = 100  # updates, after which layouts and layer rules are checked again
 
 
-class KFAC(torch.optim.Optimizer):
+class KFAC(NaturalGradient):
     """Natural gradient descent with Kronecker-factored curvature.
 
     `step()` preconditions whatever is in `.grad`. The curvature comes from `update_curvature`,
@@ -46,6 +55,17 @@ class KFAC(torch.optim.Optimizer):
         max_factor_size: a factor for more features than this keeps only its diagonal.
         process_group: whose curvature to average. "auto" is DistributedDataParallel's group, or
             else the default group if there is one. None keeps this process on its own.
+        eigenvalue_correction: whether to measure each block's eigenvalues in its factors'
+            eigenbasis (EKFAC). `invert_every` is then the number of steps between two bases.
+
+    Example:
+        >>> model = nn.Linear(3, 2)
+        >>> opt = retape.optim.KFAC(model)
+        >>> with retape.capture_layers(model) as layers:
+        ...     logits = model(torch.randn(8, 3))
+        >>> opt.update_curvature(layers, retape.optim.sampled_cross_entropy(logits))
+        >>> nn.functional.cross_entropy(logits, torch.randint(2, (8,))).backward()
+        >>> opt.step()
     """
 
     def __init__(
@@ -54,7 +74,7 @@ class KFAC(torch.optim.Optimizer):
         lr: float = 0.05,
         damping: float = 1e-3,
         *,
-        params: Iterable[Tensor] | Iterable[dict[str, Any]] | None = None,
+        params: Params | None = None,
         momentum: float = 0.0,
         weight_decay: float = 0.0,
         decay: float = 0.95,
@@ -63,17 +83,8 @@ class KFAC(torch.optim.Optimizer):
         sharing: Literal["expand", "reduce"] = "expand",
         max_factor_size: int = 4096,
         process_group: "torch.distributed.ProcessGroup | Literal['auto'] | None" = "auto",
+        eigenvalue_correction: bool = False,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise UsageError(
-                f"KFAC takes the model itself, not {type(model).__name__}. To train only some "
-                "parameters, or to use groups, write KFAC(model, params=...)."
-            )
-        if isinstance(process_group, str | int) and process_group != "auto":
-            raise UsageError(
-                f"`process_group` takes a ProcessGroup, 'auto' or None; got {process_group!r}."
-            )
-        self._model, self._process_group = model, process_group
         self._curvature = Curvature()
         defaults = {
             "lr": lr,
@@ -85,36 +96,44 @@ class KFAC(torch.optim.Optimizer):
             "invert_every": invert_every,
             "sharing": sharing,
             "max_factor_size": max_factor_size,
+            "eigenvalue_correction": eigenvalue_correction,
         }
-        super().__init__(model.parameters() if params is None else params, defaults)
+        super().__init__(model, params, process_group, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group of the model's parameters."""
-        check_options(self.defaults | param_group)
+        """Add a group of the model's parameters.
+
+        Args:
+            param_group: "params", and any options that differ from the optimizer's.
+        """
         super().add_param_group(param_group)
-        for parameter in self.param_groups[-1]["params"]:
-            if parameter.is_complex():
-                self.param_groups.pop()
-                raise UsageError(
-                    "KFAC does not support complex parameters. Store real and imaginary parts as "
-                    "real parameters, or leave these out with params=..."
-                )
+
+    def _check_parameters(self, parameters: Sequence[Tensor]) -> None:
+        super()._check_parameters(parameters)
+        if any(parameter.is_complex() for parameter in parameters):
+            raise UsageError(
+                "KFAC does not support complex parameters. Use SR, store real and imaginary parts "
+                "as real parameters, or leave these out with params=..."
+            )
 
     def update_curvature(
         self, layers: Capture, per_example: Tensor, *, scaler: torch.amp.GradScaler | None = None
     ) -> None:
         """Add a batch to the next step's curvature: the mean of `g g^T` over examples.
 
-        `per_example` has shape (B,), comes from the forward pass that `layers` captured, and has
-        the gradients g. No `.grad` changes and the graph is kept. Several calls before one step
-        count as one large batch. A batch that is not finite raises `NonFiniteError`; under an
-        enabled `scaler`, where overflow is routine, it is skipped.
+        No `.grad` changes and the graph is kept. Several calls before one step count as one large
+        batch.
+
+        Args:
+            layers: the capture of the forward pass.
+            per_example: of shape (B,), with the gradients g.
+            scaler: if enabled, a batch that is not finite is skipped, since overflow is routine.
+                Otherwise such a batch raises `NonFiniteError`.
         """
         if scaler is None or not scaler.is_enabled():
             self._update(layers, per_example, 1.0)
             return
-        # The scaler adapts to another loss, so its scale may stay too large for this one.
-        for scale in (scaler.get_scale() / _count(per_example), 1 / _count(per_example)):
+        for scale in scales_to_try(per_example, scaler):
             if self._update(layers, per_example, scale, may_overflow=True):
                 return
 
@@ -128,18 +147,17 @@ class KFAC(torch.optim.Optimizer):
     ) -> None:
         """Do `update_curvature` and `(loss_weight * per_example.mean()).backward()` in one pass.
 
-        The curvature is then the empirical Fisher. `loss_weight` is for gradient accumulation,
-        and affects only `.grad`. With a `scaler`, `.grad` is scaled as by `scaler.scale(loss)`.
+        The curvature is then the empirical Fisher.
+
+        Args:
+            layers: the capture of the forward pass.
+            per_example: losses of shape (B,).
+            loss_weight: for gradient accumulation. It affects only `.grad`.
+            scaler: scales `.grad` as `scaler.scale(loss)` does.
         """
-        if not math.isfinite(loss_weight) or loss_weight == 0:
-            raise UsageError(f"`loss_weight` must be finite and not zero; got {loss_weight!r}.")
+        backward = mean_backward(per_example, loss_weight, scaler)
         scaling = scaler is not None and scaler.is_enabled()
-
-        def backward() -> None:
-            loss = per_example.mean() if loss_weight == 1 else per_example.mean() * loss_weight
-            (loss if scaler is None else scaler.scale(loss)).backward()
-
-        scale = loss_weight / _count(per_example) * (1.0 if scaler is None else scaler.get_scale())
+        scale = loss_weight / count(per_example) * (1.0 if scaler is None else scaler.get_scale())
         self._update(layers, per_example, scale, backward, may_overflow=scaling)
 
     def _update(
@@ -159,97 +177,144 @@ class KFAC(torch.optim.Optimizer):
             parameters,
             groups.__getitem__,
             layouts,
+            {e.form: e.spectrum for e in curvature.estimates if e.spectrum},
             seed=curvature.updates,
             scale=scale,
             backward=backward,
         )
         if not blocks:
-            raise UsageError(
-                "This loss does not depend on any trainable parameter of the optimizer. Capture "
-                "and run the same model that KFAC was given."
-            )
+            raise self._unrelated()
         curvature = curvature.with_batch(blocks, len(per_example), layouts)
         if bad := non_finite(blocks):
             if may_overflow:
                 return False
-            raise NonFiniteError(self._refusal("curvature", bad))
+            raise self._refusal("curvature", bad)
         self._curvature = curvature
         return True
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters. After an error, neither they nor the optimizer have changed."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        adapt_to: Callable[[], Tensor] | None = None,
+    ) -> Any:
+        """Update the parameters. After an error, neither they nor the optimizer have changed.
+
+        Args:
+            closure: called first, with gradients enabled. Its result is returned.
+            adapt_to: computes the scalar loss whose gradient is in `.grad`, on the same batch. It
+                is called before and after the update, without gradients. Each group's damping is
+                then halved if the loss fell as the curvature predicted, and doubled if it fell
+                much less. An update that raises the loss is taken back.
+        """
+        if adapt_to is not None and not callable(adapt_to):
+            raise UsageError(
+                f"`adapt_to` takes a function that returns the loss; got {type(adapt_to).__name__}."
+            )
+        loss, gradients = self._begin_step(closure)
         parameters, groups = self._members()
-        for group in self.param_groups:
-            check_options(group)
         with full_precision(parameters):
-            gradients = {
-                i: p.grad.to_dense() for i, p in enumerate(parameters) if p.grad is not None
-            }
-            estimates = self._estimates(synchronize=True)
+            estimates = self._estimates(self._group())
             if gradients and not estimates:
                 raise RetapeError(
                     "KFAC has no curvature yet. Before the first step(), call "
                     "update_curvature(layers, per_example) or backward(layers, per_example)."
                 )
-            estimates = [_refreshed(e, groups[e.form.members[0]]) for e in estimates]
+            estimates = [before_step(e, groups[e.form.members[0]]) for e in estimates]
             directions = self._directions(estimates, gradients)
             products = to_floats([(directions[i] * g).sum() for i, g in gradients.items()])
             lengths = dict(zip(gradients, products, strict=True))
             if bad := [index for index, x in lengths.items() if not math.isfinite(x)]:
-                raise NonFiniteError(self._refusal("gradient", bad))
+                raise self._refusal("gradient", bad)
             length = sum(float(groups[index]["lr"]) ** 2 * x for index, x in lengths.items())
-            self._curvature = dataclasses.replace(
-                self._curvature, estimates=estimates, pending={}, examples=0
-            )
+            kept = [after_step(e, groups[e.form.members[0]]) for e in estimates]
+            curvature = dataclasses.replace(self._curvature, estimates=kept, pending={}, examples=0)
+
+        def move() -> None:
             for index in gradients:
                 self._move(parameters[index], directions[index], groups[index], length)
+
+        with torch.no_grad():
+            if adapt_to is None or not gradients:
+                self._curvature = curvature
+                move()
+            else:
+                self._move_on_trial(move, adapt_to, estimates, gradients)
+                self._curvature = curvature
         return loss
 
-    def _estimates(self, synchronize: bool) -> list[Estimate]:
+    def _move_on_trial(
+        self,
+        move: Callable[[], None],
+        loss: Callable[[], Tensor],
+        estimates: Sequence[Estimate],
+        gradients: dict[int, Tensor],
+    ) -> None:
+        parameters, group = self._members()[0], self._group()
+        before = adaptive.evaluate(loss, self._model, parameters, group)
+        if not before.isfinite():
+            raise self._refusal("loss", list(gradients))
+        start = {index: parameters[index].clone() for index in gradients}
+        state = {p: {name: t.clone() for name, t in s.items()} for p, s in self.state.items()}
+        keep = False
+        try:
+            move()
+            with full_precision(parameters):
+                moves = {i: widened(parameters[i]) - widened(old) for i, old in start.items()}
+                terms = [(gradients[index] * moved).sum() for index, moved in moves.items()]
+                for estimate, own in self._by_block(estimates, moves):
+                    pairs = zip(own, multiply(estimate, own), strict=True)
+                    terms += [(moved * pushed).sum() / 2 for moved, pushed in pairs]
+            after = adaptive.evaluate(loss, self._model, parameters, group)
+            keep, factor = adaptive.judge(before, after, sum(to_floats(terms)))
+            state.clear()  # momentum that has led uphill would do so again
+        finally:
+            if not keep:
+                for index, old in start.items():
+                    parameters[index].copy_(old)
+                self.state.clear()
+                self.state.update(state)
+        for options in self.param_groups:
+            options["damping"] = adaptive.adapted(float(options["damping"]), factor)
+
+    def _estimates(self, group: Any = None) -> list[Estimate]:
+        """Return the estimates with the pending batches of `group`, or of this process alone."""
         parameters, groups = self._members()
         pending, examples = self._curvature.pending, self._curvature.examples
-        group = self._process_group if synchronize else None
-        if isinstance(group, str):
-            group = distributed.group_of(self._model)
         if group is not None:
             pending, examples = distributed.sum_over(group, pending, examples, parameters)
         return self._curvature.averaged(pending, examples, lambda index: groups[index]["decay"])
 
+    def _by_block(
+        self, estimates: Sequence[Estimate], vectors: dict[int, Tensor]
+    ) -> Iterator[tuple[Estimate, list[Tensor]]]:
+        """Yield the blocks that `vectors` touch, with zeros for their other members."""
+        parameters = self._members()[0]
+        for estimate in estimates:
+            members = estimate.form.members
+            if any(index in vectors for index in members):
+                own = [
+                    vectors[i] if i in vectors else torch.zeros_like(parameters[i]) for i in members
+                ]
+                yield estimate, own
+
     def _directions(
         self, estimates: Sequence[Estimate], gradients: dict[int, Tensor]
     ) -> dict[int, Tensor]:
-        parameters, groups = self._members()
+        groups = self._members()[1]
         directions: dict[int, Tensor] = {}
-        for estimate in estimates:
+        for estimate, given in self._by_block(estimates, gradients):
             members = estimate.form.members
-            if any(index in gradients for index in members):
-                given = [
-                    gradients[i] if i in gradients else torch.zeros_like(parameters[i])
-                    for i in members
-                ]
-                results = precondition(estimate.form, estimate.inverses, given)
-                directions.update(zip(members, results, strict=True))
-        flat = [index for index in gradients if index not in directions]
-        for index in flat:
-            directions[index] = widened(gradients[index]) / groups[index]["damping"]
-        if moving := [index for index in flat if gradients[index].any()]:
-            warnings.warn(
-                f"{self._listed(moving)} have a gradient, but no curvature loss has depended on "
-                "them, so they move by lr / damping times the gradient. Give them a group with "
-                "more damping and a curvature loss, or another optimizer.",
-                RetapeWarning,
-                stacklevel=4,
-            )
-        return directions
+            results = precondition(estimate, given, float(groups[members[0]]["damping"]))
+            directions.update(zip(members, results, strict=True))
+        flat = {index: grad for index, grad in gradients.items() if index not in directions}
+        self._warn_if_moving(flat)
+        return directions | {i: widened(grad) / groups[i]["damping"] for i, grad in flat.items()}
 
     def _move(self, p: Tensor, direction: Tensor, group: dict[str, Any], length: float) -> None:
-        bound, lr = group["norm_constraint"], float(group["lr"])
-        if bound is not None and length > bound:
-            direction = direction * math.sqrt(bound / length)
+        lr = float(group["lr"])
+        if (factor := shrinkage(length, group)) != 1:
+            direction = direction * factor
         if group["momentum"]:
             state = self.state[p]
             if "momentum_buffer" not in state:
@@ -259,11 +324,36 @@ class KFAC(torch.optim.Optimizer):
             p.mul_(1 - lr * group["weight_decay"])
         p.add_(direction, alpha=-lr)
 
+    def curvature(self, damping: float = 0.0, scale: float = 1.0) -> CurvatureOperator:
+        """Return `scale * curvature + damping` as an operator.
+
+        The curvature is a mean over examples, and includes the batches since the last step. With
+        several processes, all must call this.
+
+        Args:
+            damping: added to the diagonal. The optimizer's own damping is not included.
+            scale: such as the size of the data set, for the precision of a Laplace approximation.
+        """
+        for name, value in (("damping", damping), ("scale", scale)):
+            if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+                raise UsageError(f"`{name}` must be a number that is not negative; got {value!r}.")
+        parameters, names = self._members()[0], self._names()
+        with full_precision(parameters):
+            estimates = self._estimates(self._group())
+            if not estimates:
+                raise RetapeError(
+                    "KFAC has no curvature yet. First call update_curvature(layers, per_example)."
+                )
+            covered = {index for estimate in estimates for index in estimate.form.members}
+            chosen = [i for i, p in enumerate(parameters) if p.requires_grad or i in covered]
+            named = {index: (names[index], parameters[index]) for index in chosen}
+            return CurvatureOperator(estimates, named, float(damping), float(scale))
+
     def blocks(self) -> dict[str, Block]:
         """Return each parameter's block by name, including this process's pending batches."""
         names = self._names()
         with full_precision(self._members()[0]):
-            blocks = [as_block(estimate, names) for estimate in self._estimates(synchronize=False)]
+            blocks = [as_block(estimate, names) for estimate in self._estimates()]
         found = {name: block for block in blocks for name in block.parameters}
         return {name: found[name] for name in names if name in found}
 
@@ -277,48 +367,18 @@ class KFAC(torch.optim.Optimizer):
         return super().state_dict() | {"curvature": dump(self._curvature, self._members()[0])}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume bit for bit, even between the batches of one step."""
-        curvature = restore(state_dict.get("curvature"), self._members()[0])
+        """Resume bit for bit, even between the batches of one step.
+
+        A damaged state is refused before anything changes.
+
+        Args:
+            state_dict: from `KFAC.state_dict()`, on a model with parameters of the same shapes.
+        """
+        curvature = restore(state_dict, self.param_groups, self.defaults)
         super().load_state_dict(state_dict)
         self._curvature = curvature
 
-    def __getstate__(self) -> dict[str, Any]:
-        own = ("_model", "_process_group", "_curvature")
-        return super().__getstate__() | {name: getattr(self, name) for name in own}
-
-    def _members(self) -> tuple[list[Tensor], list[dict[str, Any]]]:
-        """Return all parameters, in the order that indexes them, and the group of each."""
-        pairs = [(p, group) for group in self.param_groups for p in group["params"]]
-        return [p for p, _ in pairs], [group for _, group in pairs]
-
-    def _names(self) -> list[str]:
-        names = {id(parameter): name for name, parameter in self._model.named_parameters()}
-        return [names.get(id(p), f"<parameter {i}>") for i, p in enumerate(self._members()[0])]
-
-    def _listed(self, indices: Sequence[int]) -> str:
-        names = self._names()
-        more = f" and {len(indices) - 5} more" * (len(indices) > 5)
-        return "Parameters " + ", ".join(repr(names[index]) for index in indices[:5]) + more
-
-    def _refusal(self, what: str, indices: Sequence[int]) -> str:
-        return (
-            f"{self._listed(indices)} have a {what} that is not finite. The batch was refused, "
-            "and the optimizer is unchanged. Check the data and the loss, or catch "
-            "retape.optim.NonFiniteError, call zero_grad() and go on with the next batch."
-        )
-
-
-def _refreshed(estimate: Estimate, group: dict[str, Any]) -> Estimate:
-    """Return the estimate as one more step leaves it, inverted anew if that is due."""
-    damping = float(group["damping"])
-    if damping == estimate.damping and not (
-        estimate.stale and estimate.age >= group["invert_every"]
-    ):
-        return dataclasses.replace(estimate, age=estimate.age + 1)
-    inverses = invert(estimate.factors, damping)
-    return dataclasses.replace(estimate, inverses=inverses, damping=damping, age=1, stale=False)
-
-
-def _count(per_example: object) -> int:
-    """Return the batch size. A malformed loss is refused later, with a full explanation."""
-    return max(per_example.numel(), 1) if isinstance(per_example, Tensor) else 1
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for options in (self.defaults, *self.param_groups):
+            options.setdefault("eigenvalue_correction", False)  # absent from format 1

@@ -1,5 +1,6 @@
 """The backward passes that turn a capture and a per-example loss into curvature sums."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,14 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from retape._core.errors import RetapeError
 from retape.layers.analysis import analyse, full_precision
 from retape.layers.fallback import fallback_gradients
 from retape.layers.probe import probe, rounding
-from retape.layers.record import listen, pull_back, uniform, widened
+from retape.layers.record import (
+    Gradients,
+    explaining_freed_graph,
+    listen,
+    pull_back,
+    uniform,
+    widened,
+)
 from retape.layers.recorder import Recorder
 from retape.layers.selection import own_parameters
-from retape.layers.uses import Layout, make_use
-from retape.optim.statistics import Form, Sums, block_sums, magnitude
+from retape.layers.uses import Binding, Layout, Use, make_use
+from retape.optim.eigen import Spectrum
+from retape.optim.form import Form
+from retape.optim.statistics import Sums, block_sums, magnitude
 
 # Enough for half precision. Where nothing overflows, as in bfloat16, a GradScaler's scale doubles
 # without end, and the squares of its gradients would overflow long before they do.
@@ -27,6 +38,7 @@ def measure(
     parameters: Sequence[Tensor],
     options: Callable[[int], Mapping[str, Any]],
     layouts: dict[str, Layout | None],
+    spectra: Mapping[Form, Spectrum],
     *,
     seed: int,
     scale: float,
@@ -38,17 +50,16 @@ def measure(
     pass that the caller wants run anyway; it comes last, since it frees the graph.
     """
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    records, bindings, unruled, claimed = analyse(recorder, per_example, trainable)
+    records, bindings, unruled, claimed, traced = analyse(recorder, per_example, trainable)
     batch, index = len(per_example), {id(p): i for i, p in enumerate(parameters)}
     given, scale = scale, math.copysign(min(abs(scale), _LARGEST_SCALE), scale)
-    with full_precision(trainable):
+    with recorder.paused(), full_precision(trainable), explaining_freed_graph():
         plain = None
         calls = [binding.record for binding in bindings]
         if any(binding.key not in layouts for binding in bindings):
             plain = pull_back(per_example, uniform(per_example, scale), calls)
-            layouts.update(
-                probe(per_example, bindings, plain, scale, rounding(per_example, records))
-            )
+            found = probe(per_example, bindings, plain, scale, rounding(per_example, records))
+            layouts.update((f.binding.key, f.use.layout) for f in found if f.judged)
 
         # Where rows cannot be assigned to examples, give each loss a random sign: the products
         # of different examples' gradients then cancel in expectation.
@@ -57,35 +68,66 @@ def measure(
             generator = torch.Generator().manual_seed(seed)
             signs = 1 - 2 * torch.randint(2, (batch,), generator=generator, device="cpu")
             signed = pull_back(per_example, signs.to(per_example) * scale, shared)
-        collected = fallback_gradients(per_example, records, unruled, scale, squares=True)
+        collected = fallback_gradients(recorder, per_example, records, unruled, scale, squares=True)
 
-        if backward is not None:
+        def uses_in(gradients: Gradients) -> list[Use]:
+            return [_located(b, gradients, signed, layouts, batch) for b in bindings]
+
+        if backward is None or any(record.needs_graph for record in calls):
+            if plain is None:
+                plain = pull_back(per_example, uniform(per_example, scale), calls)
+            uses = uses_in(plain)
+            if backward is not None:
+                with torch.enable_grad():
+                    backward()
+        else:
             with torch.enable_grad():
                 plain = listen(backward, calls)
             if scale != given:
                 plain = {key: widened(grad) * (scale / given) for key, grad in plain.items()}
-        elif plain is None:
-            plain = pull_back(per_example, uniform(per_example, scale), calls)
-        uses = []
-        for binding in bindings:
-            if binding.key in layouts:
-                layout = layouts[binding.key]
-                uses.append(make_use(binding, signed if layout is None else plain, layout))
-            else:  # its gradient is zero, so any layout that fits will do, or it is not finite
-                use = make_use(binding, plain)
-                fits = [dim for dim, length in enumerate(use.rows) if length % batch == 0]
-                uses.append(make_use(binding, plain, Layout(fits[0], False, True)) if fits else use)
-        blocks = block_sums(uses, batch, index, options, scale)
+            uses = uses_in(plain)
+        blocks = block_sums(uses, batch, index, options, spectra, scale)
 
-    called = {r.module for r in records if r.module is not None} if collected else set()
+    if not collected and not traced:
+        return blocks
+    called = {r.module for r in records if r.module is not None}
     owned = {id(p) for module in called for p in own_parameters(module).values()}
+
+    def cause(key: int) -> str:
+        if key in claimed:
+            return "also used outside its layer"
+        return "no layer rule" if key in owned else "no captured call of its layer"
+
+    for form, sums in blocks.items():
+        if (key := id(parameters[form.members[0]])) in traced:
+            sums.note = f"{cause(key)}; {sums.note}" if sums.note else cause(key)
     for key, collector in collected.items():
-        note = "no layer rule" if key in owned else "no captured call of its layer"
-        note = "also used outside its layer" if key in claimed else note
-        note += "" if collector.replayed else "; one backward pass per example"
+        note = cause(key) + ("" if collector.replayed else "; one backward pass per example")
         sums = Sums({"diagonal": collector.result()}, {"examples": batch}, note)
         blocks[Form("diagonal", index[key])] = sums
     return blocks
+
+
+def _located(
+    binding: Binding,
+    plain: Gradients,
+    signed: Gradients,
+    layouts: Mapping[str, Layout | None],
+    batch: int,
+) -> Use:
+    if binding.key in layouts and layouts[binding.key] is None:
+        return make_use(binding, signed)
+    use = make_use(binding, plain)
+    fits = [dim for dim, length in enumerate(use.rows) if length % batch == 0]
+    # With no layout known, its gradient is zero, so any that fits will do, or it is not finite.
+    layout = layouts.get(binding.key, Layout(fits[0], False, True) if fits else None)
+    if layout is not None and layout.dim not in fits:
+        raise RetapeError(
+            f"Layer {binding.record.name!r} has rows {tuple(use.rows)}, but dimension {layout.dim} "
+            f"was noted as holding its batch of {batch}. Either the optimizer's state was damaged, "
+            "or the layer's rule changes the order of its rows. Build a new optimizer."
+        )
+    return dataclasses.replace(use, layout=layout)
 
 
 def non_finite(blocks: Mapping[Form, Sums]) -> list[int]:

@@ -1,7 +1,7 @@
-"""The valid values of K-FAC's options."""
+"""The valid values of the optimizers' options."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -28,13 +28,17 @@ _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
     "decay": (_number(lambda x: 0 <= x <= 1), "in [0, 1]"),
     "norm_constraint": (lambda x: x is None or _positive(x), "a positive number or None"),
     "invert_every": (_number(lambda x: x >= 1, Integral), "a positive integer"),
-    "sharing": (lambda x: x in ("expand", "reduce"), "'expand' or 'reduce'"),
+    "sharing": (lambda x: isinstance(x, str) and x in ("expand", "reduce"), "'expand' or 'reduce'"),
     "max_factor_size": (_number(lambda x: x >= 0, Integral), "an integer that is not negative"),
+    "eigenvalue_correction": (lambda x: isinstance(x, bool), "True or False"),
+    "center": (lambda x: isinstance(x, bool), "True or False"),
 }
 
 
-def check_options(group: Mapping[str, Any]) -> None:
-    """Raise for the first invalid option of a parameter group."""
-    for name, (is_valid, expected) in _VALID.items():
-        if not is_valid(group[name]):
-            raise UsageError(f"KFAC's `{name}` must be {expected}; got {group[name]!r}.")
+def check_options(owner: str, names: Iterable[str], group: Mapping[str, Any]) -> None:
+    """Raise for the first of the options `names` that a parameter group lacks or gets wrong."""
+    for name in filter(_VALID.__contains__, names):  # torch adds some of its own
+        is_valid, expected = _VALID[name]
+        if name not in group or not is_valid(group[name]):
+            got = repr(group[name]) if name in group else "nothing"
+            raise UsageError(f"{owner}'s `{name}` must be {expected}; got {got}.")

@@ -14,49 +14,22 @@ up over batches and processes; the divisions come later.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from retape._core.errors import RetapeError
 from retape.layers.pieces import Affine, Lookup, ScaleShift, parameters_of
-from retape.layers.uses import WHOLE, Use, by_example, example_gradients
+from retape.layers.uses import Use, by_example, example_gradients
+from retape.optim.eigen import Spectrum, moment_sums
+from retape.optim.form import NONE, Form
 from retape.optim.gram import gram, pack, packed_diagonal
-
-NONE = -1  # in place of a parameter's index
 
 
 class NonFiniteError(RetapeError):
     """A batch's curvature or gradient holds NaN or infinity. The optimizer is unchanged."""
-
-
-class Form(NamedTuple):
-    """The structure of a block. Statistics can be added or averaged only within one form."""
-
-    kind: str  # "diagonal" or "kronecker"
-    weight: int  # indices into the optimizer's parameters
-    bias: int = NONE
-    sharing: str = ""
-    groups: int = 1
-    transposed: bool = False
-    inputs: int = 0  # the sizes of the factors, without the bias
-    outputs: int = 0
-    dense_input: bool = False
-    dense_output: bool = False
-    two_sided: bool = False  # also used as its transpose, like an embedding tied to a head
-
-    @property
-    def members(self) -> list[int]:
-        return [index for index in (self.weight, self.bias) if index != NONE]
-
-    def sides(self) -> list[tuple[str, "Form"]]:
-        """Return each side's prefix in `Sums`, and the form as the uses on that side see it."""
-        if not self.two_sided:
-            return [("", self)]
-        flipped = self._replace(dense_input=self.dense_output, dense_output=self.dense_input)
-        return [("", self), ("other_", flipped._replace(inputs=self.outputs, outputs=self.inputs))]
 
 
 @dataclass
@@ -84,7 +57,8 @@ def magnitude(form: Form, sums: Sums) -> Tensor:
         a, g = sums.tensors[prefix + "input"], sums.tensors[prefix + "output"]
         parts += packed_diagonal(a, side.inputs) if side.dense_input else [a]
         parts += packed_diagonal(g, side.outputs) if side.dense_output else [g]
-    return torch.cat(parts, 1).sum()
+    total = torch.cat(parts, 1).sum()
+    return total + sums.tensors["moments"].sum() if "moments" in sums.tensors else total
 
 
 def block_sums(
@@ -92,9 +66,13 @@ def block_sums(
     batch: int,
     index: Mapping[int, int],
     options: Callable[[int], Mapping[str, Any]],
+    spectra: Mapping[Form, Spectrum],
     scale: float,
 ) -> dict[Form, Sums]:
-    """Return the sums of every block. The gradients in `uses` are `scale` times too large."""
+    """Return the sums of every block. The gradients in `uses` are `scale` times too large.
+
+    A block in `spectra` also gets the sum that corrects its eigenvalues.
+    """
     by_parameter: dict[int, list[Use]] = defaultdict(list)
     for use in uses:
         for parameter in parameters_of(use.piece):
@@ -113,6 +91,10 @@ def block_sums(
         else:
             form = _form(key, by_parameter, index, options(index[key]))
             sums = _kronecker_sums(form, own, batch, scale)
+            if form in spectra:
+                parameter = next(p for p in parameters_of(own[0].piece) if id(p) == key)
+                true = [replace(use, grad=use.grad / scale) for use in own] if scale != 1 else own
+                sums.tensors["moments"] = moment_sums(form, true, parameter, spectra[form], batch)
         sums.counts["examples"] = batch
         if any(use.layout is None for use in own):
             sums.note = "rows are not examples: estimated with random signs"
@@ -223,9 +205,8 @@ def _squares(uses: list[Use], key: int, batch: int) -> Tensor:
     totals: dict[bool, Tensor] = {}
     for use in uses:
         located = use.layout is not None
-        for parameter, share in example_gradients(
-            use, use.layout or WHOLE, batch if located else 1
-        ):
+        for parameter in parameters_of(use.piece):
             if id(parameter) == key:
+                share = example_gradients(use, parameter, batch if located else 1)
                 totals[located] = totals.get(located, 0) + share
     return torch.cat(list(totals.values())).square().sum(0)

@@ -1,0 +1,141 @@
+"""What K-FAC and SR have in common: a model, indexed parameters, and how they refuse a batch."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from retape._core.errors import RetapeWarning, UsageError
+from retape.layers.analysis import check_whole
+from retape.optim import distributed
+from retape.optim.options import check_options
+from retape.optim.statistics import NonFiniteError
+
+Params = Iterable[Tensor] | Iterable[dict[str, Any]]
+
+
+class NaturalGradient(torch.optim.Optimizer):
+    """An optimizer that takes its curvature from a capture."""
+
+    def __init__(
+        self, model: nn.Module, params: Params | None, process_group: Any, defaults: dict[str, Any]
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise UsageError(
+                f"{self._title} takes the model itself, not {type(model).__name__}. To train only "
+                f"some parameters, or to use groups, write {self._title}(model, params=...)."
+            )
+        if isinstance(process_group, str | int) and process_group != "auto":
+            raise UsageError(
+                f"`process_group` takes a ProcessGroup, 'auto' or None; got {process_group!r}."
+            )
+        self._model, self._process_group = model, process_group
+        super().__init__(model.parameters() if params is None else params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group of the model's parameters."""
+        check_options(self._title, self.defaults, self.defaults | param_group)
+        super().add_param_group(param_group)
+        try:
+            self._check_parameters(self.param_groups[-1]["params"])
+        except UsageError:
+            self.param_groups.pop()
+            raise
+
+    def _check_parameters(self, parameters: Sequence[Tensor]) -> None:
+        check_whole(parameters)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("_model", "_process_group", "_curvature")
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
+
+    @property
+    def _title(self) -> str:
+        return type(self).__name__
+
+    def _begin_step(self, closure: Callable[[], Any] | None) -> tuple[Any, dict[int, Tensor]]:
+        """Return the closure's result, and the gradients by the index of their parameter."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        for group in self.param_groups:
+            check_options(self._title, self.defaults, group)
+        found = enumerate(parameter.grad for parameter in self._members()[0])
+        return loss, {index: grad.detach().to_dense() for index, grad in found if grad is not None}
+
+    def _group(self) -> Any:
+        """Return the processes that share the curvature, or None."""
+        group = self._process_group
+        return distributed.group_of(self._model) if isinstance(group, str) else group
+
+    def _members(self) -> tuple[list[Tensor], list[dict[str, Any]]]:
+        """Return all parameters, in the order that indexes them, and the group of each."""
+        pairs = [(p, group) for group in self.param_groups for p in group["params"]]
+        return [p for p, _ in pairs], [group for _, group in pairs]
+
+    def _names(self) -> list[str]:
+        names = {id(parameter): name for name, parameter in self._model.named_parameters()}
+        return [names.get(id(p), f"<parameter {i}>") for i, p in enumerate(self._members()[0])]
+
+    def _listed(self, indices: Sequence[int]) -> str:
+        names = self._names()
+        more = f" and {len(indices) - 5} more" * (len(indices) > 5)
+        return "Parameters " + ", ".join(repr(names[index]) for index in indices[:5]) + more
+
+    def _refusal(self, what: str, indices: Sequence[int]) -> NonFiniteError:
+        return NonFiniteError(
+            f"{self._listed(indices)} have a {what} that is not finite. The batch was refused, "
+            "and the optimizer is unchanged. Check the data and the loss, or catch "
+            "retape.optim.NonFiniteError, call zero_grad() and go on with the next batch."
+        )
+
+    def _unrelated(self) -> UsageError:
+        return UsageError(
+            "This loss does not depend on any trainable parameter of the optimizer. Capture "
+            f"and run the same model that {self._title} was given."
+        )
+
+    def _warn_if_moving(self, flat: dict[int, Tensor]) -> None:
+        """Warn about the gradients of parameters that have no curvature."""
+        if moving := [index for index, gradient in flat.items() if gradient.any()]:
+            warnings.warn(
+                f"{self._listed(moving)} have a gradient, but no curvature loss has depended on "
+                "them, so they move by lr / damping times the gradient. Give them a group with "
+                "more damping and a curvature loss, or another optimizer.",
+                RetapeWarning,
+                stacklevel=5,
+            )
+
+
+def scales_to_try(per_example: object, scaler: torch.amp.GradScaler) -> tuple[float, float]:
+    """The scaler adapts to another loss, so its scale may stay too large for the curvature's."""
+    return scaler.get_scale() / count(per_example), 1 / count(per_example)
+
+
+def mean_backward(
+    per_example: Tensor, loss_weight: float, scaler: torch.amp.GradScaler | None
+) -> Callable[[], None]:
+    """Return a function that adds the gradient of the weighted mean loss to `.grad`."""
+    if not math.isfinite(loss_weight) or loss_weight == 0:
+        raise UsageError(f"`loss_weight` must be finite and not zero; got {loss_weight!r}.")
+
+    def backward() -> None:
+        loss = per_example.mean() if loss_weight == 1 else per_example.mean() * loss_weight
+        (loss if scaler is None else scaler.scale(loss)).backward()
+
+    return backward
+
+
+def count(per_example: object) -> int:
+    """Return the batch size. A malformed loss is refused later, with a full explanation."""
+    return max(per_example.numel(), 1) if isinstance(per_example, Tensor) else 1
+
+
+def shrinkage(length: float, group: dict[str, Any]) -> float:
+    """Return the factor that keeps a step of squared `length` within the norm constraint."""
+    bound = group["norm_constraint"]
+    return math.sqrt(bound / length) if bound is not None and length > bound else 1.0

@@ -1,0 +1,224 @@
+"""The SR optimizer: state and bookkeeping. The maths is in `samples`."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from retape._core.errors import RetapeError, UsageError
+from retape.layers import shares
+from retape.layers.analysis import full_precision
+from retape.layers.capture import Capture, recorder_of
+from retape.layers.per_example import map_shares
+from retape.layers.shares import Share
+from retape.optim.base import NaturalGradient, Params, mean_backward, scales_to_try, shrinkage
+from retape.optim.measure import to_floats
+from retape.optim.samples import Rows, solve, take_census
+from retape.optim.sr_state import Memory, dump, restore
+from retape.optim.statistics import NonFiniteError
+
+
+class SR(NaturalGradient):
+    """Stochastic reconfiguration: natural gradient descent with the batch's exact curvature.
+
+    The direction of a step is `(S + damping)^-1 (grad + damping * momentum * previous)`. `S` is
+    the covariance of the per-example gradients given to `update_curvature`, `grad` is whatever
+    is in `.grad`, and `previous` is the last direction. With momentum this is SPRING
+    (Goldshlager, Abrahamsen and Lin, 2024). The system that is solved has one row for each
+    example, so the cost grows with the square of the batch size, and only linearly with the model.
+
+    Args:
+        model: the module to train. Its parameters may be complex.
+        lr: the learning rate.
+        damping: added to the diagonal of `S`.
+        momentum: how much of the previous direction is kept where the batch says nothing.
+        params: parameters or parameter groups, as for any optimizer. By default, the model's.
+        norm_constraint: bound on the step's squared length under `S + damping`, as in `KFAC`.
+            None for no bound.
+        center: whether to subtract the mean gradient, as a wave function that is not normalized
+            requires. With False, `S` is the mean of `g g^T`, as in `KFAC`. The same in all groups.
+        process_group: whose examples to pool. "auto" is DistributedDataParallel's group, or else
+            the default group if there is one. None keeps this process on its own.
+
+    Example:
+        >>> model = nn.Linear(3, 1)
+        >>> opt = retape.optim.SR(model)
+        >>> with retape.capture_layers(model) as layers:
+        ...     log_psi = model(torch.randn(32, 3))[:, 0]
+        >>> energy = torch.randn(32)  # each walker's local energy
+        >>> opt.update_curvature(layers, log_psi)
+        >>> (2 * (energy - energy.mean()) * log_psi).mean().backward()
+        >>> opt.step()
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float = 0.05,
+        damping: float = 1e-3,
+        momentum: float = 0.9,
+        *,
+        params: Params | None = None,
+        norm_constraint: float | None = 1e-3,
+        center: bool = True,
+        process_group: "torch.distributed.ProcessGroup | Literal['auto'] | None" = "auto",
+    ) -> None:
+        self._curvature = Memory()
+        defaults = {
+            "lr": lr,
+            "damping": damping,
+            "momentum": momentum,
+            "norm_constraint": norm_constraint,
+            "center": center,
+        }
+        super().__init__(model, params, process_group, defaults)
+
+    def update_curvature(
+        self, layers: Capture, per_example: Tensor, *, scaler: torch.amp.GradScaler | None = None
+    ) -> None:
+        """Add a batch's examples to the next step. No `.grad` changes and the graph is kept.
+
+        Several calls before one step count as one large batch.
+
+        Args:
+            layers: the capture of the forward pass.
+            per_example: of shape (B,), such as log psi. If it is complex, `S` is the real part of
+                the quantum geometric tensor.
+            scaler: if enabled, a batch that is not finite is skipped. Otherwise such a batch
+                raises `NonFiniteError`.
+        """
+        if scaler is None or not scaler.is_enabled():
+            if bad := self._update(layers, per_example, 1.0):
+                raise self._refusal("curvature", bad)
+            return
+        for scale in scales_to_try(per_example, scaler):
+            if not self._update(layers, per_example, scale):
+                return
+
+    def backward(
+        self,
+        layers: Capture,
+        per_example: Tensor,
+        *,
+        loss_weight: float = 1.0,
+        scaler: torch.amp.GradScaler | None = None,
+    ) -> None:
+        """Do `update_curvature`, and then `(loss_weight * per_example.mean()).backward()`.
+
+        Args:
+            layers: the capture of the forward pass.
+            per_example: real losses of shape (B,).
+            loss_weight: for gradient accumulation. It affects only `.grad`.
+            scaler: scales `.grad` as `scaler.scale(loss)` does.
+        """
+        backward = mean_backward(per_example, loss_weight, scaler)
+        if isinstance(per_example, Tensor) and per_example.is_complex():
+            raise UsageError(
+                "A complex loss cannot be minimized. Pass log psi to update_curvature(), and call "
+                "backward() on a real loss."
+            )
+        before = self._curvature
+        try:
+            self.update_curvature(layers, per_example, scaler=scaler)
+        except NonFiniteError:
+            backward()  # as in KFAC: other processes are waiting for this one's gradient
+            raise
+        try:
+            backward()
+        except BaseException:
+            self._curvature = before
+            raise
+
+    def _update(self, layers: Capture, per_example: Tensor, scale: float) -> list[int]:
+        """Count the batch, or else return the parameters whose gradients are not finite."""
+        recorder, parameters = recorder_of(layers), self._members()[0]
+        trainable = {index: p for index, p in enumerate(parameters) if p.requires_grad}
+        parts = [per_example]
+        if isinstance(per_example, Tensor) and per_example.is_complex():
+            parts = [per_example.real, per_example.imag]
+        batches = []
+        for imaginary, part in enumerate(parts):
+            found = map_shares(recorder, part, list(trainable.values()), _kept, scale)
+            gradients = {index: found[id(p)] for index, p in trainable.items() if id(p) in found}
+            batches.append(Rows(len(part), bool(imaginary), gradients))
+        entries = [entry for batch in batches for entry in batch.gradients.items()]
+        if not entries:
+            raise self._unrelated()
+        sizes = to_floats([shares.squared_norms(share).sum() for _, share in entries])
+        bad = {index for (index, _), x in zip(entries, sizes, strict=True) if not math.isfinite(x)}
+        if not bad:
+            memory = self._curvature
+            self._curvature = Memory((*memory.batches, *batches), memory.previous)
+        return sorted(bad)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters. After an error, neither they nor the optimizer have changed.
+
+        Args:
+            closure: called first, with gradients enabled. Its result is returned.
+        """
+        loss, gradients = self._begin_step(closure)
+        parameters, groups = self._members()
+        if len({group["center"] for group in groups}) > 1:
+            raise UsageError(
+                "SR's groups disagree about `center`, but they share one curvature. Pass it to "
+                "SR() itself, and leave it out of the groups."
+            )
+        with full_precision(parameters):
+            previous = self._curvature.previous
+            vectors = {index: shares.flat(grad).double() for index, grad in gradients.items()}
+            for index in vectors.keys() & previous.keys():
+                pull = float(groups[index]["damping"] * groups[index]["momentum"])
+                vectors[index] = vectors[index].add(previous[index].to(vectors[index]), alpha=pull)
+            directions = self._directions(vectors, gradients)
+            products = to_floats([directions[index] @ v for index, v in vectors.items()])
+            lengths = dict(zip(vectors, products, strict=True))
+            if bad := [index for index, x in lengths.items() if not math.isfinite(x)]:
+                causes = [index for index in bad if not vectors[index].isfinite().all()]
+                raise self._refusal("gradient", causes or bad)
+            length = sum(float(groups[index]["lr"]) ** 2 * x for index, x in lengths.items())
+            self._curvature = Memory((), previous | directions)
+            for index, direction in directions.items():
+                p, rate = parameters[index], float(groups[index]["lr"])
+                p.sub_(shares.shaped(direction, p), alpha=rate * shrinkage(length, groups[index]))
+        return loss
+
+    def _directions(
+        self, vectors: dict[int, Tensor], gradients: dict[int, Tensor]
+    ) -> dict[int, Tensor]:
+        parameters, groups = self._members()
+        batches, group = self._curvature.batches, self._group()
+        census = take_census(batches, vectors, group, parameters[0].device)
+        if not vectors:
+            return {}
+        if not sum(census.sizes):
+            if bad := [index for index, v in vectors.items() if not v.isfinite().all()]:
+                raise self._refusal("gradient", bad)
+            raise RetapeError(
+                "SR has no examples for this step, and keeps none from earlier ones. Before each "
+                "step(), call update_curvature(layers, per_example) or backward(layers, "
+                "per_example)."
+            )
+        self._warn_if_moving({i: g for i, g in gradients.items() if i not in census.curved})
+        dampings = {index: float(groups[index]["damping"]) for index in vectors}
+        return solve(batches, vectors, dampings, census, groups[0]["center"], group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the usual entries, with the last direction and any examples under "curvature"."""
+        return super().state_dict() | {"curvature": dump(self._curvature, self._members()[0])}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume bit for bit. A damaged state is refused before anything changes.
+
+        Args:
+            state_dict: from `SR.state_dict()`, on a model with parameters of the same shapes.
+        """
+        memory = restore(state_dict, self.param_groups, self.defaults)
+        super().load_state_dict(state_dict)
+        self._curvature = memory
+
+
+def _kept(parameter: Tensor, share: Share) -> Share:
+    return shares.for_gram(share)

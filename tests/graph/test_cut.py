@@ -391,11 +391,13 @@ def test_inside_a_transform_is_an_error(cpp, wrap, message):
         wrap(function)(randn(3, grad=True))
 
 
-def test_a_view_of_a_cut_view_that_may_bypass_it_is_a_warning(either):
-    base = randn(4, grad=True) * 1
+@pytest.mark.parametrize("leaf", [False, True])
+def test_a_view_of_a_cut_view_that_may_bypass_it_is_a_warning(either, leaf):
+    base = randn(4, grad=True) if leaf else randn(4, grad=True) * 1
     view = base[:3]
     inner = view[1:]
     retape.cut(view)
-    base.add_(1)
+    with torch.set_grad_enabled(not leaf):
+        base.add_(1)
     with pytest.warns(retape.RetapeWarning, match="bypasses the cut"):
         inner.sum().backward()

@@ -363,6 +363,42 @@ def test_a_write_between_checkpointed_steps():
             window.backward(h.sum())
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_frozen_weight_that_changes_under_a_checkpoint(reentrant):
+    target, h = nn.Linear(3, 3).requires_grad_(False), torch.ones(3, requires_grad=True)
+    with retape.Window(2) as window:
+        h = window.push(checkpoint(target, h, use_reentrant=reentrant))
+        window.backward(h.sum())
+        target.weight.mul_(0.9)
+        h = window.push(checkpoint(target, h, use_reentrant=reentrant))
+        with pytest.raises(retape.RetapeError, match=r"Linear\.weight has changed"):
+            window.backward(h.sum())
+
+
+class Normed(Net):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(3).to(randn(1))
+
+    def forward(self, x, state):
+        return super().forward(self.norm(x), state)
+
+
+def test_running_statistics_may_change_under_a_checkpoint():
+    def make_step(model):
+        return lambda x, state: checkpoint(model, x, state, use_reentrant=False)
+
+    window_matches_oracle(2, 5, sgd, make_step, Normed)
+
+
+def test_compiled_autograd_cannot_put_weights_back():
+    with retape.Window(2) as window:
+        _, _, loss = after_an_update(window)
+        compiling = torch._dynamo.compiled_autograd._enable(lambda graph: graph)
+        with compiling, pytest.raises(retape.RetapeError, match="Compiled autograd"):
+            window.backward(loss)
+
+
 def test_weights_that_cannot_be_put_back():
     w, h = (TwoTensor(torch.ones(3), torch.ones(3)).requires_grad_() for _ in range(2))
     with retape.Window(2) as window:

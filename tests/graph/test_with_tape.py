@@ -1,5 +1,8 @@
 """`cut`, `Window` and `ContinuousBatch` with a Tape that recomputes all it can."""
 
+import subprocess
+import sys
+
 import pytest
 
 import retape
@@ -7,6 +10,7 @@ from tests.graph.helpers import as_with_detach, fused_adam, sgd, window_matches_
 from tests.graph.test_batching import check_against_one_at_a_time
 from tests.graph.test_cut import multiple, producers
 from tests.graph.test_window_weights import checkpointed, updates
+from tests.support import ROOT
 
 
 def recomputing():
@@ -76,3 +80,11 @@ def test_a_tape_for_each_step_survives_updates(either, update):
 def test_checkpointed_steps_inside_a_tape(either, reentrant):
     with recomputing():
         window_matches_oracle(2, 5, fused_adam, checkpointed(reentrant))
+
+
+def test_a_tape_whose_optimizer_hook_runs_after_the_windows(cpp):
+    """Hooks run in the order of their registration, which a fresh process decides."""
+    script = (
+        "from tests.graph.test_with_tape import *; window_matches_oracle(2, 5, fused_adam, taped)"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=300)

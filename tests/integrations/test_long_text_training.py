@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from retape import Tape
+from retape import RetapeError, Tape
 from tests.integrations.test_bounded_cache import (
     UNDO,
     BoundedCache,
@@ -103,6 +103,14 @@ def test_accelerate_runs_the_head_in_bf16_too(lora):
     chunked_loss(model, ids, BoundedCache(model.config, 32), chunk_size=8).backward()
     assert distance(vector(p.grad for p in model.parameters()), expected) < 0.05
     assert dtypes == {torch.bfloat16} and not torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.parametrize("kind", ["PrefixTuningConfig", "PromptTuningConfig"])
+def test_virtual_tokens_are_refused(kind):
+    config = getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(build(), config)
+    with pytest.raises(RetapeError, match="virtual tokens"):
+        chunked_loss(model, text(model), BoundedCache(model.config, 64))
 
 
 @pytest.mark.skipif(not torch.distributed.is_gloo_available(), reason="needs gloo")

@@ -1,5 +1,6 @@
 """Reads an autograd graph, and makes those edits to it that need no C++."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import FunctionType, MethodType
@@ -151,6 +152,12 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 def in_backward() -> bool:
     """Tell whether this thread is inside a backward pass."""
     return backward_id() != -1
+
+
+def is_backward_compiled() -> bool:
+    """Tell whether compiled autograd would trace a backward pass that began now."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and bool(module.compiled_autograd_enabled)
 
 
 def will_run(node: Node) -> bool:

@@ -178,17 +178,18 @@ def _watch_other_views(base: torch.Tensor, cut_views: int, line: str) -> None:
     After a write, torch derives every view anew from its base. Views cannot be found from their
     base, so all that can be known is that some exist.
     """
-    if (
-        base.grad_fn is not None
-        and aliases.is_plain(base)
-        and aliases.count_holders(base) > cut_views
-    ):
-        watch = version_watch(base)
-        base.grad_fn.register_prehook(partial(_warn_if_written, watch, version(watch), line))
+    accumulators = int(base.is_leaf)
+    others = aliases.count_holders(base) - cut_views - accumulators
+    if others <= 0 or not (base.requires_grad and aliases.is_plain(base)):
+        return
+    watch = version_watch(base)
+    before = version(watch)
 
-
-def _warn_if_written(watch: torch.Tensor, before: int, line: str, grads: Grads) -> None:
-    if version(watch) != before and any(grad is not None for grad in grads):
+    @unserializable_hook  # type: ignore[untyped-decorator, unused-ignore]
+    def warn_if_written(grad: torch.Tensor | None) -> None:
+        if grad is None or version(watch) == before:
+            return
+        handle.remove()
         warnings.warn(
             f"The base of the view that was cut at {line} had other views, and has since been "
             "written to in place. If one of them was taken from the cut view and used after the "
@@ -196,6 +197,8 @@ def _warn_if_written(watch: torch.Tensor, before: int, line: str, grads: Grads) 
             RetapeWarning,
             stacklevel=1,
         )
+
+    handle = base.register_hook(warn_if_written)
 
 
 def _zero(barrier: _Barrier, grad: torch.Tensor | None) -> torch.Tensor | None:

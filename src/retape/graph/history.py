@@ -13,7 +13,10 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from retape._torch import aliases, edges, modes
 from retape._torch.edges import Node
@@ -63,6 +66,7 @@ class History:
                 stack.enter_context(self._hooks.install())
             stack.callback(self._freeze, [])
             stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
+            stack.enter_context(register_optimizer_step_post_hook(self._after_update))
             yield
 
     def push(self, leaves: list[Any]) -> tuple[list[Any], list[Node]]:
@@ -130,8 +134,7 @@ class History:
         if torch.compiler.is_compiling():
             torch.compiler.disable(self._before_update)(optimizer)
             return
-        groups = optimizer.param_groups
-        stepped = [p for group in groups for p in group["params"]]
+        stepped = [p for group in optimizer.param_groups for p in group["params"]]
         if edges.in_backward():  # A step for each parameter, from a hook. All is frozen already.
             self._rewinder.restore()
             if self._opaque and self._weights.add(stepped):
@@ -143,6 +146,14 @@ class History:
         self._freeze([], again=self._weights.add(stepped))
         self._weights.expect_change()
         self._unchanged_since = self._frozen.nodes
+
+    def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            torch.compiler.disable(self._after_update)(optimizer)
+            return
+        if edges.in_backward() or threading.get_ident() != self._thread:
+            return
+        groups = optimizer.param_groups
         # Fused optimizers leave versions alone. A save that no walk finds would go stale unnoticed,
         # and so would a snapshot of a weight whose bytes cannot be compared.
         fused = [p for g in groups if g.get("fused") for p in g["params"] if p.grad is not None]

@@ -17,7 +17,7 @@ The invariants:
 import weakref
 from collections import deque
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,6 +30,7 @@ from retape._torch import aliases, edges, modes
 from retape._torch.edges import Node
 from retape._torch.saved_slots import node_number
 from retape._torch.storage import version
+from retape.graph.constants import Constants, Versions
 from retape.graph.hooks import is_foreign
 from retape.graph.weights import Weights, copying
 
@@ -77,8 +78,9 @@ class Rewinder:
         self._weights = weights
         self._recent: deque[_Snapshot] = deque()  # For nodes that no walk has reached yet.
         self._alive: weakref.WeakSet[_Snapshot] = weakref.WeakSet()
-        self._active = False
-        self._in_place: tuple[int, _Snapshot] | None = None  # With the backward that asked for it.
+        self._constants, self._has_learned = Constants(), False
+        self._running: Versions | None = None  # The constants when `rewinding` began.
+        self._in_place: object = None  # What the last hook was called with, and in which pass.
         self._displaced: dict[torch.Tensor, tuple[_Value, _Value]] = {}  # Present and stand-in.
 
     def freeze(self, starts: list[Node], stops: list[Node], since: int, step: int) -> None:
@@ -92,12 +94,13 @@ class Rewinder:
         found = [node for node in nodes if _hides_weights(node, storages)]
         if found or self._recent:
             self._take(since, step)
+        versions = self._constants.note()
         for node in found:
             if token not in (marks := node.metadata.setdefault(_MARK, [])):
                 marks.append(token)
                 number = node_number(node)
                 snapshot = next((s for s in self._recent if s.start <= number < s.stop), None)
-                node.register_prehook(partial(self._enter, snapshot, node.name()))
+                node.register_prehook(partial(self._enter, snapshot, versions, node.name()))
 
     def _take(self, since: int, step: int) -> None:
         self.complete()
@@ -133,16 +136,25 @@ class Rewinder:
     @contextmanager
     def rewinding(self) -> Iterator[None]:
         """Let the backward pass in this block change the weights, and put them back after it."""
-        # Each device would otherwise have a thread, and each thread its own idea of the time.
-        threads = torch.autograd.is_multithreading_enabled() and not self._alive
-        try:
-            self._active = True
-            with torch.autograd.set_multithreading_enabled(threads):
+        with ExitStack() as stack:
+            if self._alive:
+                if edges.is_backward_compiled():
+                    raise RetapeError(
+                        "Compiled autograd cannot put old weights back, which steps under "
+                        "checkpoint or a Tape block of their own need. Turn it off for this pass."
+                    )
+                # Each device would otherwise have a thread, and each want other weights in place.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+                if not self._has_learned:  # Once, since a hook on all modules slows them down.
+                    stack.enter_context(self._constants.learning())
+            try:
+                self._running = self._constants.note()
                 yield
-            self._check_untouched()
-        finally:
-            self._active = False
-            self.restore()
+                self._has_learned = bool(self._alive)
+                self._check_untouched()
+            finally:
+                self._running = None
+                self.restore()
 
     def restore(self) -> None:
         """Put the present weights back."""
@@ -151,7 +163,9 @@ class Rewinder:
             self._put({weight: present for weight, (present, _) in self._displaced.items()})
             self._displaced.clear()
 
-    def _enter(self, snapshot: _Snapshot | None, name: str, grads: tuple[Any, ...]) -> None:
+    def _enter(
+        self, snapshot: _Snapshot | None, versions: Versions, name: str, grads: tuple[Any, ...]
+    ) -> None:
         if all(grad is None for grad in grads) and snapshot is None:
             return
         if snapshot is None:
@@ -160,15 +174,16 @@ class Rewinder:
                 "block of its own), and those it ran with were not kept. Update weights by hand "
                 "only straight after a backward pass, and keep no such loss beyond the window."
             )
-        if self._in_place == (modes.backward_id(), snapshot):
+        if self._in_place == (modes.backward_id(), snapshot, versions):
             return
+        self._constants.check(versions, self._running or self._constants.note())
         self._check_untouched()
         wanted = {
             weight: value
             for weight, value in snapshot.values.items()
             if weight in self._displaced or not value.is_held_by(weight)
         }
-        if wanted and not self._active:
+        if wanted and self._running is None:
             raise RetapeError(
                 f"Backward reached {name}, which ran before the last weight update and would read "
                 "the new weights. Use window.backward(loss), which puts the old ones back."
@@ -184,7 +199,7 @@ class Rewinder:
                 held = self._displaced.get(weight)
                 self._displaced[weight] = held[0] if held else self._value_of(weight), value
         self._put(wanted)
-        self._in_place = modes.backward_id(), snapshot
+        self._in_place = modes.backward_id(), snapshot, versions
 
     def _put(self, values: dict[torch.Tensor, _Value]) -> None:
         written: set[int | None] = set()

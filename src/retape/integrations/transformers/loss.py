@@ -81,7 +81,10 @@ def chunked_loss(
     head, probes = Head(causal), list[Tensor]()
 
     def forward(inner: Callable[..., Any], input_ids: Tensor | None = None, **kwargs: Any) -> Any:
-        if input_ids is None:
+        # peft adds virtual tokens as embeddings, or as a cache of its own.
+        if input_ids is None or any(
+            kwargs.get(n) is not None for n in ("cache", "past_key_values")
+        ):
             raise _not_cached(causal)
         with ExitStack() as stack:
             chunks = input_ids.split(chunk_size, dim=1)

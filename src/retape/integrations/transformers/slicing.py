@@ -145,7 +145,7 @@ class _Loss:
                 f"There are labels of shape {tuple(targets.shape)} for {tuple(hidden.shape[:-1])} "
                 "tokens. Give one label for each token, and leave logits_to_keep at 0."
             )
-        targets = targets.masked_fill(targets == ignore_index, IGNORED)
+        targets = targets.long().masked_fill(targets == ignore_index, IGNORED)
         self.logits, self.done = logits, True
         return mean_loss(self.head, hidden, targets, num_items_in_batch)
 

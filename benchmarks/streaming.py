@@ -9,6 +9,7 @@ import psutil
 import torch
 from timing import interleave, ratio
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import retape
 
@@ -62,9 +63,14 @@ def update(optimizer):
     optimizer.zero_grad()
 
 
-def start(trainer, size, rows, k1, k2):
+class Checkpointed(nn.GRUCell):
+    def forward(self, x, h):
+        return checkpoint(super().forward, x, h, use_reentrant=False)
+
+
+def start(trainer, size, rows, k1, k2, kind=nn.GRUCell):
     torch.manual_seed(0)
-    cell = nn.GRUCell(size, size)
+    cell = kind(size, size)
     optimizer = torch.optim.SGD(cell.parameters(), lr=1e-3)
     return trainer(cell, optimizer, torch.randn(k2, rows, size), k1, k2)
 
@@ -88,12 +94,12 @@ def flat(steps):
         print("    RSS MiB", *(f"{value:.1f}" for value in rss))
 
 
-def window(rounds):
+def window(rounds, kind):
     print("Window's time over plain PyTorch's: median (quartiles)")
     for size, rows in ((256, 32), (64, 16), (16, 4)):
         for k1, k2 in ((50, 50), (25, 50), (10, 50)):
             contenders = {
-                trainer.__name__: partial(advance, start(trainer, size, rows, k1, k2), 2)
+                trainer.__name__: partial(advance, start(trainer, size, rows, k1, k2, kind), 2)
                 for trainer in (with_window, running_again)
             }
             seconds = interleave(contenders, rounds, warmup=3)
@@ -110,8 +116,9 @@ if __name__ == "__main__":
     parser.add_argument("part", nargs="?", choices=["flat", "window"])
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--checkpoint", action="store_true", help="every step, on both sides")
     args = parser.parse_args()
     if args.part != "window":
         flat(args.steps)
     if args.part != "flat":
-        window(args.rounds)
+        window(args.rounds, Checkpointed if args.checkpoint else nn.GRUCell)

@@ -4,6 +4,7 @@ At this size nearly all the time is overhead, which is what is being compared.
 """
 
 import argparse
+import contextlib
 import statistics
 
 import torch
@@ -111,13 +112,22 @@ class Module(retape.CustomModule):
         return {"x": gradient(grad, x, self.p)}
 
 
+class ModuleWithCtx(torch.nn.Module):
+    p = 0.25
+
+    def forward(self, x):
+        return WithCtx.apply(x, self.p)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--calls", type=int, default=100, help="calls per contender and round")
+    parser.add_argument("--tape", action="store_true", help="run each forward inside a Tape")
     args = parser.parse_args()
     torch.set_num_threads(1)
     x, ones, module = torch.randn(4, requires_grad=True), torch.ones(4), Module()
+    plain_module = ModuleWithCtx()
     forwards = {
         "ctx style": lambda: WithCtx.apply(x, 0.25),
         "retape.function": lambda: ours(x, p=0.25),
@@ -126,6 +136,7 @@ def main():
         "class built per call": lambda: class_per_call(x, 0.25),
         "ctx style, stash and aux": lambda: WithCtxStashAndAux.apply(x, 0.25)[0],
         "retape.function, stash and aux": lambda: with_stash_and_aux(x, p=0.25)[0],
+        "ctx style, in a module": lambda: plain_module(x),
         "retape.CustomModule": lambda: module(x),
     }
     (expected,) = torch.autograd.grad(value(x, 0.25), x, ones)
@@ -134,8 +145,10 @@ def main():
 
     def repeated(forward):
         def run():
-            for _ in range(args.calls):
-                forward().backward(ones)
+            with retape.Tape() if args.tape else contextlib.nullcontext():
+                outputs = [forward() for _ in range(args.calls)]
+            for output in outputs:
+                output.backward(ones)
 
         return run
 

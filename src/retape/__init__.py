@@ -9,7 +9,7 @@ from retape._torch.support import complaint as _complaint
 
 if TYPE_CHECKING:
     from retape import layers, optim
-    from retape.custom import CustomModule, check_gradients, function, stash
+    from retape.custom import CustomModule, check_gradients, function, implicit, stash
     from retape.graph import ContinuousBatch, Window, cut
     from retape.layers import capture_layers
     from retape.saved import (
@@ -51,6 +51,7 @@ __all__ = [
     "check_gradients",
     "cut",
     "function",
+    "implicit",
     "layers",
     "optim",
     "rebuild",
@@ -61,7 +62,7 @@ __all__ = [
 
 # Each part loads on first use, so that `import retape` costs next to nothing.
 _PARTS = {
-    "custom": ("CustomModule", "check_gradients", "function", "stash"),
+    "custom": ("CustomModule", "check_gradients", "function", "implicit", "stash"),
     "graph": ("ContinuousBatch", "Window", "cut"),
     "layers": ("capture_layers",),
 }

@@ -107,3 +107,27 @@ def test_refuses_what_it_cannot_judge():
     ]:
         with pytest.raises(RetapeError, match=message):
             check_gradients(f, x)
+
+
+def test_second_derivatives_and_forward_mode():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.twice = 2 * x
+            return x * x
+
+        backward = staticmethod(lambda ctx, grad: grad * ctx.twice)
+        jvp = staticmethod(lambda ctx, tangent: tangent.abs() * ctx.twice)
+
+    check_gradients(order=3, forward=True)(cubic, leaf(2), p=2.0)
+    check_gradients(order=2, forward=True)(torch.nn.Linear(2, 1), leaf(2))
+    check_gradients(order=2, forward=True)(torch.exp, leaf(2, dtype=torch.complex64))
+    check_gradients(lambda x, order, forward: x * order, leaf(2), order=2, forward=None)
+    check_gradients(Square.apply, leaf(2))
+    with pytest.raises(RetapeError, match=r"derivatives of order 2 of apply[\s\S]*d grad\(args"):
+        check_gradients(order=2)(Square.apply, leaf(2))
+    with pytest.raises(RetapeError, match="forward-mode gradients"):
+        check_gradients(forward=True)(Square.apply, leaf(2))
+    for options in ({"order": 0}, {"foward": True}):
+        with pytest.raises(RetapeError, match="takes the options"):
+            check_gradients(**options)

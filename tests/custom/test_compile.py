@@ -241,6 +241,23 @@ def test_compiled_transform_keeps_the_rule_or_fails(transform):
         assert_close(result, -torch.ones(3))
 
 
+def test_second_derivative_is_an_error_with_the_eager_backend_too():
+    x = leaf(3)
+    y = torch.compile(lambda x: cubic(x).mul_(2).sin(), backend="eager", fullgraph=True)(x)
+    assert_same_gradients(y.clone(), (2 * plain_cubic(x)).sin(), [x])
+    y = torch.compile(lambda x: cubic(x).mul_(2).sin(), backend="eager", fullgraph=True)(x)
+    with pytest.raises(RetapeError, match="leave its rule out"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+def test_callback():
+    f = retape.function(lambda fn, x: torch.no_grad()(fn)(x))
+    f.backward(lambda grad, fn: {"x": fn(grad)})
+    x, k = leaf(3), leaf(3)
+    y = compiled(lambda x: f(lambda z: z * k.detach() * k.shape[0], x))(x)
+    assert_same_gradients(y, x * k * 3, [x])
+
+
 def test_second_derivative_is_an_error():
     x = leaf(3)
     y = compiled(lambda x: cubic(x).sin())(x)

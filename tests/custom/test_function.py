@@ -458,3 +458,33 @@ def test_pickles():
     x = leaf(2)
     y = pickle.loads(pickle.dumps(renamed))(x)
     assert_close((y, torch.autograd.grad(y.sum(), x)[0]), (plain_cubic(x, 2), -torch.ones_like(x)))
+
+
+def test_sparse_and_inference_tensors():
+    add = retape.function(lambda x, k: (x + k).to_sparse() if k.is_sparse else x + k)
+    add.backward(lambda grad: {"x": grad.to_dense()})
+    with torch.inference_mode():
+        frozen = torch.ones(3)
+    x = leaf(3)
+    for k in (torch.ones(3), torch.ones(3).to_sparse(), frozen):
+        assert_same_gradients(add(x, k).to_dense(), x + 1, [x])
+
+
+def test_each_call_has_its_own_values_and_the_latest_rule(no_gc):
+    exp = retape.function(lambda k, x: (k * x).exp())
+    exp.backward(lambda grad, output, k: {"x": grad * output * k})
+    x = leaf(3)
+    y = exp(0.1, exp(0.2, exp(0.3, x)))
+    assert_same_gradients(y, (0.1 * (0.2 * (0.3 * x).exp()).exp()).exp(), [x])
+    assert torch.autograd.gradgradcheck(lambda x: exp(0.5, x), x)
+    storage = weakref.ref(exp(0.5, x).untyped_storage())
+    assert storage() is None
+
+    exp.backward(lambda grad: {"x": -grad})
+    assert torch.autograd.grad(exp(0.5, x).sum(), x)[0].tolist() == [-1, -1, -1]
+
+
+def test_output_that_is_held_elsewhere_gets_no_history():
+    constant = torch.ones(2)
+    f = retape.function(lambda x: constant)
+    assert f(leaf(2)).requires_grad and not constant.requires_grad

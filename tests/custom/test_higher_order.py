@@ -174,7 +174,7 @@ def test_rule_that_runs_autograd_on_related_arguments(related):
         return lambda w: f(w if related == "same" else w + 1, w)
 
     w = leaf(3)
-    for _ in range(2):  # the second call takes the shortcut
+    for _ in range(2):
         assert_same_gradients(call(f)(w), call(plain)(w), [w])
         assert_close(derivatives(call(f), w, 2), derivatives(call(plain), w, 2))
 
@@ -188,7 +188,7 @@ def test_rule_that_autograd_cannot_see():
             return {"x": 2 * grad * x, "y": torch.zeros_like(x)}
 
     x = leaf(3)
-    for _ in range(2):  # the second call takes the shortcut
+    for _ in range(2):
         with pytest.raises(RetapeError, match="gradient for `x` has no history"):
             grad(square(x, x).sum(), x, create_graph=True)
     assert not grad(square(x.detach(), x).sum(), x, create_graph=True)[0].any()

@@ -215,9 +215,6 @@ def scaled(x, *, scale=2.0):
         (lambda x, grad: None, "receive the grad as `x`"),
         (lambda grad, *rest: None, r"takes `\*rest`"),
         (lambda grad, **rest: None, r"takes `\*\*rest`"),
-        (lambda grad, scael: None, "asks for `scael`.*Did you mean `scale`"),
-        (lambda grad, sqare: None, "asks for `sqare`.*Did you mean `square`"),
-        (lambda grad_a, grad_b: None, "several outputs arrive together"),
         (scaled, "same name as the function"),
         (3, "Expected a function"),
     ],
@@ -225,6 +222,21 @@ def scaled(x, *, scale=2.0):
 def test_bad_signature_is_reported_at_decoration(rule, message):
     with pytest.raises(RetapeError, match=message):
         retape.function(scaled).backward(rule)
+
+
+@pytest.mark.parametrize(
+    "rule, message",
+    [
+        (lambda grad, scael: None, "asks for `scael`.*Did you mean `scale`"),
+        (lambda grad, sqare: None, "asks for `sqare`.*Did you mean `square`"),
+        (lambda grad_a, grad_b: None, "several outputs arrive together"),
+    ],
+)
+def test_unknown_name_is_reported_at_the_first_call(rule, message):
+    f = retape.function(scaled)
+    f.backward(rule)
+    with pytest.raises(RetapeError, match=message):
+        f(leaf())
 
 
 def test_name_that_a_helper_might_stash_is_checked_at_the_call():

@@ -287,11 +287,12 @@ def test_rules_that_would_be_ignored_are_refused():
             def backward(ctx, grad):
                 pass
 
-    with pytest.raises(RetapeError, match=r"asks for `scale`.*read as self\.scale"):
+    class OptionAsParameter(Reverse):
+        def backward(self, grad, scale):
+            pass
 
-        class OptionAsParameter(Reverse):
-            def backward(self, grad, scale):
-                pass
+    with pytest.raises(RetapeError, match=r"asks for `scale`.*read as self\.scale"):
+        OptionAsParameter()(leaf())
 
     module = Reverse()
     module.backward = lambda grad: {"x": grad}

@@ -25,9 +25,7 @@ def saved_tags(run):
 def test_saved_values_are_tagged_with_their_names():
     exp = retape.function(lambda x: x.exp())
     exp.backward(lambda grad, output: {"x": grad * output})
-    for _ in range(2):
-        product(leaf(2), leaf(2))  # would open the shortcut
-        assert saved_tags(lambda: product(leaf(2), leaf(2))) == ["a", "b"]
+    assert saved_tags(lambda: product(leaf(2), leaf(2))) == ["a", "b"]
     assert saved_tags(lambda: cubic(leaf(2))) == ["square"]
     assert saved_tags(lambda: exp(leaf(2))) == ["output"]
     assert saved_tags(lambda: Dense().double()(leaf(1, 3))) == ["bias", "hidden", "weight", "x"]
@@ -86,3 +84,44 @@ def test_cut():
         total = (y * x).sum()
         retape.cut(y)
         assert_close(torch.autograd.grad(total, x)[0], y)
+
+
+def test_forward_can_be_run_again_and_records_once(monkeypatch):
+    """A Tape remakes saved tensors by calling `apply` again, with the arguments that it saw."""
+
+    class Recording(retape.CustomModule, has_aux=True):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.randn(2).double())
+            self.calls, self.log, self.options = 0, [], {"rates": [2.0], "seen": []}
+            self.register_buffer("total", torch.zeros(()))
+
+        def forward(self, x, notes):
+            self.calls += 1
+            self.total.fill_(7)
+            for log in (self.log, self.options["seen"], notes):
+                log.append(self.calls)
+            retape.stash(hidden=x * self.calls * self.options["rates"][0] * len(self.log))
+            return x * self.weight, self.calls
+
+        def backward(self, grad, x, hidden):
+            return {"x": grad * self.weight, "weight": grad * x}
+
+    def watching(cls, *arguments):
+        seen.append((cls, arguments))
+        return real.__get__(None, cls)(*arguments)
+
+    seen, notes, module, x = [], [], Recording(), leaf(2)
+    real = vars(torch._C._FunctionBase)["apply"]
+    base = torch.autograd.function._SingleLevelFunction
+    monkeypatch.setattr(base, "apply", classmethod(watching), raising=False)
+    y, aux = module(x, notes)
+    module.options["rates"][0] = 9.0
+    module.total.fill_(1)
+    ((cls, arguments),) = seen
+    for _ in range(2):
+        (again,) = real.__get__(None, cls)(*arguments)
+        assert_close(again.grad_fn.saved_tensors, y.grad_fn.saved_tensors)
+    assert (aux, module.calls, module.total) == (1, 1, 1)
+    assert notes == module.log == module.options["seen"] == [1]
+    assert_close(torch.autograd.grad(y.sum(), x)[0], module.weight)

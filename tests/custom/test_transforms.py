@@ -29,6 +29,12 @@ TRANSFORMS = {
     "hessian": lambda f: hessian(summed(f)),
     "vmap_hessian": lambda f: vmap(hessian(summed(f))),
     "jacrev_jacfwd": lambda f: jacrev(jacfwd(f)),
+    "jacfwd_jacfwd": lambda f: jacfwd(jacfwd(f)),
+    "jacfwd_jacfwd_vmap": lambda f: jacfwd(jacfwd(vmap(f))),
+    "jacfwd_jacfwd_jacfwd": lambda f: jacfwd(jacfwd(jacfwd(summed(f)))),
+    "jacfwd_jacrev_jacfwd": lambda f: jacfwd(jacrev(jacfwd(summed(f)))),
+    "jacrev_jacfwd_jacfwd": lambda f: jacrev(jacfwd(jacfwd(summed(f)))),
+    "jacfwd_hessian": lambda f: jacfwd(hessian(summed(f))),
     "jacrev_hessian": lambda f: jacrev(hessian(summed(f))),
 }
 
@@ -47,6 +53,12 @@ def test_the_rule_is_what_is_used():
     assert_close(vmap(grad(lambda x: reverse(x, scale=2).sum()))(x), torch.full_like(x, -2))
     vmap(reverse)(x).sum().backward()
     assert_close(x.grad, -torch.ones_like(x))
+
+
+def test_rule_that_calls_a_surrogate():
+    f = retape.function(lambda x: x * 1)
+    f.backward(lambda grad: {"x": -f(grad)})
+    assert grad(grad(lambda x: f(x) ** 3))(torch.tensor(1.0)) == -6
 
 
 def test_autograd_over_a_transform():
@@ -122,8 +134,6 @@ def test_what_cannot_work_is_an_error():
     x = torch.randn(3)
     with pytest.raises(RetapeError, match="no jvp rule"):
         hessian(summed(reverse))(x)
-    with pytest.raises(RetapeError, match="two forward-mode transforms"):
-        jacfwd(jacfwd(cubic))(x)
 
 
 @pytest.mark.parametrize("name", ["grad", "grad_vmap", "jacfwd", "jvp_vmap", "grad_grad"])

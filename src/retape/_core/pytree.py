@@ -1,6 +1,7 @@
 """Nested containers of tensors: everything that torch registers, and any dataclass."""
 
 import dataclasses
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -78,7 +79,9 @@ def _unflatten_from(leaves: Iterator[Any], spec: Spec | None) -> Any:
 
 def _is_record(node: Any) -> bool:
     # A module may be declared as a dataclass, but its fields are not its whole state.
-    return hasattr(type(node), "__dataclass_fields__") and not isinstance(node, torch.nn.Module)
+    if isinstance(node, (torch.nn.Module, types.FunctionType)):  # old compilers cannot ask these
+        return False
+    return hasattr(type(node), "__dataclass_fields__")
 
 
 def _attributes(record: Any) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """What a custom Function needs to know about the engine and `torch.func`."""
 
-import operator
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,21 +16,21 @@ _functorch = torch._C._functorch
 transforms_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
-# These two raise a RuntimeError for some kinds of tensor, unlike `versions` and `storage_ids`.
-version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
-storage_id_of: Callable[[torch.Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
+set_forward_grad_enabled: Callable[[bool], None] = torch._C._set_fwd_grad_enabled
+is_legacy_batched: Callable[[torch.Tensor], bool] = _functorch.is_legacy_batchedtensor
 unwrap_if_dead: Callable[[torch.Tensor], torch.Tensor] = _functorch.unwrap_if_dead
 
 
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Return `function.apply` without its Python wrapper, for use outside `torch.func`.
+@functools.lru_cache(maxsize=1024)
+def unwrapped(function: type[torch.autograd.Function], name: str) -> Any:
+    """Return an object whose `apply` is that of `function`, less the wrapper for `torch.func`.
 
-    The caller passes tensors through `unwrap_if_dead` first, as the wrapper would.
+    The graph's nodes are called `name`. The caller passes tensors through `unwrap_if_dead`, as the
+    wrapper would, and looks `apply` up at each call, since a Tape may be watching it.
     """
-    node_class: Any = function._backward_cls
-    node_class.apply = function.backward  # otherwise looked up again on every call
-    apply: Callable[..., Any] = torch._C._FunctionBase.__dict__["apply"].__get__(None, function)
-    return apply
+    named: Any = type(name, (function,), {})
+    named._backward_cls.apply = function.backward  # otherwise looked up again on every call
+    return super(torch.autograd.Function, named)
 
 
 def forward_mode_active() -> bool:
@@ -110,15 +110,23 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Return the `version` of each of `tensors`, while compiling too."""
     if is_dynamo_compiling():
         return [traced_version(tensor) for tensor in tensors]
-    return list(map(version, tensors))
+    if not transforms_active():
+        try:
+            found = []
+            for tensor in tensors:  # over one or two items, a loop beats `map` and a comprehension
+                found.append(tensor._version)
+            return found
+        except RuntimeError:
+            pass
+    return [version(tensor) for tensor in tensors]
 
 
-def storage_ids(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Return a number for each of `tensors`, equal if they share memory, negative if unknown."""
+def storage_id(tensor: torch.Tensor) -> int:
+    """Return a number that is equal for tensors that share memory, and negative if unknown."""
     try:
-        return list(map(storage_id_of, tensors))
+        return torch._C._storage_id(tensor)  # type: ignore[attr-defined, no-any-return]
     except RuntimeError:
-        return [_storage_id(plain(tensor)) for tensor in tensors]
+        return _storage_id(plain(tensor))
 
 
 def _storage_id(tensor: torch.Tensor) -> int:

@@ -3,41 +3,78 @@
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from retape._torch.tracing import instance_dict
 
-PARAMETERS, BUFFERS, MODULES, ATTRIBUTES = range(4)
-
-_STORES = ("_parameters", "_buffers", "_modules")
+PARAMETERS, BUFFERS, MODULES = TABLES = ("_parameters", "_buffers", "_modules")
+ATTRIBUTES = "__dict__"
 # A compiled call is bound to the original module, so a copy must not inherit it.
-_NOT_COPIED = (*_STORES, "_compiled_call_impl")
-_MACHINERY = frozenset(vars(nn.Module())).union(_NOT_COPIED) - {"training"}
+_COMPILED = "_compiled_call_impl"
+MACHINERY = frozenset([*vars(nn.Module()), _COMPILED]) - {"training"}
 
 
-def stores(module: nn.Module) -> list[dict[str, Any]]:
-    """Return copies of the module's parameters, buffers, submodules and other attributes."""
-    state = instance_dict(module)
-    found = [dict(state[store].items()) for store in _STORES]
-    return [*found, {name: value for name, value in state.items() if name not in _MACHINERY}]
+def state_of(module: nn.Module) -> dict[str, Any]:
+    """Return a copy of the module's `__dict__`. Its tables are the module's own."""
+    state = dict(instance_dict(module).items()) if is_dynamo_compiling() else module.__dict__.copy()
+    if _COMPILED in state:
+        del state[_COMPILED]
+    return state
 
 
-def registered(module: nn.Module) -> list[dict[str, Any]]:
-    """Return the module's own tables of parameters, buffers and submodules, to read."""
-    return [module.__dict__.get(store, {}) for store in _STORES]
+def build(kind: type[nn.Module], state: dict[str, Any]) -> nn.Module:
+    """Return a module with the attributes and hooks in `state`, and with empty tables."""
+    module, state = object.__new__(kind), state.copy()
+    state[PARAMETERS], state[BUFFERS], state[MODULES] = {}, {}, {}
+    if is_dynamo_compiling():
+        for name, value in state.items():
+            object.__setattr__(module, name, value)
+    else:
+        object.__setattr__(module, ATTRIBUTES, state)
+    return module
 
 
-def empty_like(module: nn.Module) -> nn.Module:
-    """Return a module of the same class and with the same hooks, but with empty stores."""
-    copy = object.__new__(type(module))
-    for name, value in instance_dict(module).items():
-        if name in _MACHINERY and name not in _NOT_COPIED:
-            object.__setattr__(copy, name, value)
-    for store in _STORES:
-        object.__setattr__(copy, store, {})
-    return copy
-
-
-def store(module: nn.Module, kind: int) -> dict[str, Any]:
-    """Return one of the module's stores itself, to write to without `nn.Module`'s checks."""
+def store(module: nn.Module, kind: str) -> dict[str, Any]:
+    """Return a table, or the plain attributes, to write to without `nn.Module`'s checks."""
     state = module.__dict__
-    return state if kind == ATTRIBUTES else state[_STORES[kind]]
+    return state if kind == ATTRIBUTES else state[kind]
+
+
+def entries(module: nn.Module) -> dict[str, Any]:
+    """Return all that the module holds, by name, whichever store it is in."""
+    state = instance_dict(module)
+    found = {name: value for name, value in state.items() if name not in MACHINERY}
+    return {**found, **{name: value for kind in TABLES for name, value in state[kind].items()}}
+
+
+def changed_entries(module: nn.Module, before: dict[str, Any], machinery: int) -> list[str]:
+    """Return the names that were assigned or deleted since the module's `entries` were `before`.
+
+    Its `__dict__` has `machinery` items that are no entries.
+    """
+    if not is_dynamo_compiling():
+        state = module.__dict__
+        parameters, buffers, modules = state[PARAMETERS], state[BUFFERS], state[MODULES]
+        if len(state) + len(parameters) + len(buffers) + len(modules) == len(before) + machinery:
+            for name, value in before.items():
+                store = state if name in state else parameters if name in parameters else buffers
+                if name not in store and name in modules:
+                    store = modules
+                if store.get(name, store) is not value:
+                    break
+            else:
+                return []
+    now = entries(module)
+    assigned = [name for name in now if name not in before or before[name] is not now[name]]
+    return assigned + [name for name in before if name not in now]
+
+
+def hook_sources(state: dict[str, Any], name: str) -> list[str]:
+    """Return the parameters from which a hook remakes the attribute `name` before each call.
+
+    `weight_norm`, `spectral_norm` and `prune` all name them after it: `weight_g`, `weight_orig`.
+    """
+    for hook in state["_forward_pre_hooks"].values():
+        if getattr(hook, "name", getattr(hook, "_tensor_name", None)) == name:
+            return [source for source in state[PARAMETERS] if source.startswith(f"{name}_")]
+    return []

@@ -13,6 +13,11 @@ def leave_transform(reason: str) -> None:
     """Run the enclosing `torch.func` transform eagerly, or else fail with `reason`."""
     if _OLD:  # After any graph break inside it, a compiled `jacrev` returns zeros there.
         torch._dynamo.comptime.comptime(_abort)
+    leave_compiler(reason)
+
+
+def leave_compiler(reason: str) -> None:
+    """Run the code that is being traced eagerly, or else fail with `reason`."""
     torch._dynamo.graph_break(msg=f"{reason} Without fullgraph=True it runs eagerly.")
 
 
@@ -21,12 +26,23 @@ def _abort(context: Any) -> None:
     raise RuntimeError(f"{reason} Do not compile this transform, or use torch 2.13 or later.")
 
 
+def call_now(fn: Callable[[str], None], text: str) -> None:
+    """Call `fn(text)` while tracing, and leave nothing of it in the compiled code."""
+    torch._dynamo.comptime.comptime(_call_now)
+
+
+def _call_now(context: Any) -> None:
+    context.get_local("fn").as_python_constant()(context.get_local("text").as_python_constant())
+
+
+def call_untraced(fn: Callable[..., Any], *args: Any) -> Any:
+    """Put `fn(*args)` into the graph as a call. Only a backend that traces will look inside."""
+    return torch._dynamo.nonstrict_trace(fn)(*args)
+
+
 def untracked_effect(fn: Callable[..., None], *args: Any) -> None:
-    """Call `fn`, whose side effect is later undone, even in a compiled checkpoint region."""
-    if is_dynamo_compiling():
-        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(fn, *args)
-    else:
-        fn(*args)
+    """Trace `fn`, whose side effect is later undone, even in a compiled checkpoint region."""
+    torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(fn, *args)
 
 
 def traced_version(tensor: torch.Tensor) -> int:

@@ -4,5 +4,6 @@ from retape.custom.check import check_gradients
 from retape.custom.decorator import function
 from retape.custom.frame import stash
 from retape.custom.module import CustomModule
+from retape.custom.solver import implicit
 
-__all__ = ["CustomModule", "check_gradients", "function", "stash"]
+__all__ = ["CustomModule", "check_gradients", "function", "implicit", "stash"]

@@ -1,198 +1,290 @@
 """One call of a custom function: run its forward, and work out what its rules will need.
 
-All the tensors of a call are numbered in one pool: first the inputs, then the extras (what the
-forward made and a rule asks for), and last the outputs.
+All the tensors of a call are numbered in one pool: first the inputs, then the outputs, and last the
+extras, which are what else the forward made and a rule asks for. Once the forward has run, a call
+holds no tensor, and `again` gives a twin that can run it once more and records nothing.
 """
 
-import weakref
-from collections.abc import Sequence
+import contextlib
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from retape._core import pytree
 from retape._core.errors import RetapeError, UsageError
 from retape._torch.custom_function import carries_derivative, versions
-from retape.custom import autocast
-from retape.custom.frame import Frame
+from retape.custom import autocast, writes
+from retape.custom.closures import UntrackedUses, UntrackedUsesCompiled
+from retape.custom.frame import Stashed, run_forward
+from retape.custom.objects import Remembered
+from retape.custom.outside import Stamp
 from retape.custom.signature import Forward, Rule
-from retape.custom.skeleton import ATOMS, Container, Skeleton, StandIn, Taker, fill, paths
-from retape.custom.snapshot import Snapshot, note_intermediates
-from retape.custom.variables import Stamp
+from retape.custom.skeleton import (
+    ATOMS,
+    INTERMEDIATES,
+    Container,
+    Made,
+    ModuleSkeleton,
+    Skeleton,
+    Taker,
+    describe,
+    fill,
+    is_continuous,
+    paths,
+    walk,
+)
+from retape.custom.snapshot import Snapshot, freeze_class_options, note_intermediates
 
 
 class Call:
-    """The state of one call. Once the forward has run, it holds no tensor."""
+    """The state of one call."""
 
-    input_count: int
-    first_output: int
     output: Skeleton
+    outputs: range
+    shapes: list[torch.Size]  # of the inputs
+    kept: dict[str, Skeleton]  # what the rules ask for
+    saved: list[int]  # the tensors in `kept`
 
     # Defaults for what most calls never set.
-    stand_ins: dict[Any, StandIn] | None = None
-    state: frozenset[int] = frozenset()  # the inputs that are buffers or attributes of a module
+    has_run = is_rerun = False
+    is_simple = True  # no argument holds more than tensors, atoms and stateless modules
+    has_objects = has_callbacks = False
     precision: autocast.Settings | None = None
-    stashed: Sequence[str] = ()  # the names in `kept` that came from `stash`
+    edited: Sequence[int] = ()  # the inputs that the forward wrote to
+    optional: Sequence[int] = ()  # the inputs that the rule may leave out
+    successors: Mapping[int, int] | None = None  # saved in the place of some inputs: see Snapshot
     derived: Sequence[int] = ()  # the extras that may depend on the inputs
-    unsaved: Sequence[tuple[int, "weakref.ref[Tensor]", int]] = ()
-    variables: Stamp | None = None
+    stashed: Sequence[str] = ()  # the names in `kept` that came from `stash`
+    numbers = False  # whether the forward has put a float or an array on a module
+    unsaved: Any = ()  # of each other input: its index, a weak reference and its version
+    stamp: Stamp | None = None  # of the outside state that the backward rule shares
     aux: Any = None
-    outcome: tuple[Any, ...] | None = None  # of a forward that the shortcut has run
 
     def __init__(
-        self,
-        forward: Forward,
-        backward: Rule | None,
-        jvp: Rule | None,
-        values: Sequence[Any],
-        transformed: bool,
+        self, forward: Forward, backward: Rule | None, jvp: Rule | None, values: Any, moving: bool
     ) -> None:
-        """With `transformed`, a tensor may be differentiated whatever its `requires_grad` says."""
-        self.forward = forward
-        self.backward = backward
-        self.jvp = jvp
-        self.transformed = self.differentiated = transformed
+        """With `moving`, a transform may differentiate a tensor whatever its `requires_grad`."""
+        self.forward, self.backward, self.jvp, self.transformed = forward, backward, jvp, moving
         self.recording = torch.is_grad_enabled()
-        self.kept: dict[str, Skeleton] = {}  # what the rules ask for
-        self.saved: list[int] = []  # the tensors in `kept`
+        self.values = values
         self.inputs: list[Tensor] = []
-        self.shapes: list[torch.Size] = []
-        self.pool: list[Tensor] = []
         self.arguments: list[Skeleton] = []
-        self.values: list[Any] = []  # what the forward gets
+        inputs, arguments, taker = self.inputs, self.arguments, None
         for value in values:
-            if isinstance(value, Tensor):
-                self.arguments.append(len(self.inputs))
-                value = self._add_input(value)
-            elif type(value) in ATOMS:
-                self.arguments.append((value,))
+            if type(value) in ATOMS:
+                arguments.append((value,))
+            elif isinstance(value, Tensor):
+                arguments.append(len(inputs))
+                inputs.append(value)
             else:
-                value = self._add_nested(value)
-            self.values.append(value)
-
-    def _add_input(self, tensor: Tensor) -> Tensor:
-        self.inputs.append(tensor)
-        self.shapes.append(tensor.shape)
-        if tensor.requires_grad or (self.transformed and is_continuous(tensor)):
-            self.differentiated = self.differentiated or self.recording
-            tensor = tensor.detach()  # see closures.py
-        self.pool.append(tensor)
-        return tensor
-
-    def _add_nested(self, value: Any) -> Any:
-        """Return a copy of `value` around detached tensors, or itself if that changes nothing."""
-        start = len(self.inputs)
-        taker = Taker(list(self.inputs))
-        skeleton = taker.take(value)
-        self.arguments.append(skeleton)
-        self.state = frozenset([*self.state, *taker.state])
-        same = [self._add_input(tensor) is tensor for tensor in taker.pool[start:]]
-        if all(same) and not taker.has_modules:
-            return value
-        if self.stand_ins is None:
-            self.stand_ins = {}
-        return fill(skeleton, self.pool, self.stand_ins)
-
-    def run(self) -> list[Tensor]:
-        """Run the forward, and hand over the pool. Its inputs are detached."""
-        forward, pool, rule = self.forward, self.pool, self.backward
-        names = rule.names if rule and self.differentiated else ()
-        if self.transformed and self.jvp:
-            names += tuple([name for name in self.jvp.names if name not in names])
+                if taker is None:
+                    taker = Taker(inputs)
+                    taker.owner = values[0] if forward.owner else None
+                arguments.append(taker.take(value))
+                if type(arguments[-1]) is not ModuleSkeleton or taker.has_state:
+                    self.is_simple, self.optional = False, taker.optional
+                    self.has_objects = len(taker.objects + taker.attributes) > 0
+                    self.has_callbacks = any(callable(item) for item in taker.objects)
         if autocast.any_enabled():
             self.precision = autocast.current()
-        self.input_count = len(pool)
-        if self.outcome is None:
-            frame = Frame(names, forward.taken, self.values)
-            stamp, result = versions(pool), frame.run(forward)
-        else:
-            (frame, stamp, result), self.outcome = self.outcome, None
-        now = versions(pool)
-        edited = [] if now == stamp else [i for i, new in enumerate(now) if new != stamp[i]]
 
-        if self.stand_ins:
-            for stand_in in self.stand_ins.values():
-                note_intermediates(stand_in)
-        others = []
-        for name in names:
-            skeleton = self.arguments[forward.index[name]] if name in forward.index else None
+    def again(self) -> "Call":
+        """Return a twin whose forward and rules leave no trace on the arguments."""
+        twin = copy.copy(self)
+        twin.is_rerun, twin.stamp, twin.arguments = True, None, list(self.arguments)
+        return twin
+
+    def run(self, inputs: Sequence[Tensor], detach: bool = True) -> list[Tensor]:
+        """Run the forward on `inputs`, detached unless told otherwise, and return the pool."""
+        forward, rule, transformed = self.forward, self.backward, self.transformed
+        pool, shapes, differentiated = [], [], transformed or self.is_rerun
+        for tensor in inputs:
+            shapes.append(tensor.shape)
+            if detach and (tensor.requires_grad or (transformed and is_continuous(tensor))):
+                differentiated = differentiated or self.recording
+                tensor = tensor.detach()  # see closures.py
+            pool.append(tensor)
+        for index in self.edited:  # by an earlier run
+            pool[index] = pool[index].clone()
+        names = rule.names if rule and differentiated else ()
+        if transformed and self.jvp:
+            names += tuple([name for name in self.jvp.names if name not in names])
+
+        made: Made = {}
+        values = []
+        for skeleton in self.arguments:
             if type(skeleton) is int:
-                self.kept[name] = skeleton
-                self.saved.append(skeleton)
-            elif type(skeleton) is tuple and type(skeleton[0]) in ATOMS:
-                self.kept[name] = skeleton
-            elif name != "output":
-                others.append(name)
-        if others:
-            self._keep(others, frame, edited)
-        if self.stand_ins:
-            for stand_in in self.stand_ins.values():
-                stand_in.write_back()
-            self.stand_ins = None
-        if rule and rule.shared.places and not torch.compiler.is_dynamo_compiling():
-            self.variables = rule.shared.stamp()
-        if edited:
-            self._refuse_edits(edited)
+                values.append(pool[skeleton])
+            elif type(skeleton) is tuple:
+                values.append(skeleton[0])
+            elif type(skeleton) is Container and self._needs_no_copy(skeleton, inputs, pool):
+                values.append(self.values[len(values)])
+            else:
+                values.append(fill(skeleton, pool, made))
+        marks = {} if self.is_simple else writes.marks(made)
+        stashed: Stashed = {}
+        before, shared = versions(pool), None
+        if self.is_rerun or not (
+            self.has_objects or is_dynamo_compiling() or forward.reader.has_state
+        ):
+            result = run_forward(forward, values, names, stashed)
+        else:
+            result, shared = self._run_watched(inputs, values, names, stashed)
+        after = versions(pool)
+        edited = [] if after == before else [i for i, new in enumerate(after) if new != before[i]]
 
         if forward.has_aux:
             result = self._split_aux(result)
-        self.first_output = len(pool)
         if isinstance(result, Tensor):
             self.output = len(pool)
             pool.append(result)
         else:
             self.output = _OutputTaker(pool, forward).take(result)
-        if "output" in names:
-            self.kept["output"] = self.output
-            self.saved += range(self.first_output, len(pool))
-        self.inputs = self.pool = self.values = []
+        self.outputs, self.shapes = range(len(inputs), len(pool)), shapes
+
+        assigned = writes.assignments(made) if made else {}
+        if assigned:
+            note_intermediates(made, assigned)
+        self.kept, self.saved, others = {}, [], []
+        kept, saved = self.kept, self.saved
+        for name in names:
+            part: Any = self.arguments[forward.index[name]] if name in forward.index else None
+            if name == "output":
+                part = self.output
+                saved += self.outputs
+            elif type(part) is int:
+                saved.append(part)
+            elif name in stashed and isinstance(stashed[name][0], Tensor):
+                part = self._keep_tensor(name, stashed, pool)
+            elif part is None or assigned or not self.is_simple:
+                others.append(name)
+                continue
+            elif type(part) is ModuleSkeleton:  # as it was before the forward
+                _freeze(part, saved)
+            kept[name] = part
+        if others:
+            self._keep(others, values, stashed, Snapshot(pool, inputs, edited, made, marks))
+        self.values, self.inputs, self.has_run = (), [], True
+        if self.is_rerun:
+            return pool
+
+        if edited:
+            self._refuse_edits(edited, inputs)
+        if assigned:
+            writes.write_back(made, assigned)
+            for node, changed in assigned.items():  # a CustomModule's rule sees only intermediates
+                state = made[node][0].__dict__
+                visible = [name for name in changed if name in state.get(INTERMEDIATES, changed)]
+                self.numbers = self.numbers or any(is_number(state.get(name)) for name in visible)
+        if not self.is_simple:
+            starred = forward.keywords
+            named = {
+                n: s for n, s in zip(forward.names, self.arguments, strict=True) if n != starred
+            }
+            writes.warn_of_lost_edits(forward.name, named, made)
+        if shared is not None and differentiated and rule:
+            objects = {n: values[forward.index[n]] for n in self.objects()}
+            self.stamp = Stamp(rule.reader, objects, shared)
         return pool
 
-    def _keep(self, names: list[str], frame: Frame, edited: list[int]) -> None:
+    def _needs_no_copy(self, skeleton: Skeleton, inputs: Any, pool: Any) -> bool:
+        return not self.is_rerun and not any(
+            type(part) is ModuleSkeleton or (type(part) is int and pool[part] is not inputs[part])
+            for _, part in walk(skeleton, "")
+        )
+
+    def _run_watched(self, inputs: Any, values: Any, names: Any, stashed: Stashed) -> Any:
+        """Run a forward that can reach outside state. Return its result, and that state's slots."""
+        forward, rule = self.forward, self.backward
+        if is_dynamo_compiling() or not self.recording:
+            doubtful = self.recording and self.has_callbacks
+            with UntrackedUsesCompiled() if doubtful else contextlib.nullcontext():
+                return run_forward(forward, values, names, stashed), None
+        named = zip(forward.names, self.arguments, strict=True)
+        parts = [(path, part) for name, skeleton in named for path, part in walk(skeleton, name)]
+        objects = {p: s[0] for p, s in parts if type(s) is tuple and type(s[0]) not in ATOMS}
+        places = forward.reader.survey(objects)
+        uses = UntrackedUses(places, inputs)
+        with uses if uses.suspects and not (rule and rule.flat) else contextlib.nullcontext():
+            result = run_forward(forward, values, names, stashed)
+        modules = tuple(f"{path}." for path, part in parts if type(part) is ModuleSkeleton)
+        callbacks = [
+            f"{p}." for p, v in objects.items() if callable(v) and not p.startswith(modules)
+        ]
+        uses.report(forward.name, rule.reader if rule else None, callbacks)
+        return result, {place.slot for place in places.values()}
+
+    def objects(self) -> list[str]:
+        """Return the arguments of the backward rule that are plain objects, not functions."""
+        named = [n for n in self.kept if self.backward and n in self.backward.names]
+        kept = {name: self.kept[name] for name in named if name in self.forward.index}
+        return [name for name, node in kept.items() if type(node) is Remembered and node.plain]
+
+    def _unchanged(self, name: str, stashed: Stashed) -> Any:
+        value, tensors, stamp = stashed[name]
+        if versions(tensors) != stamp:
+            raise RetapeError(
+                f"{self.forward.name} wrote to `{name}` in place after stashing it, so its rule "
+                "would see the later value. Stash it after the last write, or stash a clone."
+            )
+        return value
+
+    def _keep_tensor(self, name: str, stashed: Stashed, pool: list[Tensor]) -> int:
+        """A stashed input or output keeps its index, and so has the right derivative."""
+        tensor, index = self._unchanged(name, stashed), 0
+        while index < len(pool) and pool[index] is not tensor:
+            index += 1
+        if index == len(pool):
+            pool.append(tensor)
+            if is_continuous(tensor):
+                self.derived = [*self.derived, index]
+        self.saved.append(index)
+        return index
+
+    def _keep(self, names: list[str], values: Any, stashed: Stashed, snapshot: Snapshot) -> None:
         """Keep stashed values, and arguments with parts, as they are after the forward."""
-        forward, pool, values = self.forward, self.pool, self.values
-        for name, (tensors, stamp) in frame.stamps.items():
-            if versions(tensors) != stamp:
-                raise RetapeError(
-                    f"{forward.name} wrote to `{name}` in place after stashing it, so its rule "
-                    "would see the later value. Stash it after the last write, or stash a clone."
-                )
-        snapshot = Snapshot(pool, self.inputs, edited, self.stand_ins or {})
+        forward, pool = self.forward, snapshot.pool
         for name in names:
             if name in forward.index:
                 value = values[forward.index[name]]
-            elif name in frame.stashed:
-                value = frame.stashed[name]
+            elif name in stashed:
+                value = self._unchanged(name, stashed)
             elif forward.keywords and name in values[-1]:
                 value = values[-1][name]
             else:
                 for rule in (self.backward, self.jvp):
                     if rule and name in rule.names and name not in rule.optional:
-                        raise rule.unknown(name, forward, frame.stashed)
+                        raise rule.unknown(name, forward, stashed)
                 continue
-            self.kept[name] = snapshot.take(value)
-            if name in forward.index and isinstance(self.kept[name], Container):
-                self._refuse_moves(name)
-        self.stashed = list(frame.stashed)
+            self.kept[name] = kept = snapshot.take(value)
+            if name in forward.index and type(kept) is Container:
+                self._refuse_moves(name, snapshot)
+            elif name in forward.index and type(self.arguments[forward.index[name]]) is tuple:
+                self.arguments[forward.index[name]] = kept  # for a second run
+        self.stashed, self.successors = [n for n in names if n in stashed], snapshot.successors
         self.saved += [index for index in snapshot.taken if index not in self.saved]
-        extras = range(self.input_count, len(pool))
-        self.derived = [i for i in extras if is_continuous(pool[i]) and i not in snapshot.state]
+        extras, copies = range(self.outputs.stop, len(pool)), snapshot.copies
+        self.derived = [i for i in extras if is_continuous(pool[i]) and i not in copies]
 
-    def _refuse_moves(self, name: str) -> None:
+    def _refuse_moves(self, name: str, snapshot: Snapshot) -> None:
         """The rule sees a container as the forward left it, but gradients go by its first order."""
         before = dict(paths(self.arguments[self.forward.index[name]], name))
         for path, index in paths(self.kept[name], name):
-            moved = index < self.input_count and index != before.get(path, index)
-            if moved and self.pool[index] is not self.inputs[index]:
+            moved = index < len(self.shapes) and index != before.get(path, index)
+            if moved and snapshot.pool[index] is not snapshot.inputs[index]:
                 raise RetapeError(
                     f"{self.forward.name} moved `{self.path(index)}` to `{path}`, so its gradient "
                     f"would go to the wrong tensor. Rearrange a copy of `{name}`."
                 )
 
-    def _refuse_edits(self, edited: list[int]) -> None:
+    def _refuse_edits(self, edited: list[int], inputs: Sequence[Tensor]) -> None:
+        self.edited = edited
         for index in edited:
-            tracked = carries_derivative(self.inputs[index], self.recording)
+            tracked = carries_derivative(inputs[index], self.recording)
             if tracked or index in self.saved:
                 why = "autograd is tracking" if tracked else "its rule reads"
                 raise RetapeError(
@@ -201,30 +293,21 @@ class Call:
                     "a clone."
                 )
 
-    def refuse_new_data(self, index: int, tensor: Tensor) -> None:
-        """Raise for an input whose alias ended on another storage, as a subclass's always may."""
-        if type(tensor) in (Tensor, torch.nn.Parameter):
-            raise RetapeError(
-                f"{self.forward.name} assigned to `{self.path(index)}.data`. The forward has only "
-                "an alias of it, so the caller and the rule would keep the old value. Compute a "
-                "new tensor, or make the assignment before the call."
-            )
-
     def _split_aux(self, result: Any) -> Any:
-        if not isinstance(result, tuple) or len(result) != 2:
-            raise UsageError(
-                f"{self.forward.name} has has_aux=True, so it must return a pair (output, aux); "
-                f"it returned {describe(result)}."
-            )
-        self.aux = without_history(result[1])
-        return result[0]
+        output, aux = split_aux(self.forward.name, result)
+        for part in aux.values() if type(aux) is dict else (aux,):
+            if type(part) not in ATOMS:
+                aux = _without_history(aux)
+                break
+        self.aux = aux
+        return output
 
     def finish(self, outputs: Sequence[Tensor]) -> Any:
         """Return what the caller gets, given the output tensors with their history."""
         if type(self.output) is int:
             result = outputs[0]
         else:
-            result = fill(self.output, dict(enumerate(outputs, self.first_output)), {})
+            result = fill(self.output, dict(zip(self.outputs, outputs, strict=True)), {})
         if not self.forward.has_aux:
             return result
         aux, self.aux = self.aux, None
@@ -238,13 +321,22 @@ class Call:
                 if found == index:
                     spread = name in (self.forward.owner, self.forward.keywords)
                     return path[len(name) + 1 :] if spread else path
-        raise AssertionError(index)
+        return "a buffer"  # one that the forward changed, and so the rule may not use
+
+
+def _freeze(skeleton: Any, saved: list[int], above: tuple[Any, ...] = ()) -> None:
+    """Keep a stateless module that the forward left alone. Its first skeleton will do."""
+    freeze_class_options(skeleton)
+    for child in skeleton.children.values():
+        if type(child) is int:
+            saved.append(child)
+        elif type(child) is ModuleSkeleton and child not in above:
+            _freeze(child, saved, (*above, skeleton))
 
 
 class _OutputTaker(Taker):
     def __init__(self, pool: list[Tensor], forward: Forward) -> None:
-        super().__init__(pool)
-        self.forward = forward
+        self.pool, self.forward = pool, forward
 
     def opaque(self, value: Any) -> Skeleton:
         if isinstance(value, (int, float, str, torch.SymInt)):
@@ -255,29 +347,33 @@ class _OutputTaker(Taker):
             "objects as aux, with has_aux=True."
         )
 
-    def module(self, module: torch.nn.Module, seen: dict[Any, Skeleton]) -> Skeleton:
+    def module(self, module: torch.nn.Module, seen: dict[Any, Any]) -> Skeleton:
         return self.opaque(module)
 
 
-def without_history(aux: Any) -> Any:
+def _without_history(aux: Any) -> Any:
     """Return `aux`, detached if something closed over has given a tensor in it a derivative."""
     try:
         tensors = pytree.tensors(aux)
     except RecursionError:  # it refers to itself, so it is no tree
         return aux
-    for tensor in tensors:
-        if carries_derivative(tensor, True):
-            return pytree.map_tensors(torch.detach, aux)
-    return aux
+    tracked = any(carries_derivative(tensor, True) for tensor in tensors)
+    return pytree.map_tensors(torch.detach, aux) if tracked else aux
 
 
-def is_continuous(tensor: Tensor) -> bool:
-    """Return whether `tensor` has a dtype that can have a gradient."""
-    return tensor.is_floating_point() or tensor.is_complex()
+def split_aux(name: str, result: Any) -> tuple[Any, Any]:
+    """Return the output and the aux of a function with `has_aux`."""
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise UsageError(
+            f"{name} has has_aux=True, so it must return a pair (output, aux); "
+            f"it returned {describe(result)}."
+        )
+    return result[0], result[1]
 
 
-def describe(value: Any) -> str:
-    """Say what `value` is, for an error message."""
-    if isinstance(value, (list, tuple)):
-        return f"a {type(value).__name__} of length {len(value)}"
-    return "None" if value is None else f"a value of type {type(value).__name__}"
+def is_number(value: Any) -> bool:
+    """Return whether `value` is a float or a floating-point NumPy array: it can have no history."""
+    if isinstance(value, Tensor) or is_dynamo_compiling():
+        return False
+    kind = getattr(getattr(value, "dtype", None), "kind", None)
+    return isinstance(value, (float, complex)) or kind in ("f", "c")

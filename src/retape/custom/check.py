@@ -1,5 +1,6 @@
 """`check_gradients`: compare a function's gradients with finite differences, input by input."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable
@@ -7,63 +8,111 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from retape._core.errors import RetapeError, UsageError
-from retape.custom.call import is_continuous
+from retape.custom.audit import uneven
+from retape.custom.closures import UntrackedUses, closure_error, leaves_behind
 from retape.custom.decorator import Function
+from retape.custom.derivatives import gradients
 from retape.custom.module import CustomModule
+from retape.custom.outside import Reader
 from retape.custom.randomness import random_state_kept
-from retape.custom.skeleton import Skeleton, Taker, fill, paths
+from retape.custom.skeleton import Skeleton, Taker, fill, is_continuous, paths
 
 _STEP = 1e-6
 _RELATIVE = 1e-4
 _NOISE = 1e-8  # of a central difference in float64, relative to the size of the outputs
+_WEIGHT = -1.5  # not 1, to catch a rule that forgets to multiply by what it is given, or squares it
+
+Evaluate = Callable[[list[Tensor]], dict[str, Tensor]]
 
 
-def check_gradients(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+def check_gradients(f: Any = ..., /, *args: Any, **kwargs: Any) -> Any:
     """Raise a `RetapeError` unless the gradients of `f(*args, **kwargs)` match finite differences.
 
-    `f` is any function or module. Every tensor that requires a gradient is checked, in containers
-    and modules too, against every element of the output, so keep them small. The check runs in
-    float64, on copies, and every evaluation starts from the same random state. The error names
-    each input that is wrong, and by how much.
+    The check runs in float64, on copies, and every evaluation starts from the same random state.
+    The error names each input that is wrong, and by how much.
+
+    Args:
+        f: Any function or module. Leave it out to get a check with options.
+        *args: Every tensor that requires a gradient is checked, in containers and modules too,
+            against every element of the output, so keep them small.
+        **kwargs: More arguments of `f`. Without `f`, the options: `order=2` also checks second
+            derivatives, and so on; `forward=True` also checks forward mode.
+
+    Example:
+        ```python
+        x = torch.randn(3, requires_grad=True)
+        retape.check_gradients(torch.sin, x)
+        retape.check_gradients(order=2, forward=True)(torch.sin, x)
+        ```
     """
+    if f is not ...:
+        return _check(1, False, f, *args, **kwargs)
+    order, forward = kwargs.pop("order", 1), kwargs.pop("forward", False)
+    if kwargs or type(order) is not int or order < 1 or type(forward) is not bool:
+        raise UsageError(
+            "Without a function, check_gradients() takes the options order=1, 2, ... and "
+            f"forward=True or False; got {dict(kwargs, order=order, forward=forward)}."
+        )
+    return functools.partial(_check, order, forward)
+
+
+def _check(order: int, forward: bool, f: Any, /, *args: Any, **kwargs: Any) -> None:
     if not callable(f):
         raise UsageError(f"check_gradients() takes a function or module first; got {f!r}.")
-    problem = _Problem(f, args, kwargs)
-    checked = {i: name for name, i in reversed(problem.inputs) if problem.pool[i].requires_grad}
-    if not checked:
-        raise UsageError(
-            "No argument requires a gradient, so there is nothing to check. Call "
-            ".requires_grad_() on the tensors to check."
-        )
-    indices = sorted(checked)
+    problem, name = _Problem(f, args, kwargs), getattr(f, "__name__", type(f).__name__)
     with torch.inference_mode(False), torch.enable_grad():
-        pool = problem.copies()
-        outputs = problem.evaluate(pool)
-        values = _flat(outputs)
-        if not values.isfinite().all():
+        problem.refuse_hidden(name)
+        if not problem.checked:
+            raise UsageError(
+                "No argument requires a gradient, so there is nothing to check. Call "
+                ".requires_grad_() on the tensors to check."
+            )
+        first, second = (_flat(problem.evaluate(problem.copies())) for _ in range(2))
+        if not first.isfinite().all():
             raise UsageError("The output is not finite at these arguments. Check at others.")
-        if not torch.allclose(values, _flat(problem.evaluate(problem.copies())), 1e-12, 1e-14):
+        if not torch.allclose(first, second, 1e-12, 1e-14):
             raise UsageError(
                 "Two calls with the same arguments gave different outputs, so finite differences "
                 "would mean nothing. Remove the state or the source of randomness."
             )
-        computed = _by_autograd(values, [pool[index] for index in indices])
+        evaluate: Evaluate = problem.evaluate
+        for level in range(1, order + 1):
+            what = "gradients" if level == 1 else f"derivatives of order {level}"
+            _check_level(problem, evaluate, f"{what} of {name}", forward and level == 1)
+            evaluate = functools.partial(_gradients, problem, evaluate)
+
+
+def _check_level(problem: "_Problem", evaluate: Evaluate, what: str, forward: bool) -> None:
+    pool, checked = problem.copies(), problem.checked
+    outputs = evaluate(pool)
+    values = _flat(outputs)
+    computed = {what: _by_autograd(values, [pool[index] for index in checked])}
+    if forward:
+        computed[f"forward-mode {what}"] = [_by_tangents(problem, index) for index in checked]
+    differences = [_by_differences(problem, evaluate, index) for index in checked]
+    for title, jacobians in computed.items():
         failures = []
-        for index, jacobian in zip(indices, computed, strict=True):
-            expected = _by_differences(problem, index)
+        for index, jacobian, expected in zip(checked, jacobians, differences, strict=True):
             floor = _NOISE * torch.cat([values.detach(), 10 * expected.flatten()]).abs().max()
-            if failure := _compare(
-                jacobian, expected, floor, {checked[index]: pool[index]}, outputs
-            ):
+            inputs = {checked[index]: pool[index]}
+            if failure := _compare(jacobian, expected, floor, inputs, outputs):
                 failures.append(failure)
-    if failures:
-        name = getattr(f, "__name__", type(f).__name__)
-        raise RetapeError(
-            f"The gradients of {name} differ from finite differences for {len(failures)} of "
-            f"{len(indices)} inputs:\n" + "\n".join(failures)
-        )
+        if failures:
+            raise RetapeError(
+                f"The {title} differ from finite differences for {len(failures)} of "
+                f"{len(checked)} inputs:\n" + "\n".join(failures)
+            )
+
+
+def _gradients(problem: "_Problem", evaluate: Evaluate, pool: list[Tensor]) -> dict[str, Tensor]:
+    """Return the gradients of a loss that is not linear, so that a rule's `grad` varies too."""
+    values = _flat(evaluate(pool))
+    weights = uneven(values) * (1 + values.tanh() / 2)
+    found = gradients([values], [pool[index] for index in problem.checked], [weights], True)
+    return {f"grad({name})": g for name, g in zip(problem.checked.values(), found, strict=True)}
 
 
 class _Problem:
@@ -81,13 +130,29 @@ class _Problem:
 
         named: list[tuple[str, Skeleton]] = list(self.kwargs.items())
         named += zip(_positional_names(f, len(args)), self.args, strict=True)
-        self.inputs = [found for name, skeleton in named for found in paths(skeleton, name)]
-        self.inputs += [(path[1:], index) for path, index in paths(self.target, "")]
+        inputs = [found for name, skeleton in named for found in paths(skeleton, name)]
+        inputs += [(path[1:], index) for path, index in paths(self.target, "")]
+        names = {index: name for name, index in reversed(inputs) if self.pool[index].requires_grad}
+        self.checked = dict(sorted(names.items()))
+        self.callbacks = {n: s[0] for n, s in named if isinstance(s, tuple) and callable(s[0])}
+
+    def refuse_hidden(self, name: str) -> None:
+        """Raise if a callback computes with a trainable tensor that gets no gradient."""
+        uses = UntrackedUses(Reader(None).survey(self.callbacks), self.pool)
+        if uses.suspects:
+            # Not in float64, which the callback's own tensors may not be.
+            pool = [x.detach().clone().requires_grad_(x.requires_grad) for x in self.pool]
+            with uses:
+                outputs = [y for y in self.call(pool).values() if y.requires_grad]
+            reached = {id(leaf()) for leaf in leaves_behind(outputs, set())}
+            for path, tensor in uses.used.items():
+                if id(tensor) not in reached:
+                    raise closure_error(name, f"`{path}`")
 
     def copies(self) -> list[Tensor]:
         return [_widen(tensor).requires_grad_(tensor.requires_grad) for tensor in self.pool]
 
-    def evaluate(self, pool: list[Tensor]) -> dict[str, Tensor]:
+    def call(self, pool: list[Tensor]) -> dict[str, Tensor]:
         """Return the differentiable outputs by path."""
         target, *args = [fill(skeleton, pool, {}) for skeleton in (self.target, *self.args)]
         kwargs = {name: fill(skeleton, pool, {}) for name, skeleton in self.kwargs.items()}
@@ -97,7 +162,11 @@ class _Problem:
             )
         tensors: list[Tensor] = []
         skeleton = Taker(tensors).take(result[0] if self.has_aux else result)
-        outputs = {p: tensors[i] for p, i in paths(skeleton, "output") if is_continuous(tensors[i])}
+        return {p: tensors[i] for p, i in paths(skeleton, "output") if is_continuous(tensors[i])}
+
+    def evaluate(self, pool: list[Tensor]) -> dict[str, Tensor]:
+        """Like `call`, for a pool in float64."""
+        outputs = self.call(pool)
         if not any(output.numel() for output in outputs.values()):
             raise UsageError("The output has no floating-point element to differentiate.")
         for path, output in outputs.items():
@@ -141,26 +210,37 @@ def _flat(outputs: dict[str, Tensor]) -> Tensor:
 
 def _by_autograd(values: Tensor, inputs: list[Tensor]) -> list[Tensor]:
     jacobians = [values.new_zeros(len(values), _real(x).numel()) for x in inputs]
-    # Not 1, so that a rule that forgets to multiply by its gradient, or squares it, is caught.
-    weight = -1.5
     for row in range(len(values) if values.requires_grad else 0):
         grads = torch.autograd.grad(
-            weight * values[row], inputs, retain_graph=True, allow_unused=True
+            _WEIGHT * values[row], inputs, retain_graph=True, allow_unused=True
         )
         for jacobian, grad in zip(jacobians, grads, strict=True):
             if grad is not None:
-                jacobian[row] = _flat({"": grad}) / weight
+                jacobian[row] = _flat({"": grad}) / _WEIGHT
     return jacobians
 
 
-def _by_differences(problem: _Problem, index: int) -> Tensor:
+def _by_tangents(problem: _Problem, index: int) -> Tensor:
+    columns = []
+    for position in _positions(_real(problem.pool[index])):
+        pool = [x.detach() for x in problem.copies()]
+        tangent = torch.zeros_like(pool[index])
+        _real(tangent)[position] = _WEIGHT
+        with forward_ad.dual_level():
+            pool[index] = forward_ad.make_dual(pool[index], tangent)
+            values, found = forward_ad.unpack_dual(_flat(problem.evaluate(pool)))
+        columns.append(torch.zeros_like(values) if found is None else found.detach() / _WEIGHT)
+    return torch.stack(columns, dim=1) if columns else torch.zeros(1, 0)
+
+
+def _by_differences(problem: _Problem, evaluate: Evaluate, index: int) -> Tensor:
     columns = []
     for position in _positions(_real(problem.pool[index])):
         sides = []
         for sign in (1, -1):
             pool = problem.copies()
             _real(pool[index].detach())[position] += sign * _STEP
-            sides.append(_flat(problem.evaluate(pool)).detach())
+            sides.append(_flat(evaluate(pool)).detach())
         columns.append((sides[0] - sides[1]) / (2 * _STEP))
     return torch.stack(columns, dim=1) if columns else torch.zeros(1, 0)
 

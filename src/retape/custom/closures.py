@@ -1,79 +1,131 @@
 """Catch tensors that need a gradient but reach a forward by some way other than its arguments.
 
 The forward runs with autograd on and its arguments detached. So an output has history only if
-such a tensor took part, whether it came from a closure, a global or an attribute.
+such a tensor took part, whether it came from a closure, a global or an attribute. A forward that
+turns autograd off leaves no history; if it can reach such a tensor, its operations are watched.
 """
 
-import inspect
+import warnings
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
 
-from retape._core.errors import RetapeError
+from retape._core import pytree
+from retape._core.errors import RetapeError, RetapeWarning
 from retape._torch import edges
-from retape.custom.call import Call
-from retape.custom.signature import Forward
+from retape._torch.tracing import leave_compiler
+from retape.custom.outside import Place, Reader
+
+if TYPE_CHECKING:
+    from retape.custom.call import Call
 
 
-def refuse_closed_over(
-    call: Call, inputs: Sequence[torch.Tensor], pool: list[torch.Tensor]
-) -> None:
+SHAPE_ONLY = (
+    Tensor.size,
+    *[
+        getattr(torch, f"{name}_like")
+        for name in ("empty", "zeros", "ones", "full", "rand", "randn")
+    ],
+    *[getattr(Tensor, f"new_{name}") for name in ("empty", "zeros", "ones", "full", "tensor")],
+)
+"""Operations that read none of their operand's values."""
+
+
+def refuse_closed_over(call: "Call", inputs: Sequence[Tensor], pool: list[Tensor]) -> None:
     """Detach what the forward made, and raise if a tensor from outside was behind the outputs.
 
     A leaf that dies with the forward's history, as the variable of an inner optimization does,
     cannot be waiting for a gradient.
     """
     own = {id(alias) for alias, tensor in zip(pool, inputs, strict=False) if alias is not tensor}
-    suspects = _leaves_behind(pool[call.first_output :], own)
+    suspects = leaves_behind([pool[index] for index in call.outputs], own)
     pool[len(inputs) :] = [tensor.detach() for tensor in pool[len(inputs) :]]
     for suspect in suspects:
         if (leaf := suspect()) is not None:
-            passed = [index for index, tensor in enumerate(inputs) if tensor is leaf]
-            raise closure_error(call.forward, leaf, call.path(passed[0]) if passed else None)
+            passed = [call.path(index) for index, tensor in enumerate(inputs) if tensor is leaf]
+            names = [f"`{p}`" for p, at in call.forward.reader.survey({}).items() if at[0] is leaf]
+            culprit = names[0] if names else f"a tensor of shape {tuple(leaf.shape)}"
+            if not passed:
+                raise closure_error(call.forward.name, culprit)
+            raise RetapeError(
+                f"The output of {call.forward.name} depends on {culprit}, which is passed as "
+                f"`{passed[0]}` but was reached by another way, which no rule could know of: a "
+                "closure, or a compiled or scripted module. Use the argument itself, and pass "
+                "modules uncompiled."
+            )
 
 
-def _leaves_behind(
-    outputs: list[torch.Tensor], excused: set[int]
-) -> list["weakref.ref[torch.Tensor]"]:
+def leaves_behind(outputs: list[Tensor], excused: set[int]) -> list["weakref.ref[Tensor]"]:
+    """Return the leaves in the history of `outputs`, other than those whose id is `excused`."""
     starts = [get_gradient_edge(output).node for output in outputs if output.requires_grad]
     leaves = [node.variable for node in edges.walk(starts) if edges.is_accumulator(node)]
     return [weakref.ref(leaf) for leaf in leaves if id(leaf) not in excused]
 
 
-def closure_error(
-    forward: Forward, leaf: torch.Tensor | None, argument: str | None = None
-) -> RetapeError:
-    """Return the error for a forward that used `leaf` from outside, though it may be `argument`."""
-    culprit = "a tensor"
-    if leaf is not None:
-        culprit = _name_of(leaf, forward.fn) or f"a tensor of shape {tuple(leaf.shape)}"
-    if argument is not None:
-        return RetapeError(
-            f"The output of {forward.name} depends on {culprit}, which is passed as `{argument}` "
-            "but was reached by another way, which no rule could know of: a closure, or a compiled "
-            "or scripted module. Use the argument itself, and pass modules uncompiled."
-        )
+def closure_error(name: str, culprit: str = "a tensor") -> RetapeError:
+    """Return the error for a forward that used a tensor from outside."""
     return RetapeError(
-        f"The output of {forward.name} depends on {culprit}, which needs a gradient but is not "
+        f"The output of {name} depends on {culprit}, which needs a gradient but is not "
         "among its arguments, so no rule could give it one. It is closed over, global, or inside "
         "an object that is not a plain list, tuple or dict, a dataclass or a module. Pass it as an "
-        "argument, or .detach() it if it is meant as a constant."
+        "argument (a module itself, not a lambda or a method), or .detach() it if it is a constant."
     )
 
 
-def _name_of(leaf: torch.Tensor, fn: Any) -> str | None:
-    try:
-        variables = inspect.getclosurevars(fn)
-    except (TypeError, ValueError):
-        return None
-    for name, value in {**variables.globals, **variables.nonlocals}.items():
-        if value is leaf:
-            return f"`{name}`"
-        if isinstance(value, torch.nn.Module):
-            for path, parameter in value.named_parameters(prefix=name):
-                if parameter is leaf:
-                    return f"`{path}`"
-    return None
+class UntrackedUses(TorchFunctionMode):
+    """Notes which of the trainable tensors among `places` are computed with under `no_grad`."""
+
+    def __init__(self, places: dict[str, Place], inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.suspects = {
+            id(place.value): path
+            for path, place in reversed(places.items())
+            if isinstance(place.value, Tensor) and place.value.requires_grad
+        }
+        for tensor in inputs:
+            self.suspects.pop(id(tensor), None)
+        self.used: dict[str, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if _computes(func, result):
+            for tensor in pytree.tensors((args, kwargs)):
+                if id(tensor) in self.suspects:
+                    self.used[self.suspects[id(tensor)]] = tensor
+        return result
+
+    def report(self, name: str, rule: Reader | None, callbacks: Sequence[str]) -> None:
+        """Raise for a use through one of the arguments `callbacks`, and warn of any other."""
+        for path in self.used:
+            error = closure_error(name, f"`{path}`")
+            # A rule that calls backward() may be adding to the tensor's .grad by itself.
+            if path.startswith(tuple(callbacks)) and not (rule and "backward" in rule.own):
+                raise error
+        for path in list(self.used)[:1]:
+            message = f"{closure_error(name, f'`{path}`')} It was used under no_grad."
+            warnings.warn(message, RetapeWarning, stacklevel=2)
+
+
+class UntrackedUsesCompiled(TorchFunctionMode):
+    """The compiler cannot search a callback, so it hands any doubtful call to `UntrackedUses`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if _computes(func, result) and any(x.requires_grad for x in pytree.tensors((args, kwargs))):
+            leave_compiler("A callback uses a tensor that needs a gradient under no_grad.")
+        return result
+
+
+def _computes(func: Any, result: Any) -> bool:
+    """Return whether an operation used the values of its operands, under `no_grad`."""
+    if torch.is_grad_enabled() or not isinstance(result, (Tensor, tuple, float)):
+        return False
+    name = getattr(func, "__name__", "")
+    if name == "__get__":
+        return func.__self__.__name__ in ("T", "mT", "H", "mH", "real", "imag")
+    return func not in SHAPE_ONLY and func not in (Tensor.detach, torch.detach)

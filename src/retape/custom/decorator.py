@@ -27,15 +27,7 @@ class Function(Generic[P, R]):
     __wrapped__: Callable[P, R]
 
     def __init__(self, fn: Callable[P, R], has_aux: bool) -> None:
-        if isinstance(fn, type | torch.nn.Module) or not callable(fn):
-            raise UsageError(
-                f"retape.function decorates a function, but got {fn!r}. Options go by keyword, as "
-                "in @retape.function(has_aux=True); for a module, subclass retape.CustomModule."
-            )
-        if isinstance(fn, Function):
-            raise UsageError(f"{fn.__qualname__} is a retape.function already.")
-        if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn):
-            raise UsageError(f"{fn!r} returns before it computes. Decorate an ordinary function.")
+        refuse_non_function(fn, "retape.function")
         forward = Forward(fn, has_aux)
         self.__name__ = self.__qualname__ = forward.name
         functools.update_wrapper(self, fn)
@@ -91,6 +83,19 @@ class Function(Generic[P, R]):
         return f"<retape.function {self.__qualname__}>"
 
 
+def refuse_non_function(fn: Any, decorator: str) -> None:
+    """Raise unless `fn` is something that `decorator` can give a gradient."""
+    if isinstance(fn, type | torch.nn.Module) or not callable(fn):
+        raise UsageError(
+            f"{decorator} decorates a function, but got {fn!r}. Options go by keyword, as in "
+            "has_aux=True; for a module, subclass retape.CustomModule, or pass it as an argument."
+        )
+    if isinstance(fn, Function):
+        raise UsageError(f"{fn.__qualname__} is a retape.function already.")
+    if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn):
+        raise UsageError(f"{fn!r} returns before it computes. Decorate an ordinary function.")
+
+
 def _restore(fn: Callable[P, R], has_aux: bool, backward: Any, jvp: Any) -> Function[P, R]:
     restored = Function(fn, has_aux)
     if backward:
@@ -108,8 +113,22 @@ def function(fn: Any = None, /, *, has_aux: bool = False) -> Any:
     """Decorate a function whose gradient comes from a rule, set with `@fn.backward`.
 
     Arguments bind as in any Python function. Tensors get gradients wherever they are: alone, or
-    in lists, tuples, dicts, dataclasses and modules. With `has_aux`, the function returns
-    `(output, aux)`, where aux is any object and gets no gradient.
+    in lists, tuples, dicts, dataclasses and modules.
+
+    Args:
+        fn: The forward. Leave it out to pass options: `@retape.function(has_aux=True)`.
+        has_aux: Whether `fn` returns `(output, aux)`. Aux is any object, and gets no gradient.
+
+    Example:
+        ```python
+        @retape.function
+        def round_through(x):
+            return x.round()
+
+        @round_through.backward
+        def _(grad):
+            return {"x": grad}
+        ```
     """
     if fn is None:
         return functools.partial(Function, has_aux=has_aux)

@@ -1,8 +1,13 @@
-"""Join a call to autograd. Each of PyTorch's modes needs a differently shaped Function."""
+"""Join a call to autograd.
 
-import functools
+An eager call runs its forward inside a Function, so that a Tape sees it as one step. Under the
+compiler or a transform the forward runs first, as ordinary code, and a Function then gives history
+to its outputs.
+"""
+
+import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,15 +15,17 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from retape._core import tags
+from retape._core.errors import RetapeError, RetapeWarning
 from retape._torch import custom_function as engine
 from retape._torch.modes import never_compile
-from retape._torch.tracing import leave_transform
-from retape.custom import autocast
+from retape._torch.tracing import call_now, call_untraced, leave_transform
+from retape.custom.audit import untraced
 from retape.custom.call import Call
 from retape.custom.closures import closure_error, refuse_closed_over
-from retape.custom.rules import Blank, run_backward, run_jvp, tag_saved
-from retape.custom.shortcut import Short, Shortcut, Unusual
+from retape.custom.history import run_backward, run_jvp
+from retape.custom.rules import Blank
 from retape.custom.signature import Forward, Rule
+from retape.custom.skeleton import paths
 
 
 class Operation:
@@ -28,103 +35,97 @@ class Operation:
         self.forward = forward
         self.backward: Rule | None = None
         self.jvp: Rule | None = None
-        self._shortcuts: dict[tuple[type, ...], Shortcut] = {}
-        self._apply = _named_apply(_Eager, node_name)
-        self._apply_short = _named_apply(Short, node_name)
+        self._eager = engine.unwrapped(_Eager, node_name)
 
     @never_compile
     def call(self, values: Sequence[Any]) -> Any:
         """Call the forward with a value for each of its parameters."""
         transformed = engine.transforms_active() or engine.forward_mode_active()
-        if transformed or is_dynamo_compiling():
-            call = Call(self.forward, self.backward, self.jvp, values, transformed)
-            return call.finish(
-                (_call_compiled if is_dynamo_compiling() else _call_transformed)(call)
-            )
+        call = Call(self.forward, self.backward, self.jvp, values, transformed)
+        if is_dynamo_compiling():
+            return call.finish(_call_compiled(call))
+        if transformed:
+            with untraced():
+                return call.finish(_call_transformed(call))
+        if torch.compiler.is_exporting() and call.recording:
+            _warn_if_exporting(self.forward.name)
+        inputs = []
+        for tensor in call.inputs:
+            inputs.append(engine.unwrap_if_dead(tensor))
+        return call.finish(self._eager.apply(call, *inputs))
 
-        types = tuple(map(type, values))
-        shortcut, outcome = self._shortcuts.get(types), None
-        if (
-            shortcut is not None
-            and shortcut.rule is self.backward
-            and torch.is_grad_enabled()
-            and tags.active.listener is None
-            and not autocast.any_enabled()
-        ):
-            job = [shortcut, values]  # to which the forward appends aux
-            try:
-                output = self._apply_short(job, *shortcut.inputs_of(values))
-                return (output, job[2]) if shortcut.has_aux else output
-            except Unusual as unusual:
-                outcome = unusual.args or None
 
-        call = Call(self.forward, self.backward, self.jvp, values, False)
-        call.outcome, outcome = outcome, None
-        result = call.finish(self._apply(call, *map(engine.unwrap_if_dead, call.inputs)))
-        known = shortcut is not None and shortcut.rule is self.backward
-        if not known and Shortcut.fits(call, types):
-            self._shortcuts[types] = Shortcut(call)
-        return result
+def _warn_if_exporting(name: str) -> None:
+    if torch.compiler.is_exporting():
+        warnings.warn(
+            f"torch.export records the forward of {name} without its rule, so the exported program "
+            "has other gradients. For inference, export under torch.no_grad().",
+            RetapeWarning,
+            stacklevel=2,
+        )
 
 
 class _Eager(torch.autograd.Function):
-    """The usual case. The forward runs inside, so a Tape knows not to replay it op by op."""
-
     @staticmethod
     def forward(ctx: Any, call: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
+        if call.has_run:  # a Tape is remaking what was saved
+            call = call.again()
         engine.set_grad_enabled(call.recording)  # see closures.py; `apply` restores the mode
-        pool = call.run()
-        count, first = call.input_count, call.first_output
-        for index in range(count, len(pool)):
+        pool, outputs, saved = call.run(inputs), [], []
+        storages: list[int] = []
+        for tensor in inputs:
+            index = len(storages)
+            storages.append(engine.storage_id(tensor))
+            if pool[index] is not tensor and engine.storage_id(pool[index]) != storages[index]:
+                _refuse_new_data(call, index, tensor)
+        for index in range(len(inputs), len(pool)):
             if pool[index].requires_grad and call.recording:
                 refuse_closed_over(call, inputs, pool)
+        for index in call.outputs:
             # A new tensor object, since the old one may be held elsewhere and must get no history.
-            pool[index] = pool[index].detach()
-        storages = engine.storage_ids(pool)
-        _refuse_new_data(call, inputs, storages)
-        if len(set(storages)) < len(storages):
-            _separate_outputs(call, pool, storages)
-        pool[:count] = inputs
-        ctx.call = call
-        if call.saved:
-            if tags.active.listener is not None:
-                tag_saved(call, pool, tags.active.listener)
-            ctx.save_for_backward(*map(pool.__getitem__, call.saved))
-        if call.derived or call.stashed:
-            _remember_unsaved(call, inputs)
-        return tuple(pool[first:])
+            # And new memory if it is shared: autograd would not know that a write changes both.
+            storage, tensor = engine.storage_id(pool[index]), pool[index]
+            pool[index] = tensor.detach().clone() if storage in storages else tensor.detach()
+            storages.append(storage)
+            outputs.append(pool[index])
+        count, ctx.call = len(inputs), call
+        for index in call.saved:
+            saved.append(inputs[index] if index < count else pool[index])
+        if tags.active.listener is not None:
+            _tag_saved(call, dict(zip(call.saved, saved, strict=True)), tags.active.listener)
+        ctx.save_for_backward(*saved)
+        if call.derived or call.stashed or call.numbers:
+            # Only a higher derivative would need these (see history.py), so do not keep them alive.
+            call.unsaved = []
+            for index in range(count):
+                if index not in call.saved:
+                    tensor = inputs[index]
+                    call.unsaved.append((index, weakref.ref(tensor), engine.version(tensor)))
+        return tuple(outputs)
 
     backward = staticmethod(run_backward)
 
 
-@functools.lru_cache(maxsize=1024)
-def _named_apply(function: type[torch.autograd.Function], name: str) -> Callable[..., Any]:
-    """The class only lends its name to graph nodes, so functions with one name share it."""
-    return engine.direct_apply(type(name, (function,), {}))
+def _refuse_new_data(call: Call, index: int, tensor: Tensor) -> None:
+    """Raise for an input whose alias ended on another storage, as a subclass's always may."""
+    plain = type(tensor) in (Tensor, torch.nn.Parameter) and engine.storage_id(tensor) > 0
+    if plain and not call.is_rerun:
+        raise RetapeError(
+            f"{call.forward.name} assigned to `{call.path(index)}.data`. The forward has only "
+            "an alias of it, so the caller and the rule would keep the old value. Compute a "
+            "new tensor, or make the assignment before the call."
+        )
 
 
-def _refuse_new_data(call: Call, inputs: Sequence[Tensor], storages: list[int]) -> None:
-    for index, storage in enumerate(engine.storage_ids(inputs)):
-        if 0 < storage != storages[index]:
-            call.refuse_new_data(index, inputs[index])
-
-
-def _separate_outputs(call: Call, pool: list[Tensor], storages: list[int]) -> None:
-    """Copy each output that shares memory: autograd would not know that a write changes both."""
-    used = set(storages[: call.input_count])
-    for index in range(call.first_output, len(pool)):
-        if storages[index] in used:
-            pool[index] = pool[index].clone()
-        used.add(storages[index])
-
-
-def _remember_unsaved(call: Call, inputs: Sequence[Tensor]) -> None:
-    """Only a higher derivative would need these (see history.py), so do not keep them alive."""
-    call.unsaved = [
-        (index, weakref.ref(inputs[index]), version)
-        for index, version in enumerate(engine.versions(inputs))
-        if index not in call.saved
-    ]
+def _tag_saved(call: Call, pool: dict[int, Tensor], listener: tags.Listener) -> None:
+    """Give each tensor that is about to be saved the name that the rule knows it by."""
+    for name, skeleton in call.kept.items():
+        if type(skeleton) is int:
+            listener.tag(pool[skeleton], name, {}, True)
+        elif type(skeleton) is not tuple:
+            for path, index in paths(skeleton, name):
+                label = path[len(name) + 1 :] if name == call.forward.owner else name
+                listener.tag(pool[index], label, {}, True)
 
 
 def _call_compiled(call: Call) -> Sequence[Tensor]:
@@ -134,12 +135,14 @@ def _call_compiled(call: Call) -> Sequence[Tensor]:
             "differentiation, where the compiler drops custom rules."
         )
         return _call_transformed(call)
+    if call.recording:
+        call_now(_warn_if_exporting, call.forward.name)
     inputs = call.inputs
-    pool = call.run()
-    outputs = pool[call.first_output :]
+    pool = call.run(inputs)
+    outputs = pool[len(inputs) : call.outputs.stop]
     if call.recording and any(output.requires_grad for output in outputs):
-        raise closure_error(call.forward, None)
-    if not (outputs and call.differentiated):
+        raise closure_error(call.forward.name)
+    if not (outputs and call.recording and any(x.requires_grad for x in inputs)):
         return outputs
     pool = [*inputs, *[tensor.detach() for tensor in pool[len(inputs) :]]]
     # The compiler does not notice a write to what a Function saved, but does for a product. These
@@ -148,21 +151,33 @@ def _call_compiled(call: Call) -> Sequence[Tensor]:
     witnesses = [zero.to(pool[index].device) * pool[index] for index in call.saved]
     # Views, since the compiler refuses a Function that gets one tensor twice.
     operands = [tensor.view_as(tensor) for tensor in pool]
-    return _Compiled.apply(call, *operands, *witnesses)  # type: ignore[no-any-return, no-untyped-call]
+    outputs = _Compiled.apply(call, *operands, *witnesses)  # type: ignore[no-untyped-call]
+    hooked = not torch.compiler.is_exporting()
+    return [call_untraced(_first_order, y) if hooked and y.requires_grad else y for y in outputs]
+
+
+def _first_order(output: Tensor) -> Tensor:
+    """The compiler traces a rule with autograd off, and `backend="eager"` then runs it so."""
+    output.register_hook(_refuse_higher_order)
+    return output
+
+
+def _refuse_higher_order(grad: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise RetapeError(
+            "A compiled retape.function or CustomModule was differentiated with create_graph=True, "
+            "and the compiler would leave its rule out of a higher derivative. Do not compile it."
+        )
 
 
 class _Compiled(torch.autograd.Function):
-    """Gives history to outputs that are already computed.
-
-    The forward is traced as ordinary code, where it may have side effects and return anything.
-    """
+    """Gives history to outputs that are already computed. The compiler refuses any with a `jvp`."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
         ctx.call = call
         ctx.save_for_backward(*[operands[index] for index in call.saved])
-        outputs = operands[call.first_output : len(operands) - len(call.saved)]
-        return tuple([output.clone() for output in outputs])
+        return tuple([operands[index].clone() for index in call.outputs])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -172,14 +187,14 @@ class _Compiled(torch.autograd.Function):
 def _call_transformed(call: Call) -> Sequence[Tensor]:
     inputs = call.inputs
     with engine.memory_access_allowed():
-        pool = call.run()
-    outputs = pool[call.first_output :]
+        pool = call.run(inputs)
+    outputs = pool[len(inputs) : call.outputs.stop]
     if call.recording and any(map(engine.requires_grad_at_any_level, outputs)):
-        raise closure_error(call.forward, None)
-    if call.derived:  # `grad` always builds a graph of its backward, so see history.py
-        call.saved += [index for index in range(len(inputs)) if index not in call.saved]
-    extras = [extra.detach() for extra in pool[len(inputs) : call.first_output]]
-    return _Transformed.apply(call, *inputs, *extras, *outputs)  # type: ignore[no-any-return, no-untyped-call]
+        raise closure_error(call.forward.name)
+    if call.derived or call.stashed or call.numbers:  # `grad` always builds a graph of its backward
+        call.saved += [i for i in range(len(inputs)) if i not in (*call.saved, *call.edited)]
+    extras = [extra.detach() for extra in pool[call.outputs.stop :]]
+    return _Transformed.apply(call, *inputs, *outputs, *extras)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _Transformed(torch.autograd.Function):
@@ -193,12 +208,12 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def forward(call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
-        return tuple(output.clone() for output in operands[call.first_output :])
+        return tuple(operands[index].clone() for index in call.outputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        call, *operands = inputs
-        pool = [*operands[: call.first_output], *output]
+        call, *pool = inputs
+        pool[call.outputs.start : call.outputs.stop] = output
         ctx.call = call
         ctx.blanks = [Blank(tensor) for tensor in pool]
         ctx.set_materialize_grads(False)  # so that `jvp` can tell no tangent from a zero one
@@ -207,18 +222,19 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        blanks = ctx.blanks[ctx.call.first_output :]
-        given = [b.zeros() if g is None else g for b, g in zip(blanks, grads, strict=True)]
-        return _padded(ctx, run_backward(ctx, *given))
+        pairs = zip(ctx.call.outputs, grads, strict=True)
+        found = run_backward(ctx, *[ctx.blanks[i].zeros() if g is None else g for i, g in pairs])
+        return _padded(ctx, found)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call: Call = ctx.call
-        if any(tangent is not None for tangent in tangents[call.first_output :]):
-            raise closure_error(call.forward, None)
-        pairs = zip(ctx.blanks, tangents[: call.input_count], strict=False)
+        if any(tangents[index] is not None for index in call.outputs):
+            raise closure_error(call.forward.name)
+        pairs = zip(ctx.blanks, tangents[: len(call.shapes)], strict=False)
         return run_jvp(ctx, [b.zeros() if t is None else t for b, t in pairs])
 
 
-def _padded(ctx: Any, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+def _padded(ctx: Any, found: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    flags = ctx.needs_input_grad
+    return tuple([found[k] if k < len(found) and flags[k] else None for k in range(len(flags))])

@@ -9,9 +9,9 @@ from torch import Tensor
 from retape._core import pytree
 from retape._core.errors import RetapeError, UsageError
 from retape._torch.custom_function import engine_wants
-from retape.custom.call import Call, describe
+from retape.custom.call import Call
 from retape.custom.signature import suggestion
-from retape.custom.skeleton import Container, ModuleSkeleton, Node, Skeleton, paths
+from retape.custom.skeleton import Container, ModuleSkeleton, Node, Skeleton, describe, paths
 
 LEFT_OUT: Any = object()
 
@@ -51,18 +51,21 @@ class Needs:
         return f"needs({', '.join(self)})"
 
 
-def wanted_inputs(ctx: Any, count: int) -> list[bool]:
-    """Return, for each input, whether this backward pass has a use for its gradient."""
-    flags = ctx.needs_input_grad[1 : count + 1]
+def wanted_inputs(ctx: Any) -> list[bool]:
+    """Return, for each input, whether this backward pass has a use for its gradient.
+
+    Outside the engine, `ctx` is that list itself.
+    """
+    if type(ctx) is list:
+        return ctx
+    flags = ctx.needs_input_grad[1 : len(ctx.call.shapes) + 1]
     if torch.compiler.is_dynamo_compiling():
         return list(flags)
     edges = ctx.next_functions
     return [flag and engine_wants(edges[index][0]) for index, flag in enumerate(flags)]
 
 
-def input_gradients(
-    call: Call, result: Any, ctx: Any, shapes: list[torch.Size]
-) -> list[Tensor | None]:
+def input_gradients(call: Call, result: Any, ctx: Any) -> list[Tensor | None]:
     """Return one gradient for each input, from the dict that the backward rule returned."""
     if type(result) is not dict and not isinstance(result, Mapping):
         example = ", ".join(f'"{name}": ...' for name in _input_names(call)[:2])
@@ -70,28 +73,31 @@ def input_gradients(
             f"The backward rule of {call.forward.name} returned {describe(result)}. Gradients go "
             f"back by name: return {{{example}}}."
         )
+    shapes, index = call.shapes, call.forward.index
     gradients = [LEFT_OUT] * len(shapes)
-    matcher = Matcher(f"The backward rule of {call.forward.name}", "gradient", shapes, gradients)
     for name, value in result.items():
-        skeleton = _find(call, name)
-        if skeleton is None:
+        at = call.arguments[index[name]] if name in index else _find(call, name)
+        fits = type(at) is int and isinstance(value, Tensor) and value.shape == shapes[at]
+        if fits and gradients[at] is LEFT_OUT:  # type: ignore[index]
+            gradients[at] = value  # type: ignore[index]
+            continue
+        matcher = Matcher(
+            f"The backward rule of {call.forward.name}", "gradient", shapes, gradients
+        )
+        if at is None:
             raise matcher.unknown(name, name, _input_names(call))
-        matcher.put(skeleton, value, name)
-    flags = ctx.needs_input_grad
-    wanted = None
-    for index, gradient in enumerate(gradients):
+        matcher.put(at, value, name)
+    flags = None
+    for position, gradient in enumerate(gradients):
         if gradient is LEFT_OUT:
-            if flags[index + 1]:
-                wanted = wanted or wanted_inputs(ctx, len(shapes))
-                if wanted[index]:
-                    raise RetapeError(
-                        f"The backward rule of {call.forward.name} returned no gradient for "
-                        f"`{call.path(index)}`, which needs one. Return it, or return None for it "
-                        "if it is zero."
-                    )
-            gradients[index] = None
-        elif not flags[index + 1]:
-            gradients[index] = None
+            flags = flags or wanted_inputs(ctx)
+            if flags[position] and position not in call.optional:
+                raise RetapeError(
+                    f"The backward rule of {call.forward.name} returned no gradient for "
+                    f"`{call.path(position)}`, which needs one. Return it, or return None for it "
+                    "if it is zero."
+                )
+            gradients[position] = None
     return gradients
 
 
@@ -169,7 +175,7 @@ def descend(skeleton: Skeleton, key: Any) -> Skeleton | None:
     for name, child in skeleton.children.items():
         if str(name) == head:
             return descend(child, rest) if rest else child
-    return None
+    return (None,) if isinstance(skeleton, ModuleSkeleton) and head in skeleton.state else None
 
 
 def _find(call: Call, name: Any) -> Skeleton | None:
@@ -186,9 +192,9 @@ def _find(call: Call, name: Any) -> Skeleton | None:
 
 
 def _input_names(call: Call) -> list[str]:
-    return [call.path(index) for index in range(call.input_count)]
+    return [call.path(index) for index in range(len(call.shapes))]
 
 
 def _is_dict(skeleton: Node) -> bool:
     """The order of a dict is the caller's choice, so a rule cannot go by position."""
-    return isinstance(skeleton, Container) and skeleton.is_mapping
+    return isinstance(skeleton, Container) and skeleton.keyed

@@ -1,87 +1,160 @@
-"""Higher derivatives through stashed values.
+"""Run a rule for autograd, such that its results have the right history if they need one.
 
 A stashed tensor has no history, so differentiating a rule that uses it would silently leave out a
-term. When a rule may itself be differentiated, `restore` links each such tensor to the inputs
-again. Only if a derivative really arrives there does the forward run once more, with autograd on.
+term. When a rule may itself be differentiated, each such tensor is linked to the inputs again. Only
+if a derivative really arrives there does the forward run once more, with autograd on. That run
+stands in for the truth only where it can be shown to: see `_Stash`, and audit.py.
 """
 
+import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from retape._core.errors import RetapeError
-from retape._torch.custom_function import plain, transforms_active, version
-from retape.custom.call import Call, is_continuous
-from retape.custom.replay import Replay, Tensors, needed, numbers, varying
-from retape.custom.withheld import Withheld
+from retape._core.errors import RetapeError, RetapeWarning
+from retape._torch import custom_function as engine
+from retape._torch.modes import never_compile
+from retape.custom import audit, autocast, rules
+from retape.custom.call import Call, is_number
+from retape.custom.derivatives import Tensors, as_tangents, deferred, gradients
+from retape.custom.gradients import wanted_inputs
+from retape.custom.objects import Withheld
+from retape.custom.randomness import random_state_kept
+from retape.custom.rules import Pool
+from retape.custom.skeleton import is_continuous, paths, walk
+
+Run = Callable[[Call, Pool, Tensors], list[Tensor | None]]
 
 
-def restore(call: Call, pool: dict[int, Any], ctx: Any) -> None:
-    """Replace the stashed tensors in `pool` with equal ones that can be differentiated."""
-    derived = [index for index in call.derived if is_continuous(pool[index])]
-    if not derived:
-        return
-    known, lost = _gather(call, pool, ctx)
-    if lost is not None:
-        pool.update({index: Withheld(_lost(call, call.path(index), lost)) for index in derived})
-        return
-    for index in derived:
-        known[index] = known[index].detach()
-    linked = _Link.apply(Replay(call, list(known), derived), *known.values())  # type: ignore[no-untyped-call]
-    pool.update(zip(derived, linked, strict=True))
-
-
-def refuse_varying_numbers(call: Call, pool: dict[int, Any], ctx: Any) -> None:
-    """Raise if a stashed float or NumPy array, which can have no history, depends on the inputs."""
-    names = [name for name in call.stashed if numbers(call.kept[name])]
-    if not names:
-        return
-    known, lost = _gather(call, pool, ctx)
-    if lost is not None:
-        raise RetapeError(_lost(call, names[0], lost))
-    if name := varying(call, known, names):
-        raise RetapeError(
-            f"{call.forward.name} may be differentiated twice (create_graph=True), but the stashed "
-            f"`{name}` holds a Python number or NumPy array that changes with the inputs, and a "
-            "higher derivative would take it for a constant. Stash it as a tensor, or compute it "
-            "in the rule from the arguments."
+@never_compile
+def run_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    """Return None, for `ctx.call` itself, and then the gradient of each of its inputs."""
+    call: Call = ctx.call
+    pool = _saved(call, ctx)
+    if not (torch.is_grad_enabled() or engine.forward_mode_active()):
+        return None, *rules.pull(call, pool, grads, ctx)
+    flags = wanted_inputs(ctx)
+    # Under torch.func every backward builds a graph, whether or not anything will use it.
+    asked = torch.is_grad_enabled() and not (call.transformed or engine.transforms_active())
+    if asked:  # then any result of a differentiable rule has history
+        grads = tuple(
+            g if g.requires_grad or not is_continuous(g) else g.clone().requires_grad_()
+            for g in grads
         )
+    for index, reference, stamp in call.unsaved:
+        tensor = reference()
+        intact = tensor is not None and engine.version(tensor) == stamp
+        if intact and tensor.requires_grad >= ctx.needs_input_grad[index + 1]:
+            pool[index] = tensor
+
+    def run(call: Call, pool: Pool, grads: Tensors) -> list[Tensor | None]:
+        found = rules.pull(call, pool, grads, flags)
+        return [g if flag else None for g, flag in zip(found, flags, strict=True)]
+
+    return None, *_differentiably(run, call, pool, grads, asked)
 
 
-def tracked(grads: Tensors) -> list[Tensor]:
-    """Return `grads`, requiring grad. Any result of a differentiable rule then does, too."""
-    return [
-        g if g.requires_grad or not is_continuous(g) else g.clone().requires_grad_() for g in grads
-    ]
+def run_jvp(ctx: Any, tangents: Tensors) -> tuple[Tensor | None, ...]:
+    """Return the tangents of the outputs of `ctx.call`, given those of its inputs."""
+    call: Call = ctx.call
+    saved, count = _saved(call, ctx), len(tangents)
+    run = functools.partial(rules.push, blanks=ctx.blanks)
+
+    def push(values: Tensors) -> Tensors:
+        pool = dict(zip(saved, values[count:], strict=True))
+        return [t for t in _differentiably(run, call, pool, values[:count], False) if t is not None]
+
+    found = iter(as_tangents(push, [*tangents, *saved.values()]))
+    return tuple(next(found) if ctx.blanks[index].continuous else None for index in call.outputs)
 
 
-def refuse_untracked(call: Call, gradients: Sequence[Tensor | None]) -> None:
-    """Raise if a rule that got `tracked` gradients computed one out of autograd's sight."""
-    for index, gradient in enumerate(gradients):
-        if gradient is not None and not gradient.requires_grad and plain(gradient).any():
+def _saved(call: Call, ctx: Any) -> Pool:
+    """Return the saved tensors, or say by name what was changed since it was saved."""
+    try:
+        tensors = ctx.saved_tensors
+    except RuntimeError as error:
+        if isinstance(error, RetapeError) or "modified by an inplace" not in str(error):
+            raise
+        names = ", ".join(dict.fromkeys(f"`{call.path(index)}`" for index in call.saved))
+        raise RetapeError(
+            f"A rule of {call.forward.name} needs {names}, and one was changed in place after the "
+            f"forward, so the gradient would be wrong. Change a clone, or wait until after "
+            f"backward. ({error})"
+        ) from error
+    pool, position = {}, 0
+    for index in call.saved:  # faster than `zip`
+        pool[index], position = tensors[position], position + 1
+    return pool
+
+
+def _differentiably(run: Run, call: Call, pool: Pool, given: Tensors, asked: bool) -> list[Any]:
+    """Run a rule, such that a derivative of its results is right or raises."""
+    if call.backward and call.backward.flat:
+        return run(call, pool, given)
+    successors = {i: pool[later].detach() for i, later in (call.successors or {}).items()}
+    pool, sources = {**successors, **pool}, range(len(call.shapes))
+    lost = next((index for index in sources if index not in pool), None)
+    if call.derived and lost is None:
+        known = [pool[index] for index in call.derived]
+        linked = deferred(_Stash(call), [pool[index] for index in sources], known)
+        pool = {**pool, **dict(zip(call.derived, linked, strict=True))}
+    elif lost is not None:
+        pool = {**pool, **{i: Withheld(_lost(call, call.path(i), lost)) for i in call.derived}}
+    with audit.Trace() as trace:
+        results = run(call, pool, given)
+
+    flat = [k for k, x in enumerate(results) if x is not None and not audit.is_tracked(x)]
+    for index in flat if asked else ():
+        if results[index].any():  # type: ignore[union-attr]
             raise RetapeError(
                 f"The backward rule of {call.forward.name} ran with create_graph=True, but its "
                 f"gradient for `{call.path(index)}` has no history, so a higher derivative would "
-                "miss it. Write the rule without detach, no_grad or NumPy, and give an inner "
-                "autograd.grad create_graph=True; or make that part a retape.function too."
+                f"miss it. {_FIX}"
             )
+    numbers = [
+        name
+        for name in call.stashed
+        if any(type(part) is tuple and is_number(part[0]) for _, part in walk(call.kept[name], ""))
+    ]
+    if lost is not None and numbers:
+        raise RetapeError(_lost(call, numbers[0], lost))
+    if lost is not None and call.numbers:
+        message = _lost(call, "number that it put on the module", lost).replace("stashed ", "")
+        warnings.warn(f"{message} Ignore this if the rule does not use it.", RetapeWarning, 2)
+    rerun = lost is None and (bool(numbers) or call.numbers)
+    tensors = {index: x for index, x in pool.items() if isinstance(x, Tensor)}
+    withheld = {index: x for index, x in pool.items() if index not in tensors}
+    point = [*tensors.values(), *given]
+    if not (trace.escaped or rerun or (flat and not asked and any(map(audit.is_tracked, point)))):
+        return results
+
+    def probe(values: Tensors) -> Tensors:
+        moved = {**withheld, **dict(zip(tensors, values, strict=False))}
+        twin = _rerun(call, [moved[i].detach() for i in sources])[0] if rerun else call.again()
+        with random_state_kept(call.arguments):
+            found = run(twin, moved, values[len(tensors) :])
+        return [x.to_dense() for x in found if x is not None]
+
+    cause = "it detaches a tensor, or computes with one under no_grad, in Python or in NumPy"
+    if rerun:
+        what = f"the stashed `{numbers[0]}`" if numbers else "an attribute that the forward set"
+        held = f"{what} holds a Python number or NumPy array that changes with the inputs"
+        cause = f"{cause}, or {held}" if trace.escaped else held
+    message = (
+        f"A higher derivative of {call.forward.name} would be wrong: its rule changes with its "
+        f"inputs in a way that autograd cannot see, because {cause}. Keep such values as tensors. "
+        f"{_FIX}"
+    )
+    return audit.audited(results, probe, point, trace.eps, lambda: RetapeError(message))
 
 
-def _gather(call: Call, pool: dict[int, Any], ctx: Any) -> tuple[dict[int, Tensor], int | None]:
-    """Return what is left of the inputs and extras, and one that the forward would lack."""
-    known = {index: tensor for index, tensor in pool.items() if index < call.first_output}
-    for index, reference, stamp in call.unsaved:
-        tensor = reference()
-        intact = tensor is not None and version(tensor) == stamp
-        if (
-            tensor is not None
-            and intact
-            and tensor.requires_grad >= ctx.needs_input_grad[index + 1]
-        ):
-            known[index] = tensor
-    return known, min(needed(call) - known.keys(), default=None)
+_FIX = (
+    "Write the rule without detach, no_grad or NumPy, and give an inner autograd.grad "
+    "create_graph=True; or make that part a retape.function too."
+)
 
 
 def _lost(call: Call, stashed: str, lost: int) -> str:
@@ -94,57 +167,93 @@ def _lost(call: Call, stashed: str, lost: int) -> str:
     )
 
 
-class _Link(torch.autograd.Function):
-    """Returns the stashed operands, as functions of the input operands."""
+def _rerun(call: Call, inputs: Tensors) -> tuple[Call, list[Tensor]]:
+    """Run the forward on copies of `inputs`, with whatever history they have."""
+    twin, copies = call.again(), [x.clone() for x in inputs]
+    with random_state_kept(call.arguments):
+        pool = autocast.run_under(call.precision or {}, lambda: twin.run(copies, detach=False))
+    return twin, pool
 
-    generate_vmap_rule = True
 
-    @staticmethod
-    def forward(replay: Replay, *operands: Tensor) -> tuple[Tensor, ...]:
-        return tuple(operands[position].detach() for position in replay.stashed)
+class _Stash:
+    """The stashed tensors of a call as a function of its inputs, followed by their first values."""
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.replay = inputs[0]
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[1:])
-        ctx.save_for_forward(*inputs[1:])
+    def __init__(self, call: Call) -> None:
+        self.call, self.count = call, len(call.shapes)
+        self.doubtful, self.eps = False, 0.0  # as the latest run found
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        operands, replay = ctx.saved_tensors, ctx.replay
-        varied = [k for k, flag in enumerate(ctx.needs_input_grad[1:]) if flag]
-        given = {k: g for k, g in zip(replay.stashed, grads, strict=True) if g is not None}
-        found = {}
-        if given:
-            fn = replay.function(operands, varied, list(given))
-            pulled = _vjp(fn, [operands[k] for k in varied], list(given.values()))
-            found = dict(zip(varied, pulled, strict=True))
-        return None, *[found.get(k) for k in range(len(operands))]
+    def __call__(self, operands: Tensors, used: Sequence[int] | None) -> Tensors:
+        inputs, known = operands[: self.count], operands[self.count :]
+        used = range(len(known)) if used is None else used
+        with audit.Trace() as trace:
+            twin, pool, results = self._run(inputs, used)
+        self.eps = trace.eps
+        for k, result in zip(used, results, strict=True):
+            if result.requires_grad and audit.differs(result, known[k], self.eps**0.5):
+                raise self._error(k, "it came out different: is it random?")
+        self._refuse_iterations(twin, pool, dict(zip(used, results, strict=True)), trace)
+        self.doubtful = trace.escaped or trace.decided or not all(x.requires_grad for x in results)
+        if self.doubtful:
+            position = audit.unseen_dependence(lambda xs: self._run(xs, used)[2], inputs, self.eps)
+            if position is not None:
+                raise self._error(used[position], _UNSEEN)
+        return results
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        operands, replay = ctx.saved_tensors, ctx.replay
-        given = {k: tangent for k, tangent in enumerate(tangents) if tangent is not None}
-        fn = replay.function(operands, list(given), replay.stashed)
-        # Forward mode cannot nest here. But a vjp is linear, so its own vjp is the jvp.
-        return _vjp(
-            lambda *cotangents: _vjp(fn, [operands[k] for k in given], cotangents),
-            [torch.zeros_like(operands[k]) for k in replay.stashed],
-            list(given.values()),
+    def audited(self, results: Tensors, derivative: Any, point: Tensors, used: Any) -> Tensors:
+        """One Newton step from a detached root has the right slope, but not the right curvature."""
+        if not (self.doubtful and torch.is_grad_enabled()):
+            return results
+        unchecked = functools.partial(derivative, lambda xs, at: self._run(xs[: self.count], at)[2])
+        return audit.audited(
+            results, unchecked, point, self.eps, lambda: self._error(used[0], _UNSEEN)
+        )
+
+    def _run(self, inputs: Tensors, used: Sequence[int]) -> tuple[Call, list[Tensor], Tensors]:
+        try:
+            twin, pool = _rerun(self.call, inputs)
+        except RuntimeError as error:
+            raise self._error(used[0], f"that failed with: {error}") from error
+        found = {path: pool[i] for name, kept in twin.kept.items() for path, i in paths(kept, name)}
+        labels = {i: p for name, kept in self.call.kept.items() for p, i in paths(kept, name)}
+        for k in used:
+            if labels[self.call.derived[k]] not in found:
+                raise self._error(k, "this time it was not stashed.")
+        return twin, pool, [found[labels[self.call.derived[k]]] for k in used]
+
+    def _refuse_iterations(self, twin: Call, pool: Any, stash: Any, trace: audit.Trace) -> None:
+        """A stash that was computed along with the output has the forward's derivative built in,
+        so that must be the rule's. A solver's iterations often have another."""
+        inputs = {i: x for i, x in enumerate(pool[: self.count]) if x.requires_grad}
+        outputs = [pool[i] for i in twin.outputs if is_continuous(pool[i])]
+        steps = trace.ancestors(outputs) - trace.ancestors(pool[: self.count])
+        shared = {k: trace.ancestors([x]) & steps for k, x in stash.items()}
+        after = [k for k in stash if not shared[k].isdisjoint(outputs)]
+        beside = [k for k in stash if any(x.requires_grad for x in shared[k])]
+        if not (twin.backward and inputs and (after or beside)):
+            return
+        grads = [audit.uneven(pool[index]) for index in twin.outputs]
+        actual = gradients([pool[i] for i in twin.outputs], [*inputs.values()], grads, False)
+        values = {index: pool[index] for index in twin.saved}
+        with torch.no_grad(), random_state_kept(twin.arguments):
+            ruled = rules.pull(twin, values, grads, [i in inputs for i in range(self.count)])
+        for index, found in zip(inputs, actual, strict=True):
+            expected = torch.zeros_like(found) if ruled[index] is None else ruled[index]
+            if not audit.differs(found, expected.to_dense(), self.eps ** (1 / 3)):  # type: ignore[union-attr]
+                continue
+            what = "the forward's own derivative, as of a solver's iterations, is not the rule's"
+            if after:
+                raise self._error(after[0], f"it is computed from the output, and {what}.")
+            if engine.plain(found).any():
+                error = self._error(beside[0], f"the output is computed from it, and {what}.")
+                warnings.warn(f"{error} A surrogate gradient is not affected.", RetapeWarning, 2)
+
+    def _error(self, position: int, what_happened: str) -> RetapeError:
+        return RetapeError(
+            f"A higher derivative of {self.call.forward.name} needs the history of the stashed "
+            f"`{self.call.path(self.call.derived[position])}`. The forward was run again with "
+            f"autograd on, but {what_happened} Compute the value in the rule, from the arguments "
+            "and `output`. For a solver, retape.implicit needs no rule."
         )
 
 
-def _vjp(fn: Callable[..., Tensors], primals: Tensors, cotangents: Tensors) -> tuple[Tensor, ...]:
-    if transforms_active():
-        return tuple(torch.func.vjp(fn, *primals)[1](tuple(cotangents)))
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():  # torch.func would refuse to run under saved-tensor hooks
-        variables = [primal.clone().requires_grad_() for primal in primals]
-        pairs = [(y, g) for y, g in zip(fn(*variables), cotangents, strict=True) if y.requires_grad]
-    if not pairs:
-        return tuple(torch.zeros_like(primal) for primal in primals)
-    outputs, grads = zip(*pairs, strict=True)
-    return torch.autograd.grad(
-        outputs, variables, grads, create_graph=create_graph, materialize_grads=True
-    )
+_UNSEEN = "autograd cannot see how it is computed."

@@ -3,19 +3,19 @@
 import functools
 import inspect
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from retape._core.errors import UsageError
+from retape._core.errors import RetapeWarning, UsageError
 from retape._torch import module_state
 from retape.custom.dispatch import Operation
 from retape.custom.frame import running
 from retape.custom.signature import Forward, Rule
-from retape.custom.skeleton import ATOMS
-from retape.custom.snapshot import INTERMEDIATES
+from retape.custom.skeleton import ATOMS, INTERMEDIATES
 
 _RULES = ("backward", "jvp")
 
@@ -27,6 +27,18 @@ class CustomModule(nn.Module):
     under their names, next to those of the arguments. Its `self` is the module as it was at that
     call, however options have changed since. An optional `jvp(self, tangents, ...)` gives forward
     mode, and `class Solver(CustomModule, has_aux=True)` lets `forward` return `(output, aux)`.
+
+    Example:
+        ```python
+        class Reverse(retape.CustomModule):
+            scale = 0.1
+
+            def forward(self, x):
+                return x
+
+            def backward(self, grad):
+                return {"x": -self.scale * grad}
+        ```
     """
 
     _operation: ClassVar[Operation | None] = None
@@ -45,6 +57,16 @@ class CustomModule(nn.Module):
                 buffers[name] = value
                 return
         super().__setattr__(name, value)
+
+    def __prepare_scriptable__(self) -> "CustomModule":
+        if torch.is_grad_enabled():
+            warnings.warn(
+                f"TorchScript records the forward of {type(self).__qualname__} without its rule, "
+                "so the result has other gradients. For inference, script under torch.no_grad().",
+                RetapeWarning,
+                stacklevel=2,
+            )
+        return self
 
     def __init_subclass__(cls, has_aux: bool | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -106,15 +128,19 @@ def _check_rules_fit(cls: type[CustomModule], forward: Any, rules: dict[str, Any
 
 def _entry_point(operation: Operation) -> Callable[..., Any]:
     """Return the `forward` that callers see, so that calling it directly uses the rule too."""
+    backward, jvp = (rule and rule.fn for rule in (operation.backward, operation.jvp))
 
     def forward(self: CustomModule, /, *args: Any, **kwargs: Any) -> Any:
-        frames = running.frames
-        if type(self)._operation is not operation:
-            if frames and any(value is self for value in frames[-1].arguments[:1]):
+        kind = type(self)
+        if kind._operation is not operation:
+            frames = running.frames
+            if frames and any(value is self for value in frames[-1][1][:1]):
                 # super().forward(...): a part of the subclass's forward, and of its stash.
                 return operation.forward.fn(self, *args, **kwargs)
-        elif "backward" in self.__dict__ or not _uses(
-            operation, {kind: getattr(type(self), kind, None) for kind in _RULES}
+        elif (
+            "backward" in self.__dict__
+            or getattr(kind, "backward", None) is not backward
+            or getattr(kind, "jvp", None) is not jvp
         ):
             raise UsageError(
                 f"A rule of {type(self).__qualname__} was assigned after the class was defined, "

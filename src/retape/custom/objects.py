@@ -2,21 +2,33 @@
 
 import copy
 import enum
+import functools
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from retape._core import pytree
+from retape._core.errors import RetapeError
 from retape._torch.custom_function import version
-from retape.custom.skeleton import ATOMS
-from retape.custom.variables import SharedVariables
-from retape.custom.withheld import Withheld
+from retape.custom.outside import Reader, Stamp
+from retape.custom.skeleton import ATOMS, Made, Node
 
 # An object may refer to anything, a data set included, so the search is bounded.
 _DEPTH = 4
 _WIDTH = 64
+
+
+class Remembered(Node):
+    """The skeleton of a plain object, such as a configuration, or of a callable."""
+
+    def __init__(self, value: Any) -> None:
+        self.children, self.recall = {}, remember(value)
+        self.plain = not isinstance(value, types.FunctionType)
+
+    def fill(self, pool: Any, made: Made) -> Any:
+        return self.recall()
 
 
 def remember(value: Any, depth: int = _DEPTH) -> Callable[[], Any]:
@@ -47,19 +59,12 @@ def remember(value: Any, depth: int = _DEPTH) -> Callable[[], Any]:
 
 
 def _remember_function(fn: types.FunctionType) -> Callable[[], Any]:
-    variables = SharedVariables(fn, fn)
-    stamp = variables.stamp()
+    stamp = Stamp(Reader(fn))
 
-    def recall() -> Any:
-        if (name := variables.changed(stamp)) is None:
-            return fn
-        return Withheld(
-            f"A rule used {fn.__qualname__}, which reads the outside variable `{name}`, and that "
-            "has changed since the forward. Bind the value, as with functools.partial, or pass "
-            "it as an argument."
-        )
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return stamp.guard(f"A rule used {fn.__qualname__}, which reads", {}, fn, *args, **kwargs)
 
-    return recall
+    return lambda: functools.wraps(fn)(guarded) if stamp.changed({}) else fn
 
 
 def _parts(value: Any) -> tuple[list[Any], Any, Any] | None:
@@ -104,3 +109,32 @@ def _is_machinery(value: Any) -> bool:
     """The attributes of a module, an operator or a custom function are no plain options."""
     package = type(value).__module__.partition(".")[0]
     return isinstance(value, torch.nn.Module) or package in ("retape", "torch")
+
+
+class Withheld:
+    """Takes the place of a value that a rule must not use. Any use raises the reason."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RetapeError(self.reason)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.refuse()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for argument in (*args, *(kwargs or {}).values()):
+            for value in argument if isinstance(argument, list | tuple) else (argument,):
+                if isinstance(value, cls):
+                    value.refuse()
+        return NotImplemented
+
+
+_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
+_OTHER = "bool int float complex index len iter getitem contains call neg pos abs invert round"
+for _name in f"{_BINARY} r{_BINARY.replace(' ', ' r')} {_OTHER} eq ne lt le gt ge".split():
+    setattr(Withheld, f"__{_name}__", Withheld.refuse)

@@ -9,8 +9,7 @@ from inspect import Parameter
 from typing import Any
 
 from retape._core.errors import UsageError
-from retape.custom.stashed_names import stashed_names
-from retape.custom.variables import SharedVariables
+from retape.custom.outside import Reader
 
 RESERVED = ("output", "needs")
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -26,8 +25,9 @@ class Forward:
     def __init__(self, fn: Callable[..., Any], has_aux: bool, is_method: bool = False) -> None:
         self.fn = fn
         self.has_aux = has_aux
+        self.reader = Reader(fn)
         self.name: str = getattr(fn, "__qualname__", type(fn).__name__)
-        signature = _signature(fn)
+        signature = signature_of(fn)
         parameters = list(signature.parameters.values())
         self.names = tuple(signature.parameters)
         self.index = {name: position for position, name in enumerate(self.names)}
@@ -57,13 +57,15 @@ class Forward:
 class Rule:
     """A backward or jvp rule, and the names that it asks for."""
 
+    flat = False  # if set, `fn` takes the call and its tensors as they are, and is trusted
+
     def __init__(self, fn: Callable[..., Any], forward: Forward, kind: str) -> None:
         self.fn = fn
         self.title = f"The {kind} rule of {forward.name}"
         self.owner = forward.owner
-        self.shared = SharedVariables(forward.fn, fn)
+        self.reader = Reader(fn)
         first = "grad" if kind == "backward" else "tangents"
-        parameters = list(_signature(fn).parameters.values())
+        parameters = list(signature_of(fn).parameters.values())
         leading = 2 if forward.owner else 1
         usage = f"({'self, ' if forward.owner else ''}{first}, ...)"
         head, rest = parameters[:leading], parameters[leading:]
@@ -81,11 +83,6 @@ class Rule:
         self.asks_needs = "needs" in names
         self.names = tuple(name for name in (self.owner, *names) if name and name != "needs")
         self.optional = frozenset(p.name for p in rest if p.default is not p.empty)
-        unknown = [n for n in self.names if n not in forward.taken and n not in self.optional]
-        if unknown and not forward.keywords and (stashed := stashed_names(forward.fn)) is not None:
-            for name in unknown:
-                if name not in stashed:
-                    raise self.unknown(name, forward, stashed)
 
     def _check(self, parameter: Parameter, forward: Forward, kind: str) -> None:
         name = parameter.name
@@ -122,7 +119,7 @@ def suggestion(name: object, known: Iterable[object]) -> str:
     return f" Did you mean `{close[0]}`?" if close else ""
 
 
-def _signature(fn: Any) -> inspect.Signature:
+def signature_of(fn: Any) -> inspect.Signature:
     try:
         return inspect.signature(fn)
     except (TypeError, ValueError):

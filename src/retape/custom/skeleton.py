@@ -13,15 +13,21 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from retape._core import pytree
 from retape._torch import module_state
-from retape._torch.module_state import ATTRIBUTES, MODULES
+from retape._torch.module_state import ATTRIBUTES, MACHINERY, MODULES, PARAMETERS, TABLES
 
 ATOMS = frozenset(
     (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 )
+
+# On a CustomModule, the names of the attributes that its forward has created.
+INTERMEDIATES = "_retape_intermediates"
+
+Made: TypeAlias = dict[Any, tuple[Any, Any]]
+"""For each container or module that `fill` has built: the copy, and what it held at first."""
 
 
 class Node:
@@ -29,7 +35,7 @@ class Node:
 
     children: "dict[Any, Skeleton]"
 
-    def fill(self, pool: Any, stand_ins: "dict[Any, StandIn]") -> Any:
+    def fill(self, pool: Any, made: Made) -> Any:
         raise NotImplementedError
 
 
@@ -37,17 +43,13 @@ Skeleton: TypeAlias = int | tuple[Any] | Node
 
 
 class Container(Node):
-    def __init__(
-        self, children: dict[Any, Skeleton], context: Any, rebuild: Any, is_mapping: bool
-    ) -> None:
-        self.is_mapping = is_mapping
-        self.children = children
-        self.context = context
-        self.rebuild = rebuild
+    def __init__(self, children: dict[Any, Skeleton], context: Any, rebuild: Any, keyed: bool):
+        self.children, self.context, self.rebuild, self.keyed = children, context, rebuild, keyed
 
-    def fill(self, pool: Any, stand_ins: "dict[Any, StandIn]") -> Any:
-        parts = [fill(child, pool, stand_ins) for child in self.children.values()]
-        return self.rebuild(parts, self.context)
+    def fill(self, pool: Any, made: Made) -> Any:
+        parts = [fill(child, pool, made) for child in self.children.values()]
+        made[self] = self.rebuild(parts[:], self.context), parts
+        return made[self][0]
 
 
 class ModuleSkeleton(Node):
@@ -59,83 +61,47 @@ class ModuleSkeleton(Node):
 
     def __init__(self, real: nn.Module) -> None:
         self.real = real
-        self.children = {}
-        self.kinds: dict[str, int] = {}
-        self.ambiguous: list[str] = []
+        self.state = module_state.state_of(real)  # its hooks, and its options
+        self.options: dict[str, Any] = {}  # the attributes that are atoms
+        self.children = {}  # all the rest
+        self.stores: dict[str, str] = {}  # where each child belongs
+        self.machinery = 0  # the number of items in `state` that are neither
 
-    def fill(self, pool: Any, stand_ins: "dict[Any, StandIn]") -> Any:
-        if self not in stand_ins:
-            module = module_state.empty_like(self.real)
-            stand_ins[self] = stand_in = StandIn(self.real, module)
-            for name, child in self.children.items():
-                value = fill(child, pool, stand_ins)
-                if isinstance(value, types.MethodType) and value.__self__ is self.real:
-                    value = types.MethodType(value.__func__, module)
-                stand_in.give(self.kinds[name], name, value)
-        return stand_ins[self].module
-
-
-class StandIn:
-    """A module's stand-in, and what it held at first."""
-
-    def __init__(self, real: nn.Module, module: nn.Module) -> None:
-        self.real = real
-        self.module = module
-        self.given: list[dict[str, Any]] = [{}, {}, {}, {}]
-        self.contents: dict[str, Any] = {}  # shallow copies of its lists and dicts
-
-    def give(self, kind: int, name: str, value: Any) -> None:
-        """Set an attribute of the stand-in alone."""
-        module_state.store(self.module, kind)[name] = self.given[kind][name] = value
-        if isinstance(value, list):
-            self.contents[name] = list(value)
-        elif isinstance(value, dict):
-            self.contents[name] = dict(value.items())
-
-    def assigned(self, kind: int, name: str, value: Any) -> bool:
-        """Return whether an attribute got its `value` from the code that used the stand-in."""
-        return name not in self.given[kind] or self.given[kind][name] is not value
-
-    def edited(self, name: str, value: Any) -> bool:
-        """Return whether `value` is the list or dict that it was given, with other contents."""
-        if name not in self.contents or self.assigned(ATTRIBUTES, name, value):
-            return False
-        before = self.contents[name]
-        if len(value) != len(before):
-            return True
-        keys = value if isinstance(value, dict) else range(len(value))
-        if isinstance(value, dict) and any(key not in before for key in keys):
-            return True
-        return any(value[key] is not before[key] for key in keys)
-
-    def write_back(self) -> None:
-        """Repeat on the real module the assignments and deletions made on the stand-in."""
-        for kind, current in enumerate(module_state.stores(self.module)):
-            for name in self.given[kind]:
-                if name not in current:
-                    module_state.store(self.real, kind).pop(name, None)
-            for name, value in current.items():
-                if self.assigned(kind, name, value):
-                    if kind != module_state.PARAMETERS and isinstance(value, torch.Tensor):
-                        value = value.detach()
-                    module_state.store(self.real, kind)[name] = value
+    def fill(self, pool: Any, made: Made) -> Any:
+        if self in made:
+            return made[self][0]
+        module, given = module_state.build(type(self.real), self.state), self.options
+        if self.children:
+            given = given.copy()
+        made[self] = module, given
+        for name, child in self.children.items():
+            value = pool[child] if type(child) is int else fill(child, pool, made)
+            if type(value) is types.MethodType and value.__self__ is self.real:
+                value = types.MethodType(value.__func__, module)
+            module_state.store(module, self.stores[name])[name] = given[name] = value
+        return module
 
 
 class Taker:
     """Takes values apart into `pool`."""
 
-    def __init__(self, pool: list[torch.Tensor]) -> None:
+    owner: nn.Module | None = None  # the module that is being called, whose hooks have run
+    has_modules = False
+    has_state = False  # whether a module holds more than parameters, submodules and atoms
+    objects: tuple[Any, ...] = ()  # the values that it could not look into
+    attributes: tuple[Any, ...] = ()  # and those that are attributes of modules
+    optional: tuple[int, ...] = ()  # parameters whose gradient may come through an attribute
+
+    def __init__(self, pool: list[Tensor]) -> None:
         self.pool = pool
-        self.state: set[int] = set()  # the tensors of modules, other than their parameters
-        self.has_modules = False
 
     def take(self, value: Any) -> Skeleton:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, nn.Module):
+            return self.module(value, {})
+        if isinstance(value, Tensor):
             return self.tensor(value)
         if type(value) in ATOMS:
             return (value,)
-        if isinstance(value, nn.Module):
-            return self.module(value, {})
         parts = pytree.split(value)
         if parts is None:
             return self.opaque(value)
@@ -144,51 +110,65 @@ class Taker:
         taken = {key: self.take(child) for key, child in zip(keys, children, strict=True)}
         return Container(taken, context, rebuild, isinstance(value, Mapping))
 
-    def tensor(self, tensor: torch.Tensor) -> int:
+    def tensor(self, tensor: Tensor) -> int:
         self.pool.append(tensor)
         return len(self.pool) - 1
 
     def opaque(self, value: Any) -> Skeleton:
+        self.objects = (*self.objects, value)
         return (value,)
 
-    def module(self, module: nn.Module, seen: dict[Any, Skeleton]) -> Skeleton:
+    def module(self, module: nn.Module, seen: dict[Any, Any]) -> Skeleton:
         """`seen` keeps tied tensors tied, and shared submodules shared."""
-        if module in seen:
-            return seen[module]
         self.has_modules = True
         seen[module] = skeleton = ModuleSkeleton(module)
-        for kind, attributes in enumerate(module_state.stores(module)):
-            for name, value in attributes.items():
-                skeleton.kinds[name] = kind
-                if kind == MODULES and value is not None:
-                    skeleton.children[name] = self.module(value, seen)
-                elif isinstance(value, torch.Tensor):
-                    if value not in seen:
-                        seen[value] = self.module_tensor(value, kind)
-                    skeleton.children[name] = seen[value]
-                elif kind == ATTRIBUTES:
-                    skeleton.children[name] = self.attribute(module, name, value)
-                else:
-                    skeleton.children[name] = (value,)
+        state, options, held = skeleton.state, skeleton.options, []
+        for store in TABLES:
+            if state[store]:
+                held += [(store, name, value) for name, value in state[store].items()]
+        machinery = 0
+        for name in state:
+            if name in MACHINERY:
+                machinery += 1
+            elif type(state[name]) in ATOMS or name == INTERMEDIATES:
+                options[name] = state[name]
+            else:
+                held.append((ATTRIBUTES, name, state[name]))
+        skeleton.machinery = machinery
+        for store, name, value in held:
+            skeleton.stores[name] = store
+            skeleton.children[name] = self.entry(skeleton, name, value, seen)
+            if store == ATTRIBUTES:
+                state[name] = None
         return skeleton
 
-    def module_tensor(self, tensor: torch.Tensor, kind: int) -> int:
-        index = self.tensor(tensor)
-        if kind != module_state.PARAMETERS:
-            self.state.add(index)
-        return index
+    def entry(self, parent: ModuleSkeleton, name: str, value: Any, seen: dict[Any, Any]) -> Any:
+        """Take one of the things that a module holds."""
+        store = parent.stores[name]
+        if value is None:
+            return (None,)
+        if store == MODULES:
+            return seen[value] if value in seen else self.module(value, seen)
+        self.has_state = self.has_state or store != PARAMETERS
+        if not isinstance(value, Tensor):
+            self.attributes = (*self.attributes, value)
+            return (value,)
+        if store == ATTRIBUTES and (sources := module_state.hook_sources(parent.state, name)):
+            if parent.real is not self.owner:  # left over from the module's last call
+                return (value,)
+            self.optional += tuple([i for s in sources for _, i in paths(parent.children[s], s)])
+        if value not in seen:
+            seen[value] = self.tensor(value)
+        return seen[value]
 
-    def attribute(self, module: nn.Module, name: str, value: Any) -> Skeleton:
-        return (value,)
 
-
-def fill(skeleton: Skeleton, pool: Any, stand_ins: dict[Any, StandIn]) -> Any:
-    """Build a value around `pool[index]`. Stand-ins for its modules are noted in `stand_ins`."""
+def fill(skeleton: Skeleton, pool: Any, made: Made) -> Any:
+    """Build a value around `pool[index]`, and note in `made` the copies that it consists of."""
     if isinstance(skeleton, int):
         return pool[skeleton]
     if isinstance(skeleton, tuple):
         return skeleton[0]
-    return skeleton.fill(pool, stand_ins)
+    return skeleton.fill(pool, made)
 
 
 def walk(
@@ -204,3 +184,15 @@ def walk(
 def paths(skeleton: Skeleton, path: str) -> list[tuple[str, int]]:
     """Return the dotted path and the index of each tensor."""
     return [(where, part) for where, part in walk(skeleton, path) if isinstance(part, int)]
+
+
+def is_continuous(tensor: Tensor) -> bool:
+    """Return whether `tensor` has a dtype that can have a gradient."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def describe(value: Any) -> str:
+    """Say what `value` is, for an error message."""
+    if isinstance(value, (list, tuple)):
+        return f"a {type(value).__name__} of length {len(value)}"
+    return "None" if value is None else f"a value of type {type(value).__name__}"

@@ -1,0 +1,129 @@
+"""Derivatives of functions of flat tensors, that work alike under autograd and `torch.func`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from retape._torch import custom_function as engine
+from retape.custom.skeleton import is_continuous
+
+Tensors = Sequence[Tensor]
+Flat = Callable[[Tensors], Tensors]
+
+
+def vjp(fn: Flat, point: Tensors, varied: Sequence[int], cotangents: Tensors) -> Tensors:
+    """Return the gradients of the `varied` tensors in `point`: partial ones, and differentiable."""
+
+    def partial(*values: Tensor) -> Tensors:
+        replaced = dict(zip(varied, values, strict=True))
+        return tuple(fn([replaced.get(k, x) for k, x in enumerate(point)]))
+
+    point = [engine.unwrap_if_dead(x) for x in point]  # saved under a transform that has ended
+    primals = [point[k] for k in varied]
+    if not primals:
+        return ()
+    if engine.transforms_active():
+        return tuple(torch.func.vjp(partial, *primals)[1](tuple(cotangents)))
+    create_graph = torch.is_grad_enabled()
+    linked = create_graph or engine.forward_mode_active()
+    with torch.enable_grad():  # torch.func would refuse to run under saved-tensor hooks
+        variables = [(x.clone() if linked else x.detach()).requires_grad_() for x in primals]
+        results = partial(*variables)
+    return gradients(results, variables, cotangents, create_graph)
+
+
+def gradients(results: Tensors, variables: Tensors, given: Tensors, create_graph: bool) -> Tensors:
+    """Like `autograd.grad`, with zeros for whatever is not connected, and keeping the graph."""
+    pairs = [(y, g) for y, g in zip(results, given, strict=True) if y.requires_grad]
+    if not pairs:
+        return tuple(torch.zeros_like(variable) for variable in variables)
+    outputs, grads = zip(*pairs, strict=True)
+    return torch.autograd.grad(
+        outputs, variables, grads, True, create_graph, materialize_grads=True
+    )
+
+
+def jvp(fn: Flat, point: Tensors, varied: Sequence[int], tangents: Tensors, like: Any) -> Tensors:
+    """Return the tangents of the results of `fn`, which have the shapes of `like`.
+
+    Forward mode cannot nest inside a jvp rule. But a vjp is linear, so its own vjp is the jvp.
+    """
+    zeros = [torch.zeros_like(result) for result in like]
+    if not varied:
+        return zeros
+    return vjp(lambda given: vjp(fn, point, varied, given), zeros, range(len(zeros)), tangents)
+
+
+def as_tangents(fn: Flat, operands: Tensors) -> Tensors:
+    """Return `fn(operands)` from a Function's `jvp`, visibly to enclosing forward transforms.
+
+    PyTorch runs a `jvp` with forward mode off at every level, and would take its derivative to be
+    zero. It turns the outer levels on again for a Function that is applied there.
+    """
+    if engine.forward_mode_depth() < 2:
+        return fn(operands)
+    results = deferred(lambda values, used: _pick(fn(values), used), operands, ())
+    # For the dimensions that vmap moves next. The caller of `jvp` restores the setting.
+    engine.set_forward_grad_enabled(True)
+    return results
+
+
+def _pick(results: Tensors, used: Sequence[int] | None) -> Tensors:
+    return results if used is None else [results[k] for k in used]
+
+
+def deferred(fn: Callable[[Tensors, Any], Tensors], operands: Tensors, known: Tensors) -> Tensors:
+    """Return the `known` results of `fn`, which runs only when a derivative reaches them.
+
+    `fn([*operands, *known], used)` returns the results at the positions `used`, or all for None.
+    If none are known, it is run at once.
+    """
+    return _Deferred.apply(fn, len(operands), *operands, *[x.detach() for x in known])  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _Deferred(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(fn: Any, count: int, *operands: Tensor) -> tuple[Tensor, ...]:
+        return tuple(x.detach() for x in operands[count:] or fn(operands, None))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+        ctx.fn, _, *operands = inputs
+        ctx.like = [(x.shape, x.dtype, x.device) for x in output]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*operands)
+        ctx.save_for_forward(*operands)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        operands, flags, fn = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.fn
+        count = len(operands)
+        varied = [k for k in range(count) if flags[k]]
+        given = {k: grad for k, grad in enumerate(grads) if grad is not None}
+
+        def derivative(fn: Any, values: Tensors) -> Tensors:
+            return vjp(lambda xs: fn(xs, list(given)), values[:count], varied, values[count:])
+
+        point = [*operands, *given.values()]
+        results = derivative(fn, point) if given else ()
+        if results and hasattr(fn, "audited"):
+            results = fn.audited(results, derivative, point, list(given))
+        found = dict(zip(varied, results, strict=False))
+        return None, None, *[found.get(k) for k in range(count)]
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, __: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        operands, fn, shapes = ctx.saved_tensors, ctx.fn, ctx.like
+        count = len(operands)
+        given = {k: t for k, t in enumerate(tangents) if t is not None}
+        varied = [k for k in given if is_continuous(operands[k])]
+
+        def derivative(values: Tensors) -> Tensors:
+            like = [torch.empty(size, dtype=dtype, device=at) for size, dtype, at in shapes]
+            return jvp(lambda xs: fn(xs, None), values[:count], varied, values[count:], like)
+
+        return tuple(as_tangents(derivative, [*operands, *[given[k] for k in varied]]))

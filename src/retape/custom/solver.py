@@ -1,0 +1,235 @@
+"""`implicit`: the derivatives of a solver, from the residual that it drives to zero."""
+
+import functools
+import math
+from collections.abc import Callable
+from inspect import Parameter, Signature
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from retape._core import pytree
+from retape._core.errors import RetapeError, UsageError
+from retape._torch import custom_function as engine
+from retape._torch.tracing import leave_compiler
+from retape.custom import autocast, roots
+from retape.custom.audit import is_tracked, uneven
+from retape.custom.call import Call, split_aux
+from retape.custom.decorator import Function, refuse_non_function
+from retape.custom.derivatives import Tensors
+from retape.custom.objects import Withheld
+from retape.custom.outside import Reader
+from retape.custom.rules import Pool
+from retape.custom.signature import Forward, Rule, signature_of, suggestion
+from retape.custom.skeleton import Made, Skeleton, Taker, describe, fill, is_continuous, paths
+from retape.custom.unmapped import outside_transforms
+from retape.custom.writes import with_own_buffers
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_NONE = Parameter("nothing", Parameter.VAR_KEYWORD)
+
+
+def implicit(
+    residual: Callable[..., Any],
+    *,
+    has_aux: bool = False,
+    tolerance: float | None = None,
+    batch_dims: int | None = None,
+    linear_solve: str | Callable[[Callable[[Tensor], Tensor], Tensor], Tensor] = "auto",
+    linear_tolerance: float | None = None,
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Decorate a solver, whose derivatives then come from the equation that it solves.
+
+    The solver may be any code, NumPy or C included, and is never differentiated. Reverse and
+    forward derivatives of any order follow from the residual, by the implicit function theorem.
+
+    Args:
+        residual: `residual(solution, ...)` is zero at the solution, and has its shapes. Further
+            parameters are filled by name from the solver's arguments; the rest get no gradient.
+        has_aux: Whether the solver returns `(solution, aux)`. Aux gets no gradient.
+        tolerance: The largest relative residual that counts as zero. By default 1e-3, or more in
+            half precision.
+        batch_dims: How many leading dimensions of the solution index independent problems. By
+            default a few products with the Jacobian find out.
+        linear_solve: `"direct"`, `"gmres"`, or `"auto"` to choose by size. Or a function
+            `(product, b)` that returns `x` with `product(x) = b`, each `(problems, unknowns)`.
+        linear_tolerance: The relative residual that a linear solve must reach. By default it
+            follows the precision.
+
+    Example:
+        ```python
+        @retape.implicit(lambda z, a: z * z - a)
+        def sqrt(a, *, steps=20):
+            z = torch.ones_like(a)
+            for _ in range(steps):
+                z = (z + a / z) / 2
+            return z
+        ```
+    """
+    if not (callable(linear_solve) or linear_solve in ("auto", "direct", "gmres")):
+        raise UsageError(
+            f"linear_solve is 'auto', 'direct', 'gmres' or a function; got {linear_solve!r}."
+        )
+    for name, value in {"tolerance": tolerance, "linear_tolerance": linear_tolerance}.items():
+        if value is not None and not (isinstance(value, (int, float)) and value > 0):
+            raise UsageError(f"{name} must be a positive number, or None; got {value!r}.")
+    if batch_dims is not None and not (type(batch_dims) is int and batch_dims >= 0):
+        raise UsageError(f"batch_dims counts leading dimensions, or is None; got {batch_dims!r}.")
+    options = {"batch_dims": batch_dims, "method": linear_solve, "tolerance": linear_tolerance}
+    return lambda solver: _Problem(residual, solver, has_aux, tolerance, options).function()
+
+
+class _Problem:
+    """A solver and its residual, as the forward and the rules of a `function`."""
+
+    def __init__(
+        self, residual: Any, solver: Any, has_aux: bool, tolerance: float | None, options: Any
+    ) -> None:
+        refuse_non_function(solver, "retape.implicit(residual)")
+        self.residual, self.tolerance, self.options = residual, tolerance, {**options, "known": {}}
+        self.solver, self.reader = Forward(solver, has_aux), Reader(residual)
+        self.name, known = self.solver.name, self.solver.index
+        first, *self.parameters = [*signature_of(residual).parameters.values()] or [_NONE]
+        if first.kind > first.POSITIONAL_OR_KEYWORD or first.name in known:
+            raise UsageError(
+                f"The residual of {self.name} must take the solution first, under a name that is "
+                "not one of the solver's arguments, as in `lambda z, a: z * z - a`."
+            )
+        for p in self.parameters:
+            filled = p.name in known or self.solver.keywords or p.default is not p.empty
+            if not filled or p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
+                raise UsageError(
+                    f"The residual of {self.name} takes `{p}`, which is not the name of one of the "
+                    f"solver's arguments ({', '.join(known)}).{suggestion(p.name, known)}"
+                )
+
+    def function(self) -> Any:
+        solver = self.solver
+
+        @functools.wraps(solver.fn)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                leave_compiler("A solver under retape.implicit cannot be compiled.")
+            values = solver.bind(*args, **kwargs)
+            named = {**(values[-1] if solver.keywords else {}), **dict(zip(solver.names, values))}  # noqa: B905
+            result = outside_transforms(lambda values: solver.invoke(solver.fn, *values), values)
+            solution, aux = split_aux(self.name, result) if solver.has_aux else (result, None)
+            solution = self._checked(pytree.map_tensors(torch.detach, solution), named)
+            return (solution, aux) if solver.has_aux else solution
+
+        function = Function(forward, solver.has_aux)
+        operation = function._operation
+        operation.forward.reader = self.reader  # what the solver reaches cannot move the root
+        operation.backward, operation.jvp = self._rule(self._pull), self._rule(self._push)
+        return function
+
+    def _rule(self, fn: Callable[..., Any]) -> Rule:
+        keyword = Parameter.KEYWORD_ONLY
+        head = [Parameter("_grad", Parameter.POSITIONAL_ONLY), Parameter("output", keyword)]
+        flat: Any = functools.partial(fn)
+        flat.__signature__ = Signature([*head, *[p.replace(kind=keyword) for p in self.parameters]])
+        rule = Rule(flat, self.solver, "backward")
+        rule.flat, rule.reader = True, self.reader
+        return rule
+
+    def _pull(self, call: Call, pool: Pool, grads: Tensors, wanted: list[bool]) -> list[Any]:
+        system, order = self._system(call.output, call.kept, pool, call.precision, call)
+        varied = [k for k, index in enumerate(order) if index < len(wanted) and wanted[index]]
+        given = [grads[index - call.outputs.start] for index in order[: system.count]]
+        found = roots.pull(system, [pool[i] for i in order], varied, given) if varied else ()
+        by_index = {order[k]: gradient for k, gradient in zip(varied, found, strict=True)}
+        return [by_index.get(index) for index in range(len(wanted))]
+
+    def _push(self, call: Call, pool: Pool, tangents: Tensors) -> dict[int, Tensor]:
+        system, order = self._system(call.output, call.kept, pool, call.precision, call)
+        given = {k: tangents[index] for k, index in enumerate(order) if index < len(tangents)}
+        given = {k: tangent for k, tangent in given.items() if is_continuous(tangent)}
+        return dict(zip(order, roots.push(system, [pool[i] for i in order], given), strict=False))
+
+    def _system(
+        self, output: Skeleton, kept: Any, pool: Pool, precision: Any, call: Call | None = None
+    ) -> tuple[roots.System, list[int]]:
+        """Return the residual as a function of flat tensors, and their indices in `pool`."""
+        root = [index for _, index in paths(output, "") if is_continuous(pool[index])]
+        if not root:
+            raise UsageError(
+                f"{self.name} returned no floating-point tensor. Return the solution as tensors, "
+                "as with torch.from_numpy."
+            )
+        order = root + [index for index in pool if index not in root]
+        names = [p.name for p in self.parameters if p.name in kept]
+
+        def residual(point: Tensors) -> Tensors:
+            values: Pool = dict(zip(order, point, strict=True))
+            for index in call.derived if call else ():
+                values[index] = self._withheld(call, index)
+            made: Made = {}
+            named = {name: fill(kept[name], values, made) for name in names}
+            with_own_buffers(made)
+            run = functools.partial(self.residual, fill(output, values, made), **named)
+            if call and call.stamp:
+                objects = {name: named[name] for name in call.objects()}
+                who = f"The residual of {self.name} uses"
+                run = functools.partial(call.stamp.guard, who, objects, run)
+            return self._like(autocast.run_under(precision or {}, run), point[: len(root)])
+
+        dtypes = [pool[index].dtype for index in root]
+        if precision and torch.float64 not in dtypes:  # which autocast leaves alone
+            dtypes += precision.values()
+        coarsest = max(map(torch.finfo, dtypes), key=lambda info: info.eps)
+        return roots.System(self.name, residual, len(root), coarsest, **self.options), order
+
+    def _withheld(self, call: Any, index: int) -> Withheld:
+        return Withheld(
+            f"The residual of {self.name} uses `{call.path(index)}`, which the solver has set, so "
+            "its derivative is unknown. Compute it in the residual, or before the call."
+        )
+
+    def _like(self, result: Any, root: Tensors) -> Tensors:
+        found = pytree.tensors(result)
+        if [x.shape for x in found] != [z.shape for z in root]:
+            shapes = [tuple(x.shape) for x in found] if found else describe(result)
+            raise UsageError(
+                f"The residual of {self.name} returned {shapes} for a solution of shapes "
+                f"{[tuple(z.shape) for z in root]}. There must be one equation for each unknown: "
+                "return a tensor of the same shape for each, in the same order."
+            )
+        return [x.to(z.dtype) for x, z in zip(found, root, strict=True)]
+
+    def _checked(self, solution: Any, named: dict[str, Any]) -> Any:
+        """Return `solution`, or raise if the residual there is not small next to its own scale."""
+        for p in self.parameters:
+            if p.name not in named and p.default is p.empty:
+                raise UsageError(f"The residual of {self.name} takes `{p.name}`: pass it.")
+        taker = Taker([])
+        output = taker.take(solution)
+        kept = {p.name: taker.take(named[p.name]) for p in self.parameters if p.name in named}
+        pool = dict(enumerate(taker.pool))
+        system, order = self._system(output, kept, pool, autocast.current())
+        point, count = [pool[index] for index in order], system.count
+        residuals = system.residual(point)
+        # The scale is how much the residual would change if the solution were wholly wrong.
+        step = max(system.precision.eps**0.5, 1e-3)
+        moved = [z + step * uneven(z) * (z.abs() + 1) for z in point[:count]]
+        limit = self.tolerance or max(1e-3, 4 * system.precision.eps)
+        with torch.no_grad():
+            for residual, other in zip(residuals, system.residual([*moved, *point[count:]])):  # noqa: B905
+                change = ((other - residual).abs() / step).nan_to_num(0, 0, 0)
+                size = residual.abs()
+                relative = engine.plain((size / (change + change.mean())).where(size != 0, 0))
+                if not (relative <= limit).all() and limit < math.inf:
+                    raise RetapeError(
+                        f"{self.name} did not solve its equation, so its derivatives would be "
+                        f"wrong: the residual is up to {engine.plain(size).max():.3g}, which is "
+                        f"{relative.max():.3g} of its scale, above the tolerance of {limit:.3g}. "
+                        "Run the solver for longer, check that the residual is the equation that "
+                        "it solves and is not random, or pass a larger `tolerance` to `implicit`."
+                    )
+        # If a tensor from outside took part, so that the residual has history, pass that on to the
+        # solution, where the call finds it.
+        outside = [r.sum().real * 0 for r in residuals if is_tracked(r)]
+        for index in order[:count] if outside else ():
+            pool[index] = pool[index] + sum(outside)
+        return fill(output, pool, {})

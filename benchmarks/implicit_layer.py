@@ -1,0 +1,130 @@
+"""Time the backward pass of an equilibrium layer, z = tanh(W z + x), against hand-written adjoints.
+
+All contenders solve the adjoint equation for each example to the same relative residual. The peak
+memory of a whole step is then measured for several numbers of forward iterations.
+"""
+
+import argparse
+import functools
+import itertools
+
+import torch
+from timing import interleave, ratio
+
+import retape
+
+TOLERANCE = 1e-5
+
+
+def step(z, weight, x):
+    return torch.tanh(z @ weight.T + x)
+
+
+def iterate(weight, x, steps):
+    z = torch.zeros_like(x)
+    for _ in range(steps):
+        z = step(z, weight, x)
+    return z
+
+
+def fixed_point(transposed, grad):
+    """Iterate u = grad + J'u, as the usual implementations do."""
+    u, limit = grad, TOLERANCE * grad.norm(dim=1)
+    while True:
+        u, previous = grad + transposed(u), u
+        if ((u - previous).norm(dim=1) <= limit).all():
+            return u
+
+
+class ByAutograd(torch.autograd.Function):
+    """The adjoint that one writes for any cell."""
+
+    @staticmethod
+    def forward(ctx, weight, x, steps):
+        z = iterate(weight, x, steps)
+        ctx.save_for_backward(z, weight, x)
+        return z
+
+    @staticmethod
+    def backward(ctx, grad):
+        z, weight, x = (tensor.detach().requires_grad_() for tensor in ctx.saved_tensors)
+        with torch.enable_grad():
+            image = step(z, weight, x)
+        u = fixed_point(lambda u: torch.autograd.grad(image, z, u, retain_graph=True)[0], grad)
+        return *torch.autograd.grad(image, (weight, x), u), None
+
+
+class ByHand(ByAutograd):
+    """The adjoint of this one cell, derived on paper."""
+
+    @staticmethod
+    def backward(ctx, grad):
+        z, weight, _ = ctx.saved_tensors
+        slope = 1 - z * z
+        inner = slope * fixed_point(lambda u: (slope * u) @ weight, grad)
+        return inner.T @ z, inner, None
+
+
+def ours(**options):
+    def residual(z, weight, x):
+        return step(z, weight, x) - z
+
+    return retape.implicit(residual, linear_tolerance=TOLERANCE, **options)(iterate)
+
+
+def peak_bytes(run):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--batch", type=int, default=64)
+    parser.add_argument("--width", type=int, default=512)
+    parser.add_argument("--gain", type=float, default=0.95, help="the spectral norm of W")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    weight = torch.nn.init.orthogonal_(torch.empty(args.width, args.width), args.gain)
+    x, grad = torch.randn(2, args.batch, args.width) / 2
+    inputs = weight.requires_grad_(), x.requires_grad_()
+    layers = {
+        "adjoint by autograd": ByAutograd.apply,
+        "adjoint on paper": ByHand.apply,
+        "retape.implicit": ours(),
+        "retape.implicit, batch_dims=1": ours(batch_dims=1),
+    }
+    backwards = {
+        name: functools.partial(torch.autograd.grad, layer(*inputs, 100), inputs, grad, True)
+        for name, layer in layers.items()
+    }
+    expected = torch.autograd.grad(iterate(*inputs, 100), inputs, grad)
+    for backward in backwards.values():
+        torch.testing.assert_close(backward(), expected, rtol=1e-3, atol=1e-3)
+
+    seconds = interleave(backwards, args.rounds)
+    print(f"{'backward':32}{'ms':>6}  {'to adjoint by autograd':24}to adjoint on paper")
+    for name, times in seconds.items():
+        ratios = [ratio(times, seconds[baseline]) for baseline in list(layers)[:2]]
+        columns = "".join("{:.2f} ({:.2f} to {:.2f})     ".format(*r) for r in ratios)
+        print(f"{name:32}{1e3 * sorted(times)[len(times) // 2]:6.1f}  {columns}")
+
+    print(f"\n{'peak MiB at iterations':32}{50:8}{200:8}{800:8}")
+    for name, layer in {
+        "unrolled": iterate,
+        "adjoint by autograd": ByAutograd.apply,
+        "retape.implicit": ours(),
+    }.items():
+        peaks = [
+            peak_bytes(lambda f=layer, n=steps: torch.autograd.grad(f(*inputs, n), inputs, grad))
+            for steps in (50, 200, 800)
+        ]
+        print(f"{name:32}" + "".join(f"{peak / 2**20:8.1f}" for peak in peaks))
+
+
+if __name__ == "__main__":
+    main()

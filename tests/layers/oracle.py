@@ -1,6 +1,12 @@
 """Slow, obviously right answers in plain PyTorch."""
 
+import contextlib
+from unittest import mock
+
 import torch
+
+from retape._core.pytree import map_tensors
+from tests.zoo import ZOO, Case
 
 
 def example_gradients(model, per_example):
@@ -21,3 +27,34 @@ def hook_tables(model):
         for key, value in vars(module).items()
         if "hooks" in key and isinstance(value, dict)
     ]
+
+
+def in_double(name, device):
+    """Return a case of the zoo in double precision, where oracles can be held to many digits."""
+    case = ZOO[name](device)
+    inputs = map_tensors(lambda x: x.double() if x.is_floating_point() else x, case.inputs)
+    return Case(case.model.double(), inputs)
+
+
+def flat(tensors, keep=0):
+    """Join tensors into real vectors in double precision, keeping the first `keep` dimensions."""
+    real = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors]
+    return torch.cat([t.reshape(*t.shape[:keep], -1) for t in real], keep).detach().double()
+
+
+def jacobian(model, per_example):
+    """Return (B, all trainable parameters)."""
+    return flat(example_gradients(model, per_example).values(), 1)
+
+
+@contextlib.contextmanager
+def backward_passes():
+    """Yield a list that gains an entry for each call of `autograd.grad` or `backward`."""
+    calls = []
+
+    def counted(function):
+        return lambda *args, **kwargs: calls.append(args[0]) or function(*args, **kwargs)
+
+    grad, backward = counted(torch.autograd.grad), counted(torch.autograd.backward)
+    with mock.patch.multiple(torch.autograd, grad=grad, backward=backward):
+        yield calls

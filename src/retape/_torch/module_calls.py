@@ -1,9 +1,10 @@
 """What layer capture has to know about modules, tensors and the state of autograd."""
 
 import functools
+import re
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from retape._torch.modes import backward_id, forward_grad_enabled
 
@@ -95,11 +97,27 @@ def run_gradient_hooks(tensor: Tensor, gradient: Tensor) -> Tensor:
     return gradient
 
 
+_own_hooks = 0
+
+
+def add_own_hook(register: Callable[[Any], Any], hook: Callable[..., Any]) -> Any:
+    """Call a node's `register_hook` or `register_prehook`, unnoticed by `foreign_hooks`."""
+    global _own_hooks
+    handle = register(hook)
+    _own_hooks += 1
+    return handle
+
+
+def foreign_hooks() -> int:
+    """Count the hooks of any kind that others have ever added. A graph does not show its hooks."""
+    return RemovableHandle.next_id - _own_hooks
+
+
 def has_node_hooks(node: Node) -> bool:
     """Whether `node` has hooks of its own. Only a new hook's handle leads to their table."""
     found = False
     for register in (node.register_prehook, node.register_hook):
-        with register(lambda *gradients: None) as handle:
+        with add_own_hook(register, lambda *gradients: None) as handle:
             found |= len(handle.hooks_dict_ref() or ()) > 1
     return found
 
@@ -112,9 +130,13 @@ def is_sharded(parameter: Tensor) -> bool:
 
 
 def output_metadata(node: Any, index: int) -> tuple[torch.Size, torch.dtype, torch.device]:
-    """Describe a result of the operation that `node` differentiates."""
+    """Describe a result of the operation that `node` differentiates. A nested one has no shape."""
     metadata = node._input_metadata[index]
-    return torch.Size(metadata.shape), metadata.dtype, metadata.device
+    return (
+        torch.Size(() if metadata.is_nested_tensor else metadata.shape),
+        metadata.dtype,
+        metadata.device,
+    )
 
 
 def output_dtypes(nodes: Iterable[Any]) -> set[torch.dtype]:
@@ -176,6 +198,89 @@ def broadcasts(node: Any, slot: int) -> bool:
 def unreduced_gradient(node: Any, slot: int, gradient: Tensor) -> Tensor:
     """Return a broadcast operand's gradient in the result's shape: it is the engine that sums."""
     return gradient if node.name() in _REPEATING else node(gradient)[slot]
+
+
+_RESHAPES = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze")
+_UNTAGGED_POINTWISE = (
+    *("Alias", "Clone", "Expand", "ToCopy", "Where", "NativeDropout", "Gelu", "Silu", "Relu"),
+    *("MseLoss", "BinaryCrossEntropyWithLogits"),  # if reduced, they have no dimension left
+)
+_ALONG = (
+    "Softmax",
+    "LogSoftmax",
+    "SafeSoftmax",
+    "Slice",
+    "Cat",
+    "Split",
+    "SplitWithSizes",
+    "Gather",
+)
+_REDUCTIONS = ("Sum", "Mean", "Amax", "Amin", "Logsumexp", "LinalgVectorNorm")
+_BATCH_FIRST = (
+    *("Convolution", "NativeGroupNorm", "NllLoss", "NllLoss2D"),
+    *("MaxPool2DWithIndices", "AvgPool2D", "AdaptiveAvgPool2D"),
+)
+
+
+@functools.cache
+def _operation(name: str) -> str:
+    """Return the operation that a built-in node differentiates, or "pointwise" for any such."""
+    if (match := re.fullmatch(r"(\w+)Backward\d", name)) is None:
+        return ""
+    packet = getattr(torch.ops.aten, re.sub(r"(?<!^)(?=[A-Z])", "_", match[1]).lower(), None)
+    overloads = [getattr(packet, kind, None) for kind in ("default", "Tensor", "Tensor_Tensor")]
+    tagged = any(op is not None and torch.Tag.pointwise in op.tags for op in overloads)
+    return "pointwise" if tagged or match[1] in _UNTAGGED_POINTWISE else match[1]
+
+
+def reshapes(node: Node) -> bool:
+    """Whether the operation of `node` keeps all elements in their order."""
+    return _operation(node.name()) in _RESHAPES
+
+
+def operand_dim(
+    node: Any, slot: int, dim: int, result: Sequence[int], operand: Sequence[int]
+) -> int | None:
+    """Return the dimension of an operand whose index i alone feeds index i of the result's `dim`.
+
+    That holds only if it exists and is equally long. None means that no such dimension is known.
+    """
+    name, rank = _operation(node.name()), len(operand)
+
+    def wrapped(saved: int, size: int = rank) -> int:  # a negative one comes back unsigned
+        return (saved - 2**64 if saved >= 2**63 else saved) % size
+
+    if not rank:
+        return None
+    if name == "pointwise" or (name == "Addmm" and slot == 0):
+        return dim + rank - len(result)
+    if name in ("Mm", "Addmm", "Bmm"):
+        contracted = rank - 1 if slot == (name == "Addmm") else rank - 2
+        return None if dim == contracted else dim
+    if name == "T":
+        return rank - 1 - dim
+    if name == "Transpose":
+        first, second = wrapped(node._saved_dim0), wrapped(node._saved_dim1)
+        return {first: second, second: first}.get(dim, dim)
+    if name == "Permute":
+        return wrapped(node._saved_dims[dim])
+    if name in _ALONG:
+        whole = name == "Slice" and operand == result
+        return dim if whole or (rank == len(result) and dim != wrapped(node._saved_dim)) else None
+    if name in ("Select", "Unbind"):
+        return dim + (dim >= wrapped(node._saved_dim))
+    if name == "Stack":
+        added = wrapped(node._saved_dim, rank + 1)
+        return None if dim == added else dim - (dim > added)
+    if name in _REDUCTIONS and (reduced := getattr(node, "_saved_dim", None)):
+        kept = [d for d in range(rank) if d not in map(wrapped, reduced)]
+        return kept[dim] if len(result) < rank else dim if dim in kept else None
+    if name in ("NativeLayerNorm", "FusedRmsNorm") and slot == 0:
+        return dim if dim < rank - len(node._saved_normalized_shape) else None
+    if name == "NativeBatchNorm" and slot == 0:
+        return None if node._saved_training else dim
+    attention = name.startswith("ScaledDotProduct") and slot < 3
+    return 0 if dim == 0 and (attention or (name in _BATCH_FIRST and slot == 0)) else None
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from retape._core.errors import UsageError
+from retape._core.errors import RetapeError, UsageError
 from retape._torch.module_calls import active_autocast, is_sharded
 from retape.layers.audit import audit, hidden_calls_error
 from retape.layers.pieces import parameters_of
@@ -38,6 +38,12 @@ def analyse(recorder: Recorder, per_example: Tensor, parameters: Sequence[Tensor
         )
     check_whole(parameters)
     found = audit(recorder, per_example)
+    if found.synchronized:
+        raise RetapeError(
+            "This loss passes through a SyncBatchNorm, whose backward mixes in the gradients of "
+            "other processes, so they cannot be told apart by example. Use BatchNorm or GroupNorm, "
+            "or put the layer in eval mode."
+        )
     wanted = {id(parameter): parameter for parameter in parameters}
     if found.has_functions:
         # A Function that takes the parameter as an input is fine: the fallback sees through it.
@@ -49,7 +55,7 @@ def analyse(recorder: Recorder, per_example: Tensor, parameters: Sequence[Tensor
     claimed = {key for _, key in found.explained}
     ruled = {id(p) for binding in bindings for p in parameters_of(binding.piece)}
     unruled = (claimed | found.unexplained) - ruled
-    traced: set[int] = set()
+    more: list[Binding] = []
     if unruled:
         titles = {id(p): name for name, p in recorder.model.named_parameters()}
         rest = {
@@ -59,10 +65,10 @@ def analyse(recorder: Recorder, per_example: Tensor, parameters: Sequence[Tensor
         }
         with recorder.paused(), full_precision(parameters), explaining_freed_graph():
             more = trace(consumers_in(per_example), rest, len(per_example))
-        bindings += more
-        traced = {id(p) for binding in more for p in parameters_of(binding.piece)}
+    traced = {id(p) for binding in more for p in parameters_of(binding.piece)}
     left = [p for p in parameters if id(p) in unruled and id(p) not in traced]
-    return Analysis(found.records, bindings, left, claimed, traced)
+    records = found.records + [binding.record for binding in more]
+    return Analysis(records, bindings + more, left, claimed, traced)
 
 
 def check_whole(parameters: Iterable[Tensor]) -> None:

@@ -23,6 +23,7 @@ class Audit:
     explained: set[tuple[Record, int]] = field(default_factory=set)
     unexplained: set[int] = field(default_factory=set)
     has_functions: bool = False
+    synchronized: bool = False  # backward mixes in the gradients of other processes
 
 
 def audit(recorder: Recorder, loss: Tensor) -> Audit:
@@ -32,7 +33,8 @@ def audit(recorder: Recorder, loss: Tensor) -> Audit:
     claims: dict[Record, set[int]] = {}
     for record in recorder.records:
         claims[record] = {id(p) for piece in record.pieces for p in parameters_of(piece)}
-        for output in record.differentiable:
+        rerouted = record.passed if record.passed and is_overwritten(record) else ()
+        for output in (*record.differentiable, *filter(None, rerouted)):
             entries[output.key].append(record)
         for source in record.sources:
             exits[source].append(record)
@@ -70,12 +72,7 @@ def audit(recorder: Recorder, loss: Tensor) -> Audit:
             result.has_functions = True
             if node.name() == "CheckpointFunctionBackward":
                 raise hidden_calls_error(list(recorder.hidden))
-            if node.name() == "SyncBatchNormBackward":
-                raise RetapeError(
-                    "This loss passes through a SyncBatchNorm, whose backward mixes in the "
-                    "gradients of other processes, so no pass can be read by itself. Use BatchNorm "
-                    "or GroupNorm, or put the layer in eval mode."
-                )
+            result.synchronized |= node.name() == "SyncBatchNormBackward"
         elif not following and hasattr(node, "variable"):
             leaf = id(node.variable)
             claimants = [record for record in inside if leaf in claims[record]]

@@ -101,6 +101,25 @@ def _instance_norm(layer: nn.InstanceNorm1d) -> list[ScaleShift]:
     return [ScaleShift(layer.weight, layer.bias, operands)]
 
 
+def row_dims(layer: nn.Module | None, rank: int) -> range:
+    """Return the leading dimensions of an output that the rules here keep as their first rows.
+
+    None stands for `F.linear`. Layers that are left out have their batch found by the probe.
+    """
+    if (
+        layer is None
+        or isinstance(layer, nn.Linear | nn.Embedding)
+        or type(layer).__name__ == "Conv1D"
+    ):
+        return range(rank - 1)
+    if isinstance(layer, nn.LayerNorm | nn.RMSNorm):
+        return range(rank - len(layer.normalized_shape))
+    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return range(rank - len(layer.kernel_size) - 1)
+    always_batched = nn.GroupNorm | nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
+    return range(isinstance(layer, always_batched))
+
+
 def _frozen_norm(layer: nn.BatchNorm1d | nn.InstanceNorm1d) -> Callable[[Tensor], Tensor] | None:
     """Return normalization by the running statistics as they are now, if the layer uses them."""
     if layer.training or layer.running_mean is None or layer.running_var is None:

@@ -46,7 +46,7 @@ def map_shares(
 
         uses: dict[int, list[Use]] = defaultdict(list)
         rest = {id(parameter): parameter for parameter in unruled}
-        for found in probe(per_example, bindings, plain, scale, noise, spares):
+        for found in probe(recorder, per_example, bindings, plain, scale, noise, spares):
             use, owners = found.use, parameters_of(found.use.piece)
             if use.layout is not None and use.layout.exact and not found.hooked:
                 for parameter in owners:

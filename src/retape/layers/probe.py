@@ -3,8 +3,9 @@
 Shapes cannot tell: a layer may see (time, batch, features), flattened tokens, or positions that
 all examples share, and two of those sizes may be equal. But if the losses are weighted, the
 gradient in a row that serves only example i is scaled by weight i. The same backward pass checks
-the layer rules against autograd. That doubles its cost, so a built-in rule is checked only until
-it has agreed once about a parameter, for as long as nothing overrides its layer.
+the layer rules against autograd. That doubles its cost, so this package's own rules are checked
+only until they have agreed once about a parameter, unless something overrides the layer or a hook
+has been added. With nothing to check, and a proof from `independence`, the pass is not needed.
 """
 
 import dataclasses
@@ -19,8 +20,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from retape._core.errors import RetapeError
 from retape._torch.module_calls import has_gradient_hooks, has_node_hooks
+from retape.layers.independence import as_layout, prove
 from retape.layers.pieces import Lookup, ScaleShift, parameters_of
 from retape.layers.record import Gradients, Record, pull_back
+from retape.layers.recorder import Recorder
 from retape.layers.uses import Binding, Layout, Use, by_example, example_gradients, make_use
 
 # Rows are taken to be examples if that explains all but this share of the weighted gradient.
@@ -62,6 +65,7 @@ def tolerance(dtypes: Iterable[torch.dtype]) -> float:
 
 
 def probe(
+    recorder: Recorder,
     per_example: Tensor,
     bindings: Sequence[Binding],
     plain: Gradients,
@@ -73,14 +77,17 @@ def probe(
 
     `plain` holds the gradients of `scale * per_example.sum()`.
     """
-    weights, spares = probe_weights(per_example), spares or {}
+    spares, hooks = spares or {}, recorder.may_have_hooks()
     everything = [binding for group in (bindings, *spares.values()) for binding in group]
     doubted = {
         id(p): p
         for binding in everything
         for p in parameters_of(binding.piece)
-        if not (binding.record.stock and p in _agreed) and not has_gradient_hooks(p)
+        if (hooks or not binding.record.stock or p not in _agreed) and not has_gradient_hooks(p)
     }
+    if not hooks and not doubted and (proven := _by_proof(per_example, bindings, plain, spares)):
+        return proven
+    weights = probe_weights(per_example)
     records = [binding.record for binding in everything]
     weighted = pull_back(per_example, weights * scale, records, list(doubted.values()))
 
@@ -90,7 +97,7 @@ def probe(
         if judged := 0 < sum(sizes) < math.inf:
             layout = _locate(use.grad, reference.grad, weights, max(sizes), noise)
             reference = dataclasses.replace(reference, layout=layout)
-        hooked = any(has_node_hooks(out.key[0]) for out in binding.record.differentiable)
+        hooked = hooks and any(has_node_hooks(o.key[0]) for o in binding.record.differentiable)
         return Finding(binding, reference, judged, hooked), use
 
     findings = []
@@ -107,6 +114,24 @@ def probe(
         if not any(finding.hooked for finding, _ in uses):
             _check_rule(doubted[key], uses, weighted.get(key, 0), noise)
     return findings
+
+
+def _by_proof(
+    per_example: Tensor,
+    bindings: Sequence[Binding],
+    plain: Gradients,
+    spares: Mapping[str, Sequence[Binding]],
+) -> list[Finding] | None:
+    places, batch = prove(per_example), len(per_example)
+
+    def layout(binding: Binding) -> Layout | None:
+        output = binding.record.differentiable[0]
+        return as_layout(places.get(output.key), output.shape, binding.record.row_dims, batch)
+
+    chosen = [b for own in bindings for b in (not layout(own) and spares.get(own.key)) or [own]]
+    if batch == 1 or not all(map(layout, chosen)):
+        return None
+    return [Finding(b, make_use(b, plain, layout(b)), True, False) for b in chosen]
 
 
 def _check_rule(
@@ -130,7 +155,7 @@ def _check_rule(
             "layer computes, or a hook inside the layer changes gradients. Correct the rule, or "
             "register one that returns [] to get the general fallback."
         )
-    if error < limit < _norm(total) and all(finding.binding.record.stock for finding, _ in uses):
+    if error < limit < math.inf and all(finding.binding.record.stock for finding, _ in uses):
         _agreed[parameter] = True
 
 

@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from retape._core.errors import RetapeError
 from retape._core.pytree import Spec, flatten, unflatten
-from retape._torch.module_calls import active_autocast
+from retape._torch.module_calls import active_autocast, add_own_hook
 from retape.layers.call import LayerCall
 from retape.layers.pieces import Piece
 
@@ -46,7 +46,8 @@ class Record:
     pieces: Sequence[Piece]
     autocast: dict[str, torch.dtype]
     listed: bool = True  # shown by Capture.grad
-    stock: bool = False  # the pieces come from a built-in rule, and nothing overrides the layer
+    stock: bool = False  # the pieces are this package's own, and nothing overrides the layer
+    row_dims: Sequence[int] = ()  # of the output, known to become the pieces' first row dimensions
     needs_graph: bool = False  # the pieces' operands can be had only until backward frees it
     outputs: list[Output | None] = field(default_factory=list)
     differentiable: list[Output] = field(default_factory=list)  # `outputs` without None
@@ -144,7 +145,7 @@ def listen(backward: Callable[[], object], records: Sequence[Record]) -> Gradien
         return hook
 
     keys = {out.key for record in records for out in record.differentiable}
-    handles = [key[0].register_prehook(note(key)) for key in keys]
+    handles = [add_own_hook(key[0].register_prehook, note(key)) for key in keys]
     try:
         with explaining_freed_graph():
             backward()

@@ -14,6 +14,7 @@ from retape._core.pytree import flatten, tensors, unflatten
 from retape._torch import module_calls, module_hooks
 from retape._torch.module_calls import root_of
 from retape._torch.storage import version
+from retape.layers.builtin_rules import row_dims
 from retape.layers.linear_watch import LinearWatch
 from retape.layers.pieces import Affine, parameters_of
 from retape.layers.record import Record, begin_record, edge_key, output_of
@@ -54,10 +55,11 @@ class Recorder:
         self.copies: list[Copy] = []
         # Called inside an autograd.Function, where no graph is built.
         self.hidden: dict[str, nn.Module] = {}
-        self._open = _OpenCalls()
+        self._open, self._hooks = _OpenCalls(), 0
         self._key: int | None = None  # of the hooks, while any may be installed
 
     def start(self) -> None:
+        self._hooks = module_calls.foreign_hooks()
         self._key = key = module_hooks.new_key()
         for name, module in self.modules.items():
             module_hooks.add(key, module, functools.partial(self._before, name), self._after)
@@ -73,6 +75,10 @@ class Recorder:
         for module in self.modules.values():
             module_hooks.remove(key, module)
         self._key = None
+
+    def may_have_hooks(self) -> bool:
+        """Whether anyone may have put a hook on a tensor or a node since the recording began."""
+        return module_calls.foreign_hooks() != self._hooks
 
     def name_of(self, parameter: Tensor) -> str:
         """Return a parameter's name in the model."""
@@ -147,6 +153,8 @@ class Recorder:
             if id(leaf) not in handed:
                 handed[id(leaf)] = self._with_own_edge(record, leaf, arguments, leaves)
             record.add_output(handed[id(leaf)])
+        if record.stock and isinstance(output, Tensor):
+            record.row_dims = row_dims(record.module, output.dim())
         self.records.append(record)
         changed = [leaf for leaf in leaves if handed.get(id(leaf), leaf) is not leaf]
         if not changed:

@@ -30,9 +30,9 @@ from retape.layers.uses import Binding, binding_key
 
 # Nodes between a parameter and its broadcast. A longer way is taken to be part of the network.
 _REACH = 32
-# Rows times parameters may exceed the size of the broadcast's result by this much, or else be
-# the size of the per-example gradients themselves.
-_SWELLING = 4
+# Rows times parameters may exceed the size of the broadcast's result by this much, unless they are
+# few, or are the per-example gradients themselves.
+_SWELLING, _FEW = 4, 1 << 22
 
 Consumers = dict[Node, list[tuple[int, Node, int]]]  # output, the node that takes it, and where
 
@@ -67,12 +67,14 @@ def trace(consumers: Consumers, parameters: dict[str, Tensor], batch: int) -> li
         elif not found[name]:
             for spread in _spreads(consumers, edge_key(p), batch):
                 piece = ScaleShift(None, p, _flattened(spread))
-                pieces[name].append((_record(name, spread.node, (), late=True), piece))
+                pieces[name].append((_spread_record(name, spread), piece))
     for name, uses in found.items():
         for use in uses:
             bias = biases.get(use.node) if use.slot == 2 else None
             operand, product = _as_piece(use, parameters[name], bias)
-            pieces[name].append((_record(name, use.node, (operand,)), product))
+            rank = len(_at(use.node).shape)
+            rows = [1] if product.operands is _by_columns else range(rank - 1)
+            pieces[name].append((_record(name, use.node, (operand,), rows), product))
     return [
         Binding(record, piece, binding_key(record, count, batch))
         for uses in pieces.values()
@@ -92,7 +94,7 @@ def spread_lookup(consumers: Consumers, binding: Binding, batch: int) -> list[Bi
             grad = spread.gradient(call.grad_output)
             return indices.expand(grad.shape[:-1]), grad
 
-        record = _record(binding.record.name, spread.node, (), late=True)
+        record = _spread_record(binding.record.name, spread)
         piece = dataclasses.replace(binding.piece, operands=operands)
         bindings.append(Binding(record, piece, f"{binding.key}/{count}"))
     return bindings
@@ -102,11 +104,14 @@ def _at(node: Node, index: int = 0) -> Output:
     return Output(GradientEdge(node, index), (node, index), *nodes.output_metadata(node, index))
 
 
-def _record(name: str, node: Node, args: tuple[Tensor, ...], late: bool = False) -> Record:
-    output = _at(node)
-    record = Record(name, None, args, {}, [], (), {}, listed=False, needs_graph=late)
-    record.outputs, record.differentiable = [output], [output]
+def _record(name: str, node: Node, args: tuple[Tensor, ...], rows: Sequence[int]) -> Record:
+    record = Record(name, None, args, {}, [], (), {}, listed=False, stock=True, row_dims=rows)
+    record.outputs, record.differentiable = [_at(node)], [_at(node)]
     return record
+
+
+def _spread_record(name: str, spread: "_Spread") -> Record:
+    return dataclasses.replace(_record(name, spread.node, (), spread.dims), needs_graph=True)
 
 
 class _Product(NamedTuple):
@@ -122,7 +127,7 @@ def _products(consumers: Consumers, parameter: Tensor) -> list[_Product]:
     while todo:
         source, flipped = todo.pop()
         for _, node, slot in consumers[source]:
-            if _at(node).dtype.is_complex:
+            if _at(node).dtype.is_complex or _at(node).device != parameter.device:
                 return []
             if (flips := nodes.transposes(node)) is not None:
                 todo.append((node, flipped != flips))
@@ -162,14 +167,15 @@ class _Spread(NamedTuple):
     """A broadcast, and a function from its output's gradient to (*rows, *shape of the source)."""
 
     node: Node
-    rank: int  # of the rows
+    dims: list[int]  # of the output, that become the rows
     gradient: Callable[[Tensor], Tensor]
 
 
 def _flattened(spread: _Spread) -> Operands:
     def operands(call: LayerCall) -> tuple[Tensor, Tensor]:
         grad = spread.gradient(call.grad_output)
-        grad = grad.reshape(*grad.shape[: spread.rank], math.prod(grad.shape[spread.rank :]))
+        rank = len(spread.dims)
+        grad = grad.reshape(*grad.shape[:rank], math.prod(grad.shape[rank:]))
         return grad[..., :0], grad
 
     return operands
@@ -249,7 +255,7 @@ def _spread(source: EdgeKey, node: Node, slot: int, dims: list[int], batch: int)
         return grad.reshape(*rows, *origin.shape)
 
     if operand.key != source:
-        swollen = math.prod(rows) * math.prod(origin.shape) > _SWELLING * math.prod(full)
+        swollen = math.prod(rows) * math.prod(origin.shape) > max(_SWELLING * math.prod(full), _FEW)
         leaf = getattr(source[0], "variable", None)
         # A hook on the parameter would be handed vmap's tensors.
         if (swollen and rows != [batch]) or (leaf is not None and nodes.has_gradient_hooks(leaf)):
@@ -258,4 +264,4 @@ def _spread(source: EdgeKey, node: Node, slot: int, dims: list[int], batch: int)
             pulled_back(torch.zeros(1, *operand.shape, device=operand.device))
         except RuntimeError:  # a backward that vmap cannot run
             return None
-    return _Spread(node, len(rows), gradient)
+    return _Spread(node, dims, gradient)

@@ -48,6 +48,11 @@ class NaturalGradient(torch.optim.Optimizer):
     def _check_parameters(self, parameters: Sequence[Tensor]) -> None:
         check_whole(parameters)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return torch's entries, less the empty ones that merely reading `state` creates."""
+        usual = super().state_dict()
+        return usual | {"state": {index: own for index, own in usual["state"].items() if own}}
+
     def __getstate__(self) -> dict[str, Any]:
         own = ("_model", "_process_group", "_curvature")
         return super().__getstate__() | {name: getattr(self, name) for name in own}

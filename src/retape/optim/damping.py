@@ -33,7 +33,8 @@ def evaluate(
             value = loss()
     finally:
         for buffer, before in buffers:
-            buffer.copy_(before)
+            if not torch.equal(buffer, before):
+                buffer.copy_(before)
     if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
         got = f"{value.dtype} {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
         raise UsageError(f"`adapt_to` must return the loss as a scalar tensor; got {got}.")

@@ -283,7 +283,7 @@ class KFAC(NaturalGradient):
         pending, examples = self._curvature.pending, self._curvature.examples
         if group is not None:
             pending, examples = distributed.sum_over(group, pending, examples, parameters)
-        return self._curvature.averaged(pending, examples, lambda index: groups[index]["decay"])
+        return self._curvature.averaged(pending, examples, lambda i: float(groups[i]["decay"]))
 
     def _by_block(
         self, estimates: Sequence[Estimate], vectors: dict[int, Tensor]

@@ -59,7 +59,12 @@ def restore(
     parameters = [parameter for group in groups for parameter in group["params"]]
     for key, state in Stored(state_dict)["state"].entries():
         p = parameters[key.integer(0, len(parameters) - 1)]
-        state.having(["momentum_buffer"])["momentum_buffer"].tensor(p.shape, _FLOATS, p.device)
+        # Format 1 may hold empty entries, which lose nothing where there is no momentum.
+        idle = version == 1 and not any(
+            g["momentum"] for g in Stored(state_dict)["param_groups"].value
+        )
+        if not (idle and isinstance(state.value, Mapping) and not state.value):
+            state.having(["momentum_buffer"])["momentum_buffer"].tensor(p.shape, _FLOATS, p.device)
 
     estimates = [_estimate(entry, parameters, absent) for entry in stored["estimates"].items()]
     members = [index for estimate in estimates for index in estimate.form.members]

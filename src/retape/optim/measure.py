@@ -29,7 +29,7 @@ from retape.optim.statistics import Sums, block_sums, magnitude
 
 # Enough for half precision. Where nothing overflows, as in bfloat16, a GradScaler's scale doubles
 # without end, and the squares of its gradients would overflow long before they do.
-_LARGEST_SCALE = 2.0**24
+LARGEST_SCALE = 2.0**24
 
 
 def measure(
@@ -52,13 +52,15 @@ def measure(
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     records, bindings, unruled, claimed, traced = analyse(recorder, per_example, trainable)
     batch, index = len(per_example), {id(p): i for i, p in enumerate(parameters)}
-    given, scale = scale, math.copysign(min(abs(scale), _LARGEST_SCALE), scale)
+    given, scale = scale, math.copysign(min(abs(scale), LARGEST_SCALE), scale)
     with recorder.paused(), full_precision(trainable), explaining_freed_graph():
         plain = None
         calls = [binding.record for binding in bindings]
         if any(binding.key not in layouts for binding in bindings):
             plain = pull_back(per_example, uniform(per_example, scale), calls)
-            found = probe(per_example, bindings, plain, scale, rounding(per_example, records))
+            found = probe(
+                recorder, per_example, bindings, plain, scale, rounding(per_example, records)
+            )
             layouts.update((f.binding.key, f.use.layout) for f in found if f.judged)
 
         # Where rows cannot be assigned to examples, give each loss a random sign: the products

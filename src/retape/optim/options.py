@@ -14,7 +14,9 @@ def _number(test: Callable[[float], bool], kind: type = Real) -> Callable[[Any],
     def check(value: Any) -> bool:
         if isinstance(value, Tensor) and value.numel() == 1:
             value = value.item()
-        return isinstance(value, kind) and math.isfinite(value) and test(value)  # type: ignore[arg-type]
+        if value is True or not isinstance(value, kind):
+            return False
+        return math.isfinite(value) and test(value)  # type: ignore[arg-type]
 
     return check
 

@@ -14,7 +14,7 @@ from retape.layers.capture import Capture, recorder_of
 from retape.layers.per_example import map_shares
 from retape.layers.shares import Share
 from retape.optim.base import NaturalGradient, Params, mean_backward, scales_to_try, shrinkage
-from retape.optim.measure import to_floats
+from retape.optim.measure import LARGEST_SCALE, to_floats
 from retape.optim.samples import Rows, solve, take_census
 from retape.optim.sr_state import Memory, dump, restore
 from retape.optim.statistics import NonFiniteError
@@ -94,7 +94,7 @@ class SR(NaturalGradient):
                 raise self._refusal("curvature", bad)
             return
         for scale in scales_to_try(per_example, scaler):
-            if not self._update(layers, per_example, scale):
+            if not self._update(layers, per_example, min(scale, LARGEST_SCALE)):
                 return
 
     def backward(
@@ -200,6 +200,11 @@ class SR(NaturalGradient):
                 "SR has no examples for this step, and keeps none from earlier ones. Before each "
                 "step(), call update_curvature(layers, per_example) or backward(layers, "
                 "per_example)."
+            )
+        if groups[0]["center"] and (~census.imaginary).sum() == 1:
+            raise UsageError(
+                "The covariance of a single example is zero, so SR would have no curvature. Give "
+                "it a batch, or pass center=False."
             )
         self._warn_if_moving({i: g for i, g in gradients.items() if i not in census.curved})
         dampings = {index: float(groups[index]["damping"]) for index in vectors}

@@ -112,7 +112,7 @@ def _is_transposed(use: Use) -> bool:
 def _form(
     key: int, uses: Mapping[int, list[Use]], index: Mapping[int, int], options: Mapping[str, Any]
 ) -> Form:
-    own, limit = uses[key], options["max_factor_size"]
+    own, limit = uses[key], int(options["max_factor_size"])
     piece, located = own[0].piece, all(use.layout is not None for use in own)
     if (weight := piece.weight) is None or id(weight) != key:
         # For a bias alone, "reduce" is the exact block.

@@ -1,0 +1,137 @@
+"""Norms and Gram matrices against dense per-example gradients."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from retape import RetapeError, capture_layers
+from retape.layers import shares
+from retape.layers.shares import Outer
+from tests.layers.oracle import in_double, jacobian
+from tests.zoo import ZOO, Net
+
+
+def check(model, run, **tolerance):
+    with capture_layers(model) as layers:
+        losses = run()
+    rows = jacobian(model, losses)
+    for _ in range(2):  # the second read may rest on a proof, and not on the probe
+        assert_close(layers.per_example_norms(losses).double(), rows.norm(dim=1), **tolerance)
+        assert_close(layers.gram(losses).double(), rows @ rows.T, **tolerance)
+    assert all(p.grad is None for p in model.parameters())
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_zoo(name, device):
+    case = in_double(name, device)
+    check(case.model, case.per_example)
+    case = ZOO[name](device)
+    check(case.model, case.per_example, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("positions", [1, 2, 9])
+@pytest.mark.parametrize("tied", [False, True])
+def test_wide_layers_in_bands_and_chunks(positions, tied, device, monkeypatch):
+    monkeypatch.setattr(shares, "_BAND", 3)
+    monkeypatch.setattr(shares, "_CHUNK_ELEMENTS", 50)
+    embed, head = nn.Embedding(60, 48, padding_idx=0), nn.Linear(48, 60)
+    if tied:
+        head.weight = embed.weight
+    parts = {"embed": embed, "mix": nn.Conv1d(48, 48, 1, groups=2), "head": head}
+    model = Net(lambda net, x: net.head(net.mix(net.embed(x).mT).mT.tanh()), **parts)
+    model.to(device, torch.float64)
+    tokens = torch.randint(4, (7, positions), device=device)
+    check(model, lambda: model(tokens).sin().sum((1, 2)))
+
+
+def test_complex_parameters_count_as_pairs_of_real_ones(device):
+    model = nn.Linear(3, 2, dtype=torch.complex128).to(device)
+    x = torch.randn(5, 3, dtype=torch.complex128, device=device)
+    check(model, lambda: model(x).cosh().abs().sum(1))
+
+
+def test_half_precision_gives_single(device):
+    model = nn.Linear(3, 2).to(device, torch.bfloat16)
+    with capture_layers(model) as layers:
+        losses = model(torch.randn(5, 3).to(model.weight)).sum(1)
+    assert layers.gram(losses).dtype == layers.per_example_norms(losses).dtype == torch.float32
+
+
+def test_nothing_trainable_gives_zeros(device):
+    model = nn.Linear(3, 2).to(device).requires_grad_(False)
+    with capture_layers(model) as layers:
+        losses = model(torch.randn(5, 3, device=device, requires_grad=True)).sum(1)
+    assert_close(layers.gram(losses), losses.new_zeros(5, 5))
+    with pytest.raises(RetapeError, match=r"shape \(B,\)"):
+        layers.per_example_norms(losses.sum())
+
+
+class Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+def test_per_example_gradients_are_not_formed(device):
+    model = nn.Sequential(nn.Embedding(90, 80), nn.Linear(80, 90)).to(device)
+    with capture_layers(model) as layers:
+        losses = model(torch.randint(90, (16, 2), device=device)).square().sum((1, 2))
+    with Largest() as largest:
+        layers.per_example_norms(losses), layers.gram(losses)
+    assert largest.elements <= 80 * 90
+
+
+def test_clipping_equals_a_loop_over_examples(device):
+    model = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 3)).to(device)
+    twin = copy.deepcopy(model)
+    x, y = torch.randn(8, 4, device=device), torch.randint(3, (8,), device=device)
+    with capture_layers(model) as layers:
+        losses = F.cross_entropy(model(x), y, reduction="none")
+    factors = (1.5 / layers.per_example_norms(losses)).clamp(max=1)
+    (factors * losses).sum().backward()
+    assert factors.min() < 1 == factors.max()
+    total = 0
+    for example in zip(x, y, strict=True):
+        twin.zero_grad()
+        F.cross_entropy(twin(example[0]), example[1]).backward()
+        nn.utils.clip_grad_norm_(twin.parameters(), 1.5)
+        total = total + torch.cat([p.grad.flatten() for p in twin.parameters()])
+    assert_close(torch.cat([p.grad.flatten() for p in model.parameters()]), total)
+
+
+@pytest.mark.parametrize("positions", [0, 1, 3])
+def test_the_algebra_of_shares(positions):
+    def term(examples, length, one_hot):
+        left = torch.randn(examples, 1, length, 30).double()
+        left = torch.randint(30, (examples, 1, length)) if one_hot else left
+        return Outer(left, torch.randn(examples, 1, length, 40).double(), 30)
+
+    def formed(terms):
+        lefts = [F.one_hot(t.left, 30).double() if t.one_hot else t.left for t in terms]
+        products = [
+            torch.einsum("bgtm,bgtn->bmn", x, t.right) for x, t in zip(lefts, terms, strict=True)
+        ]
+        return sum(products).flatten(1)
+
+    batches = [
+        [term(n, positions + extra, kind) for kind in (0, 1, 0)] for n, extra in ((2, 0), (3, 1))
+    ]
+    share = shares.stacked([shares.combined(terms) for terms in batches])
+    rows = torch.cat([formed(terms) for terms in batches])
+    vector, weights = torch.randn(1200).double(), torch.randn(5).double()
+    assert isinstance(share, list)
+    assert_close(shares.dense(share), rows)
+    assert_close(shares.gram(share), rows @ rows.T)
+    assert_close(shares.squared_norms(share), rows.square().sum(1))
+    assert_close(shares.sum_of_squares(share), rows.square().sum(0))
+    assert_close(shares.times(share, vector), rows @ vector)
+    assert_close(shares.weighted_sum(share, weights), weights @ rows)

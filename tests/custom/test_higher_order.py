@@ -92,6 +92,19 @@ def test_forward_runs_again_only_if_a_derivative_needs_it():
     assert len(runs) == 2
 
 
+def test_second_run_adds_nothing_to_the_log_of_a_module_argument():
+    @retape.function
+    def f(x, module):
+        module.log.append(1)
+        retape.stash(twice=2 * x)
+        return x * x
+
+    f.backward(lambda grad, twice: {"x": grad * twice})
+    module = torch.nn.Module()
+    module.log = []
+    assert derivatives(lambda x: f(x, module), leaf(), 2)[2] == 2 and module.log == [1]
+
+
 def test_module():
     module, x = Dense().double(), leaf(4, 3)
     inputs = [x, module.weight, module.bias]
@@ -118,7 +131,7 @@ def test_noise_and_masks_are_constants(compute):
     [
         (lambda x: x * torch.rand_like(x), "came out different"),
         (lambda x: torch.from_numpy(x.numpy() ** 2), "that failed with"),
-        (lambda x: torch.from_numpy(x.detach().numpy() ** 2), "autograd cannot see"),
+        (lambda x: torch.from_numpy(x.detach().numpy() ** 3), "autograd cannot see"),
         (lambda x: x.detach().softmax(0), "autograd cannot see"),
     ],
 )

@@ -126,6 +126,15 @@ def test_statistics(no_gc):
     assert reference() is None
 
 
+def test_graph_keeps_no_tensor_of_the_module_after_backward(no_gc):
+    module, weight = Dense().double(), leaf(2, 3) + 1
+    storage = weakref.ref(weight.untyped_storage())
+    loss = torch.func.functional_call(module, {"weight": weight}, leaf(1, 3)).sum()
+    del weight
+    loss.backward()
+    assert storage() is None
+
+
 def test_statistics_of_the_rule():
     class Watching(Reverse):
         def __init__(self):

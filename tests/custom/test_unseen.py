@@ -73,11 +73,20 @@ def test_stashed_jacobian(name, dtype):
         torch.func.grad(torch.func.grad(root))(torch.tensor(2.0, dtype=dtype))
 
 
+@pytest.mark.parametrize("name", SOLVERS)
+def test_stashed_jacobian_when_the_output_is_a_copy(name):
+    with pytest.raises(RetapeError, match="stashed `jacobian`"):
+        derivative(root_with_stashed_jacobian(SOLVERS[name], lambda z: z[None].clone()[0]), 2)
+
+
 def test_stashed_jacobian_from_before_the_last_step():
+    def finish(z):
+        return z + 1e-12
+
     with pytest.raises(RetapeError, match="autograd cannot see"), pytest.warns(RetapeWarning):
-        derivative(root_with_stashed_jacobian(bisection, torch.clone), 2)
+        derivative(root_with_stashed_jacobian(bisection, finish), 2)
     with pytest.warns(RetapeWarning, match="is not the rule's"):
-        derivative(root_with_stashed_jacobian(SOLVERS["warm start"], torch.clone), 2)
+        derivative(root_with_stashed_jacobian(SOLVERS["warm start"], finish), 2)
 
 
 def test_iterations_whose_derivative_is_the_rules():

@@ -35,6 +35,17 @@ def _call_now(context: Any) -> None:
     context.get_local("fn").as_python_constant()(context.get_local("text").as_python_constant())
 
 
+def traced_for_export() -> bool:
+    """Older compilers trace `is_exporting()` as True under `torch.compile` too."""
+    found = False
+    torch._dynamo.comptime.comptime(_read_exporting)
+    return found
+
+
+def _read_exporting(context: Any) -> None:
+    _set_found(context, torch.compiler.is_exporting())
+
+
 def call_untraced(fn: Callable[..., Any], *args: Any) -> Any:
     """Put `fn(*args)` into the graph as a call. Only a backend that traces will look inside."""
     return torch._dynamo.nonstrict_trace(fn)(*args)

@@ -95,11 +95,15 @@ class Call:
     def again(self) -> "Call":
         """Return a twin whose forward and rules leave no trace on the arguments."""
         twin = copy.copy(self)
-        twin.is_rerun, twin.stamp, twin.arguments = True, None, list(self.arguments)
+        twin.is_rerun, twin.stamp, twin.derived = True, None, ()
+        twin.arguments = list(self.arguments)
         return twin
 
     def run(self, inputs: Sequence[Tensor], detach: bool = True) -> list[Tensor]:
-        """Run the forward on `inputs`, detached unless told otherwise, and return the pool."""
+        """Run the forward on `inputs`, detached unless told otherwise, and return the pool.
+
+        It is one function of plain loops, because every call of every custom function pays for it.
+        """
         forward, rule, transformed = self.forward, self.backward, self.transformed
         pool, shapes, differentiated = [], [], transformed or self.is_rerun
         for tensor in inputs:
@@ -125,12 +129,13 @@ class Call:
                 values.append(self.values[len(values)])
             else:
                 values.append(fill(skeleton, pool, made))
+        if self.is_rerun:
+            writes.with_own_logs(made)
         marks = {} if self.is_simple else writes.marks(made)
         stashed: Stashed = {}
         before, shared = versions(pool), None
-        if self.is_rerun or not (
-            self.has_objects or is_dynamo_compiling() or forward.reader.has_state
-        ):
+        reaches_out = self.has_objects or is_dynamo_compiling() or forward.reader.has_state
+        if self.is_rerun or not reaches_out:
             result = run_forward(forward, values, names, stashed)
         else:
             result, shared = self._run_watched(inputs, values, names, stashed)
@@ -171,25 +176,25 @@ class Call:
         self.values, self.inputs, self.has_run = (), [], True
         if self.is_rerun:
             return pool
-
         if edited:
             self._refuse_edits(edited, inputs)
-        if assigned:
-            writes.write_back(made, assigned)
-            for node, changed in assigned.items():  # a CustomModule's rule sees only intermediates
-                state = made[node][0].__dict__
-                visible = [name for name in changed if name in state.get(INTERMEDIATES, changed)]
-                self.numbers = self.numbers or any(is_number(state.get(name)) for name in visible)
-        if not self.is_simple:
-            starred = forward.keywords
-            named = {
-                n: s for n, s in zip(forward.names, self.arguments, strict=True) if n != starred
-            }
-            writes.warn_of_lost_edits(forward.name, named, made)
+        if assigned or not self.is_simple:
+            self._pass_on_writes(made, assigned)
         if shared is not None and differentiated and rule:
-            objects = {n: values[forward.index[n]] for n in self.objects()}
+            objects = {name: values[forward.index[name]] for name in self.objects()}
             self.stamp = Stamp(rule.reader, objects, shared)
         return pool
+
+    def _pass_on_writes(self, made: Made, assigned: dict[Any, list[str]]) -> None:
+        writes.write_back(made, assigned)
+        for node, changed in assigned.items():  # a CustomModule's rule sees only intermediates
+            state = made[node][0].__dict__
+            visible = [name for name in changed if name in state.get(INTERMEDIATES, changed)]
+            self.numbers = self.numbers or any(is_number(state.get(name)) for name in visible)
+        if not self.is_simple:
+            named = dict(zip(self.forward.names, self.arguments, strict=True))
+            named.pop(self.forward.keywords or "", None)  # a copy in any Python call
+            writes.warn_of_lost_edits(self.forward.name, named, made)
 
     def _needs_no_copy(self, skeleton: Skeleton, inputs: Any, pool: Any) -> bool:
         return not self.is_rerun and not any(

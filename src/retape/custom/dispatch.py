@@ -18,7 +18,7 @@ from retape._core import tags
 from retape._core.errors import RetapeError, RetapeWarning
 from retape._torch import custom_function as engine
 from retape._torch.modes import never_compile
-from retape._torch.tracing import call_now, call_untraced, leave_transform
+from retape._torch.tracing import call_now, call_untraced, leave_transform, traced_for_export
 from retape.custom.audit import untraced
 from retape.custom.call import Call
 from retape.custom.closures import closure_error, refuse_closed_over
@@ -152,7 +152,7 @@ def _call_compiled(call: Call) -> Sequence[Tensor]:
     # Views, since the compiler refuses a Function that gets one tensor twice.
     operands = [tensor.view_as(tensor) for tensor in pool]
     outputs = _Compiled.apply(call, *operands, *witnesses)  # type: ignore[no-untyped-call]
-    hooked = not torch.compiler.is_exporting()
+    hooked = not traced_for_export()
     return [call_untraced(_first_order, y) if hooked and y.requires_grad else y for y in outputs]
 
 

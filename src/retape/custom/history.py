@@ -136,7 +136,7 @@ def _differentiably(run: Run, call: Call, pool: Pool, given: Tensors, asked: boo
         twin = _rerun(call, [moved[i].detach() for i in sources])[0] if rerun else call.again()
         with random_state_kept(call.arguments):
             found = run(twin, moved, values[len(tensors) :])
-        return [x.to_dense() for x in found if x is not None]
+        return [_dense(x) for x in found if x is not None]
 
     cause = "it detaches a tensor, or computes with one under no_grad, in Python or in NumPy"
     if rerun:
@@ -165,6 +165,18 @@ def _lost(call: Call, stashed: str, lost: int) -> str:
         "been freed or changed, since only what the rule names is saved. Add "
         f"`{path.partition('.')[0]}` to the parameters of the backward rule; it need not use it."
     )
+
+
+def _dense(tensor: Any) -> Any:
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()  # which vmap may refuse
+
+
+def _is_copy(tensor: Tensor, output: Tensor) -> bool:
+    """Return whether `tensor` has the values of `output`, whatever its shape and dtype."""
+    if tensor.numel() != output.numel() or not is_continuous(tensor):
+        return False
+    first, second = (_dense(x).detach().flatten().to(output) for x in (tensor, output))
+    return bool(engine.plain(first == second).all())
 
 
 def _rerun(call: Call, inputs: Tensors) -> tuple[Call, list[Tensor]]:
@@ -225,10 +237,10 @@ class _Stash:
         so that must be the rule's. A solver's iterations often have another."""
         inputs = {i: x for i, x in enumerate(pool[: self.count]) if x.requires_grad}
         outputs = [pool[i] for i in twin.outputs if is_continuous(pool[i])]
-        steps = trace.ancestors(outputs) - trace.ancestors(pool[: self.count])
-        shared = {k: trace.ancestors([x]) & steps for k, x in stash.items()}
-        after = [k for k in stash if not shared[k].isdisjoint(outputs)]
-        beside = [k for k in stash if any(x.requires_grad for x in shared[k])]
+        steps, given = trace.ancestors(outputs), trace.ancestors(pool[: self.count])
+        sources = {k: trace.ancestors([x]) - given for k, x in stash.items()}
+        after = [k for k in stash if any(_is_copy(x, y) for x in sources[k] for y in outputs)]
+        beside = [k for k in stash if any(x.requires_grad for x in sources[k] & steps)]
         if not (twin.backward and inputs and (after or beside)):
             return
         grads = [audit.uneven(pool[index]) for index in twin.outputs]
@@ -238,7 +250,7 @@ class _Stash:
             ruled = rules.pull(twin, values, grads, [i in inputs for i in range(self.count)])
         for index, found in zip(inputs, actual, strict=True):
             expected = torch.zeros_like(found) if ruled[index] is None else ruled[index]
-            if not audit.differs(found, expected.to_dense(), self.eps ** (1 / 3)):  # type: ignore[union-attr]
+            if not audit.differs(found, _dense(expected), self.eps ** (1 / 3)):
                 continue
             what = "the forward's own derivative, as of a solver's iterations, is not the rule's"
             if after:

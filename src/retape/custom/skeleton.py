@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from retape._core import pytree
 from retape._torch import module_state
-from retape._torch.module_state import ATTRIBUTES, MACHINERY, MODULES, PARAMETERS, TABLES
+from retape._torch.module_state import ATTRIBUTES, BUFFERS, MACHINERY, MODULES, PARAMETERS, TABLES
 
 ATOMS = frozenset(
     (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
@@ -140,6 +140,7 @@ class Taker:
             skeleton.children[name] = self.entry(skeleton, name, value, seen)
             if store == ATTRIBUTES:
                 state[name] = None
+        state[PARAMETERS] = state[BUFFERS] = state[MODULES] = None  # they hold tensors
         return skeleton
 
     def entry(self, parent: ModuleSkeleton, name: str, value: Any, seen: dict[Any, Any]) -> Any:

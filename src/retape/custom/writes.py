@@ -1,5 +1,6 @@
 """What a forward or a rule wrote to its copies of the arguments, and passing that on."""
 
+import copy
 import warnings
 from typing import Any
 
@@ -111,6 +112,14 @@ def with_own_buffers(made: Made) -> None:
             buffers.update(
                 {name: b.clone() for name, b in buffers.items() if isinstance(b, Tensor)}
             )
+
+
+def with_own_logs(made: Made) -> None:
+    """Give each stand-in copies of its lists and dicts, so that a second run adds to none."""
+    for module, given in made.values():
+        for name, value in given.items() if isinstance(module, nn.Module) else ():
+            if isinstance(value, (list, dict)):
+                given[name] = module.__dict__[name] = copy.copy(value)
 
 
 def _children(container: Any) -> Any:

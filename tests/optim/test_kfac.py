@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from retape import RetapeError, RetapeWarning, capture_layers
-from retape.optim import KFAC, NonFiniteError
+from retape.optim import KFAC, SR, NonFiniteError
 from retape.optim.blocks import invert
 from tests.optim.helpers import dense, feed, same, saved, train, twins
 from tests.zoo import ZOO, Net
@@ -208,14 +208,15 @@ def test_a_block_follows_changes_in_how_its_parameters_are_used(device):
             assert_close(opt.blocks()["weight"].diagonal[0], (2 * x).square().mean(0))
 
 
-def test_a_gradient_without_curvature_warns(device):
+@pytest.mark.parametrize("kind", [KFAC, SR])
+def test_a_gradient_without_curvature_warns(kind, device):
     model = Net(lambda net, x: net.body(x), body=nn.Linear(3, 2), gain=nn.Parameter(torch.ones(1)))
-    opt = KFAC(model.to(device))
+    opt = kind(model.to(device))
     feed(model, opt, torch.randn(4, 3, device=device))
     model.gain.sum().backward()
     with pytest.warns(RetapeWarning, match="'gain' have a gradient"):
         opt.step()
-    assert opt.summary().splitlines() == [
+    assert kind is SR or opt.summary().splitlines() == [
         "parameter    shape   block",
         "gain         (1,)    none (no curvature seen)",
         "body.weight  (2, 3)  kronecker 2 x 4, expand",

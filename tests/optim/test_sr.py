@@ -1,7 +1,6 @@
 """SR against the dense system in the space of the parameters."""
 
 import copy
-import io
 import math
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from retape import RetapeError, RetapeWarning, capture_layers
+from retape import RetapeError, capture_layers
 from retape.optim import SR, NonFiniteError
 from tests.layers.oracle import flat, in_double, jacobian
 from tests.optim.helpers import feed, same, saved, train, twins
@@ -188,39 +187,6 @@ def test_overflow_under_a_scaler_is_skipped(device):
         scaler.update()
     assert scaler.get_scale() == 2.0**37
     same(case.model, start.model, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", ["mlp", "embedding"])
-def test_resume_bit_for_bit_between_two_batches_of_a_step(name, dtype, device):
-    case = ZOO[name](device)
-    model, x = case.model.to(dtype), case.inputs[0]
-    x = x.to(dtype) if x.is_floating_point() else x
-
-    def go_on(model, opt):
-        for _ in range(2):
-            opt.zero_grad()
-            feed(model, opt, x)
-            opt.step()
-
-    go_on(model, opt := SR(model))
-    feed(model, opt, x[:2])
-    resumed = copy.deepcopy(model)
-    fresh = SR(resumed, lr=9.0, center=False)
-    fresh.load_state_dict(torch.load(io.BytesIO(saved(opt)), weights_only=True))
-    for pair in ((resumed, fresh), copied := copy.deepcopy((model, opt)), (model, opt)):
-        go_on(*pair)
-    same(resumed, model, rtol=0, atol=0)
-    same(copied[0], model, rtol=0, atol=0)
-
-
-def test_a_gradient_without_curvature_warns(device):
-    model = Net(lambda net, x: net.body(x), body=nn.Linear(3, 2), gain=nn.Parameter(torch.ones(1)))
-    opt = SR(model.to(device))
-    feed(model, opt, torch.randn(4, 3, device=device))
-    model.gain.sum().backward()
-    with pytest.warns(RetapeWarning, match="'gain' have a gradient"):
-        opt.step()
 
 
 def test_mistakes_are_named(device):

@@ -6,16 +6,23 @@ import torch
 from torch import nn
 
 from retape import RetapeError
-from retape.optim import KFAC
+from retape.optim import KFAC, SR
 from retape.optim.gram import gram
 from tests.optim.helpers import feed, same, saved, train
 from tests.zoo import ZOO
 
 
-@pytest.mark.parametrize("corrected", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (KFAC, {"invert_every": 3}),
+        (KFAC, {"invert_every": 3, "eigenvalue_correction": True}),
+        (SR, {"center": False}),
+    ],
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["embedding", "tied_embedding", "conv_batchnorm"])
-def test_resume_bit_for_bit_between_two_batches_of_a_step(name, dtype, corrected, device):
+def test_resume_bit_for_bit_between_two_batches_of_a_step(name, dtype, kind, options, device):
     case = ZOO[name](device)
     model, x = case.model.to(dtype), case.inputs[0]
     x = x.to(dtype) if x.is_floating_point() else x
@@ -26,11 +33,11 @@ def test_resume_bit_for_bit_between_two_batches_of_a_step(name, dtype, corrected
             feed(model, opt, x)
             opt.step()
 
-    opt = KFAC(model, momentum=0.9, invert_every=3, eigenvalue_correction=corrected)
+    opt = kind(model, momentum=0.9, **options)
     go_on(model, opt)
     feed(model, opt, x[:2])
     resumed = copy.deepcopy(model)
-    fresh = KFAC(resumed, lr=9.0)
+    fresh = kind(resumed, lr=9.0)
     fresh.load_state_dict(torch.load(io.BytesIO(saved(opt)), weights_only=True))
     for pair in ((resumed, fresh), copied := copy.deepcopy((model, opt)), (model, opt)):
         go_on(*pair)

@@ -25,6 +25,17 @@ class Affine:
 
     `weight` is read as a matrix (outputs, everything else), or as (inputs, outputs) if
     `transposed`. With `groups`, inputs and outputs are split evenly, as in a grouped convolution.
+
+    Args:
+        weight: the matrix, or None.
+        bias: one entry for each output, or None.
+        operands: maps a `LayerCall` to the input and the gradient. By default, the call's own.
+        groups: the number of independent parts. More than 1 excludes `transposed`.
+        transposed: whether the weight is stored as (inputs, outputs).
+
+    Example:
+        >>> layer = nn.Linear(3, 2)
+        >>> piece = Affine(layer.weight, layer.bias)
     """
 
     weight: Tensor | None
@@ -40,6 +51,14 @@ class Lookup:
     """In each row, `output = weight[input]`: the input is one integer.
 
     The entry at `padding_idx` gets no gradient, and the optimizer leaves it as it is.
+
+    Args:
+        weight: the table, (entries, features).
+        operands: maps a `LayerCall` to the indices and the gradient. By default, the call's own.
+        padding_idx: the entry that gets no gradient, or None.
+
+    Example:
+        >>> piece = Lookup(nn.Embedding(10, 4).weight)
     """
 
     weight: Tensor | None
@@ -50,7 +69,16 @@ class Lookup:
 
 @dataclass(frozen=True, eq=False)
 class ScaleShift:
-    """In each row, `output = weight * input + bias`, feature by feature."""
+    """In each row, `output = weight * input + bias`, feature by feature.
+
+    Args:
+        weight: one factor for each feature, or None.
+        bias: one term for each feature, or None.
+        operands: maps a `LayerCall` to the input and the gradient. By default, the call's own.
+
+    Example:
+        >>> piece = ScaleShift(nn.Parameter(torch.ones(4)))
+    """
 
     weight: Tensor | None
     bias: Tensor | None = None
@@ -62,6 +90,13 @@ class FunctionalLinear:
     """The layer passes these parameters, or ranges of their rows, to `F.linear`.
 
     Capture watches for those calls, so the operands need not be visible from outside the layer.
+
+    Args:
+        parameters: the weights and biases to watch for. None is ignored.
+
+    Example:
+        >>> layer = nn.Linear(3, 2)
+        >>> piece = FunctionalLinear((layer.weight, layer.bias))
     """
 
     parameters: tuple[Tensor | None, ...]

@@ -21,6 +21,16 @@ def sampled_cross_entropy(
 
     `logits` has the batch first and the classes in `dim`. Other dimensions are summed over, except
     where `mask` (the shape of `logits` without `dim`) is False.
+
+    Args:
+        logits: the model's unnormalized log-probabilities.
+        dim: the dimension of the classes.
+        mask: which positions count.
+        generator: draws the labels. By default, the global one.
+
+    Example:
+        >>> sampled_cross_entropy(torch.randn(8, 5, 10)).shape
+        torch.Size([8])
     """
     _check(logits, "logits", 2)
     if not -logits.dim() < dim < logits.dim() or dim == 0:
@@ -47,7 +57,16 @@ def sampled_squared_error(
     """Return each example's `sum((prediction - target)**2) / 2`, for targets with unit noise.
 
     The curvature matches that same loss on real targets. For `c` times that loss, multiply the
-    result by `sqrt(c)`. `mask` has the shape of `prediction`.
+    result by `sqrt(c)`.
+
+    Args:
+        prediction: the model's output, batch first.
+        mask: which entries count, in the shape of `prediction`.
+        generator: draws the targets. By default, the global one.
+
+    Example:
+        >>> sampled_squared_error(torch.randn(8, 3)).shape
+        torch.Size([8])
     """
     _check(prediction, "prediction", 1)
     dtype = torch.promote_types(prediction.dtype, torch.float32)

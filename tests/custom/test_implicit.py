@@ -419,6 +419,8 @@ def test_late_changes():
         (lambda z, a: (z - a).sum(), lambda a: a, {}, r"returned \[\(\)\] for a solution"),
         (lambda z, a: z - a, lambda a: a.numpy(), {}, "no floating-point tensor"),
         (lambda z, a: z - a, lambda a: a, {"has_aux": True}, "must return a pair"),
+        (lambda z, a: z[0] - a, lambda a: (a, 0.5), {}, "returned a Python number"),
+        (nn.ReLU(), lambda a: a, {}, "residual is a module"),
         (lambda z: z, nn.ReLU(), {}, "decorates a function"),
         (lambda z: z, abs, {"linear_solve": "cg"}, "linear_solve is"),
         (lambda z: z, abs, {"tolerance": -1}, "positive number"),
@@ -435,3 +437,98 @@ def test_late_changes():
 def test_mistakes(residual, solver, options, message):
     with pytest.raises(RetapeError, match=message):
         retape.implicit(residual, **options)(solver)(leaf(2)).sum().backward()
+
+
+def in_numpy(z):
+    return torch.as_tensor(np.cos(z.detach().tolist())).to(z)
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        torch.no_grad()(lambda z, a: z.cos() / 2 + a),
+        lambda z, a: in_numpy(z) / 2 + a,
+        lambda z, a: z.cos() / 2 + (a * a.item()).sqrt(),
+        lambda z, a: z.new_tensor([z]).sum().cos() / 2 + a,
+    ],
+    ids=["no_grad", "numpy", "item", "constructor"],
+)
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+def test_residual_that_autograd_cannot_see(image):
+    @retape.implicit(lambda z, a: image(z, a) - z)
+    def solve(a):
+        return a.new_tensor(scipy.optimize.brentq(lambda z: np.cos(z) / 2 + a.item() - z, 0, 9))
+
+    a = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
+    for run in (
+        lambda: solve(a).backward(),
+        lambda: torch.func.grad(solve)(a),
+        lambda: torch.func.jvp(solve, (a,), (a,)),
+    ):
+        with pytest.raises(RetapeError, match="that autograd cannot see"):
+            run()
+
+
+def test_harmless_constants_in_a_residual():
+    def residual(z, a, dt):
+        return (z * z - dt.item() * a) / z.detach().norm()
+
+    solve = retape.implicit(residual)(lambda a, dt: (dt * a).sqrt())
+    a, dt = (1 + torch.rand(3).double()).requires_grad_(), torch.tensor(0.5).double()
+    expected = to_third_order(lambda: (dt * a).sqrt(), [a])
+    assert_close(to_third_order(lambda: solve(a, dt), [a]), expected)
+    for transform in (jacrev, jacfwd):
+        assert_close(transform(solve)(a, dt), torch.diag(dt / 2 / (dt * a).sqrt()))
+
+
+def test_spectral_norm_in_training_mode():
+    cell = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4).double())
+    x = leaf(2, 4)
+    found = grad(equilibrium()(cell, x, steps=200).sum(), [x, *cell.parameters()])
+    assert_close(found, grad(iterate(cell.eval(), x).sum(), [x, *cell.parameters()]))
+
+
+def test_residual_that_runs_autograd():
+    def slope(z, a):
+        return grad((z.exp() - a * z).sum(), z, create_graph=True)[0]
+
+    log, a = retape.implicit(slope)(lambda a: a.log()), (1 + torch.rand(2).double())
+    assert_close(torch.func.grad(lambda a: log(a).sum())(a), 1 / a)
+    a.requires_grad_()
+    assert_close(to_third_order(lambda: log(a), [a]), to_third_order(a.log, [a]))
+    with torch.no_grad():
+        assert_close(log(a), a.log())
+    with pytest.raises(RetapeError, match="not among its arguments"):
+        retape.implicit(lambda z: slope(z, a))(lambda: a.log())()
+
+
+def test_solution_is_safe_from_the_solver_and_the_residual():
+    workspace = np.zeros(1)
+
+    @retape.implicit(lambda z, a: z.mul_(2).square() - 4 * a)
+    def sqrt(a):
+        return torch.from_numpy(np.sqrt(a.numpy(), out=workspace))
+
+    a = torch.tensor([4.0], dtype=torch.float64, requires_grad=True)
+    first, second = sqrt(a), sqrt(25 * a)
+    assert (first.item(), second.item(), grad(first, a)[0].item()) == (2, 10, 0.25)
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-2), (torch.float64, 1e-6)])
+def test_unknowns_and_equations_in_very_different_units(dtype, tolerance):
+    A, b = (torch.randn(60, 60) / 12 + torch.eye(60)).to(dtype), leaf(60, dtype=dtype)
+    units = torch.logspace(-4, 4, 60, dtype=dtype)
+    plain = functools.partial(torch.linalg.solve, A)
+    unknowns = retape.implicit(lambda z, b: A @ (units * z) - b)(lambda b: plain(b) / units)
+    equations = retape.implicit(lambda z, b: units * (A @ z - b))(lambda b: plain(b))
+    ones = torch.ones_like(b)
+    found = grad(unknowns(b), b, units)[0], torch.func.jvp(equations, (b,), (ones,))[1]
+    assert_close(found, (grad(plain(b), b, ones)[0], plain(ones)), rtol=0, atol=tolerance)
+
+
+def test_solver_that_closes_over_a_mapped_tensor():
+    def solve(k):
+        return retape.implicit(lambda z, a: z - k * a)(lambda a: k * a)(torch.ones(()))
+
+    with pytest.raises(RetapeError, match="pass the tensor as an argument"):
+        vmap(torch.func.grad(solve))(torch.ones(2))

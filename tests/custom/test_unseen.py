@@ -142,11 +142,13 @@ def cube(rule, stash=lambda x: None):
         cube(lambda g, x, _: g * 3 * x * x.detach()),
         cube(lambda g, x, _: g * 3 * x * torch.no_grad()(torch.clone)(x)),
         cube(lambda g, x, _: (g * 3 * x * x).detach()),
+        cube(lambda g, x, _: g * 3 * x * x.new_tensor(x)),
         cube(lambda g, x, value: g * 3 * value, lambda x: x * x.detach()),
         cube(lambda g, x, value: g * 3 * x * value, lambda x: x.item()),
     ],
-    ids=["factor", "no_grad", "whole rule", "in the stash", "number"],
+    ids=["factor", "no_grad", "whole rule", "constructor", "in the stash", "number"],
 )
+@pytest.mark.filterwarnings("ignore:To copy construct")
 def test_detached_factor(f):
     x = torch.tensor([1.5], dtype=torch.float64)
     assert_close(torch.func.grad(lambda x: f(x).sum())(x.clone().requires_grad_()), 3 * x**2)
@@ -174,6 +176,14 @@ def test_harmless_detach(f, dtype):
     x = torch.cat([torch.randn(20, dtype=dtype), torch.tensor([0.0, 1e-5])])
     for second in second_derivatives(f, x):
         assert_close(second(), torch.diag(6 * x))
+
+
+def test_detached_factor_in_a_jvp_rule():
+    f, x = retape.function(lambda x: x**3), torch.tensor(1.5, dtype=torch.float64)
+    f.jvp(lambda tangents, x: tangents["x"] * 3 * x * x.detach())
+    for outer in (torch.func.jacrev, torch.func.jacfwd):
+        with pytest.raises(RetapeError, match="autograd cannot see"):
+            outer(torch.func.jacfwd(f))(x)
 
 
 def test_rounding_under_autocast_is_not_taken_for_a_detach():
@@ -457,3 +467,128 @@ def test_export_says_that_it_drops_the_rule(strict):
 def test_torchscript_says_so_too():
     with pytest.warns(RetapeWarning, match="without its rule"):
         torch.jit.script(nn.Sequential(Reverse()))
+
+
+def bisection_of_floats(a, steps):
+    def solve(k, low=0.0, high=3.0):
+        for _ in range(steps):
+            middle = (low + high) / 2
+            low, high = (middle, high) if k * middle**3 - middle - 2 < 0 else (low, middle)
+        return (low + high) / 2
+
+    return a.new_tensor([solve(k) for k in a.flatten().tolist()]).view(a.shape)
+
+
+@pytest.mark.parametrize("steps", [9, 12, 14, 16, 20])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_stash_from_the_floats_of_a_rough_solver(steps, dtype):
+    @retape.function
+    def root(a):
+        z = bisection_of_floats(a, steps).item()
+        retape.stash(jacobian=3 * a * z**2 - 1, z=z, thrice=3 * a)
+        return a.new_tensor(z)
+
+    root.backward(lambda grad, a, output, jacobian: {"a": -grad * output**3 / jacobian})
+    with pytest.raises(RetapeError, match="stashed `jacobian`"):
+        derivative(root, 2, dtype)
+    root.backward(lambda grad, a, z: {"a": -grad * z**3 / (3 * a * z**2 - 1)})
+    with pytest.raises(RetapeError, match="stashed `z`"):
+        derivative(root, 2, dtype)
+    root.backward(
+        lambda grad, a, output, thrice: {"a": grad * output**3 / (1 - thrice * output**2)}
+    )
+    assert derivative(root, 2, dtype) == pytest.approx(SECOND, abs=2e-3)
+
+
+def test_stash_from_a_rough_solver_of_a_batch():
+    @retape.function
+    def root(a):
+        squares = bisection_of_floats(a, 12).numpy() ** 2
+        retape.stash(jacobian=3 * a * torch.from_numpy(squares) - 1)
+        return bisection_of_floats(a, 12)
+
+    root.backward(lambda grad, a, output, jacobian: {"a": -grad * output**3 / jacobian})
+    a = (1 + torch.rand(200).double()).requires_grad_()
+    with pytest.raises(RetapeError, match="stashed `jacobian`"):
+        grad(grad(root(a).sum(), a, create_graph=True)[0].sum(), a)
+
+
+def test_fine_steps_that_are_meant_stay_constants():
+    knots = np.linspace(0, 4, 1001)
+
+    @retape.function
+    def table(x):
+        at = np.searchsorted(knots, x.tolist())
+        retape.stash(slope=x.new_tensor(knots[at] + knots[at - 1]))
+        return x.new_tensor(np.interp(x.tolist(), knots, knots**2))
+
+    @retape.function
+    def quantized(x):
+        assert x.isfinite().all()
+        retape.stash(codes=(codes := (256 * x).round() / 256))
+        return codes**2
+
+    table.backward(lambda grad, x, slope: {"x": grad * slope})
+    quantized.backward(lambda grad, x, codes: {"x": grad * 2 * codes})
+    x = (1 + torch.rand(50).double()).requires_grad_()
+    for f in (table, quantized):
+        (first,) = grad((f(x) + x * x).sum(), x, create_graph=True)
+        assert_close(grad(first.sum(), x)[0], torch.full_like(x, 2))
+
+
+@pytest.mark.parametrize(
+    "hide, reveal",
+    [
+        (lambda t: types.SimpleNamespace(t=t), lambda box: box.t),
+        (lambda t: lambda: t, lambda box: box()),
+        (lambda t: [functools.partial(torch.mul, t, 1)], lambda box: box[0]()),
+    ],
+    ids=["object", "closure", "partial"],
+)
+def test_tensor_that_is_stashed_inside_an_object(hide, reveal):
+    def function(make):
+        f = retape.function(lambda x: retape.stash(box=hide(make(x))) or x * x)
+        f.backward(lambda grad, x, box: {"x": grad * x * reveal(box)})
+        return f
+
+    class Module(retape.CustomModule):
+        def forward(self, x):
+            self.box = hide(x / 2)
+            return x * x
+
+        def backward(self, grad, x):
+            return {"x": grad * x * reveal(self.box)}
+
+    assert derivative(function(lambda x: 2 * x.sign()), 2) == 2
+    for f in (function(lambda x: x / 2), Module()):
+        with pytest.raises(RetapeError, match="hides a tensor"):
+            derivative(f, 2)
+
+
+def test_tensor_that_the_forward_leaves_outside():
+    cache = {}
+    closed = retape.function(lambda x: cache.update(twice=2 * x) or x * x)
+    closed.backward(lambda grad, x: {"x": grad * cache["twice"]})
+    with pytest.raises(RetapeError, match=r"outside variable `cache\.twice`"):
+        derivative(lambda x: closed(closed(x)), 1)
+    passed = retape.function(lambda x, box: setattr(box, "twice", 2 * x) or x * x)
+    passed.backward(lambda grad, box: {"x": grad * box.twice})
+    for f in (closed, lambda x: passed(x, types.SimpleNamespace())):
+        assert derivative(f, 1) == 4
+        with pytest.warns(RetapeWarning, match=r"takes `\w+\.twice`, which the forward set, for a"):
+            derivative(lambda x: f(x) + x * x, 2)  # noqa: B023
+
+
+@pytest.mark.parametrize("create_graph", [True, False])
+def test_rule_that_runs_autograd_can_be_checked(create_graph):
+    f = retape.function(lambda x: x**3)
+
+    @f.backward
+    def _(g, x):
+        return {"x": x.detach().sign() * g * grad(x**3, x, create_graph=create_graph)[0]}
+
+    if create_graph:
+        assert derivative(f, 2) == 12
+    else:
+        with pytest.raises(RetapeError, match="autograd cannot see"):
+            derivative(f, 2)

@@ -32,6 +32,8 @@ def unflatten(leaves: Iterable[Any], spec: Spec | None) -> Any:
 
 def tensors(tree: Any) -> list[torch.Tensor]:
     """Return the leaves of `tree` that are tensors."""
+    if isinstance(tree, torch.Tensor):
+        return [tree]
     return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
 
 

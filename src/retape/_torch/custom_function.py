@@ -137,6 +137,15 @@ def _storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else -id(tensor)
 
 
+def run_engine(
+    results: Sequence[torch.Tensor], grads: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
+) -> tuple[torch.Tensor | None, ...]:
+    """`autograd.grad` that keeps its graph, less the checks in Python that the engine repeats."""
+    run: Any = torch.autograd.graph._engine_run_backward
+    options = {"allow_unreachable": True, "accumulate_grad": False}
+    return run(tuple(results), tuple(grads), True, False, tuple(inputs), **options)  # type: ignore[no-any-return]
+
+
 def engine_wants(node: Any) -> bool:
     """Return whether the backward pass now running has any use for a gradient sent to `node`."""
     try:

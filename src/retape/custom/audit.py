@@ -17,31 +17,37 @@ from torch.overrides import TorchFunctionMode
 from retape._core import pytree
 from retape._torch.custom_function import carries_derivative, plain, unwrap_if_dead
 from retape._torch.modes import forward_grad_enabled
-from retape.custom.closures import SHAPE_ONLY
-from retape.custom.derivatives import Flat, Tensors, deferred, vjp
+from retape.custom.closures import operands
+from retape.custom.derivatives import Flat, Tensors, deferred, linearize, vjp
 from retape.custom.skeleton import is_continuous
 
-_ESCAPES = ("detach", "item", "tolist", "numpy", "data_ptr", "__float__", "__array__", "__dlpack__")
-_STEPS = ("sign", "sgn", "round", "floor", "ceil", "trunc", "heaviside", "__bool__")
+_EXPORTS = ("item", "tolist", "numpy", "data_ptr", "__float__", "__array__", "__dlpack__")
+_ESCAPES = (*_EXPORTS, "detach", "tensor", "new_tensor")
+_ROUNDINGS = ("round", "floor", "ceil", "trunc", "round_", "floor_", "ceil_", "trunc_")
+_STEPS = (*_ROUNDINGS, "sign", "sgn", "heaviside", "__bool__")
 _SMALLEST_STEP = 1e-4  # of a difference, which must be far above a solver's tolerance
+_COARSE_STEPS = (1e-3, 4e-3, 1.5e-2, 4e-2)  # for a solver whose tolerance is not that small
+_STAIRS = 0.05  # the share by which a difference must miss the rule to show such a solver
+
+Direction = dict[int, Tensor]
 
 
-class _Muted(threading.local):
-    on = False
+class _Nesting(threading.local):
+    depth = 0
 
 
-_muted = _Muted()
+_nesting = _Nesting()
 
 
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
-    """Hide the insides of a custom function from `Trace`: its derivative is its rule."""
-    before = _muted.on
+    """Hide the insides of a custom function from any `Trace` around it: it has its own rule."""
+    before = _nesting.depth
     try:
-        _muted.on = True
+        _nesting.depth += 1
         yield
     finally:
-        _muted.on = before
+        _nesting.depth = before
 
 
 class Trace(TorchFunctionMode):
@@ -49,27 +55,36 @@ class Trace(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.escaped = False  # a value left autograd's sight
+        self.escaped: list[Tensor] = []  # the values that left autograd's sight
         self.decided = False  # or a comparison or a rounding was made of one
+        self.names: set[str] = set()  # of the operations
         self.eps = 0.0  # of the coarsest precision that was used
-        self._outside = forward_grad_enabled()
+        self._outside, self._depth = forward_grad_enabled(), _nesting.depth
         self._parents: dict[Tensor, list[Tensor]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        if func in SHAPE_ONLY or _muted.on or (self._outside and not forward_grad_enabled()):
+        if _nesting.depth > self._depth or (self._outside and not forward_grad_enabled()):
             return result
-        operands = pytree.tensors((args, kwargs))
+        self.names.add(name)
+        read = operands(func, args, kwargs)
         results = pytree.tensors(result) if isinstance(result, (Tensor, tuple)) else []
         smooth = [tensor for tensor in results if is_continuous(tensor)]
         for tensor in smooth:
-            self._parents.setdefault(tensor, []).extend(operands)
+            self._parents.setdefault(tensor, []).extend(read)
             self.eps = max(self.eps, torch.finfo(tensor.dtype).eps)
-        if any(map(is_tracked, operands)):
-            self.escaped |= name in _ESCAPES or not all(map(is_tracked, smooth))
+        if any(map(is_tracked, read)):
+            # Under torch.func, a result may look tracked by one transform and be lost to another.
+            cut = not torch.is_grad_enabled() and any(unwrap_if_dead(x).requires_grad for x in read)
+            if name in _ESCAPES or (smooth and cut) or not all(map(is_tracked, smooth)):
+                self.escaped += read
             self.decided |= name in _STEPS or len(smooth) < len(results)
         return result
+
+    def may_have_solved(self) -> bool:
+        """Return whether values were handed to Python or NumPy, and none was quantized."""
+        return bool(self.names & {*_EXPORTS, "__bool__"}) and self.names.isdisjoint(_ROUNDINGS)
 
     def ancestors(self, tensors: Tensors) -> set[Tensor]:
         """Return `tensors`, and all that they were computed from, with or without history."""
@@ -86,60 +101,95 @@ def is_tracked(tensor: Tensor) -> bool:
     return carries_derivative(unwrap_if_dead(tensor), True)
 
 
-def audited(
-    results: Any, fn: Flat, point: Tensors, eps: float, error: Callable[[], Exception]
-) -> list[Any]:
-    """Return `results`, such that a derivative of them raises if it would be wrong for `fn`."""
+def audited(results: Any, point: Tensors, check: Callable[[Tensors], None]) -> list[Any]:
+    """Return `results`, such that a derivative of them first calls `check(point)`."""
 
-    def check(values: Tensors, used: Any) -> Tensors:
-        if unseen_dependence(fn, values[:-1], eps) is not None:
-            raise error()
+    def run(values: Tensors, used: Any) -> Tensors:
+        check(values[:-1])
         return [torch.zeros(())]
 
-    (zero,) = deferred(check, point, [torch.zeros(())])
+    (zero,) = deferred(run, point, [torch.zeros(())])
     return [x + zero if x is not None and x.layout == torch.strided else x for x in results]
 
 
-def unseen_dependence(fn: Flat, point: Tensors, eps: float) -> int | None:
+def unseen_dependence(fn: Flat, point: Tensors, eps: float, coarse: bool = False) -> int | None:
     """Return a result whose derivative by autograd is not its slope, along two directions.
 
     The tensors of `point` that require a gradient are moved: all upwards, and then outwards.
+    With `coarse`, by long steps too.
     """
-    varied = [k for k, x in enumerate(point) if x.requires_grad and x.layout == torch.strided]
-    point = [x.detach() for x in point]
-    upwards = {k: uneven(point[k]) * (point[k].abs() + _typical(point[k])) for k in varied}
-    with torch.no_grad():
-        for direction in (upwards, {k: way * point[k].sgn() for k, way in upwards.items()}):
-            if (position := _unseen_along(fn, point, direction, eps)) is not None:
-                return position
+    upwards, point = _upwards(point), [x.detach() for x in point]
+    outwards = {k: way * point[k].sgn() for k, way in upwards.items()}
+    steps = (_SMALLEST_STEP, *_COARSE_STEPS) if coarse else (_SMALLEST_STEP,)
+    for step in steps if upwards else ():
+        for direction in (upwards, outwards):
+            # A long step may leave the forward's domain, which says nothing about this point.
+            excused = (Exception,) if step in _COARSE_STEPS else ()
+            with torch.no_grad(), contextlib.suppress(*excused):
+                if (position := _unseen_along(fn, point, direction, step, eps)) is not None:
+                    return position
     return None
 
 
-def _unseen_along(fn: Flat, point: Tensors, direction: dict[int, Tensor], eps: float) -> int | None:
-    """Only elements whose slope is the same over four steps count, which leaves out kinks, jumps
-    and rounding noise."""
+def is_staircase(fn: Flat, pull: Callable[[Tensors], Any], point: Tensors, eps: float) -> bool:
+    """Return whether short differences of `fn` miss the slope that its rule, `pull`, gives.
 
-    def at(h: float) -> Tensors:
-        return fn(
-            [x + h * direction[k] if k in direction else x.clone() for k, x in enumerate(point)]
-        )
+    A solver of low accuracy stands still, and then jumps. So does what is computed from it, and
+    short differences would take that for a constant.
+    """
+    direction, point = _upwards(point), [x.detach() for x in point]
+    with torch.no_grad():
+        centre, slopes, _ = _slopes(fn, point, direction, _SMALLEST_STEP, eps)
+        weights = [uneven(value) - 1 for value in centre]  # of both signs, or jumps average out
+        grads = pull(weights)
+        ruled = sum(_dot(grads[k], way) for k, way in direction.items() if grads[k] is not None)
+        terms = [(weights[k].conj() * s).real.reshape(len(s), -1) for k, s in slopes.items()]
+        found = torch.cat(terms, dim=1) if terms else torch.zeros(1, 0)
+        return bool(plain((found.sum(1) - ruled).abs() > _STAIRS * found.norm(dim=1)).any())
+
+
+def _upwards(point: Tensors) -> Direction:
+    varied = {k: x.detach() for k, x in enumerate(point) if x.requires_grad}
+    strided = {k: x for k, x in varied.items() if x.layout == torch.strided}
+    return {k: uneven(x, k) * (x.abs() + _typical(x)) for k, x in strided.items()}
+
+
+def _slopes(
+    fn: Flat, point: Tensors, direction: Direction, step: float, eps: float
+) -> tuple[Tensors, dict[int, Tensor], float]:
+    """Return the results, four differences of each that keeps its shape, and the precision."""
+
+    def at(h: float) -> Tensors:  # with autograd on, which `fn` may use
+        moved = [x + h * direction[k] if k in direction else x.clone() for k, x in enumerate(point)]
+        return [y.detach() for y in linearize(fn, moved, list(direction))[0]]
 
     centre = at(0)
-    eps = max([eps, *[torch.finfo(x.dtype).eps for x in (*direction.values(), *centre)]])
-    step = max(_SMALLEST_STEP, eps**0.5)
+    floats = filter(is_continuous, (*direction.values(), *centre))
+    eps = max([eps, *[torch.finfo(x.dtype).eps for x in floats]])
+    step = max(step, eps**0.5)
     moved = {h: at(h) for h in (-2 * step, -step, step, 2 * step)}
-    for position, value in enumerate(centre):
-        if any(results[position].shape != value.shape for results in moved.values()):
-            continue
-        slopes = torch.stack([(results[position] - value) / h for h, results in moved.items()])
-        slope = slopes.mean(0)
+    slopes = {
+        k: torch.stack([(results[k] - value) / h for h, results in moved.items()])
+        for k, value in enumerate(centre)
+        if is_continuous(value) and all(found[k].shape == value.shape for found in moved.values())
+    }
+    return centre, slopes, eps
+
+
+def _unseen_along(fn: Flat, point: Tensors, way: Direction, step: float, eps: float) -> int | None:
+    """Only elements whose slope is the same over four steps count, which leaves out kinks, jumps
+    and rounding noise."""
+    centre, differences, eps = _slopes(fn, point, way, step, eps)
+    step = max(step, eps**0.5)
+    for position, slopes in differences.items():
+        value, slope = centre[position], slopes.mean(0)
         doubt = 2 * (slopes - slope).abs().amax(0) + 2 * eps * value.abs() / step
         smooth = slope.abs() > 2 * doubt
         if not plain(smooth).any():
             continue
         weights = (uneven(value) * slope.sgn()).where(smooth, 0)
-        found = vjp(lambda xs, k=position: [fn(xs)[k]], point, list(direction), [weights])  # type: ignore[misc]
-        seen = sum(map(_dot, found, direction.values()))
+        found = vjp(lambda xs, k=position: [fn(xs)[k]], point, list(way), [weights])  # type: ignore[misc]
+        seen = sum(map(_dot, found, way.values()))
         true = _dot(weights, slope.where(smooth, 0))
         allowed = 10 * step * true + _dot(weights.abs(), doubt.where(smooth, 0))
         if plain((seen - true).abs() > allowed).any():
@@ -147,10 +197,10 @@ def _unseen_along(fn: Flat, point: Tensors, direction: dict[int, Tensor], eps: f
     return None
 
 
-def uneven(like: Tensor) -> Tensor:
+def uneven(like: Tensor, phase: int = 0) -> Tensor:
     """Return fixed weights between 1/2 and 3/2, since many functions ignore a shift or a scale."""
-    weights = 1 + torch.arange(like.numel(), device=like.device).cos().view(like.shape) / 2
-    return weights.to(like.dtype)
+    angles = torch.arange(phase, phase + like.numel(), device=like.device)
+    return (1 + angles.cos().view(like.shape) / 2).to(like.dtype)
 
 
 def _typical(tensor: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ holds no tensor, and `again` gives a twin that can run it once more and records 
 
 import contextlib
 import copy
+import enum
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +40,16 @@ from retape.custom.skeleton import (
 )
 from retape.custom.snapshot import Snapshot, freeze_class_options, note_intermediates
 
+_EXACT = (int, str, enum.Enum, type, slice, range, set, torch.Generator, torch.nn.Module)
+
+
+class Loose(NamedTuple):
+    """A number, an array or an object that the forward has made, and a rule can see."""
+
+    place: str
+    refused: bool = False  # if it cannot be checked. Otherwise it may be unused, or a constant
+    outside: bool = False  # so that another run of the forward would overwrite it
+
 
 class Call:
     """The state of one call."""
@@ -58,8 +69,8 @@ class Call:
     optional: Sequence[int] = ()  # the inputs that the rule may leave out
     successors: Mapping[int, int] | None = None  # saved in the place of some inputs: see Snapshot
     derived: Sequence[int] = ()  # the extras that may depend on the inputs
-    stashed: Sequence[str] = ()  # the names in `kept` that came from `stash`
-    numbers = False  # whether the forward has put a float or an array on a module
+    # Where else the forward left values that may depend on the inputs, and can have no history.
+    loose: Sequence[Loose] = ()
     unsaved: Any = ()  # of each other input: its index, a weak reference and its version
     stamp: Stamp | None = None  # of the outside state that the backward rule shares
     aux: Any = None
@@ -95,7 +106,7 @@ class Call:
     def again(self) -> "Call":
         """Return a twin whose forward and rules leave no trace on the arguments."""
         twin = copy.copy(self)
-        twin.is_rerun, twin.stamp, twin.derived = True, None, ()
+        twin.is_rerun, twin.stamp, twin.derived, twin.loose = True, None, (), ()
         twin.arguments = list(self.arguments)
         return twin
 
@@ -190,7 +201,8 @@ class Call:
         for node, changed in assigned.items():  # a CustomModule's rule sees only intermediates
             state = made[node][0].__dict__
             visible = [name for name in changed if name in state.get(INTERMEDIATES, changed)]
-            self.numbers = self.numbers or any(is_number(state.get(name)) for name in visible)
+            if any(_is_loose(part) for name in visible for part in _leaves(state.get(name))):
+                self.loose = [*self.loose, Loose("an attribute that the forward set")]
         if not self.is_simple:
             named = dict(zip(self.forward.names, self.arguments, strict=True))
             named.pop(self.forward.keywords or "", None)  # a copy in any Python call
@@ -221,7 +233,16 @@ class Call:
             f"{p}." for p, v in objects.items() if callable(v) and not p.startswith(modules)
         ]
         uses.report(forward.name, rule.reader if rule else None, callbacks)
-        return result, {place.slot for place in places.values()}
+        after = forward.reader.survey(objects)
+        before = {place.slot: place.value for place in places.values()}
+        made = {p.slot for p in after.values() if before.get(p.slot) is not p.value}
+        passed = {path: value for path, value in objects.items() if not path.startswith(modules)}
+        for path, (value, slot, *_) in rule.reader.survey(passed).items() if rule and made else ():
+            if slot in made and (
+                is_continuous(value) if type(value) is Tensor else _is_loose(value)
+            ):
+                self.loose = [*self.loose, Loose(f"`{path}`, which the forward set,", outside=True)]
+        return result, {*before, *made}
 
     def objects(self) -> list[str]:
         """Return the arguments of the backward rule that are plain objects, not functions."""
@@ -258,6 +279,9 @@ class Call:
                 value = values[forward.index[name]]
             elif name in stashed:
                 value = self._unchanged(name, stashed)
+                if loose := [part for part in _leaves(value) if _is_loose(part)]:
+                    refused = any(map(is_number, loose))
+                    self.loose = [*self.loose, Loose(f"the stashed `{name}`", refused)]
             elif forward.keywords and name in values[-1]:
                 value = values[-1][name]
             else:
@@ -270,7 +294,7 @@ class Call:
                 self._refuse_moves(name, snapshot)
             elif name in forward.index and type(self.arguments[forward.index[name]]) is tuple:
                 self.arguments[forward.index[name]] = kept  # for a second run
-        self.stashed, self.successors = [n for n in names if n in stashed], snapshot.successors
+        self.successors = snapshot.successors
         self.saved += [index for index in snapshot.taken if index not in self.saved]
         extras, copies = range(self.outputs.stop, len(pool)), snapshot.copies
         self.derived = [i for i in extras if is_continuous(pool[i]) and i not in copies]
@@ -358,11 +382,7 @@ class _OutputTaker(Taker):
 
 def _without_history(aux: Any) -> Any:
     """Return `aux`, detached if something closed over has given a tensor in it a derivative."""
-    try:
-        tensors = pytree.tensors(aux)
-    except RecursionError:  # it refers to itself, so it is no tree
-        return aux
-    tracked = any(carries_derivative(tensor, True) for tensor in tensors)
+    tracked = any(isinstance(x, Tensor) and carries_derivative(x, True) for x in _leaves(aux))
     return pytree.map_tensors(torch.detach, aux) if tracked else aux
 
 
@@ -376,9 +396,22 @@ def split_aux(name: str, result: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
+def _leaves(value: Any) -> list[Any]:
+    try:
+        return pytree.flatten(value)[0]
+    except RecursionError:  # it refers to itself, so it is no tree
+        return []
+
+
 def is_number(value: Any) -> bool:
-    """Return whether `value` is a float or a floating-point NumPy array: it can have no history."""
-    if isinstance(value, Tensor) or is_dynamo_compiling():
-        return False
+    """Return whether `value` is a float or a floating-point NumPy array."""
     kind = getattr(getattr(value, "dtype", None), "kind", None)
     return isinstance(value, (float, complex)) or kind in ("f", "c")
+
+
+def _is_loose(value: Any) -> bool:
+    """Return whether `value` may hold floating-point numbers that autograd does not know of."""
+    if is_dynamo_compiling():  # where there are no higher derivatives
+        return False
+    plain = type(value) in ATOMS or hasattr(value, "dtype") or isinstance(value, _EXACT)
+    return is_number(value) or not plain

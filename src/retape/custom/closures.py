@@ -25,15 +25,20 @@ if TYPE_CHECKING:
     from retape.custom.call import Call
 
 
-SHAPE_ONLY = (
+_SHAPE_ONLY = (
     Tensor.size,
-    *[
-        getattr(torch, f"{name}_like")
-        for name in ("empty", "zeros", "ones", "full", "rand", "randn")
-    ],
-    *[getattr(Tensor, f"new_{name}") for name in ("empty", "zeros", "ones", "full", "tensor")],
+    *[getattr(torch, f"{n}_like") for n in ("empty", "zeros", "ones", "full", "rand", "randn")],
+    *[getattr(Tensor, f"new_{n}") for n in ("empty", "zeros", "ones", "full", "tensor")],
 )
-"""Operations that read none of their operand's values."""
+_FIRST_ONLY = (Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as, Tensor.reshape_as)
+
+
+def operands(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """Return the tensors whose values an operation reads."""
+    if func in _FIRST_ONLY:
+        return [args[0]]
+    values = [*(args[1:] if func in _SHAPE_ONLY else args), *(kwargs or {}).values()]
+    return [tensor for value in values for tensor in pytree.tensors(value)]
 
 
 def refuse_closed_over(call: "Call", inputs: Sequence[Tensor], pool: list[Tensor]) -> None:
@@ -94,7 +99,7 @@ class UntrackedUses(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if _computes(func, result):
-            for tensor in pytree.tensors((args, kwargs)):
+            for tensor in operands(func, args, kwargs):
                 if id(tensor) in self.suspects:
                     self.used[self.suspects[id(tensor)]] = tensor
         return result
@@ -116,7 +121,7 @@ class UntrackedUsesCompiled(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if _computes(func, result) and any(x.requires_grad for x in pytree.tensors((args, kwargs))):
+        if _computes(func, result) and any(x.requires_grad for x in operands(func, args, kwargs)):
             leave_compiler("A callback uses a tensor that needs a gradient under no_grad.")
         return result
 
@@ -128,4 +133,4 @@ def _computes(func: Any, result: Any) -> bool:
     name = getattr(func, "__name__", "")
     if name == "__get__":
         return func.__self__.__name__ in ("T", "mT", "H", "mH", "real", "imag")
-    return func not in SHAPE_ONLY and func not in (Tensor.detach, torch.detach)
+    return func not in (Tensor.detach, torch.detach)

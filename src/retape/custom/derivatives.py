@@ -13,25 +13,31 @@ Tensors = Sequence[Tensor]
 Flat = Callable[[Tensors], Tensors]
 
 
-def vjp(fn: Flat, point: Tensors, varied: Sequence[int], cotangents: Tensors) -> Tensors:
-    """Return the gradients of the `varied` tensors in `point`: partial ones, and differentiable."""
+def linearize(fn: Flat, point: Tensors, varied: Sequence[int]) -> tuple[Tensors, Flat]:
+    """Return `fn(point)`, and the map from its cotangents to gradients of the `varied` tensors.
+
+    The gradients are partial ones, and differentiable. `fn` runs with autograd on.
+    """
 
     def partial(*values: Tensor) -> Tensors:
         replaced = dict(zip(varied, values, strict=True))
         return tuple(fn([replaced.get(k, x) for k, x in enumerate(point)]))
 
     point = [engine.unwrap_if_dead(x) for x in point]  # saved under a transform that has ended
-    primals = [point[k] for k in varied]
-    if not primals:
-        return ()
     if engine.transforms_active():
-        return tuple(torch.func.vjp(partial, *primals)[1](tuple(cotangents)))
+        results, pull, *_ = torch.func.vjp(partial, *[point[k] for k in varied])
+        return results, lambda cotangents: pull(tuple(cotangents))
     create_graph = torch.is_grad_enabled()
-    linked = create_graph or engine.forward_mode_active()
+    copy = torch.clone if create_graph or engine.forward_mode_active() else torch.detach
     with torch.enable_grad():  # torch.func would refuse to run under saved-tensor hooks
-        variables = [(x.clone() if linked else x.detach()).requires_grad_() for x in primals]
+        variables = [copy(point[k]).requires_grad_() for k in varied]
         results = partial(*variables)
-    return gradients(results, variables, cotangents, create_graph)
+    return results, lambda cotangents: gradients(results, variables, cotangents, create_graph)
+
+
+def vjp(fn: Flat, point: Tensors, varied: Sequence[int], cotangents: Tensors) -> Tensors:
+    """Return the gradients of the `varied` tensors in `point`, as `linearize` gives them."""
+    return linearize(fn, point, varied)[1](cotangents) if varied else ()
 
 
 def gradients(results: Tensors, variables: Tensors, given: Tensors, create_graph: bool) -> Tensors:

@@ -94,7 +94,7 @@ class _Eager(torch.autograd.Function):
         if tags.active.listener is not None:
             _tag_saved(call, dict(zip(call.saved, saved, strict=True)), tags.active.listener)
         ctx.save_for_backward(*saved)
-        if call.derived or call.stashed or call.numbers:
+        if call.derived or call.loose:
             # Only a higher derivative would need these (see history.py), so do not keep them alive.
             call.unsaved = []
             for index in range(count):
@@ -191,7 +191,7 @@ def _call_transformed(call: Call) -> Sequence[Tensor]:
     outputs = pool[len(inputs) : call.outputs.stop]
     if call.recording and any(map(engine.requires_grad_at_any_level, outputs)):
         raise closure_error(call.forward.name)
-    if call.derived or call.stashed or call.numbers:  # `grad` always builds a graph of its backward
+    if call.derived or call.loose:  # `grad` always builds a graph of its backward
         call.saved += [i for i in range(len(inputs)) if i not in (*call.saved, *call.edited)]
     extras = [extra.detach() for extra in pool[call.outputs.stop :]]
     return _Transformed.apply(call, *inputs, *outputs, *extras)  # type: ignore[no-any-return, no-untyped-call]
@@ -231,8 +231,7 @@ class _Transformed(torch.autograd.Function):
         call: Call = ctx.call
         if any(tangents[index] is not None for index in call.outputs):
             raise closure_error(call.forward.name)
-        pairs = zip(ctx.blanks, tangents[: len(call.shapes)], strict=False)
-        return run_jvp(ctx, [b.zeros() if t is None else t for b, t in pairs])
+        return run_jvp(ctx, tangents[: len(call.shapes)])
 
 
 def _padded(ctx: Any, found: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:

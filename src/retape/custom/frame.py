@@ -86,7 +86,7 @@ def stash(**values: Any) -> None:
                 "stashing."
             )
         if name in wanted:
-            tensors = [value] if isinstance(value, torch.Tensor) else pytree.tensors(value)
+            tensors = pytree.tensors(value)
             stashed[name] = value, tensors, versions(tensors)
         else:
             stashed[name] = None, [], []  # for an error to suggest

@@ -18,13 +18,13 @@ from retape._core.errors import RetapeError, RetapeWarning
 from retape._torch import custom_function as engine
 from retape._torch.modes import never_compile
 from retape.custom import audit, autocast, rules
-from retape.custom.call import Call, is_number
-from retape.custom.derivatives import Tensors, as_tangents, deferred, gradients
+from retape.custom.call import Call
+from retape.custom.derivatives import Flat, Tensors, as_tangents, deferred, gradients
 from retape.custom.gradients import wanted_inputs
 from retape.custom.objects import Withheld
 from retape.custom.randomness import random_state_kept
 from retape.custom.rules import Pool
-from retape.custom.skeleton import is_continuous, paths, walk
+from retape.custom.skeleton import is_continuous, paths
 
 Run = Callable[[Call, Pool, Tensors], list[Tensor | None]]
 
@@ -57,17 +57,20 @@ def run_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
     return None, *_differentiably(run, call, pool, grads, asked)
 
 
-def run_jvp(ctx: Any, tangents: Tensors) -> tuple[Tensor | None, ...]:
+def run_jvp(ctx: Any, given: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     """Return the tangents of the outputs of `ctx.call`, given those of its inputs."""
     call: Call = ctx.call
+    tangents = {index: tangent for index, tangent in enumerate(given) if tangent is not None}
     saved, count = _saved(call, ctx), len(tangents)
-    run = functools.partial(rules.push, blanks=ctx.blanks)
+
+    def run(call: Call, pool: Pool, values: Tensors) -> list[Tensor | None]:
+        return rules.push(call, pool, dict(zip(tangents, values, strict=True)), ctx.blanks)
 
     def push(values: Tensors) -> Tensors:
         pool = dict(zip(saved, values[count:], strict=True))
         return [t for t in _differentiably(run, call, pool, values[:count], False) if t is not None]
 
-    found = iter(as_tangents(push, [*tangents, *saved.values()]))
+    found = iter(as_tangents(push, [*tangents.values(), *saved.values()]))
     return tuple(next(found) if ctx.blanks[index].continuous else None for index in call.outputs)
 
 
@@ -102,7 +105,8 @@ def _differentiably(run: Run, call: Call, pool: Pool, given: Tensors, asked: boo
         linked = deferred(_Stash(call), [pool[index] for index in sources], known)
         pool = {**pool, **dict(zip(call.derived, linked, strict=True))}
     elif lost is not None:
-        pool = {**pool, **{i: Withheld(_lost(call, call.path(i), lost)) for i in call.derived}}
+        reasons = {i: _lost(call, f"the stashed `{call.path(i)}`", lost) for i in call.derived}
+        pool = {**pool, **{index: Withheld(reason) for index, reason in reasons.items()}}
     with audit.Trace() as trace:
         results = run(call, pool, given)
 
@@ -114,54 +118,61 @@ def _differentiably(run: Run, call: Call, pool: Pool, given: Tensors, asked: boo
                 f"gradient for `{call.path(index)}` has no history, so a higher derivative would "
                 f"miss it. {_FIX}"
             )
-    numbers = [
-        name
-        for name in call.stashed
-        if any(type(part) is tuple and is_number(part[0]) for _, part in walk(call.kept[name], ""))
-    ]
-    if lost is not None and numbers:
-        raise RetapeError(_lost(call, numbers[0], lost))
-    if lost is not None and call.numbers:
-        message = _lost(call, "number that it put on the module", lost).replace("stashed ", "")
-        warnings.warn(f"{message} Ignore this if the rule does not use it.", RetapeWarning, 2)
-    rerun = lost is None and (bool(numbers) or call.numbers)
+    unchecked = [loose for loose in call.loose if loose.outside or lost is not None]
+    for loose in unchecked:
+        if loose.refused and lost is not None:
+            raise RetapeError(_lost(call, loose.place, lost))
+    checked = () if unchecked else call.loose
     tensors = {index: x for index, x in pool.items() if isinstance(x, Tensor)}
     withheld = {index: x for index, x in pool.items() if index not in tensors}
     point = [*tensors.values(), *given]
-    if not (trace.escaped or rerun or (flat and not asked and any(map(audit.is_tracked, point)))):
+    if not (
+        trace.escaped or call.loose or (flat and not asked and any(map(audit.is_tracked, point)))
+    ):
         return results
 
     def probe(values: Tensors) -> Tensors:
         moved = {**withheld, **dict(zip(tensors, values, strict=False))}
-        twin = _rerun(call, [moved[i].detach() for i in sources])[0] if rerun else call.again()
+        twin = _rerun(call, [moved[i].detach() for i in sources])[0] if checked else call.again()
         with random_state_kept(call.arguments):
             found = run(twin, moved, values[len(tensors) :])
         return [_dense(x) for x in found if x is not None]
 
-    cause = "it detaches a tensor, or computes with one under no_grad, in Python or in NumPy"
-    if rerun:
-        what = f"the stashed `{numbers[0]}`" if numbers else "an attribute that the forward set"
-        held = f"{what} holds a Python number or NumPy array that changes with the inputs"
-        cause = f"{cause}, or {held}" if trace.escaped else held
-    message = (
-        f"A higher derivative of {call.forward.name} would be wrong: its rule changes with its "
-        f"inputs in a way that autograd cannot see, because {cause}. Keep such values as tensors. "
-        f"{_FIX}"
-    )
-    return audit.audited(results, probe, point, trace.eps, lambda: RetapeError(message))
+    def check(values: Tensors) -> None:
+        for loose in unchecked[:1]:
+            message = (
+                f"A higher derivative of {call.forward.name} takes {loose.place} for a constant, "
+                "and is wrong if the rule uses it and it changes with the inputs. Stash tensors."
+            )
+            warnings.warn(message, RetapeWarning, stacklevel=2)
+        moved = dict(zip(tensors, values, strict=False))
+        coarse = bool(checked) and _is_rough(call, [moved[index] for index in sources])
+        if audit.unseen_dependence(probe, values, trace.eps, coarse) is None:
+            return
+        causes = [_DETACHES] if trace.escaped or not checked else []
+        causes += [f"{loose.place} {_HOLDS}" for loose in checked]
+        raise RetapeError(
+            f"A higher derivative of {call.forward.name} would be wrong: its rule changes with its "
+            f"inputs in a way that autograd cannot see, because {', or '.join(causes)}. Keep such "
+            f"values as tensors, alone or in lists, tuples, dicts or dataclasses. {_FIX}"
+        )
+
+    return audit.audited(results, point, check)
 
 
+_DETACHES = "it detaches a tensor, or computes with one under no_grad, in Python or in NumPy"
+_HOLDS = "holds a Python number or NumPy array, or hides a tensor, that changes with the inputs"
 _FIX = (
     "Write the rule without detach, no_grad or NumPy, and give an inner autograd.grad "
     "create_graph=True; or make that part a retape.function too."
 )
 
 
-def _lost(call: Call, stashed: str, lost: int) -> str:
+def _lost(call: Call, place: str, lost: int) -> str:
     path = call.path(lost)
     return (
         f"{call.forward.name} may be differentiated twice (create_graph=True), which takes the "
-        f"history of the stashed `{stashed}`, and so another run of the forward. But `{path}` has "
+        f"history of {place}, and so another run of the forward. But `{path}` has "
         "been freed or changed, since only what the rule names is saved. Add "
         f"`{path.partition('.')[0]}` to the parameters of the backward rule; it need not use it."
     )
@@ -187,6 +198,29 @@ def _rerun(call: Call, inputs: Tensors) -> tuple[Call, list[Tensor]]:
     return twin, pool
 
 
+def _ruled(twin: Call, pool: Tensors, grads: Tensors, inputs: Tensors) -> list[Tensor | None]:
+    """Return what the rule gives, after `_rerun`, for the `inputs` that require a gradient."""
+    values = {index: pool[index] for index in twin.saved}
+    with torch.no_grad(), random_state_kept(twin.arguments):
+        found = rules.pull(twin, values, grads, [x.requires_grad for x in inputs])
+    return [None if gradient is None else _dense(gradient) for gradient in found]
+
+
+def _is_rough(call: Call, inputs: Tensors) -> bool:
+    """Return whether the forward is a solver, in Python or NumPy, of low accuracy."""
+
+    def outputs(values: Tensors) -> Tensors:
+        twin, pool = _rerun(call, [x.detach() for x in values])
+        return [_dense(pool[index]) for index in twin.outputs]
+
+    with audit.Trace() as trace:
+        twin, pool = _rerun(call, [x.detach() for x in inputs])
+    if not (call.backward and trace.may_have_solved() and any(x.requires_grad for x in inputs)):
+        return False
+    pool[: len(inputs)] = inputs  # on which the rule may run autograd
+    return audit.is_staircase(outputs, lambda g: _ruled(twin, pool, g, inputs), inputs, trace.eps)
+
+
 class _Stash:
     """The stashed tensors of a call as a function of its inputs, followed by their first values."""
 
@@ -204,11 +238,11 @@ class _Stash:
             if result.requires_grad and audit.differs(result, known[k], self.eps**0.5):
                 raise self._error(k, "it came out different: is it random?")
         self._refuse_iterations(twin, pool, dict(zip(used, results, strict=True)), trace)
-        self.doubtful = trace.escaped or trace.decided or not all(x.requires_grad for x in results)
+        flat = not all(x.requires_grad for x in results)
+        self.doubtful = bool(trace.escaped) or trace.decided or flat
         if self.doubtful:
-            position = audit.unseen_dependence(lambda xs: self._run(xs, used)[2], inputs, self.eps)
-            if position is not None:
-                raise self._error(used[position], _UNSEEN)
+            coarse = trace.may_have_solved() and _is_rough(self.call, inputs)
+            self._audit(lambda xs: self._run(xs, used)[2], inputs, used, coarse)
         return results
 
     def audited(self, results: Tensors, derivative: Any, point: Tensors, used: Any) -> Tensors:
@@ -216,9 +250,12 @@ class _Stash:
         if not (self.doubtful and torch.is_grad_enabled()):
             return results
         unchecked = functools.partial(derivative, lambda xs, at: self._run(xs[: self.count], at)[2])
-        return audit.audited(
-            results, unchecked, point, self.eps, lambda: self._error(used[0], _UNSEEN)
-        )
+        first = [used[0]] * len(results)
+        return audit.audited(results, point, lambda xs: self._audit(unchecked, xs, first, False))
+
+    def _audit(self, fn: Flat, point: Tensors, blamed: Sequence[int], coarse: bool) -> None:
+        if (position := audit.unseen_dependence(fn, point, self.eps, coarse)) is not None:
+            raise self._error(blamed[position], "autograd cannot see how it is computed.")
 
     def _run(self, inputs: Tensors, used: Sequence[int]) -> tuple[Call, list[Tensor], Tensors]:
         try:
@@ -245,12 +282,10 @@ class _Stash:
             return
         grads = [audit.uneven(pool[index]) for index in twin.outputs]
         actual = gradients([pool[i] for i in twin.outputs], [*inputs.values()], grads, False)
-        values = {index: pool[index] for index in twin.saved}
-        with torch.no_grad(), random_state_kept(twin.arguments):
-            ruled = rules.pull(twin, values, grads, [i in inputs for i in range(self.count)])
+        ruled = _ruled(twin, pool, grads, pool[: self.count])
         for index, found in zip(inputs, actual, strict=True):
             expected = torch.zeros_like(found) if ruled[index] is None else ruled[index]
-            if not audit.differs(found, _dense(expected), self.eps ** (1 / 3)):
+            if not audit.differs(found, expected, self.eps ** (1 / 3)):  # type: ignore[arg-type]
                 continue
             what = "the forward's own derivative, as of a solver's iterations, is not the rule's"
             if after:
@@ -266,6 +301,3 @@ class _Stash:
             f"autograd on, but {what_happened} Compute the value in the rule, from the arguments "
             "and `output`. For a solver, retape.implicit needs no rule."
         )
-
-
-_UNSEEN = "autograd cannot see how it is computed."

@@ -22,6 +22,8 @@ _CYCLE = 32  # vectors that GMRES keeps before it restarts
 _ROUNDS = 50
 _STRIDE = 4  # fixed-point steps between two looks at the residual
 _SLOWEST_RATE = 0.9  # at which they go on: about 100 steps for five digits
+_PROBES = 4  # products that measure the sizes of the equations
+_UNEVEN = 30  # times smaller than the largest, at which an equation is solved in its own scale
 _PROGRESS = 0.95  # a round must shrink the residual below this share for another to follow
 
 
@@ -31,7 +33,31 @@ def solve(
     """Return `x`, and for each row the norm of `b - product(x)` relative to that of `b`.
 
     A row whose norm is below `floor` would underflow in `product`, and counts as that large.
+
+    A norm says nothing of equations in far smaller units than the rest. If an equation is off by
+    much of its own size, the sizes are measured, and the system is solved again in those units.
     """
+    x, error, residual = _refine(product, b, method, goal, floor)
+    reach = x.abs().mean(1, keepdim=True) * product(_probe(b, 1)).abs()
+    if not (residual.abs() > goal**0.5 * (b.abs() + reach)).any():
+        return x, error
+    sizes = torch.stack([product(_probe(b, k + 2)).abs() for k in range(_PROBES)]).amax(0)
+    weights = (sizes.amax(1, keepdim=True) / sizes).nan_to_num(1, 1)
+    if weights.max() < _UNEVEN:
+        return x, error
+    return _refine(lambda v: product(v) * weights, b * weights, method, goal, floor)[:2]
+
+
+def _probe(like: Tensor, seed: int) -> Tensor:
+    """Return rows of numbers between -1 and 1, in no pattern that a matrix would share."""
+    steps = torch.arange(1, like.shape[1] + 1, device=like.device, dtype=like.dtype)
+    return steps.square().mul(seed).sin().expand_as(like)
+
+
+def _refine(
+    product: Product, b: Tensor, method: str | Method, goal: float, floor: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Like `solve`, in the units given. Also return the residual."""
     # Methods get rows of norm 1. The residual is measured with the rows in their true proportions,
     # or rows that are not independent after all would go unnoticed.
     peak = b.abs().amax(1, keepdim=True)
@@ -77,7 +103,8 @@ def solve(
             if not progress.any() or correction is iterate:
                 break
     # A row that was not finite stays so, as a scaler of gradients expects.
-    return x * (scale * unit).where(finite, torch.nan), error[:, 0]
+    scale = (scale * unit).where(finite, torch.nan)
+    return x * scale, error[:, 0], residual * scale
 
 
 def _norm(vectors: Tensor) -> Tensor:

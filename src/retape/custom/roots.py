@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from retape._core.errors import RetapeError, UsageError
-from retape._torch.custom_function import is_legacy_batched
+from retape._torch.custom_function import is_legacy_batched, run_engine, transforms_active
 from retape.custom import autocast, linear
-from retape.custom.audit import uneven
+from retape.custom.audit import Trace, uneven, unseen_dependence
 from retape.custom.derivatives import Flat, Tensors, as_tangents, gradients, jvp, vjp
 from retape.custom.skeleton import is_continuous
 
@@ -29,6 +29,7 @@ class System:
     residual: Flat
     count: int  # of the tensors in the root
     precision: torch.finfo  # in which the residual is computed
+    watched: Sequence[int]  # where in a point no tensor may escape autograd
     batch_dims: int | None
     method: str | linear.Method
     tolerance: float | None
@@ -39,13 +40,38 @@ class System:
 def pull(system: System, point: Tensors, varied: Sequence[int], grads: Tensors) -> Tensors:
     """Return the gradients of the `varied` parameters, given those of the root."""
     adjoint = _Linear.apply(system, True, *grads, *point)  # type: ignore[no-untyped-call]
-    return vjp(system.residual, point, varied, [-u for u in adjoint])
+    # The root must be tracked too, for `_watched` to notice it. In plain autograd it is already.
+    root = [k for k in range(system.count) if transforms_active() or not point[k].requires_grad]
+    return vjp(_watched(system), point, [*root, *varied], [-u for u in adjoint])[len(root) :]
 
 
 def push(system: System, point: Tensors, tangents: dict[int, Tensor]) -> Tensors:
     """Return the tangents of the root, given those of some parameters."""
-    moved = jvp(system.residual, point, list(tangents), [*tangents.values()], point[: system.count])
+    root = point[: system.count]
+    tangents = {**dict(enumerate(map(torch.zeros_like, root))), **tangents}  # for `_watched`
+    moved = jvp(_watched(system), point, list(tangents), [*tangents.values()], root)
     return _Linear.apply(system, False, *[-t for t in moved], *point)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _watched(system: System) -> Flat:
+    """Return the residual, which raises unless autograd sees how the watched tensors move it."""
+
+    def residual(point: Tensors) -> Tensors:
+        with Trace() as trace:
+            results = system.residual(point)
+        if trace.ancestors(trace.escaped).isdisjoint(point[k] for k in system.watched):
+            return results
+        point = [x if k in system.watched else x.detach() for k, x in enumerate(point)]
+        if unseen_dependence(system.residual, point, trace.eps) is not None:
+            raise RetapeError(
+                f"The residual of {system.name} changes with the solution or an argument in a way "
+                "that autograd cannot see, so the derivative would be wrong. Write it without "
+                "detach, no_grad, item or NumPy, and give an inner autograd.grad the solution "
+                "itself and create_graph=True. Detach a constant argument before the call."
+            )
+        return results
+
+    return residual if system.watched else system.residual
 
 
 class _Linear(torch.autograd.Function):
@@ -68,7 +94,7 @@ class _Linear(torch.autograd.Function):
                 products = jvp(system.residual, point, range(count), u, u)
             return [product - right for product, right in zip(products, b, strict=True)]
 
-        ctx.system = dataclasses.replace(system, residual=residual)
+        ctx.system = dataclasses.replace(system, residual=residual, watched=())
         ctx.save_for_backward(*output, *operands)
         ctx.save_for_forward(*output, *operands)
 
@@ -122,9 +148,12 @@ def _solve(system: System, transposed: bool, operands: Tensors) -> Tensors:
         if not transposed:
             given = [torch.zeros_like(z).requires_grad_() for z in variables]
             results, variables = gradients(results, variables, given, True), given
+        # A result that is not connected has no part in a product, but the engine needs a history.
+        results = [y if y.requires_grad else y.clone().requires_grad_() for y in results]
 
     def apply(vectors: Tensors) -> list[Tensor]:
-        return list(gradients(results, variables, vectors, False))
+        found = run_engine(results, vectors, variables)
+        return [torch.zeros_like(b[k]) if x is None else x for k, x in enumerate(found)]
 
     shape, key = _shared_shape(b), (system.mapped, *[x.shape for x in b])
     eps, tiny = system.precision.eps, system.precision.tiny

@@ -41,14 +41,15 @@ def pull(call: Call, pool: Pool, grads: Sequence[Tensor], ctx: Any) -> list[Tens
     return input_gradients(call, _invoke(call, rule, pool, grads, grad, named), ctx)
 
 
-def push(call: Call, pool: Pool, tangents: Sequence[Tensor], blanks: Any) -> list[Tensor | None]:
-    """Return the tangent of each output, given those of the inputs."""
+def push(call: Call, pool: Pool, given: Pool, blanks: Any) -> list[Tensor | None]:
+    """Return the tangent of each output, given those of some inputs."""
     rule = call.jvp
     if rule is None:
         raise _no_rule(call, "jvp")
     if rule.flat:
-        found = rule.fn(call, pool, tangents)
+        found = rule.fn(call, pool, given)
         return [blanks[index].tangent(found.get(index)) for index in call.outputs]
+    tangents = [given[i] if i in given else blanks[i].zeros() for i in range(len(call.shapes))]
     by_name = {}
     for position, name in enumerate(call.forward.names):
         by_name[name] = _derivative(call.arguments[position], tangents)

@@ -1,5 +1,6 @@
 """`implicit`: the derivatives of a solver, from the residual that it drives to zero."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -15,14 +16,25 @@ from retape._torch import custom_function as engine
 from retape._torch.tracing import leave_compiler
 from retape.custom import autocast, roots
 from retape.custom.audit import is_tracked, uneven
-from retape.custom.call import Call, split_aux
+from retape.custom.call import Call, is_number, split_aux
+from retape.custom.closures import leaves_behind
 from retape.custom.decorator import Function, refuse_non_function
-from retape.custom.derivatives import Tensors
+from retape.custom.derivatives import Tensors, linearize
 from retape.custom.objects import Withheld
 from retape.custom.outside import Reader
 from retape.custom.rules import Pool
 from retape.custom.signature import Forward, Rule, signature_of, suggestion
-from retape.custom.skeleton import Made, Skeleton, Taker, describe, fill, is_continuous, paths
+from retape.custom.skeleton import (
+    Made,
+    ModuleSkeleton,
+    Skeleton,
+    Taker,
+    describe,
+    fill,
+    is_continuous,
+    paths,
+    walk,
+)
 from retape.custom.unmapped import outside_transforms
 from retape.custom.writes import with_own_buffers
 
@@ -68,6 +80,11 @@ def implicit(
             return z
         ```
     """
+    if isinstance(residual, torch.nn.Module):
+        raise UsageError(
+            "The residual is a module, whose parameters would get no gradient. Pass it to the "
+            "solver, and write a function: `lambda z, module, x: module(z, x)`."
+        )
     if not (callable(linear_solve) or linear_solve in ("auto", "direct", "gmres")):
         raise UsageError(
             f"linear_solve is 'auto', 'direct', 'gmres' or a function; got {linear_solve!r}."
@@ -116,7 +133,7 @@ class _Problem:
             named = {**(values[-1] if solver.keywords else {}), **dict(zip(solver.names, values))}  # noqa: B905
             result = outside_transforms(lambda values: solver.invoke(solver.fn, *values), values)
             solution, aux = split_aux(self.name, result) if solver.has_aux else (result, None)
-            solution = self._checked(pytree.map_tensors(torch.detach, solution), named)
+            solution = self._checked(solution, named)
             return (solution, aux) if solver.has_aux else solution
 
         function = Function(forward, solver.has_aux)
@@ -142,10 +159,9 @@ class _Problem:
         by_index = {order[k]: gradient for k, gradient in zip(varied, found, strict=True)}
         return [by_index.get(index) for index in range(len(wanted))]
 
-    def _push(self, call: Call, pool: Pool, tangents: Tensors) -> dict[int, Tensor]:
+    def _push(self, call: Call, pool: Pool, tangents: Pool) -> dict[int, Tensor]:
         system, order = self._system(call.output, call.kept, pool, call.precision, call)
-        given = {k: tangents[index] for k, index in enumerate(order) if index < len(tangents)}
-        given = {k: tangent for k, tangent in given.items() if is_continuous(tangent)}
+        given = {k: tangents[index] for k, index in enumerate(order) if index in tangents}
         return dict(zip(order, roots.push(system, [pool[i] for i in order], given), strict=False))
 
     def _system(
@@ -153,16 +169,18 @@ class _Problem:
     ) -> tuple[roots.System, list[int]]:
         """Return the residual as a function of flat tensors, and their indices in `pool`."""
         root = [index for _, index in paths(output, "") if is_continuous(pool[index])]
-        if not root:
+        if not root or any(type(p) is tuple and is_number(p[0]) for _, p in walk(output, "")):
+            what = "a Python number or an array" if root else "no floating-point tensor"
             raise UsageError(
-                f"{self.name} returned no floating-point tensor. Return the solution as tensors, "
-                "as with torch.from_numpy."
+                f"{self.name} returned {what}. Return all of the solution as tensors, as with "
+                "torch.from_numpy, and a report as aux, with has_aux=True."
             )
         order = root + [index for index in pool if index not in root]
         names = [p.name for p in self.parameters if p.name in kept]
 
         def residual(point: Tensors) -> Tensors:
             values: Pool = dict(zip(order, point, strict=True))
+            values.update({index: values[index].clone() for index in root})  # it may write to them
             for index in call.derived if call else ():
                 values[index] = self._withheld(call, index)
             made: Made = {}
@@ -179,7 +197,13 @@ class _Problem:
         if precision and torch.float64 not in dtypes:  # which autocast leaves alone
             dtypes += precision.values()
         coarsest = max(map(torch.finfo, dtypes), key=lambda info: info.eps)
-        return roots.System(self.name, residual, len(root), coarsest, **self.options), order
+        # A module may keep part of a weight from autograd on purpose, as spectral_norm does.
+        modules = [p for n in names for _, p in walk(kept[n], "") if type(p) is ModuleSkeleton]
+        weights = {i for part in modules for i in part.children.values() if type(i) is int}
+        watched = [k for k, index in enumerate(order) if index not in weights]
+        return roots.System(
+            self.name, residual, len(root), coarsest, watched, **self.options
+        ), order
 
     def _withheld(self, call: Any, index: int) -> Withheld:
         return Withheld(
@@ -204,18 +228,19 @@ class _Problem:
             if p.name not in named and p.default is p.empty:
                 raise UsageError(f"The residual of {self.name} takes `{p.name}`: pass it.")
         taker = Taker([])
-        output = taker.take(solution)
+        # A copy, since a solver may reuse its memory, and NumPy's or C's writes are not counted.
+        output = taker.take(pytree.map_tensors(lambda x: x.detach().clone(), solution))
         kept = {p.name: taker.take(named[p.name]) for p in self.parameters if p.name in named}
         pool = dict(enumerate(taker.pool))
         system, order = self._system(output, kept, pool, autocast.current())
         point, count = [pool[index] for index in order], system.count
-        residuals = system.residual(point)
+        residuals = _evaluate(system, point)
         # The scale is how much the residual would change if the solution were wholly wrong.
         step = max(system.precision.eps**0.5, 1e-3)
         moved = [z + step * uneven(z) * (z.abs() + 1) for z in point[:count]]
         limit = self.tolerance or max(1e-3, 4 * system.precision.eps)
         with torch.no_grad():
-            for residual, other in zip(residuals, system.residual([*moved, *point[count:]])):  # noqa: B905
+            for residual, other in zip(residuals, _evaluate(system, [*moved, *point[count:]])):  # noqa: B905
                 change = ((other - residual).abs() / step).nan_to_num(0, 0, 0)
                 size = residual.abs()
                 relative = engine.plain((size / (change + change.mean())).where(size != 0, 0))
@@ -233,3 +258,14 @@ class _Problem:
         for index in order[:count] if outside else ():
             pool[index] = pool[index] + sum(outside)
         return fill(output, pool, {})
+
+
+def _evaluate(system: roots.System, point: Tensors) -> Tensors:
+    """Return the residual, with a history only if a tensor from outside gives it one."""
+    with contextlib.suppress(RuntimeError):
+        return system.residual(point)
+    # Either it fails again, or it runs autograd on the solution.
+    results = linearize(system.residual, point, range(system.count))[0]
+    if engine.transforms_active() or len(leaves_behind(list(results), set())) > system.count:
+        return results
+    return [result.detach() for result in results]

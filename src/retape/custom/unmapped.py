@@ -38,7 +38,15 @@ def outside_transforms(fn: Callable[[Sequence[Any]], Any], values: Sequence[Any]
 
 def _apply(run: Callable[[Sequence[Tensor]], Any], tensors: Sequence[Tensor]) -> Any:
     job = _Job(run)
-    found = iter(_Opaque.apply(job, *tensors))  # type: ignore[no-untyped-call]
+    try:
+        found = iter(_Opaque.apply(job, *tensors))  # type: ignore[no-untyped-call]
+    except RuntimeError as error:
+        if isinstance(error, RetapeError) or "escaped" not in str(error):
+            raise
+        raise RetapeError(
+            "A solver used a tensor that torch.func maps or differentiates, and that is not among "
+            "its arguments. A solver runs outside the transform: pass the tensor as an argument."
+        ) from error
     return pytree.unflatten([next(found) if x is Tensor else x for x in job.leaves], job.spec)
 
 

@@ -131,3 +131,8 @@ def test_second_derivatives_and_forward_mode():
     for options in ({"order": 0}, {"foward": True}):
         with pytest.raises(RetapeError, match="takes the options"):
             check_gradients(**options)
+
+
+def test_option_that_is_passed_to_the_function():
+    with pytest.raises(RetapeError, match=r"check_gradients\(order=2\)\(f, x\)"):
+        retape.check_gradients(lambda x: x * x, torch.ones(1, requires_grad=True), order=2)

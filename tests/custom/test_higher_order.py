@@ -131,6 +131,7 @@ def test_noise_and_masks_are_constants(compute):
     [
         (lambda x: x * torch.rand_like(x), "came out different"),
         (lambda x: torch.from_numpy(x.numpy() ** 2), "that failed with"),
+        (lambda x: torch.from_numpy(x.detach().numpy() ** 2), "autograd cannot see"),
         (lambda x: torch.from_numpy(x.detach().numpy() ** 3), "autograd cannot see"),
         (lambda x: x.detach().softmax(0), "autograd cannot see"),
     ],

@@ -479,7 +479,7 @@ def bisection_of_floats(a, steps):
     return a.new_tensor([solve(k) for k in a.flatten().tolist()]).view(a.shape)
 
 
-@pytest.mark.parametrize("steps", [9, 12, 14, 16, 20])
+@pytest.mark.parametrize("steps", [10, 12, 14, 16, 20])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_stash_from_the_floats_of_a_rough_solver(steps, dtype):
     @retape.function
@@ -570,13 +570,16 @@ def test_tensor_that_the_forward_leaves_outside():
     closed = retape.function(lambda x: cache.update(twice=2 * x) or x * x)
     closed.backward(lambda grad, x: {"x": grad * cache["twice"]})
     with pytest.raises(RetapeError, match=r"outside variable `cache\.twice`"):
-        derivative(lambda x: closed(closed(x)), 1)
+        closed(closed(leaf())).backward()
     passed = retape.function(lambda x, box: setattr(box, "twice", 2 * x) or x * x)
     passed.backward(lambda grad, box: {"x": grad * box.twice})
     for f in (closed, lambda x: passed(x, types.SimpleNamespace())):
-        assert derivative(f, 1) == 4
+        assert grad(f(x := leaf()), x) == (2 * x,)
         with pytest.warns(RetapeWarning, match=r"takes `\w+\.twice`, which the forward set, for a"):
             derivative(lambda x: f(x) + x * x, 2)  # noqa: B023
+        assert torch.func.grad(f)(torch.tensor(2.0)) == 4
+        with pytest.warns(RetapeWarning, match="for a constant"):
+            torch.func.grad(torch.func.grad(f))(torch.tensor(2.0))
 
 
 @pytest.mark.parametrize("create_graph", [True, False])
@@ -592,3 +595,21 @@ def test_rule_that_runs_autograd_can_be_checked(create_graph):
     else:
         with pytest.raises(RetapeError, match="autograd cannot see"):
             derivative(f, 2)
+
+
+def test_logs_do_not_trouble_a_higher_derivative():
+    log, latest = [], {}
+
+    @retape.function
+    def square(x):
+        log.append(x.norm())
+        latest["input"] = x.norm()
+        return x * x
+
+    @square.backward
+    def _(grad, x):
+        log.append(grad.norm())
+        latest["grad"] = grad.norm()
+        return {"x": 2 * grad * x}
+
+    assert derivative(lambda x: square(square(x)), 2) == 48 and len(log) == 5

@@ -51,9 +51,9 @@ def call_untraced(fn: Callable[..., Any], *args: Any) -> Any:
     return torch._dynamo.nonstrict_trace(fn)(*args)
 
 
-def untracked_effect(fn: Callable[..., None], *args: Any) -> None:
+def untracked_effect(fn: Callable[[], object]) -> None:
     """Trace `fn`, whose side effect is later undone, even in a compiled checkpoint region."""
-    torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(fn, *args)
+    torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(fn)
 
 
 def traced_version(tensor: torch.Tensor) -> int:

@@ -82,6 +82,10 @@ class Trace(TorchFunctionMode):
             self.decided |= name in _STEPS or len(smooth) < len(results)
         return result
 
+    def has_read(self, tensor: Tensor | None) -> bool:
+        """Return whether a floating-point result was computed from `tensor`."""
+        return any(x is tensor for read in self._parents.values() for x in read)
+
     def may_have_solved(self) -> bool:
         """Return whether values were handed to Python or NumPy, and none was quantized."""
         return bool(self.names & {*_EXPORTS, "__bool__"}) and self.names.isdisjoint(_ROUNDINGS)

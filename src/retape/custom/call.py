@@ -8,8 +8,9 @@ holds no tensor, and `again` gives a twin that can run it once more and records 
 import contextlib
 import copy
 import enum
+import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,14 +44,6 @@ from retape.custom.snapshot import Snapshot, freeze_class_options, note_intermed
 _EXACT = (int, str, enum.Enum, type, slice, range, set, torch.Generator, torch.nn.Module)
 
 
-class Loose(NamedTuple):
-    """A number, an array or an object that the forward has made, and a rule can see."""
-
-    place: str
-    refused: bool = False  # if it cannot be checked. Otherwise it may be unused, or a constant
-    outside: bool = False  # so that another run of the forward would overwrite it
-
-
 class Call:
     """The state of one call."""
 
@@ -69,8 +62,10 @@ class Call:
     optional: Sequence[int] = ()  # the inputs that the rule may leave out
     successors: Mapping[int, int] | None = None  # saved in the place of some inputs: see Snapshot
     derived: Sequence[int] = ()  # the extras that may depend on the inputs
-    # Where else the forward left values that may depend on the inputs, and can have no history.
-    loose: Sequence[Loose] = ()
+    # What else the forward made that a rule can see, and that can have no history. Each number,
+    # array or object in the stash or on a module: its place, and whether it surely holds numbers.
+    loose: Sequence[tuple[str, bool]] = ()
+    left: Sequence[tuple[str, "weakref.ref[Tensor]"]] = ()  # and each tensor in outside state
     unsaved: Any = ()  # of each other input: its index, a weak reference and its version
     stamp: Stamp | None = None  # of the outside state that the backward rule shares
     aux: Any = None
@@ -202,7 +197,7 @@ class Call:
             state = made[node][0].__dict__
             visible = [name for name in changed if name in state.get(INTERMEDIATES, changed)]
             if any(_is_loose(part) for name in visible for part in _leaves(state.get(name))):
-                self.loose = [*self.loose, Loose("an attribute that the forward set")]
+                self.loose = [*self.loose, ("an attribute that the forward set", False)]
         if not self.is_simple:
             named = dict(zip(self.forward.names, self.arguments, strict=True))
             named.pop(self.forward.keywords or "", None)  # a copy in any Python call
@@ -221,8 +216,8 @@ class Call:
             doubtful = self.recording and self.has_callbacks
             with UntrackedUsesCompiled() if doubtful else contextlib.nullcontext():
                 return run_forward(forward, values, names, stashed), None
-        named = zip(forward.names, self.arguments, strict=True)
-        parts = [(path, part) for name, skeleton in named for path, part in walk(skeleton, name)]
+        arguments = zip(forward.names, self.arguments, strict=True)
+        parts = [(path, part) for name, value in arguments for path, part in walk(value, name)]
         objects = {p: s[0] for p, s in parts if type(s) is tuple and type(s[0]) not in ATOMS}
         places = forward.reader.survey(objects)
         uses = UntrackedUses(places, inputs)
@@ -233,16 +228,13 @@ class Call:
             f"{p}." for p, v in objects.items() if callable(v) and not p.startswith(modules)
         ]
         uses.report(forward.name, rule.reader if rule else None, callbacks)
-        after = forward.reader.survey(objects)
         before = {place.slot: place.value for place in places.values()}
-        made = {p.slot for p in after.values() if before.get(p.slot) is not p.value}
-        passed = {path: value for path, value in objects.items() if not path.startswith(modules)}
-        for path, (value, slot, *_) in rule.reader.survey(passed).items() if rule and made else ():
-            if slot in made and (
-                is_continuous(value) if type(value) is Tensor else _is_loose(value)
-            ):
-                self.loose = [*self.loose, Loose(f"`{path}`, which the forward set,", outside=True)]
-        return result, {*before, *made}
+        after = forward.reader.survey(objects).items()
+        made = {path: at for path, at in after if before.get(at.slot) is not at.value}
+        tensors = {path: at.value for path, at in made.items() if type(at.value) is Tensor}
+        self.left = [(path, weakref.ref(x)) for path, x in tensors.items() if is_continuous(x)]
+        named = [at.slot for at in made.values() if rule and at.slot[1] in rule.reader.own]
+        return result, {*before, *named}
 
     def objects(self) -> list[str]:
         """Return the arguments of the backward rule that are plain objects, not functions."""
@@ -280,8 +272,10 @@ class Call:
             elif name in stashed:
                 value = self._unchanged(name, stashed)
                 if loose := [part for part in _leaves(value) if _is_loose(part)]:
-                    refused = any(map(is_number, loose))
-                    self.loose = [*self.loose, Loose(f"the stashed `{name}`", refused)]
+                    self.loose = [
+                        *self.loose,
+                        (f"the stashed `{name}`", any(map(is_number, loose))),
+                    ]
             elif forward.keywords and name in values[-1]:
                 value = values[-1][name]
             else:

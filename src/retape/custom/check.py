@@ -49,7 +49,15 @@ def check_gradients(f: Any = ..., /, *args: Any, **kwargs: Any) -> Any:
         ```
     """
     if f is not ...:
-        return _check(1, False, f, *args, **kwargs)
+        try:
+            return _check(1, False, f, *args, **kwargs)
+        except TypeError as error:
+            if not str(error).endswith(("keyword argument 'order'", "keyword argument 'forward'")):
+                raise
+            raise UsageError(
+                f"{error}. Keywords go to the function. Options go in a call of their own, as in "
+                "check_gradients(order=2)(f, x)."
+            ) from None
     order, forward = kwargs.pop("order", 1), kwargs.pop("forward", False)
     if kwargs or type(order) is not int or order < 1 or type(forward) is not bool:
         raise UsageError(
@@ -121,8 +129,8 @@ class _Problem:
     def __init__(self, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.pool: list[Tensor] = []
         take = Taker(self.pool).take
-        self.method = f.__func__ if inspect.ismethod(f) else None
-        target = f.__self__ if self.method else f
+        self.method = f.__func__ if inspect.ismethod(f) else type(f).__call__
+        target = f.__self__ if inspect.ismethod(f) else f
         self.target = take(target) if isinstance(target, nn.Module) else (target,)
         self.args = [take(value) for value in args]
         self.kwargs = {name: take(value) for name, value in kwargs.items()}
@@ -157,9 +165,7 @@ class _Problem:
         target, *args = [fill(skeleton, pool, {}) for skeleton in (self.target, *self.args)]
         kwargs = {name: fill(skeleton, pool, {}) for name, skeleton in self.kwargs.items()}
         with random_state_kept([self.target, *self.args, *self.kwargs.values()]):
-            result = (
-                self.method(target, *args, **kwargs) if self.method else target(*args, **kwargs)
-            )
+            result = self.method(target, *args, **kwargs)
         tensors: list[Tensor] = []
         skeleton = Taker(tensors).take(result[0] if self.has_aux else result)
         return {p: tensors[i] for p, i in paths(skeleton, "output") if is_continuous(tensors[i])}
@@ -210,13 +216,10 @@ def _flat(outputs: dict[str, Tensor]) -> Tensor:
 
 def _by_autograd(values: Tensor, inputs: list[Tensor]) -> list[Tensor]:
     jacobians = [values.new_zeros(len(values), _real(x).numel()) for x in inputs]
-    for row in range(len(values) if values.requires_grad else 0):
-        grads = torch.autograd.grad(
-            _WEIGHT * values[row], inputs, retain_graph=True, allow_unused=True
-        )
+    for row in range(len(values)):
+        grads = gradients([values[row]], inputs, [values.new_tensor(_WEIGHT)], False)
         for jacobian, grad in zip(jacobians, grads, strict=True):
-            if grad is not None:
-                jacobian[row] = _flat({"": grad}) / _WEIGHT
+            jacobian[row] = _flat({"": grad}) / _WEIGHT
     return jacobians
 
 

@@ -191,7 +191,7 @@ def _call_transformed(call: Call) -> Sequence[Tensor]:
     outputs = pool[len(inputs) : call.outputs.stop]
     if call.recording and any(map(engine.requires_grad_at_any_level, outputs)):
         raise closure_error(call.forward.name)
-    if call.derived or call.loose:  # `grad` always builds a graph of its backward
+    if call.derived or call.loose or call.left:  # `grad` always builds a graph of its backward
         call.saved += [i for i in range(len(inputs)) if i not in (*call.saved, *call.edited)]
     extras = [extra.detach() for extra in pool[call.outputs.stop :]]
     return _Transformed.apply(call, *inputs, *outputs, *extras)  # type: ignore[no-any-return, no-untyped-call]

@@ -31,9 +31,9 @@ def run_forward(forward: Forward, values: Sequence[Any], wanted: Any, stashed: S
     frame = forward, values, wanted, stashed
     try:
         if is_dynamo_compiling():
-            untracked_effect(_push, frame)
+            untracked_effect(lambda: running.frames.append(frame))
             result = forward.invoke(forward.fn, *values)
-            untracked_effect(_pop)
+            untracked_effect(lambda: running.frames.pop())
         else:
             frames = running.frames
             frames.append(frame)
@@ -44,14 +44,6 @@ def run_forward(forward: Forward, values: Sequence[Any], wanted: Any, stashed: S
             running.frames.pop()
         raise
     return result
-
-
-def _push(frame: Any) -> None:
-    running.frames.append(frame)
-
-
-def _pop() -> None:
-    running.frames.pop()
 
 
 def stash(**values: Any) -> None:

@@ -118,50 +118,64 @@ def _differentiably(run: Run, call: Call, pool: Pool, given: Tensors, asked: boo
                 f"gradient for `{call.path(index)}` has no history, so a higher derivative would "
                 f"miss it. {_FIX}"
             )
-    unchecked = [loose for loose in call.loose if loose.outside or lost is not None]
-    for loose in unchecked:
-        if loose.refused and lost is not None:
-            raise RetapeError(_lost(call, loose.place, lost))
-    checked = () if unchecked else call.loose
-    tensors = {index: x for index, x in pool.items() if isinstance(x, Tensor)}
-    withheld = {index: x for index, x in pool.items() if index not in tensors}
-    point = [*tensors.values(), *given]
-    if not (
-        trace.escaped or call.loose or (flat and not asked and any(map(audit.is_tracked, point)))
-    ):
-        return results
+    point = [*[x for x in pool.values() if isinstance(x, Tensor)], *given]
+    cut = bool(trace.escaped or (flat and not asked and any(map(audit.is_tracked, point))))
+    places, unchecked = [place for place, _ in call.loose], []
+    if lost is not None:
+        for place in [place for place, has_numbers in call.loose if has_numbers]:
+            raise RetapeError(_lost(call, place, lost))
+        places, unchecked = [], places
+    # Another run of the forward would overwrite these, so they cannot be checked either.
+    unchecked += [f"`{p}`, which the forward set," for p, x in call.left if trace.has_read(x())]
+    if unchecked:
+        message = (
+            f"A higher derivative of {call.forward.name} takes {unchecked[0]} for a constant, and "
+            "is wrong if the rule uses it and it changes with the inputs. Stash it as a tensor."
+        )
+        warn = functools.partial(warnings.warn, message, RetapeWarning)
+        if asked:
+            warn()
+        else:  # then most likely no derivative will come
+            results = audit.audited(results, point, lambda _: warn())
+    if cut or places:
+        check = functools.partial(_check_rule, run, call, pool, trace.eps, cut, places)
+        results = audit.audited(results, point, check)
+    return results
+
+
+def _check_rule(
+    run: Run, call: Call, pool: Pool, eps: float, cut: bool, places: list[str], point: Tensors
+) -> None:
+    """Raise unless autograd sees how a rule depends on `point`: the pool, then what it is given.
+
+    With `cut`, a value left autograd's sight in the rule. The forward is run again for `places`.
+    """
+    indices = [index for index, x in pool.items() if isinstance(x, Tensor)]
+
+    def inputs(values: Tensors) -> Tensors:
+        return [values[indices.index(index)] for index in range(len(call.shapes))]
 
     def probe(values: Tensors) -> Tensors:
-        moved = {**withheld, **dict(zip(tensors, values, strict=False))}
-        twin = _rerun(call, [moved[i].detach() for i in sources])[0] if checked else call.again()
+        twin = _rerun(call, [x.detach() for x in inputs(values)])[0] if places else call.again()
         with random_state_kept(call.arguments):
-            found = run(twin, moved, values[len(tensors) :])
+            found = run(
+                twin, pool | dict(zip(indices, values, strict=False)), values[len(indices) :]
+            )
         return [_dense(x) for x in found if x is not None]
 
-    def check(values: Tensors) -> None:
-        for loose in unchecked[:1]:
-            message = (
-                f"A higher derivative of {call.forward.name} takes {loose.place} for a constant, "
-                "and is wrong if the rule uses it and it changes with the inputs. Stash tensors."
-            )
-            warnings.warn(message, RetapeWarning, stacklevel=2)
-        moved = dict(zip(tensors, values, strict=False))
-        coarse = bool(checked) and _is_rough(call, [moved[index] for index in sources])
-        if audit.unseen_dependence(probe, values, trace.eps, coarse) is None:
-            return
-        causes = [_DETACHES] if trace.escaped or not checked else []
-        causes += [f"{loose.place} {_HOLDS}" for loose in checked]
+    coarse = bool(places) and _is_rough(call, inputs(point))
+    if audit.unseen_dependence(probe, point, eps, coarse) is not None:
+        causes = [_DETACHES] * cut + [f"{place} {_HOLDS}" for place in places]
         raise RetapeError(
             f"A higher derivative of {call.forward.name} would be wrong: its rule changes with its "
             f"inputs in a way that autograd cannot see, because {', or '.join(causes)}. Keep such "
             f"values as tensors, alone or in lists, tuples, dicts or dataclasses. {_FIX}"
         )
 
-    return audit.audited(results, point, check)
-
 
 _DETACHES = "it detaches a tensor, or computes with one under no_grad, in Python or in NumPy"
 _HOLDS = "holds a Python number or NumPy array, or hides a tensor, that changes with the inputs"
+_UNSEEN = "autograd cannot see how it is computed."
 _FIX = (
     "Write the rule without detach, no_grad or NumPy, and give an inner autograd.grad "
     "create_graph=True; or make that part a retape.function too."
@@ -255,7 +269,7 @@ class _Stash:
 
     def _audit(self, fn: Flat, point: Tensors, blamed: Sequence[int], coarse: bool) -> None:
         if (position := audit.unseen_dependence(fn, point, self.eps, coarse)) is not None:
-            raise self._error(blamed[position], "autograd cannot see how it is computed.")
+            raise self._error(blamed[position], _UNSEEN)
 
     def _run(self, inputs: Tensors, used: Sequence[int]) -> tuple[Call, list[Tensor], Tensors]:
         try:
@@ -289,7 +303,8 @@ class _Stash:
                 continue
             what = "the forward's own derivative, as of a solver's iterations, is not the rule's"
             if after:
-                raise self._error(after[0], f"it is computed from the output, and {what}.")
+                what = f"it is computed from the output, and {what}."
+                raise self._error(after[0], what if stash[after[0]].requires_grad else _UNSEEN)
             if engine.plain(found).any():
                 error = self._error(beside[0], f"the output is computed from it, and {what}.")
                 warnings.warn(f"{error} A surrogate gradient is not affected.", RetapeWarning, 2)

@@ -67,7 +67,8 @@ def _watched(system: System) -> Flat:
                 f"The residual of {system.name} changes with the solution or an argument in a way "
                 "that autograd cannot see, so the derivative would be wrong. Write it without "
                 "detach, no_grad, item or NumPy, and give an inner autograd.grad the solution "
-                "itself and create_graph=True. Detach a constant argument before the call."
+                "itself and create_graph=True. Detach a constant argument before the call, and "
+                "make a surrogate gradient a retape.function."
             )
         return results
 

@@ -86,7 +86,6 @@ class Taker:
     """Takes values apart into `pool`."""
 
     owner: nn.Module | None = None  # the module that is being called, whose hooks have run
-    has_modules = False
     has_state = False  # whether a module holds more than parameters, submodules and atoms
     objects: tuple[Any, ...] = ()  # the values that it could not look into
     attributes: tuple[Any, ...] = ()  # and those that are attributes of modules
@@ -120,7 +119,6 @@ class Taker:
 
     def module(self, module: nn.Module, seen: dict[Any, Any]) -> Skeleton:
         """`seen` keeps tied tensors tied, and shared submodules shared."""
-        self.has_modules = True
         seen[module] = skeleton = ModuleSkeleton(module)
         state, options, held = skeleton.state, skeleton.options, []
         for store in TABLES:

@@ -464,6 +464,7 @@ def test_export_says_that_it_drops_the_rule(strict):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_says_so_too():
     with pytest.warns(RetapeWarning, match="without its rule"):
         torch.jit.script(nn.Sequential(Reverse()))

@@ -163,11 +163,12 @@ def _solve(system: System, transposed: bool, operands: Tensors) -> Tensors:
 
     def attempt(dims: int) -> tuple[Tensor, Tensor]:
         right = linear.flatten(b, dims)
-        as_is = count == 1 and right.dtype == b[0].dtype  # the usual case, which saves copies
+        # The usual case. On a small layer, even a reshape for each product shows in the time.
+        as_is = count == 1 and (right.shape, right.dtype) == (b[0].shape, b[0].dtype)
 
         def product(rows: Tensor) -> Tensor:
             if as_is:
-                return apply([rows.reshape(shape)])[0].reshape(rows.shape)
+                return apply([rows])[0]
             return linear.flatten(apply(linear.unflatten(rows, b)), dims)
 
         return linear.solve(product, right, system.method, goal, tiny / eps)

@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from retape import Recompute, Rule, Tape
-from tests.saved.oracle import reseed
+from tests.saved.oracle import assert_identical, reseed
 from tests.support import DEVICE
 
 LONG = bool(os.environ.get("RETAPE_LONG_TESTS"))
@@ -85,7 +85,7 @@ def compare(op, dtype, variant):
         tape = Tape(Rule(Recompute()))
         try:
             found = gradients(function, sample, tape, variant)
-            torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+            assert_identical(found, expected)
         except (AssertionError, RuntimeError) as error:
             yield error
         else:

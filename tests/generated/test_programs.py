@@ -17,7 +17,7 @@ import retape
 from retape import Keep, Offload, Recompute, Rule, Tape, Undo
 from retape.saved import calls, checksum, recorder
 from tests.generated.programs import INSTRUCTIONS, ORDERS, REGISTERS, RISKY, Machine, Program
-from tests.saved.oracle import SavedBytes
+from tests.saved.oracle import SavedBytes, as_bytes, assert_identical
 from tests.support import DEVICE
 
 COUNT = int(os.environ.get("RETAPE_PROGRAMS", "300"))
@@ -83,8 +83,8 @@ def observe(program, context):
 
 def assert_same(found, expected):
     for index, (a, b) in enumerate(zip(found, expected, strict=False)):
-        if a is None or b is None or not torch.equal(a, b):
-            torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True, msg=f"item {index}")
+        if a is None or b is None or not torch.equal(as_bytes(a), as_bytes(b)):
+            assert_identical([a], [b], msg=f"item {index}")
 
 
 def check(program, rules, budget, spill=False):

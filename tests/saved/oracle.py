@@ -39,9 +39,17 @@ def evict_all():
     return Tape(Rule(Recompute()))
 
 
-def assert_identical(found, expected):
+def as_bytes(tensor):
+    dense = tensor.detach().to_dense().resolve_conj().resolve_neg()
+    return dense.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+
+
+def assert_identical(found, expected, msg=None):
+    """The same bytes, so that 0.0 is not -0.0."""
     found, expected = pytree.tensors(found), pytree.tensors(expected)
-    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True, msg=msg)
+    for index, (a, b) in enumerate(zip(found, expected, strict=True)):
+        assert torch.equal(as_bytes(a), as_bytes(b)), msg or f"tensor {index} has other bits"
 
 
 def same(scenario, tape=None, replays=True):

@@ -7,6 +7,7 @@ from torch import nn
 from retape import BudgetError, Offload, Tape
 from retape._core.errors import UsageError
 from retape._torch.memory_events import cpu_peak
+from tests.saved.oracle import assert_identical
 from tests.zoo import ZOO
 
 
@@ -22,7 +23,7 @@ def assert_same(loss, parameters, tape):
         with block:
             value = loss()
         results.append(torch.autograd.grad(value, parameters, materialize_grads=True))
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert_identical(*results)
 
 
 def opaque_chain(x):

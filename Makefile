@@ -22,17 +22,20 @@ demo: $(VENV)/.core
 test: lint docs pytest
 
 pytest: $(VENV)/.dev
+	$(BIN)/retape build
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup -q $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror src/retape/_torch/native/*
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+	$(BIN)/clang-format -i src/retape/_torch/native/*
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict --quiet
@@ -40,7 +43,6 @@ docs: $(VENV)/.dev
 # With huge pages, glibc's page faults stop dominating the noise.
 bench: $(VENV)/.dev
 	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python benchmarks/memory.py $(ARGS)
-	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python benchmarks/breakdown.py
 	$(BIN)/python benchmarks/overhead.py
 
 test-long:

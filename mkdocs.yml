@@ -17,10 +17,12 @@ nav:
       - Cutting and windows: cutting.md
   - Custom gradients:
       - Functions and modules: custom-gradients.md
+      - Solver layers: implicit.md
       - Migrating: migrating-functions.md
   - Curvature:
       - Layer capture: capture.md
       - K-FAC: kfac.md
+      - Stochastic reconfiguration: sr.md
   - Reference:
       - Saved tensors: api/saved.md
       - Transformers: api/transformers.md

@@ -19,10 +19,10 @@ from timing import interleave, ratio
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import retape
+from retape._torch.arithmetic import flops
 from retape._torch.modes import backward_id
 from retape._torch.operators import describe
 from retape.cli.measure import Workload, peak_bytes
-from retape.saved.costs import flops
 
 MIB = 2**20
 
@@ -35,9 +35,11 @@ class ReplayedFlops(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         out = func(*args, **(kwargs or {}))
         op = describe(func)
-        if op.heavy and backward_id() != -1 and torch.is_grad_enabled():
+        if op.product and backward_id() != -1 and torch.is_grad_enabled():
             shapes = [arg.shape for arg in args if isinstance(arg, torch.Tensor)]
-            self.total += flops(op.base, shapes, (out[0] if isinstance(out, tuple) else out).shape)
+            self.total += flops(
+                op.product, shapes, (out[0] if isinstance(out, tuple) else out).shape
+            )
         return out
 
 
@@ -104,17 +106,20 @@ def compare(name: str, options: argparse.Namespace) -> dict:
     workload = workloads.load(name, torch.device(options.device))
     comparison = Comparison(workload)
     comparison.add("plain", workload.step, kind="peer", replayed_flops=0)
+    comparison.add("plain again", workload.step, kind="noise", replayed_flops=0)
     comparison.add_peer("checkpoint", workloads.checkpointed)
     comparison.add_peer("every second", workloads.checkpointed, every=2)
-    comparison.add_peer("selective", workloads.selective)
     if options.compile:
         comparison.add_compiled()
     comparison.add_tape("tape, unreached", 2 * comparison.saved)
-    for share in sorted({50, workloads.SMALLEST.get(name, 50), *options.shares}, reverse=True):
+    for share in sorted({50, *options.shares}, reverse=True):
         comparison.add_tape(f"tape {share}%", comparison.saved * share // 100)
-    for peer in ("selective", "every second", "checkpoint"):
+    for peer in ("every second", "checkpoint"):
         comparison.match(peer)
-    comparison.match("checkpoint", "disk" if options.device == "cpu" else "cpu")
+    if options.more:
+        comparison.add_peer("selective", workloads.selective)
+        comparison.match("selective")
+        comparison.match("checkpoint", "disk" if options.device == "cpu" else "cpu")
     rows = comparison.time(options.rounds)
     return {"model": name, "batch": workload.batch, "saved_bytes": comparison.saved, "rows": rows}
 
@@ -128,7 +133,7 @@ def print_table(result: dict) -> None:
             row["name"],
             f"{row['budget'] / MIB:.0f}" if "budget" in row else "",
             f"{row['peak_bytes'] / MIB:.0f}",
-            f"{row['time']:.2f} ({row['time_low']:.2f}-{row['time_high']:.2f})",
+            f"{row['time']:.3f} ({row['time_low']:.3f}-{row['time_high']:.3f})",
             "" if row["replayed_flops"] is None else f"{row['replayed_flops'] / 1e9:.0f}",
             "identical" if row["identical"] else "differ",
         ]
@@ -137,13 +142,16 @@ def print_table(result: dict) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=workloads.MODELS, default=workloads.MODELS)
+    parser.add_argument("--models", nargs="+", choices=workloads.MODELS, default=workloads.USUAL)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--shares", nargs="*", type=int, default=[], help="more budgets, in %%")
+    parser.add_argument("--threads", type=int, default=1, help="with 1, time is CPU time")
+    parser.add_argument("--more", action="store_true", help="add selective checkpointing, spill")
     parser.add_argument("--compile", action="store_true", help="add torch.compile; takes long")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     options = parser.parse_args()
+    torch.set_num_threads(options.threads)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -36,6 +36,9 @@ def ratio(seconds: list[float], baseline: list[float]) -> tuple[float, float, fl
 
 
 def _now() -> float:
+    """On one thread, read the process's CPU time, which other processes hardly disturb."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+    elif torch.get_num_threads() == 1:
+        return time.process_time()
     return time.perf_counter()

@@ -22,8 +22,7 @@ MODELS = {
     "resnet50": ("microsoft/resnet-50", 8, None, False),
     "vit": ("google/vit-base-patch16-224", 4, None, False),
 }
-# Percent of the saved bytes. With a model's own loss, the peak stops falling much sooner.
-SMALLEST = {"smollm2-chunked": 3, "distilgpt2-chunked": 3, "resnet50": 12, "vit": 8}
+USUAL = ("smollm2", "distilgpt2", "resnet50", "vit")
 BLOCKS = ("LlamaDecoderLayer", "GPT2Block", "ResNetBottleNeckLayer", "ViTLayer")
 EXPENSIVE = MATMUL | ATTENTION | {"convolution"}
 

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+from retape.saved.runtime import engine
 from tests.support import DEVICE
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -21,6 +22,15 @@ def seeded():
 @pytest.fixture
 def device():
     return DEVICE
+
+
+@pytest.fixture(params=["native", "portable"])
+def recorder(request, monkeypatch):
+    """Run a test on the C++ engine, and as on a machine with no compiler, after the warning."""
+    if request.param == "portable":
+        monkeypatch.setattr(engine, "_load", lambda: (engine.PORTABLE, []))
+    assert (engine.best().native is None) == (request.param == "portable")
+    return request.param
 
 
 @pytest.fixture

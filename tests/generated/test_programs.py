@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import retape
 from retape import Keep, Offload, Recompute, Rule, Tape, Undo
-from retape.saved import calls, checksum, recorder
+from retape.saved.runtime import calls, checksum, roots
 from tests.generated.programs import INSTRUCTIONS, ORDERS, REGISTERS, RISKY, Machine, Program
 from tests.saved.oracle import SavedBytes, as_bytes, assert_identical
 from tests.support import DEVICE
@@ -167,13 +167,13 @@ def _wrong_operator(monkeypatch):
 
     def off_by_a_little(call, read):
         outputs = run(call, read)
-        return [outputs[0] * 1.01] if call.op.name == "aten.add" else outputs
+        return [outputs[0] * 1.01] if call.op.name in ("aten.add", "aten.add_") else outputs
 
     monkeypatch.setattr(calls.Call, "run", off_by_a_little)
 
 
 def _unpreserved_input(monkeypatch):
-    monkeypatch.setattr(recorder.roots, "preserve", lambda ledger, root: None)
+    monkeypatch.setattr(roots.Roots, "preserve", lambda self, root: None)
 
 
 @pytest.mark.parametrize("checked", [True, False], ids=["checksum", "no checksum"])

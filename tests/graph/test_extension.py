@@ -16,7 +16,7 @@ import retape
 from retape._torch import extension
 from retape.graph import native
 
-LOAD = "from retape._torch import extension; assert extension.load().take_edges"
+LOAD = "from retape._torch import extension; assert extension.load('edges').take_edges"
 
 
 @pytest.fixture
@@ -52,10 +52,9 @@ def wait_for_a_run(folder):
 
 def test_one_build_and_one_notice_for_many_callers(compiler, capsys):
     # flock belongs to an open file, so threads contend for it just as processes do.
-    folder = extension.cache_folder()
     (compiler / "hold").touch()
     with ThreadPoolExecutor(4) as pool:
-        futures = [pool.submit(extension.ensure_built, folder) for _ in range(4)]
+        futures = [pool.submit(extension.ensure_built, "edges") for _ in range(4)]
         wait_for_a_run(compiler)
         (compiler / "hold").unlink()
     assert len({future.result() for future in futures}) == 1
@@ -75,22 +74,22 @@ def test_waiting_processes_take_over_from_a_killed_build(compiler):
         (compiler / "hold").unlink()
     assert [process.wait(120) for process in others] == [0, 0]
     assert runs(compiler) == 2
-    assert not list(extension.cache_folder().glob("build-*"))
+    assert not list(extension.cache_folder("edges").glob("build-*"))
 
 
 def test_a_damaged_library_is_built_again(compiler):
-    library = extension.ensure_built(extension.cache_folder())
+    library = extension.ensure_built("edges")
     intact = library.read_bytes()
     library.write_bytes(intact[:5000])
-    assert extension.ensure_built(extension.cache_folder()).read_bytes() == intact
+    assert extension.ensure_built("edges").read_bytes() == intact
     assert runs(compiler) == 2
 
 
 def test_the_cache_is_per_torch_and_python_version(monkeypatch):
-    folder = extension.cache_folder()
+    folder = extension.cache_folder("edges")
     assert "{}{}".format(*sys.version_info) in folder.name
     monkeypatch.setattr(torch, "__version__", "9.9.9")
-    assert extension.cache_folder() != folder
+    assert extension.cache_folder("edges") != folder
 
 
 def test_importing_builds_nothing(compiler):

@@ -3,21 +3,25 @@ import torch
 import torch.nn.functional as F
 
 from retape import RetapeError, SavedInfo, Tape
-from retape.saved import checksum
 from retape.saved.policies.bits import BITS
+from retape.saved.runtime import checksum
 from tests.saved.oracle import assert_identical, evict_all, same
 
 
-@pytest.fixture(params=["as it is", "sum and sample", "as on an accelerator"])
-def of(request, monkeypatch):
-    if request.param == "sum and sample":
-        monkeypatch.setattr(checksum, "_LARGEST_HASHED", 0)
-    elif request.param == "as on an accelerator":
+@pytest.fixture(params=["as it is", "as on an accelerator"])
+def of(request):
+    if request.param == "as on an accelerator":
         request.getfixturevalue("deferred")
-    return lambda tensor: int(checksum.checksum(tensor.untyped_storage()))
+    runtime = Tape()._runtime
+
+    def checksum_of(tensor):
+        found = runtime.store.checksum(tensor.untyped_storage())
+        return found if isinstance(found, int) else tuple(found.tolist())
+
+    return checksum_of
 
 
-@pytest.mark.parametrize("nbytes", [1, 3, 4, 8, 1021, 1023, 4084, 4092, 65536, 2**21])
+@pytest.mark.parametrize("nbytes", [1, 3, 4, 8, 1021, 1023, 4084, 4092, 65536, 2**21, 2**21 + 5])
 def test_a_checksum_sees_any_flipped_bit(of, nbytes, device):
     data = torch.randint(256, (nbytes,), dtype=torch.uint8, device=device)
     assert of(data) == of(data.clone())
@@ -35,14 +39,24 @@ def test_a_checksum_sees_what_a_plain_sum_would_not(of, dtype, rows, device):
     assert len({of(y) for y in (x, -x, x.flip(0), x.roll(2, 1), x.T.contiguous())}) == 5
 
 
+def test_a_checksum_depends_on_position_in_a_large_tensor_of_zeros(of, device):
+    ids = torch.randint(1024, (512,), device=device)
+    found = {of(F.one_hot(ids, 1024).float())}
+    for row in range(1, 200):
+        swapped = ids.clone()
+        swapped[[0, row]] = ids[[row, 0]]
+        found.add(of(F.one_hot(swapped, 1024).float()) if ids[0] != ids[row] else row)
+    assert len(found) == 200
+
+
 def test_a_checksum_of_nothing(of, device):
-    assert of(torch.empty(0, device=device)) == 0
+    assert of(torch.empty(0, device=device)) == of(torch.empty(0, 3, device=device))
 
 
 @pytest.fixture
 def deferred(monkeypatch):
     """As on an accelerator, where the answers are read once per backward pass."""
-    monkeypatch.setattr(checksum, "_on_host", checksum._on_device)
+    monkeypatch.setattr(checksum, "HOST", "none")
 
 
 @pytest.mark.parametrize("use", ["backward", "attribute"])

@@ -1,7 +1,6 @@
 """Reference counting alone frees everything, and a failure leaves nothing behind."""
 
 import gc
-import sys
 import threading
 import weakref
 from contextlib import nullcontext
@@ -15,17 +14,12 @@ import retape
 from retape import Keep, Offload, Recompute, Rule, Tape
 from retape._core.tags import active
 from retape._torch import modes
-from retape.saved import calls, segments
-from retape.saved.values import Recipe, Value
+from retape.saved.plan.segments import Segments
+from retape.saved.runtime import calls
+from retape.saved.runtime.engine import Recipe, Value
 from tests.saved.oracle import assert_identical, evict_all, same
 
 pytestmark = pytest.mark.usefixtures("no_gc")
-
-
-@pytest.fixture(autouse=True)
-def draws_are_replayed(monkeypatch):
-    """An idle thread left by another test would make random draws opaque."""
-    monkeypatch.setattr(threading, "active_count", lambda: 1)
 
 
 class Clone:
@@ -79,6 +73,7 @@ def w(device):
 def assert_nothing_is_active():
     assert modes.top_pack_hook() is None and active.listener is None
     assert torch._C._len_torch_dispatch_stack() == 0
+    assert not torch._C._dispatch_tls_is_dispatch_key_included(modes.WATCH_KEY)
     assert torch.is_grad_enabled() and torch.get_default_dtype() is torch.float32
 
 
@@ -95,6 +90,7 @@ def test_a_graph_takes_everything_with_it(name, end, w, leftovers):
     assert not any(reference() for reference in storages)
     assert leftovers() == (end == "backward")
     assert getattr(context, "held_bytes", 0) == 0
+    assert not isinstance(context, Tape) or len(context._runtime.store) == 0
 
 
 def test_a_tape_and_its_model_are_freed(device):
@@ -102,7 +98,7 @@ def test_a_tape_and_its_model_are_freed(device):
     tape = Tape(budget=0, model=model)
     with tape:
         loss = model(torch.ones(4, device=device)).sum()
-    references = [weakref.ref(item) for item in (tape, tape._ledger, model, model[0].weight)]
+    references = [weakref.ref(item) for item in (tape, tape._runtime, model, model[0].weight)]
     del tape
     loss.backward()
     del loss, model
@@ -175,9 +171,7 @@ def test_a_carried_state_does_not_chain_old_steps(name, one_block, w, leftovers)
                 h = (cell(h.detach()) + torch.randn_like(h)).sin()
             h.sum().backward()
             if step in (49, 199):
-                ledger = tape._ledger
-                queues = ledger.links, ledger.old, ledger.candidates, ledger.unscored
-                sizes.append((leftovers(), tape.held_bytes, sum(map(len, queues))))
+                sizes.append((leftovers(), tape.held_bytes, len(tape._runtime.store)))
     assert all(late <= early + 8 for early, late in zip(*sizes, strict=True))
     assert tape.report().replayed_ops
 
@@ -196,14 +190,14 @@ def chain(length, device):
 
 @pytest.mark.parametrize("budget", [None, 500 * 64])
 def test_a_chain_of_5000_steps_takes_linear_work(budget, device, monkeypatch):
-    surveyed, survey = [], segments.survey
+    surveyed, survey = [], Segments.survey
 
     def counting(*args):
         found = survey(*args)
-        surveyed.append(len(found.recipes) + 1)
+        surveyed.append(len(found.ops) + 1)
         return found
 
-    monkeypatch.setattr(segments, "survey", counting)
+    monkeypatch.setattr(Segments, "survey", counting)
     tape = same(chain(5000, device), budget and Tape(budget=budget))
     assert tape.report().replayed_ops <= 2 * 5000
     assert sum(surveyed) <= 60 * 5000
@@ -297,16 +291,14 @@ def test_an_unpacked_tensor_outlasts_an_eviction_by_another_thread():
                 x = x.sin()
             kept.append(x.sum())
 
-    def switch_threads(frame, event, arg):
-        if event == "return" and frame.f_code.co_name == "unpack":
-            sys.setprofile(None)
-            thread = threading.Thread(target=fill_the_budget)
-            thread.start()
-            thread.join()
+    def unpack_and_switch_threads(grad):
+        saved = node._saved_self
+        thread = threading.Thread(target=fill_the_budget)
+        thread.start()
+        thread.join()
+        assert torch.equal(saved, 2 * w)
 
-    sys.setprofile(switch_threads)
-    try:
-        loss.backward()
-    finally:
-        sys.setprofile(None)
+    node = loss.grad_fn.next_functions[0][0]
+    node.register_prehook(unpack_and_switch_threads)
+    loss.backward()
     assert kept and torch.equal(w.grad, 2 * (2 * w).cos())

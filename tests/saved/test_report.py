@@ -75,7 +75,9 @@ def test_json_round_trip(report):
 
 def test_format_1_opens_whole():
     data = json.loads((Path(__file__).parent / "fixtures/report-1.json").read_text())
-    assert retape.Report.from_dict(data).to_dict() == data
+    rows = [{**row, "cause": None} for row in data["rows"]]
+    added = {"version": 2, "rows": rows, "memory_limit": None, "memory_timeline": []}
+    assert retape.Report.from_dict(data).to_dict() == data | added
 
 
 @pytest.mark.parametrize("data", [{"version": 99}, {"version": 1}, [], {}])

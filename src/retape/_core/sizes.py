@@ -1,5 +1,6 @@
 """Byte counts as people type and read them."""
 
+import math
 import numbers
 import re
 from fractions import Fraction
@@ -7,11 +8,14 @@ from fractions import Fraction
 from retape._core.errors import UsageError
 
 _SIZE = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?\s*(?:([kmgt])(i?)b?|b|bytes?)?")
+_LEAST_ROUNDED = 1024
 _HINT = 'Give a whole number of bytes, or a size such as "512MiB" or "1.5GB".'
 
 
 def parse_size(size: int | str, what: str = "size") -> int:
     """Return `size` in bytes. KiB, MiB, ... are powers of 1024; K, kB, M, MB, ... of 1000."""
+    if isinstance(size, float) and _LEAST_ROUNDED <= size < math.inf:
+        return int(size)  # the result of some arithmetic, such as 0.3 * 16 * 2**30
     if isinstance(size, bool) or not isinstance(size, str | numbers.Real):
         raise UsageError(f"The {what} {size!r} is not a size. {_HINT}")
     text = str(size).strip().lower().replace("_", "")
@@ -36,9 +40,27 @@ def parse_size(size: int | str, what: str = "size") -> int:
     if fractional:
         raise UsageError(
             f"The {what} {size!r} is a fraction, but the total is not known in advance. {_HINT} "
-            "`retape profile` or `Tape.report()` shows what a step saves."
+            'For a share of the device, use peak="80%". `retape profile` shows what a step saves.'
         )
     raise UsageError(f"The {what} {size!r} is not a size. {_HINT}")
+
+
+def parse_peak(peak: int | str) -> int | float | str:
+    """Return bytes as an int, a share of the device as a float, or "auto"."""
+    text = peak.strip().lower() if isinstance(peak, str) else ""
+    if text == "auto":
+        return text
+    return parse_share(text, "peak") if text.endswith("%") else parse_size(peak, "peak")
+
+
+def parse_share(text: str, what: str) -> float:
+    try:
+        share = float(text.strip().removesuffix("%")) / 100
+    except ValueError:
+        share = 0.0
+    if not 0 < share <= 1:
+        raise UsageError(f'The {what} {text!r} is not a share above 0% and up to 100%. Try "50%".')
+    return share
 
 
 def format_size(nbytes: float) -> str:

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-_CALL = torch.nn.Module._call_impl.__code__
+MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
 def current_module(names: Mapping[int, str]) -> str | None:
     """Return the name of the innermost running module among `names`, which is keyed by id."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
-        if frame.f_code is _CALL:
+        if frame.f_code is MODULE_CALL:
             name = names.get(id(frame.f_locals["self"]))
             if name is not None:
                 return name
@@ -39,3 +39,17 @@ def set_call_override(module: torch.nn.Module, call: Callable[..., Any] | None) 
 
 def ordinary_call(module: torch.nn.Module) -> Callable[..., Any]:
     return module._call_impl
+
+
+def weights_of(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Return all parameters and buffers, some perhaps twice, in a tenth of the usual time."""
+    found: list[Any] = []
+    modules, seen = [model], {id(model)}
+    for module in modules:
+        found += module._parameters.values()
+        found += module._buffers.values()
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return [tensor for tensor in found if tensor is not None]

@@ -1,4 +1,4 @@
-"""Builds edges.cpp on first use, and caches it.
+"""Builds the C++ in native/ on first use, and caches it.
 
 The compiler is called directly. `torch.utils.cpp_extension.load` needs ninja, and its lock is a
 file that a killed build leaves behind, after which every later build waits for ever.
@@ -19,24 +19,25 @@ from types import ModuleType
 
 import torch
 
-_SOURCE = Path(__file__).with_name("edges.cpp")
+_NATIVE = Path(__file__).with_name("native")
 _TORCH = Path(torch.__file__).parent
-_MODULE = "retape_edges"
+
+PARTS = {"engine": "the tape's recorder", "edges": "the graph edits of cut()"}
+"""Each is built alone, so that nobody waits for a part that they do not use."""
 
 
 class Unavailable(Exception):
     """The extension cannot be used. The message gives the reason and the fix."""
 
 
-def load() -> ModuleType:
-    """Return the extension, after building it if the cache has no intact copy."""
+def load(part: str) -> ModuleType:
+    """Return one of `PARTS`, after building it if the cache has no intact copy."""
     if os.environ.get("RETAPE_NO_EXTENSION", "0") not in ("", "0"):
         raise Unavailable("RETAPE_NO_EXTENSION is set. Unset it.")
     if os.name != "posix":
         raise Unavailable("it can be built only on Linux and macOS. On Windows, use WSL.")
     try:
-        folder = cache_folder()
-        return _import(_find(folder) or ensure_built(folder))
+        return _import(part, _find(cache_folder(part)) or ensure_built(part))
     except (OSError, ImportError, RuntimeError) as error:
         raise Unavailable(
             f"it could not be stored or loaded ({error}). Set RETAPE_CACHE_DIR to an empty folder "
@@ -45,7 +46,7 @@ def load() -> ModuleType:
         ) from error
 
 
-def cache_folder() -> Path:
+def cache_folder(part: str) -> Path:
     """Return the folder for this source, torch build and Python version."""
     root = os.environ.get("RETAPE_CACHE_DIR")
     if not root:
@@ -53,21 +54,22 @@ def cache_folder() -> Path:
     # Builds of one release differ between distributors, and only their libraries show it.
     libraries = sorted((p.name, p.stat().st_size) for p in _TORCH.glob("lib/libtorch_python.*"))
     identity = repr((torch.version.git_version, torch.compiled_with_cxx11_abi(), libraries))
-    key = _digest(_SOURCE.read_bytes() + identity.encode())
-    name = f"torch-{torch.__version__}-{sysconfig.get_config_var('SOABI')}-{key}"
+    sources = [_NATIVE / f"{part}.cpp", *sorted(_NATIVE.glob("*.h") if part == "engine" else ())]
+    key = _digest(b"".join(map(Path.read_bytes, sources)) + identity.encode())
+    name = f"{part}-torch-{torch.__version__}-{sysconfig.get_config_var('SOABI')}-{key}"
     return Path(root).expanduser().absolute() / name
 
 
-def ensure_built(folder: Path) -> Path:
-    """Return the library in `folder`. Of all processes that find none, one builds it."""
+def ensure_built(part: str) -> Path:
+    """Return the library of `part`. Of all processes that find none, one builds it."""
     import fcntl
 
-    command = _compile_command()
+    folder, command = cache_folder(part), _compile_command(part)
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "lock", "a") as lock:
         # The kernel releases this lock when its holder dies, however it dies.
         fcntl.flock(lock, fcntl.LOCK_EX)
-        return _find(folder) or _build(folder, command)
+        return _find(folder) or _build(part, folder, command)
 
 
 def _find(folder: Path) -> Path | None:
@@ -75,10 +77,10 @@ def _find(folder: Path) -> Path | None:
     return next((p for p in folder.glob("*.so") if p.stem == _digest(p.read_bytes())), None)
 
 
-def _build(folder: Path, command: list[str]) -> Path:
+def _build(part: str, folder: Path, command: list[str]) -> Path:
     for leftover in folder.glob("build-*"):
         shutil.rmtree(leftover, ignore_errors=True)
-    notice = f"retape: building a C++ extension in {folder} (once; it takes about a minute)"
+    notice = f"retape: building {PARTS[part]} in {folder} (once; it takes a minute or two)"
     print(notice, file=sys.stderr, flush=True)
     # A folder of its own, because the compiler of a killed build may still be running.
     with tempfile.TemporaryDirectory(prefix="build-", dir=folder) as scratch:
@@ -94,7 +96,7 @@ def _build(folder: Path, command: list[str]) -> Path:
         return output.replace(folder / f"{_digest(output.read_bytes())}.so")
 
 
-def _compile_command() -> list[str]:
+def _compile_command(part: str) -> list[str]:
     headers = Path(sysconfig.get_path("include"))
     compiler = _compiler()
     if not (headers / "Python.h").exists():
@@ -103,10 +105,10 @@ def _compile_command() -> list[str]:
     roots = (_TORCH, Path(sys.prefix))
     return [
         *compiler,
-        str(_SOURCE),
+        str(_NATIVE / f"{part}.cpp"),
         f"-std=c++{_standard()}",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *("-O2", "-w", "-shared", "-fPIC", "-fvisibility=hidden"),
+        *("-O2", "-DNDEBUG", "-fno-plt", "-w", "-shared", "-fPIC", "-fvisibility=hidden"),
         f"-I{headers}",
         *(f"-I{root / 'include'}" for root in roots),
         f"-I{_TORCH / 'include/torch/csrc/api/include'}",
@@ -138,8 +140,8 @@ def _standard() -> int:
     return max(map(int, re.findall(r"-std=c\+\+(\d\d)", text)), default=20)
 
 
-def _import(library: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(_MODULE, library)
+def _import(part: str, library: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"retape_{part}", library)
     if spec is None or spec.loader is None:
         raise ImportError(f"{library} is not an extension module")
     module = importlib.util.module_from_spec(spec)

@@ -83,6 +83,9 @@ def _keys(*names: str) -> Any:
 
 
 _AUTOCAST = _keys(*(name for name in _Key.__members__ if name.startswith("Autocast")))
+WATCH_KEY = _C._parse_dispatch_key("DeferredInit")
+"""The native recorder's."""
+_NEUTRAL = _AUTOCAST.add(WATCH_KEY)
 _TRANSFORMS = _keys(
     "VmapMode",
     "FuncTorchVmapMode",
@@ -93,9 +96,21 @@ _LAZY_BITS = _keys("Conjugate", "Negative", "ZeroTensor")
 
 
 def neutral_dispatch() -> Any:
-    """A context that dispatches as the top level of a script does: no autocast, no vmap."""
+    """A context that dispatches as the top level of a script does: no autocast, vmap or tape."""
     included = _C._dispatch_tls_local_include_set() - _TRANSFORMS
-    return _C._ForceDispatchKeyGuard(included, _AUTOCAST)
+    return _C._ForceDispatchKeyGuard(included, _NEUTRAL)
+
+
+def current_stream() -> tuple[object, int]:
+    """Identify the streams that operators go to now, without starting an accelerator."""
+    started = _accelerator is not None and _accelerator.is_initialized()
+    return (
+        torch.cpu.current_stream(),
+        torch.accelerator.current_stream().stream_id if started else 0,
+    )
+
+
+_accelerator: Any = next((m for m in (torch.cuda, torch.xpu) if m._is_compiled()), None)
 
 
 def as_outside(versions: bool, autocast: tuple[str, ...]) -> Any:
@@ -111,6 +126,12 @@ def as_outside(versions: bool, autocast: tuple[str, ...]) -> Any:
         with _C._RestorePythonTLSSnapshot():
             excluded = excluded - (_keys(*autocast) - _C._dispatch_tls_local_exclude_set())
     return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+
+
+def was_autocasting() -> bool:
+    """Whether autocast was on for the call that a dispatch mode is handling."""
+    with _C._RestorePythonTLSSnapshot():
+        return bool(_C._is_any_autocast_enabled())
 
 
 def after_backward(callback: Callable[[], None]) -> None:

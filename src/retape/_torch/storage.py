@@ -1,5 +1,6 @@
 """Storages, version counters and the kinds of tensor that are plain views of one storage."""
 
+import ctypes
 import functools
 import operator
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ _C: Any = torch._C
 _Key = _C.DispatchKey
 _use_count: Callable[[int], int] = _C._storage_Use_Count
 _COUNTS_WRITES = _Key.ADInplaceOrView
-_DEVICES = ("cpu", "cuda", "xpu", "mps")
+DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
 class Kind(NamedTuple):
@@ -34,7 +35,7 @@ def kind_of(tensor: torch.Tensor) -> Kind | None:
     except KeyError:
         keys = _keys_of(tensor)
     kind = None
-    if tensor.device.type in _DEVICES:
+    if tensor.device.type in DEVICES:
         plain = _C.DispatchKeySet(_Key.ADInplaceOrView).add(_Key.Conjugate).add(_Key.Negative)
         for prefix in ("", "Autograd", "Autocast"):
             plain = plain.add(_C._parse_dispatch_key(prefix + tensor.device.type.upper()))
@@ -68,6 +69,18 @@ def tensors_using(storage: torch.UntypedStorage) -> int:
     return _use_count(storage._cdata) - 1
 
 
+def memory_at(address: int, nbytes: int) -> memoryview:
+    """View host memory, which the caller has to keep alive."""
+    return _view(address, nbytes, _WRITABLE)
+
+
+# A ctypes array would make a new class for each length.
+_view: Callable[[int, int, int], memoryview] = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
+)(("PyMemoryView_FromMemory", ctypes.pythonapi))
+_WRITABLE = 0x200
+
+
 def parameter_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """Return the parameter that `tensor` is, or is a view of."""
     for candidate in (tensor, tensor._base):
@@ -87,23 +100,12 @@ def _nothing(device: torch.device) -> torch.Tensor:
         return torch.empty(0, device=device)
 
 
-def alias_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor without history that shares the memory and version counter of `tensor`."""
-    with _C._SetExcludeDispatchKeyGuard(_COUNTS_WRITES, False):
-        if type(tensor) is torch.Tensor:
-            return tensor.detach()
-        with _C.DisableTorchFunctionSubclass():  # or the result is a view of a second alias
-            return tensor.detach()
-
-
-def empty_out(alias: torch.Tensor) -> None:
-    """Take its memory from `alias`, and leave it the version counter."""
-    alias.data = _nothing(alias.device)
-
-
 def version_watch(tensor: torch.Tensor) -> torch.Tensor:
     """Return an empty tensor that shares the version counter of `tensor`, but not its memory."""
-    empty_out(watch := alias_of(tensor))
+    # A subclass would make the result a view of a second alias.
+    with _C._SetExcludeDispatchKeyGuard(_COUNTS_WRITES, False), _C.DisableTorchFunctionSubclass():
+        watch = tensor.detach()
+    watch.data = _nothing(watch.device)
     return watch
 
 

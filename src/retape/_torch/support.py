@@ -6,6 +6,12 @@ import torch
 
 _TESTED = "2.11 to 2.16"
 _PATHS = """
+    _C._autograd._get_current_graph_task_keep_graph _C._autograd._pop_saved_tensors_default_hooks
+    _C._autograd._push_saved_tensors_default_hooks _C._autograd._unsafe_set_version_counter
+    _C._functorch.is_legacy_batchedtensor _C._nn _C._set_fwd_grad_enabled
+    _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS _ops._higher_order_ops
+    autograd.graph._engine_run_backward
+    autograd.function._SingleLevelFunction utils.hooks.RemovableHandle.next_id
     Tensor._version _C.DisableTorchFunctionSubclass _C.DispatchKey _C.DispatchKeySet
     _C._DisableFuncTorch _C._DisableTorchDispatch _C._ForceDispatchKeyGuard _C._FunctionBase
     _C._RestorePythonTLSSnapshot _C._SetExcludeDispatchKeyGuard

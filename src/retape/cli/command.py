@@ -15,6 +15,7 @@ from rich.console import Console
 from retape import __version__
 from retape._core.errors import RetapeError, UsageError
 from retape._core.sizes import parse_size
+from retape._torch import extension
 from retape.cli import display, profile, workloads
 
 
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            return _profile(options)
+            return _build() if options.command == "build" else _profile(options)
     except KeyboardInterrupt:
         return 130
     except Exception as error:
@@ -41,7 +42,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="retape", description="Control of the autograd tape.")
     parser.add_argument("--version", action="version", version=f"retape {__version__}")
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser(
+        "build",
+        help="build the C++ extensions now, and not on first use",
+        description="Build into RETAPE_CACHE_DIR, or ~/.cache/retape, for an image or a cluster.",
+    ).set_defaults(traceback=False)
+    command = commands.add_parser(
         "profile",
         help="measure a model's training step under memory budgets",
         description="Show what a training step saves, and what each budget costs.",
@@ -127,6 +134,15 @@ def _output(name: str | None, suffix: str) -> Path | None:
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise UsageError(f"Cannot write {name!r}: permission denied. Choose another folder.")
     return path
+
+
+def _build() -> int:
+    for part, purpose in extension.PARTS.items():
+        try:
+            print(f"{purpose}: {extension.load(part).__file__}")
+        except extension.Unavailable as error:
+            raise RetapeError(f"Cannot build {purpose}: {error}") from error
+    return 0
 
 
 def _profile(options: argparse.Namespace) -> int:

@@ -32,6 +32,6 @@ def _load() -> tuple[ModuleType | None, list[str]]:
     from retape._torch.extension import Unavailable, load
 
     try:
-        return load(), []
+        return load("edges"), []
     except Unavailable as error:
         return None, [str(error)]

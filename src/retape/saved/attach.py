@@ -8,17 +8,26 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from retape._core.errors import RetapeError, UsageError
 from retape._core.tags import active
 from retape._torch import call_stack, modes, wrappers
+from retape.saved.runtime.owner import Runtime
 from retape.saved.session import Session
 
-if TYPE_CHECKING:
-    from retape.saved.tape import Tape
+
+class Tape(Protocol):
+    """What is needed here of `retape.Tape`."""
+
+    _model: torch.nn.Module | None
+    _runtime: Runtime
+
+    def _open(self, model: torch.nn.Module | None) -> None: ...
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...
+
 
 DATA_PARALLEL = (
     "nn.DataParallel runs copies of the model in threads of its own, where a tape cannot follow. "
@@ -110,7 +119,7 @@ def _wants_block(tape: Tape) -> bool:
         return False
     session, hook = active.listener, modes.top_pack_hook()
     if isinstance(session, Session):
-        return session.ledger is not tape._ledger and hook == session.pack
+        return session.runtime is not tape._runtime and hook is session.pack
     # Saves under other hooks stay theirs. A checkpoint pairs them by number with those of its
     # second run, so taking some away would hand backward the wrong tensors.
     return hook is None

@@ -11,13 +11,12 @@ import torch
 
 from retape._core.errors import UsageError
 from retape._core.tags import active
-from retape.saved import moves
-from retape.saved.handles import Hooks
+from retape.saved.advice import warn_unused
 from retape.saved.info import SavedInfo
-from retape.saved.ledger import Ledger
+from retape.saved.runtime.engine import PORTABLE
+from retape.saved.runtime.notes import Hooks
+from retape.saved.runtime.owner import Runtime
 from retape.saved.session import Session, module_names
-from retape.saved.tape import warn_unused
-from retape.saved.unpack import unpack as unpack_handle
 
 
 class saved_tensors_hooks(ContextDecorator):
@@ -70,22 +69,15 @@ def _block(own: Hooks, model: torch.nn.Module | None) -> Iterator[None]:
     outermost = not isinstance(session, Session)
     with ExitStack() as stack:
         if isinstance(session, Session):
-            hooks = torch.autograd.graph.saved_tensors_hooks(session.pack, unpack_handle)
-            stack.enter_context(hooks)
+            stack.enter_context(session.autograd_hooks())
         else:
-            session = Session(Ledger(), names, is_tape=False)
+            # Hooks need Python for every save and operator, so C++ would gain them nothing.
+            session = Session(Runtime(PORTABLE), model, is_tape=False)
             stack.enter_context(session.running())
-        previous = session.hooks, session.names, session.ledger.packs
-        session.hooks, session.names = own, names or session.names
-        session.consumers.wanted = session.ledger.packs = True
-        try:
+        with session.hooked(own, names):
             yield
-            with moves.working(session.ledger):
-                session.flush()
-        finally:
-            session.hooks, session.names, session.ledger.packs = previous
     if outermost:
-        warn_unused(session.ledger, stacklevel=5)
+        warn_unused(session.runtime, session.tally, stacklevel=5)
 
 
 def _accepts(function: Callable[..., Any], count: int) -> bool:

@@ -1,5 +1,6 @@
 """What hooks, rules and policies are told about a saved tensor."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,28 +54,36 @@ class Names:
     source: "tuple[Names, Layout] | None" = None
     depth = 0
 
-    def add(self, layout: Layout, name: str, fields: dict[str, Any]) -> None:
-        others = (entry for entry in self.entries if entry[:2] != (layout, name))
-        self.entries = (*others, (layout, name, fields))
-
     def copies(self, source: "Names", layout: Layout) -> None:
         """Note that this is a copy of a view of `source`. A long chain forgets its start."""
         if source.depth >= _LONGEST_COPY_CHAIN:
             source.source, source.depth = None, 0
         self.source, self.depth = (source, layout), source.depth + 1
 
-    def on(self, layout: Layout) -> Tags:
-        return {name: fields for view, name, fields in self.entries if view.contains(layout)}
+    def has_tags(self) -> bool:
+        return bool(self.entries) or (self.source is not None and self.source[0].has_tags())
 
-    def inherited(self) -> Tags:
-        """Return the tags of the nearest tagged tensor that this one was copied from."""
-        source = self.source
-        while source is not None:
-            names, layout = source
-            if names.entries and (tags := names.on(layout)):
-                return tags
-            source = names.source
+
+def tags_on(names: Names | None, layout: Layout | None) -> Tags:
+    if names is None or layout is None:
         return {}
+    return {name: fields for view, name, fields in names.entries if view.contains(layout)}
+
+
+def inherited_tags(names: Names | None) -> Tags:
+    """Return the tags of the nearest tagged tensor that this one was copied from."""
+    source = None if names is None else names.source
+    while source is not None:
+        if source[0].entries and (tags := tags_on(*source)):
+            return tags
+        source = source[0].source
+    return {}
+
+
+def tags_of_views(views: Iterable[tuple[Names, Layout]]) -> list[str]:
+    """Return the tags of some saves of one storage, the most telling last."""
+    inherited = [name for names, _ in views for name in inherited_tags(names)]
+    return inherited + [name for view in views for name in tags_on(*view)]
 
 
 def place(module: str | None, producer: str | None, tag: str | None) -> str:

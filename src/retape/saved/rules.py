@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from retape._core.errors import UsageError
 from retape._core.sizes import parse_size
+from retape._torch.call_stack import current_module
 from retape.saved.info import SavedInfo
 from retape.saved.policies.base import Keep, Policy, Recompute, Undo, check_policy
 from retape.saved.policies.offload import Offload
-
-if TYPE_CHECKING:
-    from retape.saved.ledger import Ledger
 
 Pattern = str | Sequence[str] | None
 _PATTERNS = ("tag", "module", "producer", "consumer", "slot", "consumer_tag")
@@ -69,13 +67,46 @@ class Rule:
         return f"Rule({self.policy!r}{conditions})"
 
 
-def first_match(ledger: Ledger, info: SavedInfo) -> tuple[int, Rule, bool] | None:
-    """Return the first rule for a save, its index, and whether it matched as a copy."""
-    for index, rule in enumerate(ledger.rules):
-        if _matches(rule, info):
-            ledger.tally.matched.add(index)
-            return index, rule, not any_matches(rule.tag, info.tags)
-    return None
+class Match(NamedTuple):
+    rank: int
+    """The rule's place among the tape's."""
+    policy: Policy
+    as_copy: bool
+    """The save is a copy of the tagged tensor, not that tensor."""
+
+
+class Matcher:
+    """A tape's rules, and which of them and of the tags have been of any use in this block."""
+
+    def __init__(self, rules: tuple[Rule, ...]) -> None:
+        self.rules = rules
+        self._exclusions = [
+            (rank, rule)
+            for rank, rule in enumerate(rules)
+            if rule == Rule(Keep(), producer=rule.producer, module=rule.module)
+        ]
+        self.begin_block()
+
+    def begin_block(self) -> None:
+        self.matched: set[int] = set()
+        self.tags_set: set[str] = set()
+        self.tags_used: set[str] = set()
+
+    def excludes(self, producer: str, modules: Mapping[int, str]) -> bool:
+        """Whether a Keep rule names this Function or custom operator, or the running module."""
+        for rank, rule in self._exclusions:
+            module = current_module(modules) if rule.module is not None else None
+            if _matches(rule, SavedInfo(producer=producer, module=module)):
+                self.matched.add(rank)
+                return True
+        return False
+
+    def first(self, info: SavedInfo) -> Match | None:
+        for rank, rule in enumerate(self.rules):
+            if _matches(rule, info):
+                self.matched.add(rank)
+                return Match(rank, rule.policy, not any_matches(rule.tag, info.tags))
+        return None
 
 
 def asks_for_consumer(rule: Rule) -> bool:

@@ -1,4 +1,4 @@
-"""One `with` block: the hooks, the dispatch mode and the tag listener, on and off together."""
+"""One `with` block: the hooks, the recorder and the tag listener, on and off together."""
 
 import weakref
 from collections.abc import Iterator
@@ -9,24 +9,21 @@ import torch
 
 from retape._core.errors import UsageError
 from retape._core.layout import layout_of
-from retape._core.sizes import format_size, size_at_least
 from retape._core.tags import active
-from retape._torch import modes
-from retape._torch.call_stack import current_module
-from retape._torch.storage import Kind, alias_of, empty_out, inner_tensors, kind_of, version
-from retape.saved import moves, placement
-from retape.saved.consumers import Consumers
-from retape.saved.errors import BudgetError
-from retape.saved.handles import Handle, Hooks, Saves
-from retape.saved.ledger import Ledger
+from retape._torch import function_calls, modes
+from retape._torch.storage import inner_tensors, kind_of
+from retape.saved import advice
+from retape.saved.inverse.undo import Buffers
 from retape.saved.policies.base import Keep, Recompute, Undo, is_lossless
-from retape.saved.recorder import Recorder, hook_name
+from retape.saved.report.tally import Tally
 from retape.saved.rules import any_matches, asks_for_consumer
-from retape.saved.unpack import unpack
-from retape.saved.values import Value
-
-_ALIASES = 4
-"""The most for one storage."""
+from retape.saved.runtime.consumers import Consumers
+from retape.saved.runtime.engine import Handle
+from retape.saved.runtime.notes import Hooks, Notes
+from retape.saved.runtime.owner import Runtime
+from retape.saved.runtime.placement import explain, set_policy
+from retape.saved.runtime.recorder import Recorder
+from retape.saved.runtime.regions import Regions
 
 
 def module_names(model: torch.nn.Module | None) -> dict[int, str]:
@@ -36,190 +33,176 @@ def module_names(model: torch.nn.Module | None) -> dict[int, str]:
 
 
 class Session:
-    def __init__(self, ledger: Ledger, names: dict[int, str], is_tape: bool) -> None:
-        self.ledger, self.names, self.is_tape = ledger, names, is_tape
-        self.hooks: Hooks | None = None
+    def __init__(self, runtime: Runtime, model: torch.nn.Module | None, is_tape: bool) -> None:
+        self.runtime, self.store, self.is_tape = runtime, runtime.store, is_tape
+        self.pack = runtime.store.hook()
+        self.tally = Tally()
         self.outer = active.listener
-        self.consumers = Consumers(ledger, wanted=any(map(asks_for_consumer, ledger.rules)))
-        self.held: list[weakref.ref[Handle]] = []
+        self.regions = Regions(runtime, self.pack)
+        self._model, self._names, self._rules = model, module_names(model), runtime.matcher.rules
+        self._hooks: Hooks | None = None
+        self._consumers = Consumers(runtime.store, runtime)
+        self._held: list[weakref.ref[Handle]] = []
         """Saves of parameters and special tensors that hooks or rules have yet to see."""
-        self.offers_parameters = any(rule.parameters for rule in ledger.rules)
-        self.anchors = [rule.tag for rule in ledger.rules if rule.tag and is_lossless(rule.policy)]
-        self.delegates: set[str] = set()
-        self.open = False
+        self._offers_parameters = any(rule.parameters for rule in self._rules)
+        self._anchors = [r.tag for r in self._rules if r.tag and is_lossless(r.policy)]
+        self._delegates: set[str] = set()
+        self._second_order = self._open = False
+
+    def autograd_hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
+        return torch.autograd.graph.saved_tensors_hooks(self.pack, self.runtime.engine.unpack)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        ledger = self.ledger
-        policies = [rule.policy for rule in ledger.rules]
-        records = ledger.budget is not None or any(isinstance(p, Recompute) for p in policies)
-        undoes = any(isinstance(policy, Undo) for policy in policies)
-        recorder = Recorder(ledger, self.consumers, records, undoes)
-        observer = modes.Observer(recorder.observe)
+        runtime, store, rules = self.runtime, self.store, self._rules
+        policies = [rule.policy for rule in rules]
+        store.records = runtime.is_limited or any(isinstance(p, Recompute) for p in policies)
+        store.undoes = any(isinstance(policy, Undo) for policy in policies)
+        store.detailed, store.notifies = any(map(asks_for_consumer, rules)), bool(rules)
+        store.module_names, store.function_depth = self._names, 0
+        store.begin_block()
+        runtime.matcher.begin_block()
+        runtime.evictor.begin_block()
+        if runtime.gauge is not None:
+            runtime.gauge.begin_block(self._model)
+        updates = Buffers(runtime) if store.undoes else None
+        recorder = Recorder(runtime, self._consumers, self.regions, updates)
         with ExitStack() as stack:
             # Once more, if Ctrl-C cuts the first attempt short.
-            stack.push(lambda kind, *_: self._close(observer) if self.open and kind else None)
-            stack.callback(self._close, observer)
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self.pack, unpack))
-            recorder.own_hook = self.pack
-            ledger.observer, ledger.end_forward = observer, self.end_forward
-            active.listener, self.open = self, True
-            observer.start()
+            stack.push(lambda kind, *_: self._close() if self._open and kind else None)
+            stack.callback(self._close)
+            stack.enter_context(self.autograd_hooks())
+            active.listener, runtime.block, self._open = self, self, True
+            function_calls.install(self.regions)
+            store.start(modes.Observer(recorder.observe), self.pack)
             yield
-            observer.stop()
-            self.end_forward()
+            store.stop()
+            self._end_forward()
 
-    def _close(self, observer: modes.Observer) -> None:
-        observer.stop()
-        ledger = self.ledger
-        with ledger.lock:
-            active.listener, self.open, self.outer = self.outer, False, None
-            ledger.observer = ledger.end_forward = None
-            self.consumers.results = []
-            ledger.end_epoch()
-            for name in self.delegates:
-                ledger.tally.foreign.pop(name, None)
+    def _close(self) -> None:
+        store = self.store
+        store.stop()
+        function_calls.uninstall(self.regions)
+        if isinstance(self.outer, Session):
+            function_calls.install(self.outer.regions)
+        with store.lock:
+            self._consumers.results = []
+            store.end_epoch()
+            for name in self._delegates:
+                self.tally.unmanaged.pop(name, None)
+            active.listener, self.runtime.block = self.outer, None
+            self._open, self.outer = False, None
 
-    def end_forward(self) -> None:
+    @contextmanager
+    def hooked(self, hooks: Hooks, names: dict[int, str]) -> Iterator[None]:
+        """Give the saves of a part of the block to a user's hooks."""
+        store = self.store
+        previous = self._hooks, store.module_names, store.detailed, store.notifies
+        try:
+            self._hooks, store.module_names = hooks, names or store.module_names
+            store.detailed = store.notifies = True
+            yield
+            with self.runtime.working():
+                self._flush()
+        finally:
+            self._hooks, store.module_names, store.detailed, store.notifies = previous
+
+    def begin_backward(self) -> None:
+        if self.store.differentiable:
+            self._second_order = True  # that pass is one more part of the forward pass
+        else:
+            self._end_forward()
+
+    def _end_forward(self) -> None:
         """Settle everything. Called when the block ends, and when backward starts inside it."""
-        ledger, tally = self.ledger, self.ledger.tally
-        with moves.working(ledger):
-            self.flush(everything=True)
-            ledger.end_epoch()
-            placement.settle_all(ledger)
-            for policy in ledger.movers.values():
-                policy.wait(0)  # type: ignore[attr-defined]
-            tally.sample(ledger.held.total, False)
-            tally.fold()
-        if tally.floor:
-            floor, tally.floor = tally.floor, 0
-            raise _budget_error(ledger, floor)
+        runtime, store = self.runtime, self.store
+        with runtime.working():
+            self._flush(everything=True)
+            store.end_epoch()
+            store.settle_all()
+            if runtime.gauge is not None:
+                runtime.gauge.end_forward()
+            runtime.packer.end_forward()
+            store.sample(store.held, False)
+            self.tally.add(store.entries(True))
+        floor, runtime.evictor.floor = runtime.evictor.floor, 0
+        if floor:
+            advice.refuse_budget(runtime, self.tally, floor, self._second_order)
 
-    def flush(self, everything: bool = False) -> None:
+    def _flush(self, everything: bool = False) -> None:
         """Let hooks and rules see the saves that are waiting under the current hooks, or all."""
-        self.consumers.attribute([])
-        held, self.held = self.held, []
+        placement = self.runtime.placement
+        self._consumers.attribute([])
+        held, self._held = self._held, []
         for reference in held:
             if (handle := reference()) is None:
                 continue
-            if not everything and handle.hooks is not self.hooks:
-                self.held.append(reference)
+            if not everything and handle.notes.hooks is not self._hooks:
+                self._held.append(reference)
             elif handle.saves is None:
-                placement.resolve_held(self.ledger, handle)
-            elif not handle.resolved:
-                placement.run_hooks(self.ledger, handle, handle.info())
+                placement.resolve_held(handle)
+            elif not handle.notes.resolved:
+                placement.run_hooks(handle, placement.describe(handle))
 
     @modes.never_compile
-    def pack(self, tensor: torch.Tensor) -> Handle:
-        ledger, kind = self.ledger, kind_of(tensor)
-        with ledger.lock:
-            if kind is None or ledger.busy or not self.open or modes.backward_id() != -1:
-                handle = self._pack_as_is(tensor, kind)
-            else:
-                with modes.unobserved():
-                    handle = self._pack_plain(tensor, kind)
-            if handle.hooks is not None or (handle.is_parameter and self.offers_parameters):
-                self.held.append(weakref.ref(handle))
-            elif ledger.tally.foreign and (top := modes.top_pack_hook()) != self.pack:
-                self.delegates.add(hook_name(top))
-            return handle
-
-    def _handle(self, watch: torch.Tensor) -> Handle:
-        handle = Handle(self.ledger, watch, version(watch), modes.sequence_number())
-        if self.names:
-            handle.module = current_module(self.names)
-        if self.hooks is not None:
-            handle.hooks = self.hooks
-        return handle
-
-    def _pack_plain(self, tensor: torch.Tensor, kind: Kind) -> Handle:
-        value = self.ledger.identify(tensor, kind)
-        handle = self._handle(_detached(tensor) if value.parameter else alias_of(tensor))
-        handle.layout, handle.names = layout_of(tensor, kind), value.named()
-        handle.producer, handle.is_mask = value.producer, value.mask
-        if value.parameter:
-            handle.tensor, handle.is_parameter = handle.watch, True
-            return handle
-        handle.saves = saves = self._save(handle, value, tensor)
-        saves.count += 1
-        # Another tape that saves a tensor from outside would take an alias for its owner.
-        if value.outside or self.ledger.packs or saves.evicted or len(saves.aliases) >= _ALIASES:
-            empty_out(handle.watch)
-        else:
-            saves.aliases += (handle.watch,)
-            handle.aliased = True
-        reference = weakref.ref(handle)
-        self.consumers.waiting.append(reference)
-        if self.ledger.rules or self.hooks is not None:
+    def saved(self, handle: Handle) -> None:
+        """Queue a save for the rules and hooks."""
+        if self.store.busy:
+            return
+        handle.notes, reference = Notes(self._hooks), weakref.ref(handle)
+        if (saves := handle.saves) is not None:
             saves.unresolved = saves.unresolved or []
             saves.unresolved.append(reference)
-        return handle
+        if self._hooks is not None or (handle.is_parameter and self._offers_parameters):
+            self._held.append(reference)
 
-    def _pack_as_is(self, tensor: torch.Tensor, kind: Kind | None) -> Handle:
-        """Hold a special tensor, or one that backward saves for a higher derivative."""
-        ledger = self.ledger
-        forward = self.open and not ledger.busy and modes.backward_id() == -1
-        with moves.working(ledger):
-            handle = self._handle(_detached(tensor))
-            handle.tensor = handle.watch
-            handle.is_parameter = isinstance(tensor, torch.nn.Parameter)
-            if not forward:
-                ledger.tally.foreign["saves made during backward"] += 1
-                placement.resolve_held(ledger, handle)
-            elif not handle.is_parameter:
-                for part in inner_tensors(handle.tensor):
-                    value = ledger.identify(part, kind_of(part))  # type: ignore[arg-type]
-                    if not value.parameter:
-                        value.policy = Keep()
-                        handle.parts += (self._save(handle, value, part),)
-                        ledger.tally.explain(value, "not a plain tensor")
-        return handle
+    @modes.never_compile
+    def saved_as_is(self, handle: Handle, managed: bool) -> None:
+        """Account for a special tensor, or for a save that no budget covers."""
+        handle.notes, tensor = Notes(self._hooks), handle.tensor
+        if not managed:
+            if not self.store.busy:
+                self.tally.unmanaged["saves made during backward"] += 1
+            with self.runtime.working():
+                self.runtime.placement.resolve_held(handle)
+            return
+        self.saved(handle)
+        with self.runtime.working():
+            parts = () if handle.is_parameter or tensor is None else list(inner_tensors(tensor))
+        store, notifies = self.store, self.store.notifies
+        try:
+            store.notifies = False
+            handle.notes.parts = tuple(store.pack(part, True) for part in parts)
+        finally:
+            store.notifies = notifies
+        for part in handle.notes.parts:
+            if part.saves is not None:
+                set_policy(part.saves.value, Keep())
+                explain(part.saves.value, "not a plain tensor")
 
-    def _save(self, handle: Handle, value: Value, tensor: torch.Tensor) -> Saves:
-        saves = value.saved() or Saves(value)
-        saves.position, handle.writes = handle.position, saves.writes
-        if not value.pending:
-            self.ledger.hold(value, tensor.untyped_storage())
-        self.ledger.tally.note_save(handle, value)
-        return saves
+    def meet(self, hook: object, delegates: bool) -> None:
+        """Count an operator under other hooks. Those that pass their saves on are no loss."""
+        name = f"hooks of {getattr(hook, '__module__', None) or type(hook).__name__}"
+        if delegates:
+            self._delegates.add(name)
+        else:
+            self.tally.unmanaged[name] += 1
 
     def tag(self, tensor: torch.Tensor, name: str, fields: dict[str, Any], quiet: bool) -> None:
-        ledger, kind = self.ledger, kind_of(tensor)
-        with ledger.lock, modes.unobserved():
-            if ledger.busy or modes.backward_id() != -1:
+        store, matcher, kind = self.store, self.runtime.matcher, kind_of(tensor)
+        with store.lock, modes.unobserved():
+            if store.busy or modes.backward_id() != -1:
                 return
             if not quiet and torch.is_grad_enabled():
-                ledger.tally.tags_set.add(name)
+                matcher.tags_set.add(name)
             if kind is None:
                 return
-            value = ledger.identify(tensor, kind)
-            value.named().add(layout_of(tensor, kind), name, fields)
+            value, layout = store.identify(tensor), layout_of(tensor, kind)
+            names = value.named()
+            others = (entry for entry in names.entries if entry[:2] != (layout, name))
+            names.entries = (*others, (layout, name, fields))
             if value.parameter:
-                ledger.tally.tags_used.add(name)
-            elif any(any_matches(pattern, [name]) for pattern in self.anchors):
+                matcher.tags_used.add(name)
+            elif any(any_matches(pattern, [name]) for pattern in self._anchors):
                 value.anchor = True
-                ledger.hold(value, tensor.untyped_storage())
-
-
-def _detached(tensor: torch.Tensor) -> torch.Tensor:
-    # A node that held its own output would never be freed.
-    return tensor if tensor.grad_fn is None else tensor.detach()
-
-
-def _budget_error(ledger: Ledger, floor: int) -> BudgetError:
-    kept = [(row[2], key) for key, row in ledger.tally.rows.items() if row[2]]
-    totals: dict[str, int] = {}
-    for held, key in kept:
-        reason = "cannot be recomputed" if key.reason == "fits" else key.reason
-        label = f"{key.producer or 'inputs'} ({reason})"
-        totals[label] = totals.get(label, 0) + held
-    largest = sorted(totals, key=lambda label: -totals[label])[:3]
-    minimum = floor + ledger.tally.released
-    listing = "; ".join(f"{format_size(totals[label])} from {label}" for label in largest)
-    other = "" if ledger.spill is not None and ledger.spill.to == "disk" else ', or spill="disk"'
-    return BudgetError(
-        f"The budget of {format_size(ledger.budget or 0)} cannot be met: {format_size(floor)} "
-        f"cannot be evicted{f', mostly {listing}' if listing else ''}. "
-        f'Use budget="{size_at_least(minimum)}" or more{other}.',
-        minimum,
-    )
+                store.hold(value, tensor.untyped_storage())

@@ -2,39 +2,51 @@
 
 from __future__ import annotations
 
-import warnings
 from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Literal
 
 import torch
 
-from retape._core.errors import RetapeError, RetapeWarning, UsageError
-from retape._core.sizes import parse_size
+from retape._core.errors import RetapeError, UsageError
+from retape._core.sizes import parse_peak, parse_size
 from retape._core.tags import active
-from retape.saved import roots
+from retape.saved.advice import Adviser, warn_unused
 from retape.saved.attach import Attachment
-from retape.saved.ledger import Ledger
 from retape.saved.policies.offload import Offload
-from retape.saved.report import Report, build_report
+from retape.saved.report import Report
+from retape.saved.report.tally import Tally
 from retape.saved.rules import Rule
+from retape.saved.runtime import engine
+from retape.saved.runtime.owner import Runtime
 from retape.saved.session import Session, module_names
-from retape.saved.tally import Tally
 
 
 class Tape:
     """Decides how each tensor that is saved inside a `with` block is kept until backward.
 
-    Args:
-        rules: The first rule that matches a save decides. The rest is left to the budget.
-        budget: The most that the tape may hold, over all its live graphs, in forward and backward.
-            What the running operator needs comes on top. Bytes, or a size such as "2GiB".
-        model: Gives saves their module names, for rules and for the report.
-        spill: Lets the budget move tensors to "cpu" or "disk" where that beats recomputing them.
-            An `Offload` object also chooses the folder.
-
     Unless a rule asks for a lossy policy, gradients are the same as without a tape, bit for bit.
     One tape serves any number of steps, one block at a time.
+
+    Args:
+        rules: The first rule that matches a save decides. The rest is left to the limits.
+        budget: The most that the tape may hold, over all its live graphs, in forward and backward.
+            What the running operator needs comes on top. Bytes, or a size such as "2GiB".
+        model: Gives saves their module names, for rules and for the report. On the CPU, `peak`
+            needs it to count the weights.
+        spill: Lets the limits move tensors to "cpu" or "disk" where that beats recomputing them.
+            An `Offload` object also chooses the folder.
+        peak: The most that all tensors on the device may take, from the start of the block to the
+            end of backward. A size, a share of the device such as "80%", or "auto" for what is
+            free. If it cannot be met, the tape goes as low as it can and warns once.
+
+    Example:
+        ```py
+        tape = retape.Tape(peak="auto", model=model)
+        with tape:
+            loss = model(**batch).loss
+        loss.backward()
+        ```
     """
 
     def __init__(
@@ -43,6 +55,7 @@ class Tape:
         budget: int | str | None = None,
         model: torch.nn.Module | None = None,
         spill: Literal["cpu", "disk"] | Offload | None = None,
+        peak: int | str | None = None,
     ) -> None:
         for rule in rules:
             if not isinstance(rule, Rule):
@@ -51,33 +64,40 @@ class Tape:
                     'Tape(Rule(policy, ...), budget="1GiB", model=model).'
                 )
         module_names(model)
-        if spill is not None and budget is None:
-            raise UsageError("spill= says where a budget may move tensors, so give budget= too.")
-        self._model = model
-        self._ledger = Ledger(
-            rules,
+        if spill is not None and budget is None and peak is None:
+            raise UsageError("spill= says where to move tensors, so give budget= or peak= too.")
+        limits = (
             None if budget is None else parse_size(budget, "budget"),
             spill if spill is None or isinstance(spill, Offload) else Offload(spill),
+            None if peak is None else parse_peak(peak),
         )
+        self._model, self._peak = model, peak
+        self._runtime = Runtime(engine.best(stacklevel=2), rules, *limits)
+        self._adviser = Adviser()
+        self._runtime.after_backward = self._adviser.after_backward
         self._block: AbstractContextManager[None] | None = None
-        self._used = False
+        self._tally: Tally | None = None
 
     @property
     def budget(self) -> int | None:
         """The budget in bytes."""
-        return self._ledger.budget
+        return self._runtime.budget
 
     @property
     def held_bytes(self) -> int:
         """What the tape holds at this moment, over all its live graphs."""
-        return self._ledger.held.total
+        store = self._runtime.store
+        with store.lock:
+            if not store.open:
+                store.sweep(True)  # the owner of an input may have let go since the block
+            return store.held
 
     def __enter__(self) -> Tape:
         self._open(self._model)
         return self
 
     def _open(self, model: torch.nn.Module | None) -> None:
-        ledger, listener = self._ledger, active.listener
+        runtime, listener = self._runtime, active.listener
         while isinstance(listener, Session):
             if listener.is_tape:
                 raise RetapeError(
@@ -85,17 +105,18 @@ class Tape:
                     "or use saved_tensors_hooks for a part of the forward pass."
                 )
             listener = listener.outer
-        if model is None and any(rule.module is not None for rule in ledger.rules):
+        if model is None and any(rule.module is not None for rule in runtime.matcher.rules):
             raise UsageError("A rule matches by module, so the tape needs Tape(..., model=model).")
-        block = Session(ledger, module_names(model), is_tape=True).running()
+        session = Session(runtime, model, is_tape=True)
+        block = session.running()
         try:
-            with ledger.lock:
+            with runtime.store.lock:
                 if self._block is not None:
                     raise RetapeError(
                         "This Tape is active in another thread. Use one for each thread."
                     )
-                roots.guard_parameters(ledger)
-                ledger.tally, self._used = Tally(ledger.budget), True
+                runtime.guard_parameters()
+                self._tally, self._regions = session.tally, session.regions
                 block.__enter__()
                 self._block = block
         except KeyboardInterrupt as error:  # `with` calls no __exit__ if __enter__ raises
@@ -112,8 +133,9 @@ class Tape:
         block, self._block = self._block, None
         if block is not None:
             block.__exit__(kind, error, traceback)
-            if kind is None:
-                warn_unused(self._ledger)
+            if kind is None and self._tally is not None:
+                warn_unused(self._runtime, self._tally)
+                self._adviser.after_block(self._runtime, self._tally, self._regions.checkpoints)
 
     def attach(self, model: torch.nn.Module) -> Attachment:
         """Run every call of `model` in grad mode under this tape, until `.remove()` on the result.
@@ -126,41 +148,46 @@ class Tape:
 
     def report(self) -> Report:
         """Describe the latest block, and the backward passes since it began."""
-        if not self._used:
+        if self._tally is None:
             raise RetapeError("There is nothing to report yet. Run a forward pass in `with tape:`.")
-        with self._ledger.lock:
-            return build_report(self._ledger.tally)
+        store, gauge = self._runtime.store, self._runtime.gauge
+        with store.lock:
+            return Report(
+                rows=self._tally.rows(store.entries(False)),
+                budget=self.budget,
+                peak_bytes=store.peak,
+                forward_ops=store.forward_ops,
+                replayed_ops=store.replays,
+                replayed_flops=store.replay_flops,
+                replay_seconds=store.replay_seconds,
+                unmanaged=dict(self._tally.unmanaged),
+                timeline=tuple(store.timeline),
+                memory_limit=None if gauge is None else gauge.limit,
+                memory_timeline=() if gauge is None else tuple(gauge.timeline),
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or pickle has the same settings, and none of the saved tensors."""
-        ledger = self._ledger
-        return _revive, (ledger.rules, ledger.budget, self._model, ledger.spill)
+        runtime = self._runtime
+        return _revive, (
+            runtime.matcher.rules,
+            runtime.budget,
+            self._model,
+            runtime.spill,
+            self._peak,
+        )
 
     def __repr__(self) -> str:
-        settings = {"budget": self._ledger.budget, "spill": self._ledger.spill}
+        settings = {
+            "budget": self._runtime.budget,
+            "spill": self._runtime.spill,
+            "peak": self._peak,
+        }
         given = [f"{name}={value!r}" for name, value in settings.items() if value is not None]
-        return f"Tape({', '.join([*map(repr, self._ledger.rules), *given])})"
+        return f"Tape({', '.join([*map(repr, self._runtime.matcher.rules), *given])})"
 
 
-def _revive(rules: tuple[Rule, ...], budget: int | None, model: Any, spill: Any) -> Tape:
-    return Tape(*rules, budget=budget, model=model, spill=spill)
-
-
-def warn_unused(ledger: Ledger, stacklevel: int = 3) -> None:
-    """Warn of each rule and tag that matched nothing, unless the block saved nothing at all."""
-    tally = ledger.tally
-    if not tally.rows:
-        return
-    for index, rule in enumerate(ledger.rules):
-        if index not in tally.matched:
-            message = (
-                f"{rule!r} matched no saved tensor. An earlier rule may have taken them; "
-                "print(tape.report()) lists the modules, producers and tags that were seen."
-            )
-            warnings.warn(message, RetapeWarning, stacklevel=stacklevel)
-    for name in sorted(tally.tags_set - tally.tags_used):
-        message = (
-            f"The tag {name!r} is on no saved tensor. Autograd saved neither that tensor nor a "
-            "copy of it; note that a write ends a tag."
-        )
-        warnings.warn(message, RetapeWarning, stacklevel=stacklevel)
+def _revive(
+    rules: tuple[Rule, ...], budget: int | None, model: Any, spill: Any, peak: Any = None
+) -> Tape:
+    return Tape(*rules, budget=budget, model=model, spill=spill, peak=peak)

@@ -17,7 +17,7 @@ from retape._core.errors import UsageError
 from retape._core.tags import tag
 from retape.integrations.transformers.eviction import Eviction, KeepRecent
 from retape.saved import rebuild
-from retape.saved.reversal import complement
+from retape.saved.inverse.reversal import complement
 
 Tensor = torch.Tensor
 # These compute a bias or a window from slot numbers, which stop being positions after an eviction.

@@ -22,7 +22,7 @@ from xxhash import xxh3_64
 
 from retape._core.errors import RetapeError
 from retape._core.layout import Layout
-from retape.saved.checksum import memory_at
+from retape._torch.storage import memory_at
 from retape.saved.errors import RestoreError
 
 _PREFIX = "retape-offload-"

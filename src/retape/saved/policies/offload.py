@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from retape._core.errors import UsageError
+from retape._torch.storage import DEVICES
 from retape.saved.info import SavedInfo
 from retape.saved.policies.disk import Folder
 from retape.saved.policies.pinned import Channel, Streams
@@ -46,6 +47,9 @@ class Offload:
 
     def _accepts(self, device: torch.device) -> bool:
         return self.to == "disk" or device.type in ("cuda", "xpu")
+
+    def _sources(self) -> frozenset[str]:
+        return frozenset(kind for kind in DEVICES if self._accepts(torch.device(kind)))
 
     def pack(self, tensor: torch.Tensor, info: SavedInfo, /) -> Any:
         if not self._accepts(tensor.device) or not tensor.numel():

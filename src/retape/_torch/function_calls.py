@@ -1,0 +1,129 @@
+"""Standing between a program and two of torch's functions, while a block is open.
+
+These are the tape's only patches. Nothing else sees a custom Function's call with its Python
+arguments, or a cross-entropy before it has been split into kernels. They are process-wide, so they
+count their users, and on any other thread they hand straight on.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from retape._torch.modes import WATCH_KEY, never_compile
+from retape._torch.wrappers import compile_callees_only
+
+_C: Any = torch._C
+_Function: Any = torch.autograd.function._SingleLevelFunction
+_real_apply = vars(_C._FunctionBase)["apply"]
+stock_cross_entropy: Callable[..., torch.Tensor] = _C._nn.cross_entropy_loss
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+
+
+class Handler(Protocol):
+    def apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+    def cross_entropy(self, *args: Any, **kwargs: Any) -> torch.Tensor: ...
+
+
+_handlers: dict[int, Handler] = {}
+"""By thread."""
+_lock = threading.Lock()
+
+
+def install(handler: Handler) -> None:
+    with _lock:
+        _handlers[threading.get_ident()] = handler
+        _Function.apply = classmethod(_apply)
+        _C._nn.cross_entropy_loss = _cross_entropy
+
+
+def uninstall(handler: Handler) -> None:
+    """Undo as much of `install` as has happened."""
+    with _lock:
+        for thread in [thread for thread, known in _handlers.items() if known is handler]:
+            del _handlers[thread]
+        if not _handlers:
+            _C._nn.cross_entropy_loss = stock_cross_entropy
+            if "apply" in vars(_Function):
+                del _Function.apply
+
+
+@compile_callees_only
+def real_apply(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return _real_apply.__get__(None, function)(*args, **kwargs)
+
+
+@compile_callees_only
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    handler = _handlers.get(threading.get_ident())
+    return (real_apply if handler is None else handler.apply)(function, args, kwargs)
+
+
+@compile_callees_only
+def _cross_entropy(*args: Any, **kwargs: Any) -> torch.Tensor:
+    handler = None if torch.compiler.is_compiling() else _handlers.get(threading.get_ident())
+    return (stock_cross_entropy if handler is None else handler.cross_entropy)(*args, **kwargs)
+
+
+class Unhooked:
+    """A context with no saved-tensor hooks, and if `hidden`, with no native recorder."""
+
+    @never_compile
+    def __init__(self, hidden: bool = False) -> None:
+        self._removed: list[Any] = []
+        self._guard = _C._SetExcludeDispatchKeyGuard(WATCH_KEY, True) if hidden else None
+
+    @never_compile
+    def __enter__(self) -> None:
+        while (hooks := _C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+            self._removed.append(hooks)
+            _C._autograd._pop_saved_tensors_default_hooks()
+        if self._guard is not None:
+            self._guard.__enter__()
+
+    @never_compile
+    def __exit__(self, *_: object) -> None:
+        if self._guard is not None:
+            self._guard.__exit__(None, None, None)
+        while self._removed:
+            _C._autograd._push_saved_tensors_default_hooks(*self._removed.pop())
+
+
+def unwatched() -> Any:
+    """A context in which the native recorder sees nothing."""
+    return _C._SetExcludeDispatchKeyGuard(WATCH_KEY, True)
+
+
+def node_among(function: Any, results: tuple[Any, ...]) -> Any:
+    """Return the backward node of a call of `function`, or None if it made none."""
+    nodes = (result.grad_fn for result in results if isinstance(result, torch.Tensor))
+    return next((node for node in nodes if type(node) is function._backward_cls), None)
+
+
+def saved_by(node: Any) -> list[Any]:
+    """Return what a Function's node saved, as objects with `data` and `register_hooks`."""
+    return [] if node is None else [s for s in node._raw_saved_tensors if s.data is not None]
+
+
+def packed_in(ctx: Any, index: int) -> Any:
+    """Return what a pack hook made of one of a Function's saves."""
+    return ctx._raw_saved_tensors[index].data
+
+
+def is_compiled(function: Any) -> bool:
+    return hasattr(function, "_aot_id")
+
+
+def replays_cuda_graphs() -> bool:
+    """Whether compiled code may return memory that its next run overwrites."""
+    trees: Any = sys.modules.get("torch._inductor.cudagraph_trees")
+    containers = getattr(getattr(trees, "local", None), "tree_manager_containers", {})
+    return any(container.tree_manager is not None for container in containers.values())
+
+
+def cross_entropy_backward(grad: torch.Tensor, log_probabilities: torch.Tensor) -> torch.Tensor:
+    dtype = log_probabilities.dtype
+    return torch._log_softmax_backward_data(grad, log_probabilities, 1, dtype)

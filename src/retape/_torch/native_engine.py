@@ -1,0 +1,34 @@
+"""Loads the tape's C++ engine, and makes room for its dispatch key."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from retape._torch import extension, modes
+from retape._torch.call_stack import MODULE_CALL
+from retape._torch.operators import describe_aten
+
+_C: Any = torch._C
+
+
+def load(**rows: type) -> ModuleType:
+    """`rows` are the named tuples that the engine fills."""
+    module = extension.load("engine")
+    try:
+        module.configure(
+            **rows,
+            describe=describe_aten,
+            parameter=torch.nn.Parameter,
+            tensor=torch.Tensor,
+            module_call=MODULE_CALL,
+            push_mode=_C._push_on_torch_dispatch_stack,
+            pop_mode=_C._pop_torch_dispatch_stack,
+        )
+    except RuntimeError as error:
+        raise extension.Unavailable(f"{error}. Import that library in another process.") from error
+    # Higher-order operators dispatch in Python, which knows of no fallback.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(modes.WATCH_KEY)
+    for operator in torch._ops._higher_order_ops.values():
+        operator.fallthrough(modes.WATCH_KEY)
+    return module

@@ -1,0 +1,145 @@
+"""What a tape tells its user at the end of a block: errors and warnings, each with its fix."""
+
+import warnings
+from collections import Counter
+
+from retape._core.errors import RetapeWarning
+from retape._core.sizes import format_size, size_at_least
+from retape.saved.errors import BudgetError
+from retape.saved.report.summary import module_pattern
+from retape.saved.report.tally import Tally
+from retape.saved.runtime.owner import Runtime
+from retape.saved.runtime.peak.gauge import Gauge
+from retape.saved.runtime.peak.meters import lasting_bytes
+
+_MOST_PASSES = 3
+_FEWEST_OPS = 200
+"""Below this many operators, even a backward pass that thrashes is over at once."""
+
+
+def _largest_kept(tally: Tally) -> str:
+    """Name the origins of most of what was held when the forward pass ended."""
+    totals: Counter[str] = Counter()
+    modules: dict[str, Counter[str]] = {}
+    for row in tally.rows():
+        reason = (
+            "cannot be recomputed" if row.reason in ("fits", "input of a recipe") else row.reason
+        )
+        label = f"{row.cause or row.producer or 'inputs'} ({reason})"
+        totals[label] += row.held_bytes
+        if row.module:
+            modules.setdefault(label, Counter())[module_pattern(row.module)] += row.held_bytes
+    return "; ".join(
+        f"{format_size(nbytes)} from {label}"
+        + (f" in {modules[label].most_common(1)[0][0]!r}" if label in modules else "")
+        for label, nbytes in totals.most_common(3)
+        if nbytes
+    )
+
+
+def refuse_budget(runtime: Runtime, tally: Tally, floor: int, second_order: bool) -> None:
+    """`floor` bytes could not be evicted."""
+    minimum, spill, largest = floor + runtime.evictor.released, runtime.spill, _largest_kept(tally)
+    usable = minimum + runtime.evictor.usable_budget()
+    message = (
+        f"The budget of {format_size(runtime.budget or 0)} cannot be met: {format_size(floor)} "
+        f"cannot be evicted{', mostly ' if largest else ''}{largest}. "
+        f'Use budget="{size_at_least(usable)}" or more'
+        + ("" if spill is not None and spill.to == "disk" else ', or spill="disk"')
+        + f". The bare minimum is {size_at_least(minimum)}, at which backward may be very slow."
+    )
+    if not second_order:
+        raise BudgetError(message, minimum, usable)
+    # A budget that the forward pass alone meets has always been accepted.
+    warnings.warn(message, RetapeWarning, stacklevel=2)
+
+
+class Adviser:
+    """Gives each of a tape's warnings once."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+        self._recorded = self._replayed = 0
+        """Operators since the last backward pass, and replays in this block's earlier passes."""
+        self._graph_ops = self._usable = 0
+        self._tally = Tally()
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._given:
+            self._given.add(topic)
+            warnings.warn(message, RetapeWarning, stacklevel=4)
+
+    def after_block(self, runtime: Runtime, tally: Tally, checkpoints: int) -> None:
+        store, self._tally = runtime.store, tally
+        self._recorded += store.forward_ops
+        self._replayed = store.replays
+        if runtime.budget is not None and runtime.evictor.has_planned():
+            self._usable = runtime.evictor.usable_budget() + runtime.evictor.kept_bytes()
+        hooks = Counter({k: n for k, n in tally.unmanaged.items() if k.startswith("hooks")})
+        if runtime.is_limited and (checkpoints or 2 * hooks.total() > store.forward_ops):
+            taker = (
+                "reentrant checkpointing" if checkpoints else f"the {hooks.most_common(1)[0][0]}"
+            )
+            self._warn(
+                "unmanaged",
+                f"The tape has little to manage, because {taker} took most of the saved tensors. "
+                "If gradient checkpointing is on, turn it off: the tape does that job. With "
+                "transformers, that is gradient_checkpointing=False, which TRL needs spelt out, "
+                "or model.gradient_checkpointing_disable().",
+            )
+
+    def after_backward(self, runtime: Runtime) -> None:
+        store, gauge = runtime.store, runtime.gauge
+        if gauge is not None and gauge.device is not None and gauge.highest > gauge.limit:
+            self._warn("peak", "" if "peak" in self._given else self._floor(gauge))
+        if store.open:
+            return
+        self._graph_ops, self._recorded = self._recorded or self._graph_ops, 0
+        replays, self._replayed = store.replays - self._replayed, store.replays
+        if runtime.budget is not None and replays > _MOST_PASSES * max(
+            self._graph_ops, _FEWEST_OPS
+        ):
+            self._warn(
+                "thrashing",
+                f"At a budget of {format_size(runtime.budget)}, backward replayed "
+                f"{replays / self._graph_ops:.0f} times the forward pass. With "
+                f'budget="{size_at_least(max(self._usable, 2 * runtime.budget))}" it would replay '
+                "about one. Or give peak=, which never thrashes.",
+            )
+
+    def _floor(self, gauge: Gauge) -> str:
+        assert gauge.device is not None
+        parts = lasting_bytes(gauge.model(), gauge.device)
+        del parts["gradients"]  # how many of them there were at that moment is not known
+        parts["saved tensors"] = gauge.held_then
+        rest = gauge.highest - sum(parts.values())
+        made_of = ", ".join(f"{name} {format_size(n)}" for name, n in parts.items() if n)
+        kept = _largest_kept(self._tally)
+        return (
+            f"The peak of {format_size(gauge.limit)} cannot be met. The step took "
+            f"{format_size(gauge.highest)}, in {gauge.during or 'your own code'}: {made_of}, and "
+            f"{format_size(rest)} of gradients and of tensors in use. Training goes on at that "
+            "floor. To lower it, take a smaller batch or give spill=."
+            + (f" Most of what was kept: {kept}." if kept else "")
+        )
+
+
+def warn_unused(runtime: Runtime, tally: Tally, stacklevel: int = 3) -> None:
+    """Warn of each rule and tag that matched nothing, unless the block saved nothing at all."""
+    matcher = runtime.matcher
+    idle = [rule for rank, rule in enumerate(matcher.rules) if rank not in matcher.matched]
+    tags = matcher.tags_set - matcher.tags_used
+    if not (idle or tags) or not tally.rows():
+        return
+    for rule in idle:
+        message = (
+            f"{rule!r} matched no saved tensor. An earlier rule may have taken them; "
+            "print(tape.report()) lists the modules, producers and tags that were seen."
+        )
+        warnings.warn(message, RetapeWarning, stacklevel=stacklevel)
+    for name in sorted(tags - tally.tags()):
+        message = (
+            f"The tag {name!r} is on no saved tensor. Autograd saved neither that tensor nor a "
+            "copy of it; note that a write ends a tag."
+        )
+        warnings.warn(message, RetapeWarning, stacklevel=stacklevel)

@@ -1,0 +1,1 @@
+"""Recipes that run against the forward pass: `Undo()` and `rebuild`."""

@@ -1,0 +1,323 @@
+"""Recognising a buffer's updates, so that an old state can be dropped and rebuilt from the next.
+
+The newest state is always a root, which is why these recipes cannot form a cycle with the forward
+ones.
+"""
+
+from typing import Any
+
+import torch
+
+from retape._core.layout import Layout
+from retape._torch.operators import Operator
+from retape._torch.storage import kind_of
+from retape.saved.info import SavedInfo
+from retape.saved.inverse import reversal
+from retape.saved.inverse.lineage import Lineage
+from retape.saved.inverse.reversal import (
+    Addressing,
+    Block,
+    Patch,
+    Reversal,
+    Selection,
+    data,
+    narrow,
+)
+from retape.saved.policies.base import Undo
+from retape.saved.runtime.engine import Saves, Store, Value, View
+from retape.saved.runtime.notes import waiting
+from retape.saved.runtime.owner import Runtime
+
+Tensor = torch.Tensor
+aten = torch.ops.aten
+_ADDRESSING: dict[str, Addressing] = {
+    "index_copy": "rows",
+    "index_add": "rows",
+    "scatter": "elements",
+    "scatter_add": "elements",
+    "scatter_reduce": "elements",
+    "index_put": "indexing",
+    "_index_put_impl": "indexing",
+}
+_SLICES = {"slice_scatter": aten.slice, "select_scatter": aten.select}
+_SELECTIONS = frozenset({"gather", "index_select"})
+_CURSORS = 2
+
+
+class _States(Lineage):
+    """The states of one buffer."""
+
+
+class _Provisional(Reversal):
+    """From an operator that may have only read the buffer. A later update takes its place."""
+
+    joined: tuple[Layout, int] | None = None
+    """For a concatenation, its result and dimension."""
+
+
+class Step:
+    """One update of a buffer, from just before the operator runs until just after."""
+
+    runtime: Runtime
+    saves: Saves | None = None
+    joins: int | None = None
+    """The dimension of a concatenation."""
+    selection: Selection | None = None
+
+    def __init__(self, old: Value, patches: list[Patch], written: Value | None = None) -> None:
+        self.old, self.patches = old, patches
+        self.storage = None if written is None else written.live_storage()
+        """The storage that is updated in place, if any."""
+        self.pieces: list[tuple[Layout, int]] = []
+        """Parts of the old storage, each with the position where it lands."""
+
+    def detach(self) -> None:
+        """Keep the saves of the old state from following the storage through the write."""
+        self.saves = self.old.take_saves()
+
+    def finish(self, out: Any) -> None:
+        store, old, saves, storage = self.runtime.store, self.old, self.saves, self.storage
+        if saves is not None:
+            saves.follow(old)
+            saves.frozen |= storage is not None and not old.is_linked()
+        if storage is None:
+            if kind_of(out) is None:
+                return
+            storage = out.untyped_storage()
+        if (new := store.find(storage)) is None:
+            return
+        previous = _provisional(old)
+        new.sever()
+        store.hold(new, storage)
+        if not isinstance(old.lineage, _States):
+            old.lineage = _States(_CURSORS)
+        new.lineage = old.lineage
+        _drop(store, old, self._reversal(new, out))
+        if previous is not None:
+            with self.runtime.working():
+                _rebuild_from_state(self.runtime, old, previous)
+
+    def _reversal(self, new: Value, out: Any) -> Reversal:
+        nbytes = self.old.nbytes
+        if self.storage is not None:
+            return Reversal(nbytes, new, (), self.patches)
+        result, dim = reversal.layout(out), self.joins
+        if self.selection is not None:
+            return _Provisional(nbytes, new, [self.selection._replace(source=result)], self.patches)
+        if dim is None:
+            return Reversal(nbytes, new, [Block(self.pieces[0][0], result)], self.patches)
+        blocks = [Block(part, narrow(result, dim, at, part.size[dim])) for part, at in self.pieces]
+        action = _Provisional(nbytes, new, blocks, self.patches)
+        action.joined = result, dim
+        return action
+
+
+def _provisional(state: Value) -> _Provisional | None:
+    action = state.recipe and state.recipe.action
+    return action if isinstance(action, _Provisional) else None
+
+
+def _drop(store: Store, state: Value, action: Reversal) -> None:
+    store.recipe(action).makes(state, 0)
+    state.release()
+    state.unwatch()
+    state.set_packed(None)
+
+
+def _rebuild_from_state(runtime: Runtime, state: Value, read: _Provisional) -> None:
+    """`cat([state, rows])` was not the next state after all, so rebuild it from `state`."""
+    result, storage = read.source, read.source.live_storage()
+    if read.joined is None or storage is None or result.recipe is not None:
+        return
+    if result.saved() is None and all(reader.action is read for reader in result.dependents()):
+        return
+    store, blocks = runtime.store, [Block(part.source, part.target) for part in read.shared]
+    patches = reversal.copy_gaps(store, result, *read.joined, [part.target for part in blocks])
+    _seal(runtime, result, storage)
+    _drop(store, result, Reversal(result.nbytes, state, blocks, patches))
+
+
+def _seal(runtime: Runtime, state: Value, storage: torch.UntypedStorage) -> None:
+    """Do all that needs the data of `state`, which is about to go."""
+    state.checksum = runtime.store.checksum(storage)
+    state.policy = state.policy or Undo()
+    if state.live_storage() is not None:
+        runtime.placement.resolve(state)
+
+
+class Buffers:
+    """Finds the updates of the buffers that an Undo rule claims."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime, self.store = runtime, runtime.store
+
+    def prepare(
+        self, op: Operator, args: Any, kwargs: dict[str, Any], writes: list[View]
+    ) -> list[Step]:
+        """Store what the coming operator will overwrite in any such buffer."""
+        if op.base.startswith("resize"):
+            return []
+        steps = [self._in_place(op, args, view) for view in writes]
+        if not op.writes and op.updates:
+            steps.append(self._copying(op, args))
+        found = [step for step in steps if step is not None]
+        for step in found:
+            step.runtime = self.runtime
+        return found
+
+    def _in_place(self, op: Operator, args: Any, view: View) -> Step | None:
+        old = view.value if self._is_claimed(view.value) else self._cloned_buffer(view.value)
+        if old is None:
+            return None
+        with self.runtime.working():
+            base = op.base if op.writes == ("self",) else ""
+            step = Step(old, [_overwritten(self.store, old, view, base, args)], view.value)
+            _seal(self.runtime, old, data(view.value))
+        return step
+
+    def _copying(self, op: Operator, args: Any) -> Step | None:
+        store = self.store
+        views = [
+            View(store.identify(tensor), reversal.layout(tensor)) if kind_of(tensor) else None
+            for tensor in (args[0] if op.base == "cat" else args[:1])
+        ]
+        claimed = [view for view in views if view and self._is_claimed(view.value)]
+        if not claimed:
+            return None
+        buffer = max(claimed, key=lambda view: (not view.value.is_inverted(), view.layout.nbytes))
+        with self.runtime.working():
+            if op.base == "cat":
+                step = _concatenation(store, buffer, views, args)
+            else:
+                step = _out_of_place(store, buffer, op.base, args)
+            if step is not None:
+                _seal(self.runtime, buffer.value, data(buffer.value))
+        return step
+
+    def _is_claimed(self, value: Value) -> bool:
+        if value.parameter or not value.nbytes:
+            return False
+        if value.is_inverted():
+            action = _provisional(value)
+            return action is not None and not action.source.is_inverted()
+        saves = value.saved()
+        if saves is None and not value.is_read() and not torch.is_grad_enabled():
+            return False
+        if value.policy is not None:
+            return isinstance(value.policy, Undo)
+        for handle in waiting(saves) if saves else ():
+            match = self.runtime.matcher.first(self.runtime.placement.describe(handle))
+            if match is not None and not match.as_copy:
+                return isinstance(match.policy, Undo)
+        return self._is_tagged(value) or isinstance(value.lineage, _States)
+
+    def _is_tagged(self, value: Value) -> bool:
+        """Whether Undo is the first rule for a tag on `value`. Only its copies may be saved."""
+        tags = {name: fields for _, name, fields in value.names.entries} if value.names else {}
+        if not tags:
+            return False
+        dtype, shape = value.layout[:2]
+        info = SavedInfo(
+            tags=tags,
+            module=self.store.module,
+            producer=value.producer,
+            shape=tuple(shape),
+            dtype=dtype,
+            device=value.device,
+            nbytes=value.nbytes,
+        )
+        match = self.runtime.matcher.first(info)
+        if match is None or not isinstance(match.policy, Undo):
+            return False
+        self.runtime.matcher.tags_used.update(tags)
+        return True
+
+    def _cloned_buffer(self, value: Value) -> Value | None:
+        """Recognise `new = old.clone()` followed by a write to `new`."""
+        recipe = value.recipe
+        if recipe is None or recipe.name != "aten.clone" or value.saved() is not None:
+            return None
+        source, layout = recipe.first_input()
+        same = layout == value.layout and source.nbytes == value.nbytes
+        return source if same and self._is_claimed(source) else None
+
+
+def _overwritten(store: Store, old: Value, view: View, base: str, args: Any) -> Patch:
+    addressing = _ADDRESSING.get(base)
+    if addressing is None:
+        return reversal.copy_out(store, old, view)
+    if addressing == "indexing":
+        return reversal.copy_out(store, old, view, addressing, 0, args[1])
+    return reversal.copy_out(store, old, view, addressing, args[1], args[2:3])
+
+
+def _out_of_place(store: Store, buffer: View, base: str, args: Any) -> Step | None:
+    old, full = buffer
+    if not full.covers(old.nbytes) or not full.size:
+        return None
+    if base in _SELECTIONS:
+        return _selection(store, buffer, base, args[1], args[2])
+    if base in _SLICES:
+        buffer = View(old, reversal.layout(_SLICES[base](full.on(data(old)), *args[2:])))
+    step = Step(old, [_overwritten(store, old, buffer, base, args)])
+    step.pieces = [(full, 0)]
+    return step
+
+
+def _selection(store: Store, buffer: View, base: str, dim: int, index: Tensor) -> Step | None:
+    """Store the rows that `index` leaves out, if it takes whole rows and none of them twice."""
+    old, full = buffer
+    rank = len(full.size)
+    if kind_of(index) is None or not -rank <= dim < rank or not index.numel():
+        return None
+    dim %= rank
+    if base == "index_select":
+        slots = index.reshape([-1 if axis == dim else 1 for axis in range(rank)])
+    elif index.dim() == rank and index.shape == narrow(full, dim, 0, index.shape[dim]).size:
+        slots = reversal.layout(index).unexpanded().on(index.untyped_storage())
+        if slots.shape[dim] != index.shape[dim]:
+            return None
+    else:
+        return None
+    size, count = full.size[dim], slots.shape[dim]
+    if count > size or 2 * slots.nbytes > narrow(full, dim, 0, count).nbytes:
+        return None  # the indices would cost about as much as the elements
+    ordered = slots.sort(dim).values
+    if ordered.min() < 0 or ordered.max() >= size or not ordered.diff(dim=dim).all():
+        return None
+    missing = reversal.complement(slots, dim, size).int()
+    missing = missing.expand(narrow(full, dim, 0, size - count).size)
+    patch = reversal.copy_out(store, old, buffer, "elements", dim, [missing])
+    stored = None if torch.equal(ordered, slots) else reversal.own_index(store, old, slots.int())
+    step = Step(old, [patch])
+    assert patch.indices[0] is not None
+    step.selection = Selection(full, full, dim, patch.indices[0], stored)
+    return step
+
+
+def _concatenation(store: Store, buffer: View, views: list[View | None], args: Any) -> Step | None:
+    """Find the slices of the old storage among the inputs, and store the gaps between them."""
+    old, part = buffer
+    rank, dim = len(part.size), args[1] if len(args) > 1 else 0
+    if not -rank <= dim < rank or any(tensor.dtype != part.dtype for tensor in args[0]):
+        return None
+    dim %= rank
+    row = narrow(part, dim, 0, 1).nbytes
+    full = narrow(part._replace(offset=0), dim, 0, old.nbytes // max(row, 1))
+    if not full.covers(old.nbytes):
+        return None
+    pieces, position = [], 0
+    for tensor, view in zip(args[0], views, strict=True):
+        if tensor.dim() != rank:
+            continue  # cat skips legacy empty tensors
+        length = tensor.shape[dim]
+        if length and view is not None and view.value is old:
+            start = reversal.start_of(view.layout, dim)
+            if view.layout == narrow(full, dim, start, length):
+                pieces.append((view.layout, position))
+        position += length
+    if not pieces:
+        return None
+    step = Step(old, reversal.copy_gaps(store, old, full, dim, [piece for piece, _ in pieces]))
+    step.pieces, step.joins = pieces, dim
+    return step

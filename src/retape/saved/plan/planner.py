@@ -1,0 +1,249 @@
+"""Meeting a limit: which buffer goes next, and how.
+
+The choice is greedy and online: the least added work per byte freed. An operator that some dropped
+buffer needs anyway adds nothing. Joining segments is penalised as they approach the size of the
+limit, because backward must then run parts of them more than once; this is what leaves checkpoints
+standing at even distances.
+
+The moves depend only on the news and the moments that a planner is given. Its heap and segments
+are indexes into the trace, so that the work for one choice does not grow with the graph. A move is
+only advice: the runtime checks it, and no gradient depends on it.
+"""
+
+import heapq
+import math
+from typing import Literal, NamedTuple
+
+from retape.saved.plan import costs
+from retape.saved.plan.segments import Segments, Survey
+from retape.saved.trace import Buffer, News, Trace
+
+_LONGEST_SURVEY = 48
+_BEYOND_SURVEY = 8
+"""Stands for the part of a replay that a survey has not reached."""
+_TOLERANCE = 1.05
+"""A score may be this much above the next in the heap and still win, which saves rescoring."""
+_NEARNESS = 0.5
+_FAR, _REACH_PENALTY, _CHECKPOINTS = 0.35, 8, 16
+"""A stretch counts from this share of the limit on, for a buffer of which this many would fit.
+Chosen on scans, recurrent nets and the architectures of tests/saved/test_plan_quality.py."""
+_READERS_PER_RETURN = 4
+_LAUNCHES_PER_EVICTION = 8
+"""The fixed cost of checksums and bookkeeping."""
+_LOSS_PENALTY, _LOSS_NODES, _LOSS_SHARES = 8.0, 8, (0.2, 0.92)
+"""A save by the last few nodes, of this share of the limit, is taken to be the loss's."""
+
+Way = Literal["drop", "bits", "spill"]
+
+
+class Move(NamedTuple):
+    buffer: int
+    way: Way
+
+
+class Moment(NamedTuple):
+    """The situation in which a choice is made."""
+
+    needed: float
+    """The bytes to free."""
+    limit: float
+    position: int = 0
+    """The number of the newest autograd node or, in backward, of the running one."""
+    backward: int = -1
+    """Identifies the backward pass; -1 in a forward pass."""
+    bits_held: int = 0
+    """Bytes taken by masks that are packed to bits."""
+    held: float = math.inf
+    """Give the bytes held to have nothing replayed twice, at the price of missing the limit.
+
+    No segment then grows beyond them. Memory is at its lowest where the two are equal, since
+    backward needs room for the checkpoints and for one segment.
+    """
+
+
+class _Choice(NamedTuple):
+    score: float
+    way: Way = "drop"
+    survey: Survey | None = None
+
+
+class Planner:
+    """Args:
+    spills: The types of device from which buffers can be moved to slower memory.
+    window: The largest transfer that can run behind computation.
+    """
+
+    def __init__(self, spills: frozenset[str] = frozenset(), window: float = math.inf) -> None:
+        self.trace, self._spills, self._window = Trace(), spills, window
+        self._segments = Segments(self.trace)
+        self._heap: list[tuple[float, int]] = []
+        self._queued: set[int] = set()
+        self._dropped: set[int] = set()
+        self._scored_for = -1
+        self._work, self._saved_bytes, self._ids = 0.0, 0, 1
+        """Totals over the trace, of which only the ratios are used."""
+        self._overlap = 0.0
+        """Work in the forward pass that no transfer is yet hidden behind."""
+
+    def learn(self, news: News) -> None:
+        self.trace.extend(news)
+        segments, queued, dropped = self._segments, self._queued, self._dropped
+        if news.gone:
+            segments.forget(news.gone)
+            dropped.difference_update(news.gone)
+            queued.difference_update(news.gone)
+            if len(self._heap) > 2 * len(queued) + 64:
+                self._heap = sorted(entry for entry in self._heap if entry[1] in queued)
+        work = sum(map(segments.cost, news.ops))
+        self._overlap += work
+        self._work += work
+        self._ids += 2 * len(news.ops)  # each has about one result
+        for name, buffer in news.buffers.items():
+            if buffer.evictable and name not in queued:
+                queued.add(name)
+                self._saved_bytes += 0 if buffer.restored else buffer.nbytes
+                heapq.heappush(self._heap, (0.0, name))
+            if name in dropped and (buffer.resident or not buffer.due):
+                dropped.remove(name)
+                segments.replayed(buffer.maker)
+        for name, buffer in news.buffers.items():
+            if not buffer.due or buffer.resident or buffer.packed or name in dropped:
+                continue
+            if buffer.position >= 0 or not segments.is_due(buffer.maker):
+                dropped.add(name)
+                segments.dropped(name)
+
+    def choose(self, moment: Moment) -> list[Move]:
+        """Return moves toward `moment.needed`, or none if nothing can go. Ask again for more."""
+        if self._scored_for != moment.backward:
+            # Scores mostly rise within a pass, which is what lets the heap hold stale ones.
+            self._scored_for = moment.backward
+            self._heap = [(0.0, name) for name in sorted(self._queued)]
+        chosen, freed = self._cheapest(moment)
+        # One large victim can make the small ones before it unnecessary.
+        buffers, victims = self.trace.buffers, []
+        for name, choice in reversed(chosen):
+            if freed - buffers[name].nbytes >= moment.needed:
+                freed -= buffers[name].nbytes
+                heapq.heappush(self._heap, (choice.score, name))
+            else:
+                victims.append((name, choice))
+        # A victim changes the score of those beside it, so they wait for the next choice.
+        moves: list[Move] = []
+        taken: set[object] = set()
+        beside: set[int] = set()
+        for name, (score, way, survey) in reversed(victims):
+            around = [*survey.sources, *survey.neighbours] if survey and len(victims) > 1 else []
+            if name in beside or not taken.isdisjoint(around) or (way == "spill" and moves):
+                heapq.heappush(self._heap, (score, name))
+                continue
+            if survey is not None:
+                taken.update((name, *survey.neighbours))
+                beside.update(survey.sources)
+            elif way == "spill":
+                spent = costs.machine(buffers[name].device).transfer * buffers[name].nbytes
+                self._overlap = max(0.0, self._overlap - spent)
+            self._queued.remove(name)
+            moves.append(Move(name, way))
+        return moves
+
+    def _cheapest(self, moment: Moment) -> tuple[list[tuple[int, _Choice]], int]:
+        heap, buffers, queued = self._heap, self.trace.buffers, self._queued
+        chosen: list[tuple[int, _Choice]] = []
+        spared: list[tuple[float, int]] = []
+        freed = 0
+        while heap and freed < moment.needed:
+            name = heapq.heappop(heap)[1]
+            buffer = buffers.get(name)
+            if buffer is None or not buffer.evictable or not buffer.nbytes:
+                queued.discard(name)
+                continue
+            choice = self._best(name, buffer, moment)
+            if choice.score == math.inf:
+                queued.discard(name)
+            elif heap and choice.score > heap[0][0] * _TOLERANCE:
+                heapq.heappush(heap, (choice.score, name))
+            elif choice.survey and _would_thrash(buffer, choice.survey, moment.held - freed):
+                spared.append((choice.score, name))
+            else:
+                chosen.append((name, choice))
+                freed += buffer.nbytes
+        for entry in spared:
+            heapq.heappush(heap, entry)
+        return chosen, freed
+
+    def _best(self, name: int, buffer: Buffer, moment: Moment) -> _Choice:
+        model, nbytes = costs.machine(buffer.device), buffer.nbytes
+        way: Way = "drop"
+        cost, survey, maker = math.inf, None, self.trace.ops.get(buffer.maker)
+        if buffer.packed:
+            cost = model.transfer / 2 * nbytes
+        elif maker is not None and maker.inverse:
+            cost = 1e3 * (nbytes + model.launch)  # the way back may be the whole chain
+        elif maker is not None:
+            survey = self._segments.survey(name, _LONGEST_SURVEY)
+            cost = _replay_cost(nbytes, survey, moment.limit) + self._reach_cost(
+                name, survey, moment
+            )
+        spills = buffer.device in self._spills
+        if not buffer.packed and (buffer.mask or spills):
+            # Bits stay in memory, so where spilling is possible they may take only part of it.
+            crowded = spills and moment.bits_held + nbytes // 8 > moment.limit // 4
+            if buffer.mask and not crowded and (bits := 6 * nbytes + 12 * model.launch) < cost:
+                cost, way, survey = bits, "bits", None
+            elif spills:
+                hidden = self._overlap >= model.transfer * nbytes and nbytes <= self._window
+                rate = model.hidden_transfer if hidden else model.transfer
+                if (moved := rate * nbytes + 10 * model.launch) < cost:
+                    cost, way, survey = moved, "spill", None
+        score = (cost + _LAUNCHES_PER_EVICTION * model.launch) / nbytes
+        return _Choice(score * _urgency(buffer, moment), way, survey)
+
+    def _reach_cost(self, name: int, survey: Survey, moment: Moment) -> float:
+        """Price the stretch of the forward pass that a segment would reach across.
+
+        What lies in that stretch may be dropped later. A residual stream is cheap to drop while its
+        branches are in memory, but once they have gone too, it was the only checkpoint.
+        """
+        buffer = self.trace.buffers[name]
+        affordable = buffer.nbytes * _CHECKPOINTS <= moment.limit
+        if not (survey.neighbours and buffer.readers > 1 and affordable):
+            return 0.0
+        first, last = self._segments.span(name, survey)
+        share = (last - first) * self._saved_bytes / self._ids / (moment.limit or 1)
+        if share < _FAR:
+            return 0.0
+        growth = last - first - max(segment.last - segment.first for segment in survey.neighbours)
+        return growth * self._work / self._ids * share**2 * _REACH_PENALTY
+
+
+def _replay_cost(nbytes: int, survey: Survey, limit: float) -> float:
+    own = survey.cost * (1 if len(survey.ops) < _LONGEST_SURVEY else _BEYOND_SURVEY)
+    joined = 0.0
+    for segment in survey.neighbours:
+        nbytes += segment.nbytes
+        joined += segment.cost
+    share = nbytes / (limit or 1)
+    return own + joined * min(share * share, share)
+
+
+def _would_thrash(buffer: Buffer, survey: Survey, held: float) -> bool:
+    if held == math.inf:
+        return False
+    joined = sum(segment.nbytes for segment in survey.neighbours)
+    return buffer.restored or joined > held - buffer.nbytes > 0 or joined > max(held, buffer.nbytes)
+
+
+def _urgency(buffer: Buffer, moment: Moment) -> float:
+    """Weigh a score by how soon backward wants the buffer: evicting it frees memory until then."""
+    if moment.backward != -1:
+        distance = moment.position - buffer.position
+        if buffer.position >= 0 and distance > 0:
+            return float((distance + 8) ** -_NEARNESS)
+        # Backward is among its readers now. Each of those that are left could ask for it again.
+        return float(9**-_NEARNESS * max(buffer.readers / _READERS_PER_RETURN, 1))
+    # The forward pass may end here, and then the loss's tensor would be rebuilt at once, on top of
+    # a full budget.
+    recent = buffer.position >= 0 and moment.position - buffer.position <= _LOSS_NODES
+    least, most = _LOSS_SHARES
+    return _LOSS_PENALTY if recent and least < buffer.nbytes / max(moment.limit, 1) < most else 1.0

@@ -1,0 +1,25 @@
+"""How much room a trace needs, for backward to replay each operator about once."""
+
+import math
+
+from retape.saved.trace import Trace
+
+
+def comfortable_room(trace: Trace) -> int:
+    """Return bytes for the checkpoints, for one segment, and for what many operators read.
+
+    With n bytes saved and checkpoints of c bytes, the first two take 2 * sqrt(n * c) at the least
+    (Chen et al. 2016, arXiv 1604.06174). A greedy plan wants half as much again.
+    """
+    remade = [buffer for buffer in trace.buffers.values() if buffer.maker >= 0]
+    sizes = sorted(buffer.nbytes for buffer in remade if buffer.position >= 0)
+    total, below, typical = sum(sizes), 0, 0
+    for typical in sizes:
+        if 2 * (below := below + typical) >= total:
+            break
+    shared = sorted(buffer.nbytes for buffer in remade if buffer.readers > _MANY_READERS)
+    return min(int(3 * math.sqrt(total * typical)), total) + sum(shared[-_SHARED_AT_ONCE:])
+
+
+_MANY_READERS = 8
+_SHARED_AT_ONCE = 4

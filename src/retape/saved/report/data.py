@@ -1,0 +1,135 @@
+"""What a tape saved, what it did with it, and why."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from types import UnionType
+from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
+
+from retape._core.errors import UsageError
+
+FORMAT_VERSION = 2
+F = TypeVar("F", bound="Figures")
+Field = Literal["module", "producer", "tag", "action", "reason"]
+
+
+@dataclass(frozen=True)
+class Row:
+    """The storages that share a module, producer, tag and fate. Each storage counts once."""
+
+    module: str | None
+    producer: str | None
+    tag: str | None
+    action: str
+    reason: str
+    lossy: bool
+    count: int
+    saved_bytes: int
+    """What plain autograd would hold. 0 for a tensor that is held only for rebuilding others."""
+    held_bytes: int
+    """What the tape held when the forward pass ended."""
+    cause: str | None = None
+    """For a tensor that cannot be recomputed, what is at the origin of that, if not `producer`."""
+
+
+class Total(NamedTuple):
+    saved_bytes: int
+    held_bytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class Figures:
+    """The data of a report."""
+
+    rows: tuple[Row, ...]
+    budget: int | None
+    peak_bytes: int
+    """The most that the tape held between operators, forward or backward."""
+    forward_ops: int
+    replayed_ops: int
+    replayed_flops: int
+    replay_seconds: float
+    """Host time spent restoring tensors. An accelerator may still have been working."""
+    unmanaged: Mapping[str, int]
+    """Operators that ran under other saved-tensor hooks, and saves that no budget covers."""
+    timeline: tuple[tuple[int, bool], ...]
+    """Bytes held, and whether backward was running, at evenly spaced events."""
+    memory_limit: int | None = None
+    """What `peak=` came to, in bytes."""
+    memory_timeline: tuple[tuple[int, bool], ...] = ()
+    """Under `peak=`, the same for all tensor memory on the device."""
+
+    @property
+    def memory_peak(self) -> int | None:
+        """Under `peak=`, the most that all tensors on the device took."""
+        return max((nbytes for nbytes, _ in self.memory_timeline), default=None)
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(row.saved_bytes for row in self.rows)
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(row.held_bytes for row in self.rows)
+
+    @property
+    def lossy(self) -> bool:
+        return any(row.lossy for row in self.rows)
+
+    def by(self, field: Field) -> dict[str | None, Total]:
+        """Add up the rows by one field, most bytes saved first."""
+        if field not in ("module", "producer", "tag", "action", "reason"):
+            raise UsageError(f"Group by module, producer, tag, action or reason, not {field!r}.")
+        totals: dict[str | None, Total] = {}
+        for row in self.rows:
+            saved, held = totals.get(key := getattr(row, field), (0, 0))
+            totals[key] = Total(saved + row.saved_bytes, held + row.held_bytes)
+        return dict(sorted(totals.items(), key=lambda item: item[1], reverse=True))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return JSON-ready data, with the version of its format."""
+        totals = {"saved_bytes": self.saved_bytes, "held_bytes": self.held_bytes}
+        data = {"version": FORMAT_VERSION, **totals, **asdict(self)}
+        return dict(json.loads(json.dumps(data)))
+
+    @classmethod
+    def from_dict(cls: type[F], data: Mapping[str, Any]) -> F:
+        """Read what `to_dict` wrote, in this release or an earlier one."""
+        found = data.get("version") if isinstance(data, Mapping) else None
+        if type(found) is not int or not 1 <= found <= FORMAT_VERSION:
+            raise UsageError(
+                f"This is not a report in a format up to {FORMAT_VERSION} (its version is "
+                f"{found!r}). If a newer retape wrote it, upgrade."
+            )
+        report: F = _read(cls, data, "report", _ADDED_IN_2 if found == 1 else ())
+        return report
+
+
+_ADDED_IN_2 = ("cause", "memory_limit", "memory_timeline")
+
+
+def _read(kind: Any, value: Any, where: str, optional: tuple[str, ...]) -> Any:
+    """Return JSON data as the type `kind`, or say where it does not fit."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if is_dataclass(kind) and isinstance(value, Mapping):
+        hints = get_type_hints(kind)
+        names = [field.name for field in fields(kind) if field.name not in optional]
+        found = {n: _read(hints[n], value.get(n, ...), f"{where}.{n}", optional) for n in names}
+        return kind(**found)  # type: ignore[operator]
+    if origin is tuple and isinstance(value, list | tuple):
+        kinds = parts[:1] * len(value) if parts[-1] is ... else parts
+        if len(kinds) == len(value):
+            items = enumerate(zip(kinds, value, strict=True))
+            return tuple(_read(k, item, f"{where}[{i}]", optional) for i, (k, item) in items)
+    elif origin is Mapping and isinstance(value, Mapping):
+        return {
+            _read(str, k, where, ()): _read(int, n, f"{where}[{k!r}]", ()) for k, n in value.items()
+        }
+    else:
+        allowed = parts if origin is UnionType else (int, float) if kind is float else (kind,)
+        if type(value) in allowed and (not isinstance(value, int | float) or 0 <= value < 2**80):
+            return value
+    what = "missing" if value is ... else f"{value!r:.40}"
+    raise UsageError(f"The report is incomplete or damaged: {where} is {what}.")

@@ -1,0 +1,1 @@
+"""Doing it: the one owner of saved storages. It records, evicts, replays and verifies."""

@@ -1,0 +1,98 @@
+"""Cross-entropy over large logits, a few rows at a time, with the bits of the stock kernels.
+
+The stock loss holds three buffers the size of the logits: the log-probabilities, their gradient,
+and that of the logits. Its kernels work row by row, so running them on slices changes no bit. Only
+the logits are saved, and the gradient is written over them if nothing else holds them.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+
+from retape._torch import function_calls
+from retape._torch.storage import kind_of, tensors_using
+
+Tensor = torch.Tensor
+_LEAST_BYTES = 2**22
+_ROWS = 32
+"""Slices are a multiple of this, so that each row keeps its alignment in memory."""
+_SLICES = 64
+_REDUCTIONS = "none", "mean", "sum"
+
+
+def in_slices(logits: Any, target: Any, *options: Any) -> Tensor | None:
+    """Return the loss, or None if this call is not of the kind that can be sliced."""
+    if len(options) != 4 or type(logits) is not Tensor or type(target) is not Tensor:
+        return None
+    weight, reduction, ignored, smoothing = options
+    usual = weight is None and not smoothing and target.dtype is torch.int64
+    if not (usual and logits.dim() == 2 and target.shape == logits.shape[:1]):
+        return None
+    plain = kind_of(logits) and kind_of(target) and logits.is_contiguous()
+    if not (plain and logits.requires_grad and logits.nbytes >= _LEAST_BYTES):
+        return None
+    if len(logits) < 4 * _ROWS or forward_ad.unpack_dual(logits).tangent is not None:
+        return None
+    if torch.is_autocast_enabled(logits.device.type) and logits.itemsize < 4:
+        if not logits.is_cpu:
+            return None  # there, autocast leaves the softmax narrow and widens its result
+        logits = logits.float()
+    picked = SlicedCrossEntropy.apply(logits, target, ignored)  # type: ignore[no-untyped-call]
+    # The stock reduction, over one column: the same sum in the same order.
+    column = torch.where(target == ignored, -1, 0)
+    return F.nll_loss(picked, column, ignore_index=-1, reduction=_REDUCTIONS[reduction])
+
+
+def _slices(logits: Tensor) -> list[slice]:
+    step = max(len(logits) // (_SLICES * _ROWS), 1) * _ROWS
+    return [slice(start, start + step) for start in range(0, len(logits), step)]
+
+
+class SlicedCrossEntropy(torch.autograd.Function):
+    """Returns the log-probability of each row's target, as one column."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, ignored: int) -> Tensor:
+        ctx.save_for_backward(logits, target)
+        ctx.ignored = ignored
+        with function_calls.unwatched():
+            losses = [
+                F.nll_loss(
+                    logits[rows].log_softmax(1),
+                    target[rows],
+                    ignore_index=ignored,
+                    reduction="none",
+                )
+                for rows in _slices(logits)
+            ]
+        return torch.cat(losses).neg().unsqueeze(1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        logits, target = ctx.saved_tensors
+        classes = target.masked_fill(target == ctx.ignored, 0).unsqueeze(1)
+
+        def of_rows(rows: slice) -> Tensor:
+            spread = grad.new_zeros(logits[rows].shape).scatter_(1, classes[rows], grad[rows])
+            return function_calls.cross_entropy_backward(spread, logits[rows].log_softmax(1))
+
+        if torch.is_grad_enabled() or kind_of(grad) is None:
+            return of_rows(slice(None)), None, None
+        result = logits.data if _is_spare(ctx, logits) else torch.empty_like(logits)
+        for rows in _slices(logits):
+            result[rows] = of_rows(rows)
+        return result, None, None
+
+
+def _is_spare(ctx: Any, logits: Tensor) -> bool:
+    """Whether `logits` is the only tensor on its memory, and no later unpacking will give that."""
+    handle = function_calls.packed_in(ctx, 0)
+    saves = getattr(handle, "saves", None)
+    if function_calls.keeps_graph() or saves is None or saves.count > 1 or saves.value.outside:
+        return False
+    del saves
+    handle.hand_over(None)
+    storage = logits.untyped_storage()
+    return tensors_using(storage) == 1 and storage.resizable()

@@ -1,0 +1,100 @@
+"""How much memory an operator or a backward node takes while it runs.
+
+Shapes give a first estimate. Kernels differ in their workspace, so what they really take is
+measured, and kept as a ratio to the estimate. That carries over to a batch of another length.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from retape._torch.operators import Operator
+from retape._torch.storage import inner_tensors, parameter_of
+from retape.saved.runtime.reruns import with_tensors
+
+Tensor = torch.Tensor
+Kind = tuple[str, ...]
+_UNMEASURED = 1.5
+"""The ratio to assume until one has been measured."""
+_UNMEASURED_OPAQUE = 4.0
+"""The same for convolutions and Functions, which hold large temporaries."""
+
+
+class Need(NamedTuple):
+    """Estimates for one call, in bytes."""
+
+    name: str
+    forward: int
+    backward: int
+
+
+def of_tensors(name: str, inputs: list[Tensor], written: int, has_node: bool) -> Need:
+    """A kernel may copy its inputs, and its node makes a gradient for each that needs one."""
+    read = gradients = 0
+    for tensor in inputs:
+        is_weight = parameter_of(tensor) is not None
+        for part in inner_tensors(tensor):
+            read += 0 if is_weight and "conv" not in name else part.nbytes
+            if tensor.requires_grad and has_node:
+                # The gradient of a slice is padded out to its base.
+                gradients += max(part.nbytes, 0 if is_weight else part.untyped_storage().nbytes())
+    return Need(name, read + written, gradients and gradients + written)
+
+
+def of_operator(op: Operator, args: Any, kwargs: dict[str, Any]) -> Need:
+    """Find the size of the results by running the operator on tensors that have no data."""
+    inputs: list[Tensor] = []
+
+    def hollow(item: Any) -> Any:
+        if not isinstance(item, Tensor):
+            return torch.device("meta") if isinstance(item, torch.device) else item
+        inputs.append(item)
+        return torch.empty(() if item.is_nested else item.shape, dtype=item.dtype, device="meta")
+
+    stand_ins, options = with_tensors((args, kwargs), hollow)
+    written = 0
+    if op.only_reads:
+        written = sum(tensor.nbytes for tensor in inputs if tensor.layout is torch.strided)
+    if (op.only_reads and op.base and not op.seeded) or op.base in ("rand", "randn", "randint"):
+        if "device" in op.arguments:
+            options["device"] = torch.device("meta")
+        options.pop("generator", None)
+        try:
+            out = op.call(*stand_ins, **options)
+        except Exception:  # its shape depends on the data, or it has no such kernel
+            pass
+        else:
+            results = out if isinstance(out, tuple | list) else (out,)
+            written = sum(item.nbytes for item in results if isinstance(item, Tensor))
+    return of_tensors(op.name, inputs, written, torch.is_grad_enabled())
+
+
+class Ratio:
+    """What one kind of call took, over its estimate."""
+
+    __slots__ = ("expected", "name", "seen")
+
+    def __init__(self, kind: Kind) -> None:
+        self.name = f"{kind[-1]} ({kind[0]})"
+        opaque = not kind[-1].startswith("aten.") or "conv" in kind[-1]
+        self.expected, self.seen = _UNMEASURED_OPAQUE if opaque else _UNMEASURED, -1.0
+
+    def measured(self, ratio: float) -> None:
+        if ratio > self.seen:
+            self.seen, self.expected = ratio, max(ratio, self.expected)
+
+
+class Ratios(dict[tuple[Kind, int], Ratio]):
+    """By kind of call, and by the power of two of its estimate."""
+
+    def __init__(self, sees_peaks: bool) -> None:
+        self._sees_peaks = sees_peaks
+
+    def __missing__(self, key: tuple[Kind, int]) -> Ratio:
+        return self.setdefault(key, Ratio(key[0]))
+
+    def end_step(self) -> None:
+        """Only a whole step has shown the worst call of each kind, so only now may a ratio fall."""
+        for ratio in self.values() if self._sees_peaks else ():
+            if ratio.seen >= 0:
+                ratio.expected = ratio.seen

@@ -1,0 +1,139 @@
+"""The memory of this process: what it may take, and what its allocator keeps to itself."""
+
+import ctypes
+import functools
+import platform
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_MOST_GROWTH = 1.12
+"""Of the process, over that of its tensors, before freed memory is handed back to the system."""
+_SLACK = 32 * 2**20
+_M_MMAP_THRESHOLD = -3
+_CGROUPS = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+"""For versions 2 and 1: the folder, the limit, the usage, and the cache that can be reclaimed."""
+_ROOT = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+class _MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`, with names for the two of its ten fields that are in use."""
+
+    _fields_ = (
+        ("before", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("between", ctypes.c_size_t * 2),
+        ("allocated", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+@functools.cache
+def _glibc() -> Any:
+    library = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+    if library is None or not hasattr(library, "mallinfo2"):
+        return None
+    library.mallinfo2.restype = _MallocInfo
+    return library
+
+
+def resident() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def _container_limits() -> list[tuple[int, int]]:
+    """Return the limit and the usage of each control group that this process is inside."""
+    found = []
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        for name, limit, usage, cache in _CGROUPS:
+            group = Path(path.lstrip("/"))
+            for folder in (group, *group.parents) if name in controllers.split(",") else ():
+                files = _ROOT / name / folder
+                if (files / limit).exists() and (
+                    text := (files / limit).read_text().strip()
+                ) != "max":
+                    stats = dict(map(str.split, (files / "memory.stat").read_text().splitlines()))
+                    used = int((files / usage).read_text()) - int(stats.get(cache, 0))
+                    found.append((int(text), used))
+    return found
+
+
+def _process_limits() -> list[tuple[int, int]]:
+    """Return the limits on address space that `ulimit` sets, each with its usage."""
+    process = psutil.Process()
+    if not hasattr(process, "rlimit"):
+        return []
+    used = process.memory_info()
+    limits = (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)
+    found = [(process.rlimit(kind)[0], usage) for kind, usage in limits]
+    return [(limit, usage) for limit, usage in found if limit != psutil.RLIM_INFINITY]
+
+
+def total_memory() -> int:
+    return min([int(psutil.virtual_memory().total), *(limit for limit, _ in _container_limits())])
+
+
+def free_memory() -> int:
+    left = (limit - usage for limit, usage in (*_container_limits(), *_process_limits()))
+    return max(min([int(psutil.virtual_memory().available), *left]), 0)
+
+
+class Heap:
+    """glibc keeps freed blocks for reuse, and tensors of changing sizes seldom fit them."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._overhead: int | None = None
+        """The size of the process, less its tensors, before the first step."""
+
+    def start(self, tensors: int) -> None:
+        if self._overhead is not None:
+            return
+        self._overhead, self._first = resident() - tensors, tensors
+        if _glibc() is not None and _process_limits():
+            # Trimming frees memory but no addresses. A block of its own mapping frees both.
+            _glibc().mallopt(_M_MMAP_THRESHOLD, 2**17)
+
+    def idle(self, tensors: int) -> int:
+        """Estimate what the process has taken for tensors, and is not using now."""
+        if self._overhead is None or _process_limits():
+            return 0
+        return max(resident() - self._overhead - tensors, 0)
+
+    def tidy(self, most: int) -> None:
+        """Hand freed memory back if the process has outgrown the `most` that its tensors took."""
+        if _glibc() is None or self._overhead is None:
+            return
+        allowed = self._overhead + self._first + _MOST_GROWTH * (most - self._first) + _SLACK
+        if self._process.memory_info().rss > allowed:
+            _glibc().malloc_trim(0)
+            # What is still too much is not the heap's, and must not cause a trim at every call.
+            self._overhead += max(self._process.memory_info().rss + _SLACK - int(allowed), 0)
+
+
+class HeapCounter:
+    """Stands in for the native meter. It counts all the heap, and sees no peak between calls."""
+
+    def __init__(self) -> None:
+        self._start = self._in_use()
+
+    @staticmethod
+    def _in_use() -> int:
+        if _glibc() is None:
+            return resident()
+        info = _glibc().mallinfo2()
+        return int(info.allocated + info.mapped)
+
+    def read(self) -> tuple[int, int]:
+        level = self._in_use() - self._start
+        self._start += min(level, 0)  # what was freed is older than the step, and never counted
+        return max(level, 0), max(level, 0)
+
+    def counts(self, address: int) -> bool:
+        return False

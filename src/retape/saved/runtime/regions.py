@@ -1,0 +1,285 @@
+"""One call of a custom Function or of a compiled block, as one recipe.
+
+Its kernels may write through pointers, so nothing inside it can be replayed by itself. The whole
+call can, as under checkpointing. What makes that safe:
+
+1. An argument that the call overwrites becomes one of its results. Writes by operators are seen.
+   Those through a pointer are found by checksum, on the first call with each signature.
+2. A call that writes to any other memory from outside, runs a collective or draws from a generator
+   of its own gets no recipe.
+3. Its backward may overwrite what it is handed, so recipes that need such a tensor get a copy.
+4. Python side effects cannot be seen, so these recipes are latent: a last resort under a budget.
+
+The call runs with the saved-tensor hooks off, and its saves are taken afterwards. That lets its
+forward use `torch.func`, and gives its backward the very Parameter that was saved.
+"""
+
+import functools
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from retape._core.layout import layout_of
+from retape._torch import function_calls, modes
+from retape._torch.operators import Operator
+from retape._torch.storage import kind_of
+from retape._torch.wrappers import compile_callees_only
+from retape.saved.runtime import losses
+from retape.saved.runtime.ambient import Ambient
+from retape.saved.runtime.checksum import is_same
+from retape.saved.runtime.draws import Draws
+from retape.saved.runtime.engine import Handle, Value, View
+from retape.saved.runtime.owner import Runtime
+from retape.saved.runtime.packing import copy_of
+from retape.saved.runtime.reruns import Argument, Rerun, results_of, with_tensors
+from retape.saved.runtime.roots import is_needed_as_it_is
+
+Tensor = torch.Tensor
+_NEVER = ("Checkpoint", "RegisterPostBackward", "RegisterPreBackward", "BackwardHookFunction")
+"""Functions whose whole purpose is a side effect."""
+
+_overwritten: weakref.WeakKeyDictionary[Any, dict[object, frozenset[int]]]
+_overwritten = weakref.WeakKeyDictionary()
+"""By Function and signature, which tensor arguments it overwrites."""
+_pure: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Compiled blocks that were seen to have no side effect, and need no more watching."""
+
+
+@dataclass
+class Region:
+    """A call that is running."""
+
+    function: Any
+    name: str
+    first_id: int
+    tensors: list[Tensor] = field(default_factory=list)
+    views: list[View] = field(default_factory=list)
+    rerun: Rerun | None = None
+    signature: object = None
+    before: dict[int, Any] | None = None
+    """On a first call, the checksum of each argument, and a copy if recipes depend on it."""
+    obstacle: str | None = None
+    """Why it cannot run again."""
+    hidden: bool = False
+
+    def note(self, op: Operator, kwargs: dict[str, Any], written: list[Value]) -> None:
+        """Look at an operator inside the call for side effects."""
+        if op.communicates:
+            self.obstacle = "runs a collective"
+        elif kwargs.get("generator") is not None:
+            self.obstacle = "draws from a generator of its own"
+        for value in written:
+            foreign = value.outside or value.id < self.first_id
+            if foreign and not any(view.value is value for view in self.views):
+                self.obstacle = "writes to memory from outside"
+
+
+class Regions:
+    def __init__(self, runtime: Runtime, pack: object) -> None:
+        self._runtime, self._store, self._pack = runtime, runtime.store, pack
+        self.draws = Draws()
+        self.running: Region | None = None
+        self.checkpoints = 0
+        """Calls of reentrant checkpointing."""
+
+    @compile_callees_only
+    def apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (region := self._begin(function, args, kwargs)) is None:
+            return function_calls.real_apply(function, args, kwargs)
+        try:
+            self.running, self._store.function_depth = region, 1
+            with function_calls.Unhooked(region.hidden):
+                out = function_calls.real_apply(function, args, kwargs)
+        finally:
+            self.running, self._store.function_depth = None, 0
+        self._finish(region, out)
+        return out
+
+    @modes.never_compile
+    def cross_entropy(self, *args: Any, **kwargs: Any) -> Tensor:
+        store = self._store
+        sliced = store.gauge is not None and not kwargs and self._is_managed()
+        if sliced and (loss := losses.in_slices(*args)) is not None:
+            return loss
+        return function_calls.stock_cross_entropy(*args, **kwargs)
+
+    def _is_managed(self) -> bool:
+        store = self._store
+        if not store.open or store.busy or not torch.is_grad_enabled() or store.is_quiet():
+            return False
+        outermost = modes.forward_grad_enabled() and not function_calls.transforms_active()
+        return outermost and modes.top_pack_hook() is self._pack
+
+    @modes.never_compile
+    def _begin(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Region | None:
+        store = self._store
+        if not self._is_managed():
+            return None
+        compiled = function_calls.is_compiled(function)
+        name = "compiled block" if compiled else function.__name__
+        self.checkpoints += "Checkpoint" in name
+        with store.lock:
+            store.tick()
+            region = Region(function, name, store.next_id)
+            template = with_tensors((args, kwargs), functools.partial(self._take, region))
+            if store.gauge is not None:
+                store.gauge.before_function(name, region.tensors)
+            if not store.records:
+                return region
+            if any(word in name for word in _NEVER):
+                region.obstacle = "has side effects"
+            elif compiled and function_calls.replays_cuda_graphs():
+                region.obstacle = "may run as a CUDA graph"
+            elif self._runtime.matcher.excludes(name, store.module_names):
+                region.obstacle = "is excluded by a rule"
+            self._protect_arguments(region)
+            if region.obstacle is None:
+                devices = {torch.device("cpu"), *(view.value.device for view in region.views)}
+                region.rerun = Rerun(function, name, template, Ambient(devices))
+            region.hidden = compiled and function in _pure and region.before is None
+            region.first_id = store.next_id
+        return region
+
+    def _take(self, region: Region, item: Any) -> Any:
+        """Return what stands for one argument."""
+        if isinstance(item, torch.Generator):
+            region.obstacle = "draws from a generator of its own"
+        if not isinstance(item, Tensor):
+            return item
+        if (kind := kind_of(item)) is None:
+            if not item.is_leaf:
+                region.obstacle = "takes a tensor that is not plain"
+            return item
+        view = View(self._store.identify(item), layout_of(item, kind))
+        if view.value.undefined:
+            region.obstacle = "takes uninitialised memory"
+        region.tensors.append(item)
+        region.views.append(view)
+        return Argument.of(item, view)
+
+    def _protect_arguments(self, region: Region) -> None:
+        """Make ready for the call to overwrite its arguments through a pointer."""
+        region.signature = tuple((t.dtype, t.dim(), t.requires_grad) for t in region.tensors)
+        known = _overwritten.get(region.function, {}).get(region.signature)
+        if known is not None and not known:
+            return
+        region.before = {} if known is None else None
+        with self._runtime.working():
+            for index in range(len(region.views)) if known is None else known:
+                value, storage = region.views[index].value, region.tensors[index].untyped_storage()
+                needed = is_needed_as_it_is(value)
+                if region.before is not None:
+                    backup = copy_of(storage) if needed and not value.parameter else None
+                    region.before[index] = self._store.checksum(storage), backup
+                elif needed:
+                    self._runtime.roots.before_write(value)
+
+    @modes.never_compile
+    def _finish(self, region: Region, out: Any) -> None:
+        store, outputs = self._store, out if isinstance(out, tuple) else (out,)
+        slots = function_calls.saved_by(function_calls.node_among(region.function, outputs))
+        with store.lock:
+            saved = [slot.data for slot in slots]
+            if store.records:
+                changed = self._find_writes(region)
+                dirty = [region.tensors[index] for index in changed]
+                with store.working():
+                    self._enter_results(region, changed, results_of(outputs, saved, dirty))
+            for slot, tensor in zip(slots, saved, strict=True):
+                # Unpacking makes a new object, which would have lost these attributes.
+                is_parameter = isinstance(tensor, torch.nn.Parameter)
+                if not (vars(tensor) or (is_parameter and not store.notifies)):
+                    slot.register_hooks(store.pack, _unpack)
+            if store.gauge is not None:
+                store.gauge.after_function(region.name, region.tensors, [*outputs, *saved])
+
+    def _find_writes(self, region: Region) -> list[int]:
+        """Give each overwritten argument a new value, and return their places."""
+        store, table = self._store, _overwritten.setdefault(region.function, {})
+        pairs = list(enumerate(zip(region.tensors, region.views, strict=True)))
+        seen = {i for i, (tensor, view) in pairs if store.identify(tensor) is not view.value}
+        if region.before is not None:
+            with self._runtime.working():
+                table[region.signature] = frozenset(
+                    index
+                    for index, (checksum, _) in region.before.items()
+                    if not is_same(
+                        store.checksum(region.tensors[index].untyped_storage()), checksum
+                    )
+                )
+        unseen = table.get(region.signature, frozenset()) - seen
+        for index in sorted(unseen):
+            old, storage = region.views[index].value, region.tensors[index].untyped_storage()
+            if store.find(storage) is old:
+                if region.before is not None and (backup := region.before[index][1]) is not None:
+                    self._runtime.roots.replace(old, backup)
+                new = store.succeed(old, storage, old.layout)
+                new.producer, new.opaque = region.name, True
+        for index in seen | unseen:
+            old, storage = region.views[index].value, region.tensors[index].untyped_storage()
+            lost = old.recipe is None and old.latent is None and old.storage in (None, storage)
+            if lost or old.outside or old.parameter:
+                region.obstacle = "overwrites an argument that cannot be recomputed"
+        return sorted(seen | unseen)
+
+    def _enter_results(self, region: Region, changed: list[int], results: list[Any]) -> None:
+        store, rerun = self._store, region.rerun
+        made: dict[Value, int] = {}
+        for position, tensor in enumerate(results):
+            if not isinstance(tensor, Tensor) or (kind := kind_of(tensor)) is None:
+                continue
+            storage = tensor.untyped_storage()
+            if (value := store.find(storage)) is None:
+                if isinstance(tensor, torch.nn.Parameter):
+                    continue
+                value = store.begin(storage, layout_of(tensor, kind))
+                value.producer, value.opaque = region.name, True
+            elif value.id < region.first_id or value.outside or value.parameter:
+                continue
+            value = store.identify(tensor)
+            # Bytes that no element covers are not defined, and NumPy may write at any time.
+            if layout_of(tensor, kind).nbytes == value.nbytes > 0 or value.layout.covers(
+                value.nbytes
+            ):
+                made.setdefault(value, position)
+            value.cause = region.name + (f", which {region.obstacle}" if region.obstacle else "")
+        if rerun is None or region.obstacle is not None or not made:
+            return
+        if function_calls.is_compiled(region.function):
+            _pure.add(region.function)
+        for index, (tensor, (value, _)) in enumerate(
+            zip(region.tensors, region.views, strict=True)
+        ):
+            if value.recipe is None and value.latent is None and index not in changed:
+                store.depend_on(value, tensor)
+        rerun.finish(region.views, changed, {at: v.nbytes for v, at in made.items()}, self.draws)
+        recipe = store.recipe(rerun)
+        recipe.quiet_depth = 0
+        for value, position in made.items():
+            recipe.makes(value, position)
+
+
+@modes.never_compile
+def _unpack(handle: Handle) -> Tensor:
+    """Unpack for a Function's backward, which may use the tensor as its scratch space."""
+    runtime: Runtime = handle.owner
+    tensor = runtime.engine.unpack(handle)
+    if (saves := handle.saves) is not None and saves.is_spent(runtime.store.backward):
+        value = saves.value
+        needed = value.storage is not None and value.is_read()
+        if needed and not function_calls.keeps_graph():
+            readers = (made for reader in value.dependents() for made in reader.results())
+            if any(_outlives(made, handle.position) for made in readers):
+                with runtime.working():
+                    value.keep(copy_of(tensor.untyped_storage()))
+    return tensor
+
+
+def _outlives(value: Value, position: int) -> bool:
+    """Whether backward may want `value` after the node at `position`."""
+    saves = value.saved()
+    return value.is_read() or (
+        saves is not None and (saves.position != position or saves.count > 1)
+    )

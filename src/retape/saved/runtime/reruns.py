@@ -1,0 +1,126 @@
+"""Running a custom Function's forward pass again, as it first ran."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from retape._torch import function_calls
+from retape.saved.errors import RestoreError, exclusion_advice
+from retape.saved.runtime.actions import Action, Read
+from retape.saved.runtime.ambient import Ambient
+from retape.saved.runtime.draws import Draws
+from retape.saved.runtime.engine import View
+from retape.saved.runtime.packing import copy_of
+
+Tensor = torch.Tensor
+
+
+class Argument(NamedTuple):
+    """Stands for a tensor among the arguments of a Function."""
+
+    view: View
+    requires_grad: bool
+    kind: type[Tensor]
+    attributes: dict[str, Any]
+    parameter: Tensor | None
+
+    @staticmethod
+    def of(tensor: Tensor, view: View) -> "Argument":
+        if isinstance(tensor, torch.nn.Parameter):
+            return Argument(view, tensor.requires_grad, Tensor, {}, tensor)
+        return Argument(view, tensor.requires_grad, type(tensor), dict(vars(tensor)), None)
+
+
+def with_tensors(tree: Any, replace: Callable[[Any], Any]) -> Any:
+    """Copy tuples, lists and dicts, and pass all else through `replace`."""
+    if (kind := type(tree)) is tuple or kind is list:
+        return kind([with_tensors(item, replace) for item in tree])
+    if kind is dict:
+        return {key: with_tensors(item, replace) for key, item in tree.items()}
+    return replace(tree)
+
+
+def results_of(outputs: Sequence[Any], saved: list[Tensor], dirty: list[Tensor]) -> list[Any]:
+    return [*outputs, *dirty, *saved]
+
+
+class _Derived(torch.autograd.Function):
+    """Gives a tensor a history without copying it, since a leaf may not be overwritten."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, box: list[Tensor]) -> Tensor:
+        return box[0]
+
+
+class Rerun(Action):
+    latent = True
+
+    def __init__(self, function: Any, name: str, template: Any, ambient: Ambient) -> None:
+        self.function, self.name, self._template, self._ambient = function, name, template, ambient
+
+    def finish(
+        self, views: list[View], overwritten: list[int], sizes: dict[int, int], draws: Draws
+    ) -> None:
+        """Called after the first run. `sizes` has the bytes of each result that is of use."""
+        self.views, self._overwritten, self._sizes = views, overwritten, sizes
+        # The arithmetic is unknown. Each weight matrix is taken to multiply the first argument.
+        first = next((v.layout for v in views if v.layout.size and not v.value.parameter), None)
+        rows = 0 if first is None else math.prod(first.size[:-1])
+        matrices = (v.layout for v in views if v.value.parameter and len(v.layout.size) > 1)
+        flops = 2 * rows * sum(math.prod(layout.size) for layout in matrices)
+        self.work = flops, sum(view.layout.nbytes for view in views), sum(sizes.values())
+        self._ambient.finish(draws)
+
+    def run(self, read: Read) -> Sequence[Tensor]:
+        copies: dict[int, Any] = {self.views[index].value.id: None for index in self._overwritten}
+        tensors: list[Tensor] = []
+
+        def rebuild(item: Any) -> Any:
+            if type(item) is not Argument:
+                return item
+            tensor, name = read(item.view), item.view.value.id
+            if name in copies:
+                if copies[name] is None:
+                    copies[name] = copy_of(tensor.untyped_storage())
+                tensor = item.view.layout.on(copies[name])
+            tensors.append(_dressed(item, tensor, name in copies))
+            return tensors[-1]
+
+        with function_calls.Unhooked(), torch.enable_grad(), self._ambient.restored():
+            args, kwargs = with_tensors(self._template, rebuild)
+            try:
+                out = function_calls.real_apply(self.function, args, kwargs)
+            except Exception as error:
+                raise RestoreError(
+                    f"Running {self.name} again failed. {exclusion_advice(self.name)}"
+                ) from error
+        outputs = out if isinstance(out, tuple) else (out,)
+        slots = function_calls.saved_by(function_calls.node_among(self.function, outputs))
+        dirty = [tensors[index] for index in self._overwritten]
+        return self._checked(results_of(outputs, [slot.data for slot in slots], dirty))
+
+    def _checked(self, results: list[Any]) -> list[Any]:
+        for position, nbytes in self._sizes.items():
+            found = results[position] if position < len(results) else None
+            if not isinstance(found, Tensor) or found.untyped_storage().nbytes() != nbytes:
+                advice = exclusion_advice(self.name)
+                raise RestoreError(f"{self.name} gave other tensors when it ran again. {advice}")
+        return results
+
+
+def _dressed(argument: Argument, tensor: Tensor, overwritten: bool) -> Tensor:
+    """Make `tensor` look like the argument that it stands for."""
+    parameter = argument.parameter
+    if parameter is not None and parameter.untyped_storage() is tensor.untyped_storage():
+        return parameter
+    if argument.kind is not Tensor:
+        tensor = tensor.as_subclass(argument.kind).detach()
+    if argument.requires_grad and overwritten:
+        anchor = torch.zeros((), requires_grad=True)
+        tensor = function_calls.real_apply(_Derived, (anchor, [tensor]), {})
+    elif argument.requires_grad:
+        tensor.requires_grad_()
+    vars(tensor).update(argument.attributes)
+    return tensor

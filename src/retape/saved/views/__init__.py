@@ -1,1 +1,0 @@
-"""Reports for people: tables in a terminal, and a page for a browser."""

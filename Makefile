@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PINS ?= -c constraints.txt
 
-.PHONY: demo test pytest lint format docs bench test-long test-torch test-install
+.PHONY: demo test pytest lint format docs bench bench-peak bench-stacks test-long test-torch test-install
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -44,6 +44,12 @@ docs: $(VENV)/.dev
 bench: $(VENV)/.dev
 	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/python benchmarks/memory.py $(ARGS)
 	$(BIN)/python benchmarks/overhead.py
+
+bench-peak: $(VENV)/.dev
+	$(BIN)/python benchmarks/peak.py $(ARGS)
+
+bench-stacks: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.stacks $(ARGS)
 
 test-long:
 	RETAPE_LONG_TESTS=1 RETAPE_PROGRAMS=20000 $(MAKE) pytest

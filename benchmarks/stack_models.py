@@ -78,7 +78,9 @@ def experts(width: int, depth: int, tokens: int) -> Stack:
 
 
 def mamba(width: int, depth: int, tokens: int) -> Stack:
-    config = transformers.MambaConfig(256, width, state_size=8, num_hidden_layers=depth)
+    config = transformers.MambaConfig(
+        vocab_size=256, hidden_size=width, state_size=8, num_hidden_layers=depth
+    )
     return _language(transformers.MambaForCausalLM(config), tokens // 4, "MambaBlock")
 
 

@@ -110,7 +110,9 @@ def public_api():
                 yield path + signature(item)
             elif inspect.isclass(item):
                 yield path + (signature(item) if inspect.isfunction(item.__init__) else "")
-                for member, value in sorted(vars(item).items()):
+                ours = [base for base in item.__mro__ if base.__module__.startswith("retape.saved")]
+                members = {k: v for base in (*reversed(ours), item) for k, v in vars(base).items()}
+                for member, value in sorted(members.items()):
                     if not member.startswith("_") and inspect.isroutine(value):
                         yield f"{path}.{member}{signature(getattr(item, member))}"
                     elif not member.startswith("_") and isinstance(value, property):

@@ -113,6 +113,11 @@ def packed_in(ctx: Any, index: int) -> Any:
     return ctx._raw_saved_tensors[index].data
 
 
+def wraps_operator(function: Any) -> bool:
+    """Whether it is what `torch.library.register_autograd` puts around an operator."""
+    return bool(function.__name__.startswith("GeneratedBackwardFor_"))
+
+
 def is_compiled(function: Any) -> bool:
     return hasattr(function, "_aot_id")
 

@@ -107,7 +107,10 @@ inline py::object pack(Store& store, py::handle object, bool is_output, bool for
   auto handle = new_handle(store, tensor);
   // This comes first, because the owner's weak references are to it.
   py::object packed = for_python || store.notifies ? py::cast(handle) : as_capsule(handle);
-  const bool managed = store.open && !store.busy && !store.is_quiet();
+  // Gradients are off inside this hook, so only the pass itself can tell whether it builds a graph.
+  const bool quiet =
+      store.backward != -1 && backward_id() == store.backward && !store.differentiable;
+  const bool managed = store.open && !store.busy && !quiet;
   if (!managed || !is_plain(tensor)) {
     handle->tensor = without_history(store, object);
     handle->is_parameter = py::isinstance(object, python->parameter);

@@ -15,6 +15,7 @@ import math
 from typing import Literal, NamedTuple
 
 from retape.saved.plan import costs
+from retape.saved.plan.cuts import Cuts
 from retape.saved.plan.segments import Segments, Survey
 from retape.saved.trace import Buffer, News, Trace
 
@@ -28,6 +29,8 @@ _FAR, _REACH_PENALTY, _CHECKPOINTS = 0.35, 8, 16
 """A stretch counts from this share of the limit on, for a buffer of which this many would fit.
 Chosen on scans, recurrent nets and the architectures of tests/saved/test_plan_quality.py."""
 _READERS_PER_RETURN = 4
+_WITHIN_A_LAYER = 8
+"""How far a segment may outgrow the bytes held where no cut offers to end it."""
 _LAUNCHES_PER_EVICTION = 8
 """The fixed cost of checksums and bookkeeping."""
 _LOSS_PENALTY, _LOSS_NODES, _LOSS_SHARES = 8.0, 8, (0.2, 0.92)
@@ -75,7 +78,7 @@ class Planner:
 
     def __init__(self, spills: frozenset[str] = frozenset(), window: float = math.inf) -> None:
         self.trace, self._spills, self._window = Trace(), spills, window
-        self._segments = Segments(self.trace)
+        self._segments, self._cuts = Segments(self.trace), Cuts(self.trace)
         self._heap: list[tuple[float, int]] = []
         self._queued: set[int] = set()
         self._dropped: set[int] = set()
@@ -87,6 +90,7 @@ class Planner:
 
     def learn(self, news: News) -> None:
         self.trace.extend(news)
+        self._cuts.learn(news)
         segments, queued, dropped = self._segments, self._queued, self._dropped
         if news.gone:
             segments.forget(news.gone)
@@ -163,7 +167,7 @@ class Planner:
                 queued.discard(name)
             elif heap and choice.score > heap[0][0] * _TOLERANCE:
                 heapq.heappush(heap, (choice.score, name))
-            elif choice.survey and _would_thrash(buffer, choice.survey, moment.held - freed):
+            elif choice.survey and self._would_thrash(name, choice.survey, moment.held - freed):
                 spared.append((choice.score, name))
             else:
                 chosen.append((name, choice))
@@ -199,6 +203,17 @@ class Planner:
         score = (cost + _LAUNCHES_PER_EVICTION * model.launch) / nbytes
         return _Choice(score * _urgency(buffer, moment), way, survey)
 
+    def _would_thrash(self, name: int, survey: Survey, held: float) -> bool:
+        buffer = self.trace.buffers[name]
+        if held == math.inf or buffer.restored:
+            return held != math.inf
+        joined = sum(segment.nbytes for segment in survey.neighbours)
+        if gap := self._cuts.gap(name):
+            joined = max(joined, gap * self._saved_bytes // self._ids)
+            # What follows a cut is likely to be as large again as what leads to it.
+            return joined * (1 if len(survey.neighbours) > 1 else 2) > max(held, buffer.nbytes)
+        return bool(survey.ops) and joined > _WITHIN_A_LAYER * held
+
     def _reach_cost(self, name: int, survey: Survey, moment: Moment) -> float:
         """Price the stretch of the forward pass that a segment would reach across.
 
@@ -225,13 +240,6 @@ def _replay_cost(nbytes: int, survey: Survey, limit: float) -> float:
         joined += segment.cost
     share = nbytes / (limit or 1)
     return own + joined * min(share * share, share)
-
-
-def _would_thrash(buffer: Buffer, survey: Survey, held: float) -> bool:
-    if held == math.inf:
-        return False
-    joined = sum(segment.nbytes for segment in survey.neighbours)
-    return buffer.restored or joined > held - buffer.nbytes > 0 or joined > max(held, buffer.nbytes)
 
 
 def _urgency(buffer: Buffer, moment: Moment) -> float:

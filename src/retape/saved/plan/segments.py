@@ -13,7 +13,7 @@ from retape.saved.trace import Trace
 
 # Masks, position tables and casts of weights feed every layer, and are quick to remake. Letting
 # them join all their readers would turn the whole model into one segment.
-_SHALLOW = 24
+SHALLOW = 24
 _MOST_READERS_JOINED = 3
 _MOST_SEGMENTS_FED = 16
 
@@ -80,7 +80,7 @@ class Segments:
                 continue
             segment = of_op.get(made.maker)
             if segment is not None and not (segment := segment.root()).replayed:
-                if op.depth > _SHALLOW or made.readers <= _MOST_READERS_JOINED:
+                if op.depth > SHALLOW or made.readers <= _MOST_READERS_JOINED:
                     neighbours.add(segment)
                 continue
             found.append(made.maker)
@@ -94,7 +94,7 @@ class Segments:
                     seen.add(source.maker)
                     stack.append(source)
         fed = self._fed_by.get(buffer)
-        if fed and (start.readers <= _MOST_READERS_JOINED or ops[start.maker].depth > _SHALLOW):
+        if fed and (start.readers <= _MOST_READERS_JOINED or ops[start.maker].depth > SHALLOW):
             neighbours.update(root for s in fed if not (root := s.root()).replayed)
         return Survey(found, cost, neighbours, sources)
 

@@ -9,7 +9,8 @@ from retape.saved.policies.bits import BITS
 from retape.saved.report.data import Row
 from retape.saved.trace import Entry
 
-_MOST_UNFOLDED = 2**16
+_MOST_UNFOLDED = 8
+"""Forward passes, of which a block around a whole loop has many."""
 
 _Key = tuple[str | None, str | None, str | None, str, str, bool, str | None]
 _Totals = dict[_Key, tuple[int, int, int]]
@@ -21,14 +22,12 @@ class Tally:
     def __init__(self) -> None:
         self.unmanaged: Counter[str] = Counter()
         self._batches: list[Collection[Entry]] = []
-        self._unfolded = 0
         self._totals: _Totals = {}
         self._tags: set[str] = set()
 
     def add(self, entries: Collection[Entry]) -> None:
         self._batches.append(entries)
-        self._unfolded += len(entries) + 1
-        if self._unfolded > _MOST_UNFOLDED:
+        if len(self._batches) > _MOST_UNFOLDED:
             self._fold()
 
     def rows(self, unfinished: Iterable[Entry] = ()) -> tuple[Row, ...]:
@@ -42,7 +41,7 @@ class Tally:
         return self._tags
 
     def _fold(self) -> None:
-        batches, self._batches, self._unfolded = self._batches, [], 0
+        batches, self._batches = self._batches, []
         for entries in batches:
             _added(self._totals, entries, self._tags)
 

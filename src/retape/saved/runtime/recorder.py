@@ -80,10 +80,16 @@ class Recorder:
                 store.gauge.before_operator(op, args, kwargs)
             store.tick()
             # In Function.forward a kernel may write through a pointer.
-            out = self._run(op, args, kwargs, forward_grad_enabled())
+            out = self._run(op, args, kwargs, forward_grad_enabled() or self._is_wrapped(op))
             if store.detailed:
                 self.consumers.after(out)
             return out
+
+    def _is_wrapped(self, op: Operator) -> bool:
+        """Whether this custom operator is inside a Function only for the sake of its gradient."""
+        return (
+            not op.base and self.regions.running is not None and self.regions.running.wraps_operator
+        )
 
     def _run(self, op: Operator, args: Any, kwargs: dict[str, Any], trusted: bool) -> Any:
         if op.gathers_parameters:
@@ -94,7 +100,7 @@ class Recorder:
             return op.call(*args, **kwargs)
         writes = [] if op.only_reads else self._writes(op, args, kwargs)
         if self.regions.running is not None:
-            self.regions.running.note(op, kwargs, [view.value for _, view in writes])
+            self.regions.running.note(op, kwargs, writes)
         source = self._known(copied(op, args)) if op.copies else None
         call = device = None
         if trusted and op.replayable and (self.store.records or is_anchored(source)):
@@ -157,7 +163,7 @@ class Recorder:
     def _record(
         self, op: Operator, args: Any, kwargs: dict[str, Any], writes: list[tuple[Tensor, View]]
     ) -> Call:
-        quiet = not torch.is_grad_enabled()
+        quiet = not (torch.is_grad_enabled() or self._is_wrapped(op))
         latent = quiet or op.last_resort
         target = (writes or _refuse())[0][1] if op.writes else None
         if target is not None and (old := target.value).recipe is None:

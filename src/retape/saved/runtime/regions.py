@@ -30,7 +30,7 @@ from retape.saved.runtime import losses
 from retape.saved.runtime.ambient import Ambient
 from retape.saved.runtime.checksum import is_same
 from retape.saved.runtime.draws import Draws
-from retape.saved.runtime.engine import Handle, Value, View
+from retape.saved.runtime.engine import Handle, Storage, Value, View
 from retape.saved.runtime.owner import Runtime
 from retape.saved.runtime.packing import copy_of
 from retape.saved.runtime.reruns import Argument, Rerun, results_of, with_tensors
@@ -63,17 +63,23 @@ class Region:
     obstacle: str | None = None
     """Why it cannot run again."""
     hidden: bool = False
+    foreign: list[weakref.ref[Storage]] = field(default_factory=list)
+    """Memory that it wrote and was not seen to make. What is gone by its end was a temporary."""
+    wraps_operator: bool = False
+    """`torch.library` made this Function, around one custom operator that is a recipe itself."""
 
-    def note(self, op: Operator, kwargs: dict[str, Any], written: list[Value]) -> None:
+    def note(
+        self, op: Operator, kwargs: dict[str, Any], written: list[tuple[Tensor, View]]
+    ) -> None:
         """Look at an operator inside the call for side effects."""
         if op.communicates:
             self.obstacle = "runs a collective"
         elif kwargs.get("generator") is not None:
             self.obstacle = "draws from a generator of its own"
-        for value in written:
-            foreign = value.outside or value.id < self.first_id
-            if foreign and not any(view.value is value for view in self.views):
-                self.obstacle = "writes to memory from outside"
+        for tensor, (value, _) in written:
+            older = value.outside or value.id < self.first_id
+            if older and not any(view.value is value for view in self.views):
+                self.foreign.append(weakref.ref(tensor.untyped_storage()))
 
 
 class Regions:
@@ -120,6 +126,8 @@ class Regions:
         compiled = function_calls.is_compiled(function)
         name = "compiled block" if compiled else function.__name__
         self.checkpoints += "Checkpoint" in name
+        if function_calls.wraps_operator(function):
+            return Region(function, name, store.next_id, wraps_operator=True)
         with store.lock:
             store.tick()
             region = Region(function, name, store.next_id)
@@ -182,7 +190,9 @@ class Regions:
         slots = function_calls.saved_by(function_calls.node_among(region.function, outputs))
         with store.lock:
             saved = [slot.data for slot in slots]
-            if store.records:
+            if any(reference() is not None for reference in region.foreign):
+                region.obstacle = "writes to memory from outside"
+            if store.records and not region.wraps_operator:
                 changed = self._find_writes(region)
                 dirty = [region.tensors[index] for index in changed]
                 with store.working():
@@ -192,7 +202,7 @@ class Regions:
                 is_parameter = isinstance(tensor, torch.nn.Parameter)
                 if not (vars(tensor) or (is_parameter and not store.notifies)):
                     slot.register_hooks(store.pack, _unpack)
-            if store.gauge is not None:
+            if store.gauge is not None and not region.wraps_operator:
                 store.gauge.after_function(region.name, region.tensors, [*outputs, *saved])
 
     def _find_writes(self, region: Region) -> list[int]:

@@ -40,7 +40,8 @@ class Results:
         grown = storage.nbytes() != old.nbytes  # `out=` may do that too
         layout = layout_of(tensor, kind) if resizes or grown else old.layout
         new = self.store.succeed(old, storage, layout)
-        new.producer, new.opaque = op.name, call is None or call.overwrites is not old
+        recorded = call is not None and call.overwrites is old
+        new.producer, new.opaque = op.name, self.store.records and not recorded
         if new.opaque and op.replayable:
             new.cause = old.cause or (old.producer if old.opaque else None)
         if op.writes and kind.versioned:
@@ -51,7 +52,7 @@ class Results:
             whole = not resizes and (layout if grown else view.layout).covers(new.nbytes)
             new.undefined = (old.undefined or grown) and not whole
             new.mask = two_valued and whole and view.layout.dtype == layout.dtype
-        if call is not None and not new.opaque:
+        if call is not None and recorded:
             self._recipe(call, view.layout).makes(new, 0)
 
     def made(
@@ -79,7 +80,7 @@ class Results:
                     value.anchored = True
             else:
                 value.opaque = store.records
-                if trusted and op.replayable and not torch.is_grad_enabled():
+                if op.replayable and forward_grad_enabled() and not torch.is_grad_enabled():
                     value.cause = "torch.no_grad()"
                 if not dense:
                     continue
@@ -97,7 +98,8 @@ class Results:
     def _recipe(self, call: Call, result: Layout) -> Recipe:
         call.count_work(result)
         recipe = self.store.recipe(call)
-        recipe.quiet_depth = 0 if torch.is_grad_enabled() else recipe.quiet_depth + 1
+        quiet = not torch.is_grad_enabled() and forward_grad_enabled()
+        recipe.quiet_depth = recipe.quiet_depth + 1 if quiet else 0
         return recipe
 
 

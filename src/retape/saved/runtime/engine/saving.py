@@ -51,7 +51,9 @@ class Store(Values):
     @modes.never_compile
     def pack(self, tensor: torch.Tensor, is_output: bool = False) -> Handle:
         with self.lock:
-            managed = self.open and not self.busy and not self.is_quiet()
+            # Gradients are off inside this hook, so only the pass can tell if it builds a graph.
+            quiet = modes.backward_id() == self.backward != -1 and not self.differentiable
+            managed = self.open and not self.busy and not quiet
             if not managed or kind_of(tensor) is None:
                 with self.working():
                     handle = self._handle(tensor, held=True)

@@ -66,7 +66,7 @@ def of_operator(op: Operator, args: Any, kwargs: dict[str, Any]) -> Need:
         else:
             results = out if isinstance(out, tuple | list) else (out,)
             written = sum(item.nbytes for item in results if isinstance(item, Tensor))
-    return of_tensors(op.name, inputs, written, torch.is_grad_enabled())
+    return of_tensors(op.name, inputs, written, torch.is_grad_enabled() or not op.base)
 
 
 class Ratio:

@@ -1,5 +1,9 @@
+import copy
+import dataclasses
 import json
 import os
+import random
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -12,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import retape
 
+FIXTURES = Path(__file__).parent / "fixtures"
 TENSOR = 64 * 32 * 4
 MARKUP = '<script>document.title="x"</script>[bold]&"'
 
@@ -74,10 +79,107 @@ def test_json_round_trip(report):
 
 
 def test_format_1_opens_whole():
-    data = json.loads((Path(__file__).parent / "fixtures/report-1.json").read_text())
+    data = json.loads((FIXTURES / "report-1.json").read_text())
     rows = [{**row, "cause": None} for row in data["rows"]]
     added = {"version": 2, "rows": rows, "memory_limit": None, "memory_timeline": []}
     assert retape.Report.from_dict(data).to_dict() == data | added
+
+
+def stored(version):
+    return json.loads((FIXTURES / f"report-{version}.json").read_text())
+
+
+def test_format_2_opens_whole():
+    report = retape.Report.from_dict(data := stored(2))
+    assert report.to_dict() == data
+    assert report.memory_peak == max(nbytes for nbytes, _ in data["memory_timeline"])
+    assert any(row.cause for row in report.rows)
+
+
+def places(data, path=()):
+    """Yield the path of each value in a report. Of a long list, the ends are enough."""
+    keys = data if isinstance(data, dict) else {0, len(data) - 1} if data else ()
+    for key in keys:
+        if path or key not in ("saved_bytes", "held_bytes"):  # totals, which are not read back
+            yield (*path, key)
+            if isinstance(data[key], dict | list):
+                yield from places(data[key], (*path, key))
+
+
+def accepted_types(path, value):
+    """The format, stated apart from the dataclasses that read it."""
+    if path[-1] in ("budget", "memory_limit"):
+        return int, type(None)
+    if path[-1] in ("module", "producer", "tag", "cause"):
+        return str, type(None)
+    return (int, float) if path[-1] == "replay_seconds" else (type(value),)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_missing_or_mistyped_field_is_named(version, seed):
+    rng, whole = random.Random(seed), stored(version)
+    values = [None, True, 3, 2.5, "3", [], [None], {}, {"a": None}]
+    for path in places(whole):
+        owner = data = copy.deepcopy(whole)
+        for key in path[:-1]:
+            owner = owner[key]
+        accepted = accepted_types(path, owner[path[-1]])
+        is_field = isinstance(path[-1], str) and path[:-1] != ("unmanaged",)
+        if is_field and rng.random() < 1 / 3:
+            del owner[path[-1]]
+        else:
+            wrong = [value for value in values if type(value) not in accepted]
+            owner[path[-1]] = rng.choice([*wrong, -1, float("nan"), float("inf")])
+        name = [key for key in path if isinstance(key, str)][-1]
+        with pytest.raises(retape.RetapeError, match=re.escape(name)):
+            retape.Report.from_dict(data)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_whatever_opens_can_be_shown(seed):
+    rng, data = random.Random(seed), stored(2)
+    for path in places(data):
+        owner = data
+        for key in path[:-1]:
+            owner = owner[key]
+        if type(owner[path[-1]]) is int and path != ("version",):
+            owner[path[-1]] = rng.choice([0, 1, 2**20, 2**60])
+    report = retape.Report.from_dict(data)
+    assert "Memory peaked" in str(report) and "Memory peaked" in report.to_html()
+
+
+def test_both_views_show_the_peak_and_the_cause(device):
+    model = nn.Linear(32, 32).to(device)
+    with retape.Tape(peak="1GiB", model=model) as tape:
+        loss = model(torch.randn(64, 32, device=device)).sum()
+    loss.backward()
+    assert "within the limit of 1.0 GiB" in str(tape.report())
+    report = retape.Report.from_dict(stored(2))
+    report = dataclasses.replace(report, memory_limit=1024, memory_timeline=((2048, False),))
+    for text in (str(report), Page(report.to_html()).text):
+        assert "Memory peaked at 2.0 KiB, over the limit of 1.0 KiB" in text
+        assert all(row.cause in text for row in report.rows if row.cause)
+
+
+def test_the_page_draws_memory_to_the_scale_of_the_limit(report):
+    assert 'id="memory"' not in report.to_html()
+    points = (100, False), (400, False), (200, True)
+    html = dataclasses.replace(report, memory_limit=800, memory_timeline=points).to_html()
+    chart = Page(re.search(r'<svg id="memory".*?</svg>', html)[0])
+    *bars, line = (attrs["d"] for tag, attrs in chart.elements if tag == "path")
+    ends = [tuple(map(float, pair)) for pair in re.findall(r" (\d+)V([\d.]+)h", "".join(bars))]
+    limit = ends[0][0] - float(re.search(r" ([\d.]+)H", line)[1])
+    assert [(base - top) / limit for base, top in ends] == pytest.approx([1 / 8, 1 / 2, 1 / 4])
+
+
+def test_escape_sequences_are_shown_as_text(report):
+    name = "\x1b]0;title\x07\x9b2J\r\u202e"
+    fields = dict.fromkeys(("module", "producer", "tag", "action", "reason", "cause"), name)
+    row = dataclasses.replace(report.rows[0], **fields)
+    text = str(dataclasses.replace(report, rows=(row,), unmanaged={name: 1}))
+    assert text.replace("\n", "").isprintable()
+    assert r"\x1b]0;title\x07\x9b2J\r\u202e" in text
 
 
 @pytest.mark.parametrize("data", [{"version": 99}, {"version": 1}, [], {}])

@@ -1,5 +1,6 @@
 """A report as one page, with no script and nothing to fetch."""
 
+from collections import Counter
 from html import escape
 
 from retape._core.sizes import format_size
@@ -35,15 +36,15 @@ def render(report: Figures) -> str:
         '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>retape report</title><style>{_STYLE}</style></head><body>"
-        f"<h1>{escape(summary.headline(report))}</h1>{notes}"
+        f"<h1>{escape(summary.headline(report))}</h1>{notes}{_memory(report)}"
         f"<h2>Saved bytes by module</h2><p>{_legend(report)}</p>{_map(report)}"
-        f"<h2>Bytes held through the step</h2>{_chart(report)}</body></html>"
+        f"{_held(report)}{_causes(report)}</body></html>"
     )
 
 
 def render_frame(report: Figures) -> str:
     """Wrap the page for a notebook, whose own styles it must not touch."""
-    style = "width: 100%; height: 840px; border: 0"
+    style = f"width: 100%; height: {1060 if report.memory_timeline else 840}px; border: 0"
     return f'<div><iframe sandbox style="{style}" srcdoc="{escape(render(report))}"></iframe></div>'
 
 
@@ -75,6 +76,7 @@ def _map(report: Figures) -> str:
                 f"{f', tagged {row.tag}' if row.tag else ''}\n"
                 f"{format_size(row.saved_bytes)} saved, {format_size(row.held_bytes)} held\n"
                 f"{summary.action(row)}: {row.reason}"
+                f"{f', because of {row.cause}' if row.cause else ''}"
             )
             fill = _colour(summary.action(row))
             shapes.append(
@@ -87,9 +89,37 @@ def _map(report: Figures) -> str:
     return _svg("treemap", "Saved bytes by module", _MAP_HEIGHT, shapes)
 
 
-def _chart(report: Figures) -> str:
-    points, left, base = report.timeline, 70, _CHART_HEIGHT - 18
-    top = max(report.peak_bytes, report.budget or 0, 1)
+def _causes(report: Figures) -> str:
+    totals: Counter[str] = Counter()
+    for row in report.rows:
+        if row.cause:
+            totals[f"{row.cause}, in {summary.module_pattern(row.module)}"] += row.held_bytes
+    lines = (f"<p>{format_size(held)}: {escape(cause)}</p>" for cause, held in totals.most_common())
+    return f"<h2>Kept because of</h2>{''.join(lines)}" if totals else ""
+
+
+def _memory(report: Figures) -> str:
+    if report.memory_peak is None:
+        return ""
+    title, limit = "All tensor memory through the step", report.memory_limit
+    return _chart("memory", title, report.memory_timeline, report.memory_peak, limit, "limit")
+
+
+def _held(report: Figures) -> str:
+    title = "Bytes held through the step"
+    return _chart("timeline", title, report.timeline, report.peak_bytes, report.budget, "budget")
+
+
+def _chart(
+    element: str,
+    title: str,
+    points: tuple[tuple[int, bool], ...],
+    peak: int,
+    limit: int | None,
+    limit_name: str,
+) -> str:
+    left, base = 70, _CHART_HEIGHT - 18
+    top = max(peak, limit or 0, 1)
     step = (_WIDTH - left) / max(len(points), 1)
 
     def height(nbytes: int) -> float:
@@ -107,11 +137,11 @@ def _chart(report: Figures) -> str:
     for level in (0, top):
         at = f'x="{left - 6}" y="{height(level) + 4:.1f}"'
         shapes.append(f'<text {at} text-anchor="end">{format_size(level)}</text>')
-    if report.budget is not None:
-        y = height(report.budget)
+    if limit is not None:
+        y, label = height(limit), f"{limit_name} {format_size(limit)}"
         shapes.append(f'<path d="M{left} {y:.1f}H{_WIDTH}" stroke="#b33" stroke-dasharray="5 4"/>')
-        shapes.append(f'<text x="{_WIDTH}" y="{y - 4:.1f}" text-anchor="end">budget</text>')
-    return _svg("timeline", "Bytes held through the step", _CHART_HEIGHT, shapes)
+        shapes.append(f'<text x="{_WIDTH}" y="{y - 4:.1f}" text-anchor="end">{label}</text>')
+    return f"<h2>{title}</h2>{_svg(element, title, _CHART_HEIGHT, shapes)}"
 
 
 def _svg(name: str, label: str, height: int, shapes: list[str]) -> str:

@@ -10,9 +10,14 @@ def headline(report: Figures) -> str:
     saved, held = report.saved_bytes, report.held_bytes
     share = f" ({held / saved:.0%})" if saved else ""
     budget = "" if report.budget is None else f" of a budget of {format_size(report.budget)}"
+    totals = f"Saved {format_size(saved)}, held {format_size(held)}{share}."
+    most = f"{format_size(report.peak_bytes)}{budget}"
+    if report.memory_limit is None or report.memory_peak is None:
+        return f"{totals} Peak {most}."
+    relation = "over" if report.memory_peak > report.memory_limit else "within"
     return (
-        f"Saved {format_size(saved)}, held {format_size(held)}{share}. "
-        f"Peak {format_size(report.peak_bytes)}{budget}."
+        f"Memory peaked at {format_size(report.memory_peak)}, {relation} the limit of "
+        f"{format_size(report.memory_limit)}. {totals} The tape held at most {most}."
     )
 
 
@@ -27,7 +32,20 @@ def notes(report: Figures) -> list[str]:
     if report.lossy:
         lines.append("Some tensors are lossy, so gradients are approximate.")
     lines += [f"Unmanaged: {count} x {where}." for where, count in report.unmanaged.items()]
-    return lines
+    return [printable(line) for line in lines]
+
+
+def metrics(report: Figures) -> dict[str, float]:
+    """Return what the trainer callbacks log."""
+    found = {"tape_replay_share": report.replayed_ops / max(report.forward_ops, 1)}
+    if report.memory_peak is not None:
+        found["tape_peak_gib"] = report.memory_peak / 2**30
+    return found
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey. Names come from anywhere."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def action(row: Row) -> str:

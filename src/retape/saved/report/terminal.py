@@ -2,7 +2,7 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -19,13 +19,15 @@ _MOST_LINES = 10
 def render(report: Figures) -> Group:
     parts: list[RenderableType] = [Text(summary.headline(report), style="bold")]
     if any(row.module is not None for row in report.rows):
-        parts.append(_table(report, "module", lambda row: summary.module_pattern(row.module)))
+        parts.append(_table(report.rows, "module", lambda row: summary.module_pattern(row.module)))
     if report.rows:
-        parts.append(_table(report, "producer", lambda row: row.producer or "(input)"))
+        parts.append(_table(report.rows, "producer", lambda row: row.producer or "(input)"))
     if any(row.tag for row in report.rows):
-        parts.append(_table(report, "tag", lambda row: row.tag or "(untagged)"))
+        parts.append(_table(report.rows, "tag", lambda row: row.tag or "(untagged)"))
     if report.rows:
-        parts.append(_table(report, "why", lambda row: row.reason))
+        parts.append(_table(report.rows, "why", lambda row: row.reason))
+    if caused := [row for row in report.rows if row.cause]:
+        parts.append(_table(caused, "kept because of", lambda row: row.cause or ""))
     return Group(*parts, *map(Text, summary.notes(report)))
 
 
@@ -35,9 +37,9 @@ def as_text(report: Figures) -> str:
     return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
 
 
-def _table(report: Figures, title: str, label: Callable[[Row], str]) -> Table:
+def _table(listed: Iterable[Row], title: str, label: Callable[[Row], str]) -> Table:
     groups: defaultdict[str, list[Row]] = defaultdict(list)
-    for row in report.rows:
+    for row in listed:
         groups[label(row)].append(row)
     lines = sorted(groups.items(), key=lambda item: -sum(map(_weight, item[1])))
     if len(rest := lines[_MOST_LINES:]) > 1:
@@ -50,11 +52,11 @@ def _table(report: Figures, title: str, label: Callable[[Row], str]) -> Table:
     for name, rows in lines:
         actions = dict.fromkeys(map(summary.action, sorted(rows, key=_weight, reverse=True)))
         table.add_row(
-            Text(name),  # never markup: tags and module names are the user's
+            Text(summary.printable(name)),  # never markup: tags and module names are the user's
             str(sum(row.count for row in rows)),
             format_size(sum(row.saved_bytes for row in rows)),
             format_size(sum(row.held_bytes for row in rows)),
-            Text(", ".join(actions)),
+            Text(summary.printable(", ".join(actions))),
         )
     return table
 

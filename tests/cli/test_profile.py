@@ -2,15 +2,17 @@ import copy
 import gc
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
 import retape
-from retape.cli import huggingface, main, measure, workloads
+from retape.cli import checkpointing, huggingface, main, measure, workloads
 from tests.support import DEVICE
 
+FIXTURES = Path(__file__).parent / "fixtures"
 SMALL = ["--batch-size", "1", "--seq-len", "32", "--steps", "1"]
 FACTORIES = """
 import torch
@@ -70,6 +72,35 @@ class Stateful(Scale):
         self.average = self.average + 1
         return super().forward(x * self.average * self.expanded)
 
+def deep():
+    def block():
+        return nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Tanh(), nn.Linear(128, 32))
+    return nn.Sequential(*(block() for _ in range(8))), torch.randn(512, 32)
+
+def heavy():
+    return nn.Sequential(nn.Linear(512, 512), nn.Tanh()), torch.randn(2, 512)
+
+def convolution():
+    return nn.Sequential(nn.Conv1d(2, 2, 1)), torch.randn(1, 2, 4)
+
+def escapes():
+    model = nn.Sequential()
+    model.add_module("\\x1b[2J", nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    return model, torch.randn(4, 4)
+
+class Consumes(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x * self.queue.pop())
+
+def runs_once():
+    def refill(model, _):
+        for block in model:
+            block.queue = [2.0]
+
+    model = nn.Sequential(*(Consumes(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)))
+    model.register_forward_pre_hook(refill)
+    return model, torch.randn(4, 4)
+
 def stateful():
     return Stateful(), torch.ones(4)
 """
@@ -91,12 +122,107 @@ def profile(capsys, *args):
     return code, *capsys.readouterr()
 
 
-def test_the_default_prints_tables_and_a_line_to_paste(capsys):
-    code, out, _ = profile(capsys, *SMALL)
+def measured(capsys, *args):
+    code, out, err = profile(capsys, *args, "--steps", "1", "--json")
+    assert code == 0, err
+    return json.loads(out)
+
+
+def test_the_default_begins_and_ends_with_the_answer(capsys):
+    code, out, _ = profile(capsys, "--batch-size", "1", "--seq-len", "128", "--steps", "1")
     assert code == 0
-    assert out.count("bit-identical") == 3
+    assert out.count("bit-identical") == 5
     assert "blocks.*.attn" in out
-    assert 'retape.Tape(budget="' in out
+    answer = out.strip().split("\n\n")[-1]
+    assert answer.startswith('With peak="') and "checkpointing" in answer
+    assert out.split("\n\n")[1].startswith(answer)
+
+
+def test_a_peak_counts_weights_and_gradients(capsys, factories, tmp_path):
+    data = measured(capsys, "my_models:deep", "--peak", "3MiB", "--html", "page.html")
+    weights = 8 * (2 * 32 * 128 + 128 + 32) * 4
+    assert data["fixed_bytes"]["weights"] == data["fixed_bytes"]["gradients"] == weights
+    (plain,), (run,) = data["runs"], data["peaks"]
+    assert run["total_bytes"] == run["peak_bytes"] + sum(data["fixed_bytes"].values())
+    assert run["total_bytes"] <= run["limit"] == 3 * 2**20 < plain["total_bytes"]
+    assert run["identical"] and data["checkpointing"]["identical"]
+    assert data["checkpointing"]["peak_bytes"] < plain["peak_bytes"] / 2
+    assert data["answer"]["lines"][0].startswith("3.0 MiB: fits")
+    assert "limit 3.0 MiB" in (tmp_path / "page.html").read_text()
+
+
+def test_peaks_that_are_too_low_and_not_needed(capsys, factories):
+    data = measured(capsys, "my_models:deep", "--peak", "1KiB", "--peak", "auto")
+    low, ample = data["answer"]["lines"][:2]
+    assert "does not fit" in low and "fits without a tape" in ample
+    assert "cannot be met" in data["peaks"][0]["warnings"][0]
+
+
+def test_nothing_is_recommended_where_weights_are_the_peak(capsys, factories):
+    code, out, _ = profile(capsys, "my_models:heavy", "--steps", "1")
+    assert code == 0
+    assert "No setting that was tried helps" in out and "no list of repeated blocks" in out
+    assert "retape.Tape(" not in out
+
+
+def test_a_model_that_cannot_be_checkpointed_is_still_profiled(capsys, factories):
+    data = measured(capsys, "my_models:runs_once", "--budget", "1MB")
+    assert "IndexError" in data["checkpointing"]["error"]
+    assert data["runs"][1]["identical"]
+
+
+def test_it_names_the_recorder(capsys, factories, recorder):
+    _, out, _ = profile(capsys, "my_models:heavy", "--steps", "1", "--budget", "1MB")
+    assert f"the {'native' if recorder == 'native' else 'Python'} recorder" in out
+
+
+def test_escape_sequences_do_not_reach_the_terminal(capsys, factories):
+    _, out, _ = profile(capsys, "my_models:escapes", "--steps", "1")
+    assert "\x1b" not in out and r"\x1b[2J" in out
+
+
+def test_lora_and_dtype(capsys, factories):
+    args = "--lora", "2", "--dtype", "bfloat16", "--budget", "50%"
+    data = measured(capsys, "my_models:deep", *args)
+    adapters = 8 * 2 * 2 * (32 + 128) * 4  # peft keeps them in float32
+    assert data["fixed_bytes"]["gradients"] == adapters
+    assert data["fixed_bytes"]["weights"] == 8 * (2 * 32 * 128 + 128 + 32) * 2 + adapters
+    assert data["runs"][1]["identical"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_json_keeps_what_each_version_had(capsys, factories, version):
+    old = json.loads((FIXTURES / f"profile-{version}.json").read_text())
+    new = measured(capsys, "my_models:mlp", "--budget", "30%", "--budget", "10", "--peak", "1MiB")
+    assert old["version"] == version
+
+    def check(old, new, where):
+        assert type(old) is type(new), where
+        if where.endswith((".saved", ".report")) and old is not None:
+            assert retape.Report.from_dict(old).saved_bytes > 0
+        elif isinstance(old, dict):
+            for key in old:
+                check(old[key], new[key], f"{where}.{key}")
+        elif where.endswith((".runs", ".peaks")):
+            for pair in zip(old, new, strict=True):
+                check(*pair, f"{where}[]")
+
+    check(old | {"answer": None}, new | {"answer": None}, "profile")
+    assert old.get("answer", {}).keys() <= new["answer"].keys()
+
+
+@pytest.mark.parametrize("kind", ["html", "json"])
+def test_a_failed_write_leaves_the_old_file(capsys, factories, tmp_path, monkeypatch, kind):
+    def fill_the_disk(path, text, **_):
+        path.write_bytes(text[:10].encode())
+        raise OSError(28, "No space left on device")
+
+    (folder := tmp_path / "out").mkdir()
+    (file := folder / f"old.{kind}").write_text("old")
+    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    code, _, err = profile(capsys, "my_models:heavy", "--budget", "1MB", f"--{kind}", str(file))
+    assert code == 1 and "No space left" in err
+    assert list(folder.iterdir()) == [file] and file.read_text() == "old"
 
 
 @pytest.mark.parametrize("factory", ["mlp", "with_loss"])
@@ -106,7 +232,7 @@ def test_json_and_html_from_a_factory(capsys, factories, tmp_path, factory):
     data = json.loads(out)
     plain, share, size = data["runs"]
     assert code == 0
-    assert data["version"] == 1
+    assert data["version"] == 2
     assert share["budget"] == int(0.3 * data["saved"]["saved_bytes"])
     assert size["budget"] == 900_000
     assert share["identical"] and size["identical"]
@@ -124,6 +250,10 @@ def test_json_and_html_from_a_factory(capsys, factories, tmp_path, factory):
         (["--budget", "150%"], "share"),
         (["--budget", "lots"], "not a size"),
         ([*SMALL, "--budget", "10"], "cannot be met"),
+        (["--peak", "-1GB"], "negative"),
+        (["--peak", "150%"], "share"),
+        (["--peak", "lots"], "not a size"),
+        (["my_models:convolution", "--lora"], "no linear layer"),
         (["--device", "abacus"], "not usable"),
         (["--json", "missing/out.json"], "folder that exists"),
         (["--html", "my_models.py"], ".html file"),
@@ -254,6 +384,32 @@ def test_other_heads_take_the_default_batch(tmp_path, device, family):
     workload = workloads.load(save(tmp_path, family, HEADS[family]), None, None, device)
     workload.step()
     assert any(gradient.any() for gradient in workload.gradients())
+
+
+def test_the_checkpointing_row_takes_what_the_models_own_takes(tmp_path, device):
+    folder = save(tmp_path, "LlamaForCausalLM", FAMILIES["LlamaForCausalLM"])
+    workload = workloads.load(folder, 2, 64, device)
+    workload.step()
+    blocks = checkpointing.blocks_of(workload.model)
+    found = measure.peak_bytes(lambda: workload.step(checkpointing.applied(blocks)), device)
+    assert not any("forward" in vars(block) for block in blocks)
+    workload.model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert found == pytest.approx(measure.peak_bytes(workload.step, device), rel=0.01)
+
+
+def test_a_resnet_is_checkpointed_by_block_and_not_by_stage():
+    config = transformers.ResNetConfig(**FAMILIES["ResNetForImageClassification"])
+    blocks = checkpointing.blocks_of(transformers.ResNetModel(config))
+    assert [type(block).__name__ for block in blocks] == ["ResNetBottleNeckLayer"] * 4
+
+
+def test_lora_and_dtype_on_a_hugging_face_model(tmp_path, device):
+    folder = save(tmp_path, "GPT2LMHeadModel", FAMILIES["GPT2LMHeadModel"])
+    workload = workloads.load(folder, 1, 8, device, torch.bfloat16, 2)
+    workload.step()
+    for name, weight in workload.model.named_parameters():
+        assert weight.grad.any() if "lora" in name else weight.dtype == torch.bfloat16
+        assert weight.requires_grad == ("lora" in name)
 
 
 def test_a_timm_checkpoint_gets_its_own_image_size():

@@ -3,7 +3,9 @@
 import argparse
 import json
 import os
+import shutil
 import sys
+import tempfile
 import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -14,9 +16,11 @@ from rich.console import Console
 
 from retape import __version__
 from retape._core.errors import RetapeError, UsageError
-from retape._core.sizes import parse_size
+from retape._core.sizes import parse_peak, parse_share, parse_size
 from retape._torch import extension
-from retape.cli import display, profile, workloads
+from retape.cli import answer, display, measure, profile, workloads
+
+_BUDGETS = "50%", "25%", "12%"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -50,8 +54,8 @@ def _parser() -> argparse.ArgumentParser:
     ).set_defaults(traceback=False)
     command = commands.add_parser(
         "profile",
-        help="measure a model's training step under memory budgets",
-        description="Show what a training step saves, and what each budget costs.",
+        help="find what memory a model's training step fits in, and how fast",
+        description="Measure a training step in plain PyTorch, with checkpointing and with a tape.",
     )
     add = command.add_argument
     add(
@@ -64,13 +68,33 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch-size", type=_positive, metavar="N", help="default: depends on the model")
     add("--seq-len", type=_positive, metavar="N", help="tokens per example (default: up to 512)")
     add(
+        "--peak",
+        action="append",
+        metavar="SIZE",
+        help='a limit on all tensor memory: a size such as "20GiB", a share of the device such as '
+        '"80%%", or "auto"; may be repeated (default: what checkpointing takes)',
+    )
+    add(
         "--budget",
         action="append",
         metavar="SIZE",
         help='a size such as "300MiB", or a share of the saved bytes such as "50%%"; '
         "may be repeated (default: 50%%, 25%% and 12%%)",
     )
-    add("--spill", choices=["cpu", "disk"], help="let the budget move tensors there")
+    add(
+        "--lora",
+        nargs="?",
+        const=16,
+        type=_positive,
+        metavar="RANK",
+        help="train LoRA adapters on the linear layers, and freeze the rest (default rank: 16)",
+    )
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="of the weights and the batch (default: float32, or what a factory returns)",
+    )
+    add("--spill", choices=["cpu", "disk"], help="let the tape move tensors there")
     add("--device", default="cpu", help="default: cpu")
     add("--steps", type=_positive, default=3, metavar="N", help="timed steps each (default: 3)")
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON, to stdout by default")
@@ -83,7 +107,7 @@ def _joined(argv: Sequence[str]) -> list[str]:
     """Keep argparse from taking "--budget -1GB" for two options, which hides the real mistake."""
     joined: list[str] = []
     for word in argv:
-        if joined[-1:] == ["--budget"] and word.startswith("-") and word[1:2].isdigit():
+        if joined[-1:] in (["--budget"], ["--peak"]) and word[:1] == "-" and word[1:2].isdigit():
             joined[-1] += f"={word}"
         else:
             joined.append(word)
@@ -98,27 +122,21 @@ def _positive(text: str) -> int:
 
 def _budget(text: str) -> int | float:
     """Return bytes as an int, or a share as a float."""
-    if not text.strip().endswith("%"):
-        return parse_size(text, "budget")
-    try:
-        share = float(text.strip()[:-1]) / 100
-    except ValueError:
-        share = 0.0
-    if not 0 < share <= 1:
-        raise UsageError(f'The budget {text!r} is not a share above 0% and up to 100%. Try "50%".')
-    return share
+    return (parse_share if text.strip().endswith("%") else parse_size)(text, "budget")
 
 
 def _device(name: str) -> torch.device:
     try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).item()
+        probe = torch.zeros(1, device=name)
+        probe.item()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
         raise UsageError(
             f"The device {name!r} is not usable: {reason}. Try --device cpu."
         ) from None
-    return device
+    if not probe.is_cpu:
+        measure.peak_bytes(lambda: None, probe.device)  # refuse now what cannot be measured
+    return probe.device  # with its index, as the model's tensors will have it
 
 
 def _output(name: str | None, suffix: str) -> Path | None:
@@ -131,9 +149,24 @@ def _output(name: str | None, suffix: str) -> Path | None:
             f"Cannot write {name!r}: name a {suffix} file in a folder that exists. "
             "(MODEL goes before this option.)"
         )
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
+    if not all(os.access(p, os.W_OK) for p in (path, path.resolve().parent) if p.exists()):
         raise UsageError(f"Cannot write {name!r}: permission denied. Choose another folder.")
     return path
+
+
+def _write(path: Path, text: str) -> None:
+    """Replace the file whole, or not at all."""
+    target = path.resolve()
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".retape-") as folder:
+            draft = Path(folder, target.name)
+            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+    except OSError as error:
+        reason = error.strerror or error
+        raise RetapeError(f"Cannot write {str(path)!r}: {reason}. It is unchanged.") from error
 
 
 def _build() -> int:
@@ -146,24 +179,32 @@ def _build() -> int:
 
 
 def _profile(options: argparse.Namespace) -> int:
-    budgets = [_budget(text) for text in options.budget or ("50%", "25%", "12%")]
+    chosen = options.budget or options.peak
+    budgets = [_budget(text) for text in options.budget or (() if chosen else _BUDGETS)]
+    peaks = options.peak or ([] if chosen else None)
+    for text in peaks or ():
+        parse_peak(text)
     json_path, html_path = _output(options.json, ".json"), _output(options.html, ".html")
-    device = _device(options.device)
+    device, dtype = _device(options.device), options.dtype and getattr(torch, options.dtype)
     with redirect_stdout(sys.stderr):  # what the model prints must not end up in the JSON
-        workload = workloads.load(options.model, options.batch_size, options.seq_len, device)
+        workload = workloads.load(
+            options.model, options.batch_size, options.seq_len, device, dtype, options.lora
+        )
         with display.progress() as advance:
-            result = profile.run(workload, budgets, options.spill, options.steps, advance)
-    if options.budget and not result.budgeted:
-        raise UsageError(result.runs[-1].error)
-    data = json.dumps(result.to_dict(), indent=2)
+            result = profile.run(workload, budgets, peaks, options.spill, options.steps, advance)
+    if chosen and not result.taped:
+        raise UsageError(result.budgets[-1].error)
+    verdict = answer.decide(result)
+    added = {"dtype": options.dtype, "lora": options.lora, "answer": verdict._asdict()}
+    data = json.dumps(result.to_dict() | added, indent=2)
     if options.json == "-":
         print(data)
     else:
-        display.show(Console(highlight=False), result)
+        display.show(Console(highlight=False), result, verdict)
     if json_path is not None:
-        json_path.write_text(data + "\n", encoding="utf-8")
+        _write(json_path, data + "\n")
     if html_path is not None:
-        report = result.budgeted[0].report if result.budgeted else None
-        html_path.write_text((report or result.saved).to_html(), encoding="utf-8")
+        report = result.taped[0].report if result.taped else None
+        _write(html_path, (report or result.saved).to_html())
         print(f"Wrote {html_path}", file=sys.stderr)
-    return 1 if result.repeatable and not all(run.identical for run in result.budgeted) else 0
+    return 1 if result.repeatable and not all(run.identical for run in result.taped) else 0

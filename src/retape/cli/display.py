@@ -10,7 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from retape._core.sizes import format_size, size_at_least
-from retape.cli.profile import Result, Run
+from retape.cli.answer import Answer
+from retape.cli.result import Result, Run
+from retape.saved.report.summary import printable
 
 
 @contextmanager
@@ -28,50 +30,87 @@ def progress() -> Iterator[Callable[[str, int], None]]:
         )
 
 
-def show(console: Console, result: Result) -> None:
-    workload = result.workload
-    console.print(Text(f"{workload.name}: {workload.batch}, on {workload.device}\n", style="bold"))
+def show(console: Console, result: Result, answer: Answer) -> None:
+    """Print the answer, then the evidence. That outgrows a screen, so the answer also ends it."""
+
+    def say(*lines: str, style: str = "") -> None:
+        console.print(Text("\n".join(map(printable, lines)), style=style))
+
+    workload, recorder = result.workload, "native" if result.recorder == "native" else "Python"
+    say(
+        f"{workload.name}: {workload.batch}, on {workload.device}, with the {recorder} recorder", ""
+    )
+    say(*answer.lines, style="bold")
+    console.print(_table(result))
+    say(*_makeup(result), *_remarks(result), "", "What plain PyTorch saves for backward:")
     console.print(result.saved)
-    table = Table(box=box.SIMPLE_HEAD, caption_justify="left")
-    table.caption = "Peak is measured, above parameters and gradients."
-    for column in ("budget", "of saved", "peak", "step", "vs plain", "gradients"):
-        table.add_column(column, justify="right")
-    for run in result.runs:
-        table.add_row(*_cells(result, run))
-    console.print(table)
-    for run in result.runs:
-        if run.error is not None:
-            console.print(Text(run.error))
-    if not result.repeatable:
-        console.print(
-            "Plain PyTorch does not repeat its own gradients here, so they cannot be compared. "
-            "See torch.use_deterministic_algorithms."
-        )
-    if result.budgeted:
+    console.print()
+    if answer.setting is not None:
         spill = f', spill="{result.spill}"' if result.spill else ""
-        budget = size_at_least(result.budgeted[0].budget or 0)
-        console.print(
-            "\nIn your training loop:\n\n"
-            f'    tape = retape.Tape(budget="{budget}", model=model{spill})\n'
-            "    with tape:\n"
-            "        loss = ...  # the forward pass\n"
+        say(
+            "In your training loop:",
+            "",
+            f"    tape = retape.Tape({answer.setting}, model=model{spill})",
+            "    with tape:",
+            "        loss = ...  # the forward pass",
             "    loss.backward()",
-            markup=False,
+            "",
         )
+        if answer.setting.startswith("peak"):
+            say('Add your optimizer\'s state to that size, or give peak="auto".', "")
+    say(*answer.lines, style="bold")
+
+
+def _table(result: Result) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column("setting")
+    for column in ("peak", "step adds", "time", "vs plain", "gradients"):
+        table.add_column(column, justify="right", no_wrap=True)
+    table.add_row("plain PyTorch", *_cells(result, result.plain))
+    if result.checkpointing.error is None:
+        table.add_row("checkpointing", *_cells(result, result.checkpointing))
+    for run in result.peaks:
+        unmet = "" if result.fits(run) else " (not met)"
+        table.add_row(f"peak {format_size(run.limit or 0)}{unmet}", *_cells(result, run))
+    for run in result.budgets:
+        table.add_row(f"budget {format_size(run.budget or 0)}", *_cells(result, run))
+    return table
 
 
 def _cells(result: Result, run: Run) -> list[str]:
-    if run.budget is None:
-        cells = ["plain PyTorch", "100%"]
-    else:
-        cells = [format_size(run.budget), f"{run.budget / max(result.saved.saved_bytes, 1):.0%}"]
-    if run.peak_bytes is None:
-        return [*cells, "", "", "", f"needs {size_at_least(run.minimum or 0)}"]
-    if run.budget is None:
+    if run.error is not None:
+        return ["", "", "", "", f"needs {size_at_least(run.minimum or 0)}"]
+    if run is result.plain:
         verdict = "reference"
     elif run.identical:
         verdict = "[green]bit-identical[/]"
     else:
         verdict = "[red]DIFFERENT[/]" if result.repeatable else "not comparable"
-    time = f"{run.seconds:.3f} s", f"{result.relative_time(run):.2f}x"
-    return [*cells, format_size(run.peak_bytes), *time, verdict]
+    memory = format_size(result.total(run)), format_size(run.peak_bytes)
+    return [*memory, f"{run.seconds:.3f} s", f"{result.relative_time(run):.2f}x", verdict]
+
+
+def _makeup(result: Result) -> Iterator[str]:
+    fixed = ", ".join(f"{kind} {format_size(n)}" for kind, n in result.fixed.items() if n)
+    yield (
+        f"Each peak is {fixed}, and what the step adds: saved tensors "
+        f"({format_size(result.saved.saved_bytes)} in plain PyTorch, when forward ends) and "
+        "tensors in use."
+    )
+    if not result.fixed["optimizer state"]:
+        state = format_size(2 * result.fixed["gradients"])
+        yield f"No optimizer ran. Adam's state would add {state}."
+
+
+def _remarks(result: Result) -> Iterator[str]:
+    if result.checkpointing.error is None:
+        yield f"Checkpointing wraps each of {result.blocks} repeated blocks."
+    else:
+        yield f"Checkpointing is left out: {result.checkpointing.error}."
+    for run in (*result.peaks, *result.budgets):
+        yield from run.warnings if run.error is None else [run.error]
+    if not result.repeatable:
+        yield (
+            "Plain PyTorch does not repeat its own gradients here, so they cannot be compared. "
+            "See torch.use_deterministic_algorithms."
+        )

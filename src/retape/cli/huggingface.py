@@ -12,14 +12,16 @@ _LONGEST_DEFAULT = 512
 _AUDIO_SAMPLES_PER_STEP = 320
 
 
-def load(name: str, batch_size: int | None, seq_len: int | None) -> tuple[Any, dict[str, Any]]:
+def load(
+    name: str, batch_size: int | None, seq_len: int | None, dtype: torch.dtype
+) -> tuple[Any, dict[str, Any]]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         classes = (getattr(transformers, known, None) for known in config.architectures or ())
         kind = next((found for found in classes if found is not None), transformers.AutoModel)
-        model = kind.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+        model = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False)
     except Exception as error:  # the hub, the config and each weight format have their own classes
         raise UsageError(f"Cannot load the model {name!r}: {_explain(error)}") from error
     return model, _batch(model, batch_size, seq_len)

@@ -14,6 +14,7 @@ import torch
 
 from retape._core.errors import UsageError
 from retape._torch.memory_events import cpu_peak
+from retape.saved.runtime.peak.meters import lasting_bytes
 
 
 @dataclass(frozen=True)
@@ -63,25 +64,38 @@ class Workload:
 
     def has_gradients(self, expected: list[torch.Tensor]) -> bool:
         found = self.gradients()
-        return len(found) == len(expected) and all(map(torch.equal, found, expected))
+        return len(found) == len(expected) and all(
+            torch.equal(a.to(b.device), b) for a, b in zip(found, expected, strict=True)
+        )
 
 
 def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
     """Return how far memory rose during `step`. Allocate the gradients beforehand."""
     if device.type == "cpu":
         return cpu_peak(step)
-    module = torch.get_device_module(device)
-    if not hasattr(module, "max_memory_allocated"):
-        raise UsageError(f"torch does not record peak memory on {device.type}. Try --device cpu.")
     gc.collect()
-    module.reset_peak_memory_stats(device)
-    before = module.memory_allocated(device)
+    try:
+        torch.accelerator.reset_peak_memory_stats(device)
+    except RuntimeError as error:
+        raise UsageError(
+            f"torch does not record peak memory on {device.type}. Try --device cpu."
+        ) from error
+    before = torch.accelerator.memory_allocated(device)
     step()
-    return int(module.max_memory_allocated(device) - before)
+    return torch.accelerator.max_memory_allocated(device) - before
+
+
+def fixed_bytes(workload: Workload) -> dict[str, int]:
+    """Return what is there before a step, by kind. With `peak_bytes`, it is what `peak=` counts."""
+    parts = lasting_bytes(workload.model, workload.device)
+    if workload.device.type != "cpu":
+        allocated = torch.accelerator.memory_allocated(workload.device)
+        parts["other tensors"] = max(allocated - sum(parts.values()), 0)
+    return parts
 
 
 def seconds(step: Callable[[], object], device: torch.device) -> float:
-    synchronize = torch.get_device_module(device).synchronize
+    synchronize = torch.cpu.synchronize if device.type == "cpu" else torch.accelerator.synchronize
     synchronize(device)
     start = time.perf_counter()
     step()

@@ -1,119 +1,128 @@
-"""Plain PyTorch and several budgets, side by side on one workload."""
+"""Plain PyTorch, checkpointing and several tapes, side by side on one workload."""
 
 import functools
-import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from importlib.metadata import version
-from typing import Any, Literal
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal
 
-from retape._core.errors import UsageError
-from retape.cli.measure import Workload, peak_bytes, seconds
-from retape.saved import BudgetError, Report, Tape
+import torch
 
-FORMAT_VERSION = 1
-
-
-@dataclass
-class Run:
-    """One budget, or plain PyTorch if `budget` is None."""
-
-    budget: int | None
-    peak_bytes: int | None = None
-    times: list[float] = field(default_factory=list)
-    identical: bool | None = None
-    report: Report | None = None
-    error: str | None = None
-    minimum: int | None = None
-
-    @property
-    def seconds(self) -> float | None:
-        return statistics.median(self.times) if self.times else None
-
-
-@dataclass(frozen=True)
-class Result:
-    workload: Workload
-    spill: str | None
-    saved: Report
-    runs: list[Run]
-    repeatable: bool
-    """Whether plain PyTorch gave the same gradients twice."""
-
-    @property
-    def budgeted(self) -> list[Run]:
-        return [run for run in self.runs[1:] if run.error is None]
-
-    def relative_time(self, run: Run) -> float | None:
-        ratios = [a / b for a, b in zip(run.times, self.runs[0].times, strict=False)]
-        return statistics.median(ratios) if ratios else None
-
-    def to_dict(self) -> dict[str, Any]:
-        runs = [
-            {
-                "budget": run.budget,
-                "peak_bytes": run.peak_bytes,
-                "seconds": run.seconds,
-                "relative_time": self.relative_time(run),
-                "identical": run.identical,
-                "error": run.error,
-                "report": run.report and run.report.to_dict(),
-            }
-            for run in self.runs
-        ]
-        return {
-            "version": FORMAT_VERSION,
-            "model": self.workload.name,
-            "batch": self.workload.batch,
-            "device": str(self.workload.device),
-            "torch": version("torch"),
-            "spill": self.spill,
-            "saved": self.saved.to_dict(),
-            "runs": runs,
-        }
+from retape._core.errors import RetapeWarning, UsageError
+from retape.cli import checkpointing
+from retape.cli.measure import Workload, fixed_bytes, peak_bytes, seconds
+from retape.cli.result import Result, Run
+from retape.saved import BudgetError, Tape
+from retape.saved.runtime import engine
 
 
 def run(
     workload: Workload,
     budgets: Sequence[int | float],
+    peaks: Sequence[int | str] | None,
     spill: Literal["cpu", "disk"] | None,
     steps: int,
     advance: Callable[[str, int], None],
 ) -> Result:
-    """Measure each budget: an int is bytes, and a float is a share of what the step saves."""
-    total = 3 + (1 + len(budgets)) * (1 + steps)
+    """Measure each setting.
+
+    Args:
+        budgets: An int is bytes, and a float is a share of what the step saves.
+        peaks: As `Tape` takes them. None is checkpointing's peak, or else half of the step's.
+    """
+    count = 1 if peaks is None else len(peaks)
+    total = 3 + count + (2 + count + len(budgets)) * (1 + steps)
+    model = workload.model
+
+    def announce(activity: str) -> None:
+        advance(activity, total)
+
     # The first step is no reference. It initializes lazy modules, and it assigns the gradients that
     # later steps add to zeros, which turns -0.0 into 0.0.
     for _ in range(2):
-        advance("warming up", total)
+        announce("warming up")
         workload.step()
-    expected = [gradient.clone() for gradient in workload.gradients()]
-    if not expected:
-        raise UsageError(f"No parameter of {workload.name} got a gradient. Is it frozen?")
-    advance("finding what is saved", total)
-    survey = Tape(model=workload.model)
-    workload.step(survey)
-    saved = survey.report()
+    bench = _Bench(workload, announce)
+    announce("finding what is saved")
+    workload.step(survey := Tape(model=model))
+    saved, fixed = survey.report(), fixed_bytes(workload)
 
+    plain, blocks = bench.measure(Run(), workload.step), checkpointing.blocks_of(model)
+    baseline = bench.checkpointed(blocks)
+    rise = plain.peak_bytes // 2 if baseline.error else min(baseline.peak_bytes, plain.peak_bytes)
+    limits = [sum(fixed.values()) + rise] if peaks is None else peaks
     sizes = [int(b * saved.saved_bytes) if isinstance(b, float) else b for b in budgets]
-    runs = [Run(None), *map(Run, sizes)]
-    contenders = []
-    for entry in runs:
-        advance("measuring memory", total)
-        tape = None
-        if entry.budget is not None:
-            tape = Tape(budget=entry.budget, model=workload.model, spill=spill)
-        step = functools.partial(workload.step, tape)
+    result = Result(
+        workload,
+        spill,
+        recorder="python" if engine.best().native is None else "native",
+        saved=saved,
+        fixed=fixed,
+        plain=plain,
+        checkpointing=baseline,
+        blocks=len(blocks),
+        # A tape corrects its estimates after its first step, and either step may be the higher.
+        peaks=[bench.taped(Tape(peak=peak, model=model, spill=spill), 2) for peak in limits],
+        budgets=[bench.taped(Tape(budget=size, model=model, spill=spill), 1) for size in sizes],
+        asked_peaks=bool(peaks),
+    )
+    bench.time(steps)
+    return result
+
+
+class _Bench:
+    """Measures memory for each contender as it comes, and at the end times them all in turns."""
+
+    def __init__(self, workload: Workload, announce: Callable[[str], None]) -> None:
+        self._workload, self._announce = workload, announce
+        self._contenders: list[tuple[Run, Callable[[], None]]] = []
+        # On the host, where an accelerator's peak does not count them.
+        self._expected = [gradient.to("cpu", copy=True) for gradient in workload.gradients()]
+        if not self._expected:
+            raise UsageError(f"No parameter of {workload.name} got a gradient. Is it frozen?")
+
+    def measure(self, run: Run, step: Callable[[], None], repeats: int = 1) -> Run:
+        for _ in range(repeats):
+            self._announce("measuring memory")
+            with _noting_warnings(run):
+                run.peak_bytes = max(run.peak_bytes, peak_bytes(step, self._workload.device))
+            same = self._workload.has_gradients(self._expected)
+            run.identical = same and run.identical is not False
+        self._contenders.append((run, step))
+        return run
+
+    def checkpointed(self, blocks: list[torch.nn.Module]) -> Run:
+        if not blocks:
+            return Run(error="the model has no list of repeated blocks")
         try:
-            entry.peak_bytes = peak_bytes(step, workload.device)
+            return self.measure(Run(), lambda: self._workload.step(checkpointing.applied(blocks)))
+        except Exception as error:  # such as a block with state, which cannot run twice
+            first_line = str(error).strip().partition("\n")[0].rstrip(".")
+            return Run(error=f"it failed with {type(error).__name__}: {first_line}")
+
+    def taped(self, tape: Tape, repeats: int) -> Run:
+        run = Run(budget=tape.budget)
+        try:
+            self.measure(run, functools.partial(self._workload.step, tape), repeats)
         except BudgetError as error:
-            entry.error, entry.minimum = str(error), error.minimum
-            continue
-        entry.identical = workload.has_gradients(expected)
-        entry.report = None if tape is None else tape.report()
-        contenders.append((entry, step))
-    for _ in range(steps if len(contenders) > 1 else 1):
-        for entry, step in contenders:
-            advance("timing", total)
-            entry.times.append(seconds(step, workload.device))
-    return Result(workload, spill, saved, runs, bool(runs[0].identical))
+            run.error, run.minimum = str(error), error.minimum
+        else:
+            run.report = tape.report()
+            run.limit = run.report.memory_limit
+        return run
+
+    def time(self, steps: int) -> None:
+        for _ in range(steps):
+            for run, step in self._contenders:
+                self._announce("timing")
+                with _noting_warnings(run):
+                    run.times.append(seconds(step, self._workload.device))
+
+
+@contextmanager
+def _noting_warnings(run: Run) -> Iterator[None]:
+    """A tape's warnings are findings about one setting. The model's showed during the warm-up."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RetapeWarning)
+        yield
+    run.warnings += [str(w.message) for w in caught if issubclass(w.category, RetapeWarning)]

@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,7 +21,12 @@ _RETURNS = "(model, batch) or (model, batch, loss_fn), where loss_fn takes the m
 
 
 def load(
-    spec: str | None, batch_size: int | None, seq_len: int | None, device: torch.device
+    spec: str | None,
+    batch_size: int | None,
+    seq_len: int | None,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    lora: int | None = None,
 ) -> Workload:
     torch.manual_seed(0)
     made_up = False
@@ -36,7 +42,7 @@ def load(
                 f"Loading {spec!r} needs transformers ({error}). Install retape's `hf` extra, or "
                 "give package.module:factory."
             ) from None
-        made, made_up = huggingface.load(spec, batch_size, seq_len), True
+        made, made_up = huggingface.load(spec, batch_size, seq_len, dtype or torch.float32), True
     valid = isinstance(made, tuple | list) and len(made) in (2, 3)
     if not valid or not isinstance(made[0], torch.nn.Module):
         raise UsageError(f"{spec} returned {type(made).__name__}. It must return {_RETURNS}.")
@@ -46,7 +52,14 @@ def load(
         raise UsageError(
             f"The third item from {spec} is a {type(reduce).__name__}. It must return {_RETURNS}."
         )
-    batch = pytree.map_tensors(lambda t: t.to(device), dict(batch) if _named(batch) else batch)
+    if dtype is not None and not made_up:  # transformers knows which of its parts must stay wide
+        model.to(dtype)
+    if lora is not None:
+        _add_adapters(model, lora)
+    batch = pytree.map_tensors(
+        lambda t: t.to(device, dtype if t.is_floating_point() else None),
+        dict(batch) if _named(batch) else batch,
+    )
     args = () if _named(batch) else batch if isinstance(batch, tuple | list) else (batch,)
     kwargs = batch if _named(batch) else {}
     shapes = dict.fromkeys(" x ".join(map(str, t.shape)) for t in pytree.tensors(batch) if t.dim())
@@ -69,6 +82,25 @@ def load(
         return _scalar(reduce(output))
 
     return Workload(name, description, model, loss, device)
+
+
+def _add_adapters(model: Any, rank: int) -> None:
+    """Freeze `model` and give its linear layers LoRA adapters, in place."""
+    try:
+        import peft
+    except ImportError as error:
+        raise UsageError(f"--lora needs peft ({error}). Run `pip install peft`.") from None
+    # Adapters usually start at zero, which would leave half of the gradients zero to compare.
+    config = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it by itself
+            peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise UsageError(
+            f"--lora found no linear layer to adapt in {type(model).__name__}. Leave it out, or "
+            "add adapters of your own in package.module:factory."
+        ) from error
 
 
 def _scalar(loss: object) -> torch.Tensor:

@@ -1,13 +1,15 @@
+import csv
 import pickle
 
 import lightning
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.utils.data import DataLoader
 
-from retape import BudgetError, Keep, Recompute, Rule, Tape
+from retape import BudgetError, Keep, Recompute, RetapeWarning, Rule, Tape
 from retape._core.errors import UsageError
 from retape.integrations.lightning import TapeCallback
 
@@ -73,6 +75,27 @@ class EndsEpochEarly(Module):
         return -1 if index == 2 else None
 
 
+class Checkpointed(Module):
+    def __init__(self):
+        super().__init__()
+        config = transformers.LlamaConfig(
+            vocab_size=8,
+            hidden_size=16,
+            intermediate_size=32,
+            num_hidden_layers=2,
+            num_attention_heads=2,
+        )
+        self.net = transformers.LlamaModel(config)
+        self.net.gradient_checkpointing_enable({"use_reentrant": False})
+        self.seen = set()
+
+    def loss(self, batch):
+        self.taped.append(is_taping())
+        output = self.net(inputs_embeds=batch[None])
+        self.seen.add((self.net.layers[0].gradient_checkpointing, output.past_key_values))
+        return (output.last_hidden_state - batch).square().mean()
+
+
 def is_taping():
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("hooks are on"):
@@ -81,11 +104,11 @@ def is_taping():
         return True
 
 
-def fit(module, *callbacks, **options):
+def fit(module, *callbacks, logger=False, **options):
     trainer = lightning.Trainer(
         max_epochs=2,
         accelerator="cpu",
-        logger=False,
+        logger=logger,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
@@ -142,6 +165,31 @@ def test_the_callback_can_be_pickled_for_a_spawned_process():
     fit(Module(), callback)
     twin = pickle.loads(pickle.dumps(callback))
     assert all(fit(Module(), twin).taped) and twin.tape.report().replayed_ops
+
+
+def test_no_argument_takes_over_from_checkpointing_and_gives_it_back():
+    module = fit(Checkpointed(), callback := TapeCallback())
+    assert_same_training(module, fit(Checkpointed()))
+    assert module.seen == {(False, None)} and callback.tape.report().memory_limit > 0
+    assert module.net.layers[0].gradient_checkpointing and module.net.config.use_cache
+
+
+def test_a_given_tape_leaves_checkpointing_on_and_warns():
+    with pytest.warns(RetapeWarning, match="little to manage"):
+        module = fit(Checkpointed(), TapeCallback(Tape(peak="1GiB")))
+    assert module.seen == {(True, None)}
+
+
+@pytest.mark.parametrize("tape", [None, Tape(budget=BUDGET // 2)], ids=["auto", "budget"])
+def test_figures_are_logged_at_the_trainers_steps(tape, tmp_path):
+    logger, callback = lightning.pytorch.loggers.CSVLogger(tmp_path), TapeCallback(tape)
+    fit(Module(), callback, logger=logger, log_every_n_steps=2, accumulate_grad_batches=2)
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        rows = list(csv.DictReader(file))
+    ours, report = [row for row in rows if row["tape_replay_share"]], callback.tape.report()
+    assert [row["step"] for row in ours] == [row["step"] for row in rows if row["loss"]] != []
+    assert float(ours[-1]["tape_replay_share"]) == report.replayed_ops / report.forward_ops
+    assert tape or float(ours[-1]["tape_peak_gib"]) * 2**30 == report.memory_peak
 
 
 def test_it_takes_a_tape():

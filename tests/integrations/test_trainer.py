@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from retape import Offload, RetapeError, Rule, Tape
+from retape import Offload, RetapeError, RetapeWarning, Rule, Tape
 from retape._core.errors import UsageError
 from retape.integrations.transformers.trainer import TapeCallback
 
@@ -30,7 +30,7 @@ def build(lora=False):
     return peft.get_peft_model(model, adapters) if lora else model
 
 
-def trainer(model, folder, *callbacks, **options):
+def trainer(model, folder, *callbacks, loss=None, **options):
     defaults = {"save_strategy": "no", "gradient_accumulation_steps": 2, "learning_rate": 1e-2}
     args = transformers.TrainingArguments(
         folder,
@@ -42,7 +42,12 @@ def trainer(model, folder, *callbacks, **options):
         **defaults | options,
     )
     return transformers.Trainer(
-        model, args, train_dataset=DATA, eval_dataset=DATA, callbacks=list(callbacks)
+        model,
+        args,
+        train_dataset=DATA,
+        eval_dataset=DATA,
+        callbacks=list(callbacks),
+        compute_loss_func=loss,
     )
 
 
@@ -90,6 +95,86 @@ def test_with_torch_compile(tmp_path):
     trainer(model, tmp_path, TapeCallback(tape), torch_compile_backend="eager").train()
     assert "Offload" in tape.report().by("action")
     assert_same_weights(model, expected)
+
+
+def watch_checkpointing(model):
+    """Return a list that gets, for each training call of a layer, whether it is checkpointed."""
+    seen = []
+    model.model.layers[0].register_forward_pre_hook(
+        lambda layer, _: seen.append(layer.gradient_checkpointing) if layer.training else None
+    )
+    return seen
+
+
+def test_no_argument_takes_over_from_checkpointing_and_gives_it_back(tmp_path):
+    options = {"gradient_checkpointing": True, "eval_strategy": "steps", "eval_steps": 1}
+    expected, model, callback = build(), build(), TapeCallback()
+    seen = watch_checkpointing(model)
+    trainer(expected, tmp_path, **options).train()
+    (run := trainer(model, tmp_path, callback, **options)).train()
+    assert_same_weights(model, expected)
+    assert seen == [False] * 4 and callback.tape.report().memory_limit > 0
+    assert all(layer.gradient_checkpointing for layer in model.model.layers)
+    assert is_detached(model) and not {"log", "compute_loss"} & vars(run).keys()
+
+
+def test_a_compiled_model_keeps_its_checkpointing(tmp_path):
+    model = build()
+    seen = watch_checkpointing(model)
+    run = trainer(model, tmp_path, TapeCallback(), gradient_checkpointing=True)
+    run.args.torch_compile = True  # too late for accelerate, so nothing is compiled
+    with pytest.warns(RetapeWarning, match="little to manage"):
+        run.train()
+    assert seen == [True] * 4
+
+
+@pytest.mark.parametrize("limit", [{"budget": "1MiB"}, {"peak": "1GiB"}])
+def test_a_given_tape_leaves_checkpointing_on_and_warns(limit, tmp_path):
+    run = trainer(build(), tmp_path, TapeCallback(Tape(**limit)), gradient_checkpointing=True)
+    with pytest.warns(RetapeWarning, match="gradient_checkpointing=False"):
+        run.train()
+
+
+def own_loss(outputs, labels, num_items_in_batch):
+    return outputs.logits.log_softmax(-1).square().mean()
+
+
+@pytest.mark.parametrize("options", [{"label_smoothing_factor": 0.1}, {"loss": own_loss}])
+def test_a_peak_covers_the_trainers_loss(options, tmp_path):
+    expected = build()
+    trainer(expected, tmp_path, **options).train()
+    for callback, covered in (TapeCallback(), True), (TapeCallback(Tape(budget=BUDGET)), False):
+        trainer(model := build(), tmp_path, callback, **options).train()
+        assert_same_weights(model, expected)
+        assert ("aten._log_softmax" in callback.tape.report().by("producer")) == covered
+
+
+def test_loggers_that_come_first_get_the_figures(tmp_path):
+    class Logger(transformers.TrainerCallback):
+        def on_log(self, *args, logs, **kwargs):
+            received.append(dict(logs))
+
+    received, callback = [], TapeCallback()
+    (run := trainer(build(), tmp_path, Logger(), callback, logging_steps=1)).train()
+    for logs in received[1], run.state.log_history[1]:
+        assert logs["tape_peak_gib"] * 2**30 == callback.tape.report().memory_peak
+        assert logs["tape_replay_share"] == 0
+
+
+def test_an_error_in_the_loss_leaves_no_block_open_and_checkpointing_on(tmp_path):
+    model, callback = build(), TapeCallback()
+    run = trainer(
+        model, tmp_path, callback, loss=lambda *_, **__: 1 / 0, gradient_checkpointing=True
+    )
+    with pytest.raises(ZeroDivisionError):
+        run.train()
+    assert all(layer.gradient_checkpointing for layer in model.model.layers)
+    run.compute_loss_func = own_loss
+    run.remove_callback(callback)
+    run.add_callback(other := TapeCallback())
+    run.train()
+    assert other.tape.report().saved_bytes
+    assert is_detached(model) and "compute_loss" not in vars(run)
 
 
 class Interrupt(transformers.TrainerCallback):

@@ -1,5 +1,6 @@
 """Running the training steps of a Lightning `Trainer` under a tape."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -7,29 +8,53 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from retape._core.errors import RetapeError, UsageError
 from retape.saved.attach import close_block, open_block
+from retape.saved.report import summary
 from retape.saved.tape import Tape
 
 __all__ = ["TapeCallback"]
 
 
 class TapeCallback(Callback):
-    """Run each `training_step` under `tape`: `Trainer(callbacks=[TapeCallback(tape)])`.
+    """Runs each `training_step` under a tape, and logs its peak and replay share.
 
     Lightning calls `training_step` and not the module, so the block is opened by hooks around it.
+
+    Args:
+        tape: The default is `Tape(peak="auto")`, which also takes over from the gradient
+            checkpointing of any transformers model inside the module. A tape that is given leaves
+            checkpointing on, and warns if that leaves it little to manage.
+
+    Example:
+        ```py
+        lightning.Trainer(callbacks=[TapeCallback()]).fit(module, loader)
+        ```
     """
 
-    def __init__(self, tape: Tape) -> None:
-        if not isinstance(tape, Tape):
+    def __init__(self, tape: Tape | None = None) -> None:
+        if tape is not None and not isinstance(tape, Tape):
             raise UsageError(
-                f'TapeCallback takes a Tape, such as Tape(budget="4GiB"), not {tape!r}.'
+                f'TapeCallback takes a Tape, such as Tape(peak="20GiB"), or nothing, not {tape!r}.'
             )
-        self.tape = tape
+        self.tape = Tape(peak="auto") if tape is None else tape
+        self._takes_over = tape is None
         self._is_open = False
+        self._restore = ExitStack()
+        self._first_step = 0
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._abandon()
         open_block(self.tape, pl_module)
-        self._is_open = True
+        self._is_open, self._first_step = True, trainer.global_step
+        for module in pl_module.modules() if self._takes_over else ():
+            if getattr(module, "gradient_checkpointing", False) is True:
+                self._switch_off(module, "gradient_checkpointing")
+                # Checkpointing suppresses the cache, which would pin every key and value.
+                self._switch_off(getattr(module, "config", None), "use_cache")
+
+    def _switch_off(self, owner: object, flag: str) -> None:
+        if getattr(owner, flag, False):
+            setattr(owner, flag, False)
+            self._restore.callback(setattr, owner, flag, True)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         # Under manual optimization and L-BFGS, more forward passes may follow in this batch.
@@ -37,8 +62,16 @@ class TapeCallback(Callback):
         if pl_module.automatic_optimization and not repeats:
             self._close()
 
-    def on_train_batch_end(self, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._close()
+        self._log(trainer)
+
+    def _log(self, trainer: Trainer) -> None:
+        """Go to the loggers directly, so that a report is made only for a step that is logged."""
+        step, every = trainer.global_step, trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if every and step // every > self._first_step // every:
+            for logger in trainer.loggers:
+                logger.log_metrics(summary.metrics(self.tape.report()), step=step - 1)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -54,4 +87,5 @@ class TapeCallback(Callback):
     def _close(self, error: BaseException | None = None) -> None:
         if self._is_open:
             self._is_open = False
+            self._restore.close()
             close_block(self.tape, error)

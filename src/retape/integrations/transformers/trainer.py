@@ -1,40 +1,80 @@
-"""Running the forward passes of a Hugging Face `Trainer` under a tape."""
+"""Running the forward passes of a Hugging Face `Trainer` under a tape.
 
+`Trainer` has no event around its loss, and its loggers run before any callback that a user adds.
+So while it trains, `compute_loss` and `log` are wrapped on the trainer object. The block and the
+pause of checkpointing both end with the call of `compute_loss`, so an exception leaves neither.
+"""
+
+import functools
+import inspect
+import traceback
 import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+import torch
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from retape._core.errors import UsageError
-from retape.saved.attach import DATA_PARALLEL, Attachment
+from retape.saved.attach import DATA_PARALLEL, Attachment, _wants_block, close_block, open_block
+from retape.saved.report import summary
 from retape.saved.tape import Tape
 
-# By id of the model. Trainer has no event for an exception, so an interrupted run leaves its tape
-# attached, and the next run has to find it.
+# By id of the model, and of the trainer. Trainer has no event for an exception, so an interrupted
+# run leaves its tape in place, and the next run has to find it.
 _attached: weakref.WeakValueDictionary[int, Attachment] = weakref.WeakValueDictionary()
+_wrapped: weakref.WeakValueDictionary[int, ExitStack] = weakref.WeakValueDictionary()
 
 
 class TapeCallback(TrainerCallback):
-    """Attach `tape` to the model while it trains: `Trainer(callbacks=[TapeCallback(tape)])`."""
+    """Trains under a tape, and adds its peak and replay share to the trainer's logs.
 
-    def __init__(self, tape: Tape) -> None:
-        if not isinstance(tape, Tape):
+    A tape with `peak=` covers all of `compute_loss`, and so a loss that the trainer computes from
+    the model's output. Any other tape covers the calls of the model.
+
+    Args:
+        tape: The default is `Tape(peak="auto")`, which also takes over from gradient checkpointing,
+            unless the trainer compiles the model. A tape that is given leaves checkpointing on,
+            and warns if that leaves it little to manage.
+
+    Example:
+        ```py
+        trainer = transformers.Trainer(model, args, train_dataset=data, callbacks=[TapeCallback()])
+        trainer.train()
+        ```
+    """
+
+    def __init__(self, tape: Tape | None = None) -> None:
+        if tape is not None and not isinstance(tape, Tape):
             raise UsageError(
-                f'TapeCallback takes a Tape, such as Tape(budget="4GiB"), not {tape!r}.'
+                f'TapeCallback takes a Tape, such as Tape(peak="20GiB"), or nothing, not {tape!r}.'
             )
-        self.tape = tape
-        self._attachment: Attachment | None = None
+        self.tape = Tape(peak="auto") if tape is None else tape
+        self._takes_over = tape is None
+        self._undo = ExitStack()
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if args.n_gpu > 1:
             raise UsageError(f"Trainer sees {args.n_gpu} GPUs in one process. {DATA_PARALLEL}")
-        model = kwargs["model"]
+        model, trainer = kwargs["model"], _calling_trainer(state)
         self.remove()
-        if (leftover := _attached.get(id(model))) is not None:
-            leftover.remove()
-        self._attachment = _attached[id(model)] = self.tape.attach(model)
+        if (attachment := _attached.get(id(model))) is not None:
+            attachment.remove()
+        if (leftover := _wrapped.get(id(trainer))) is not None:
+            leftover.close()
+        self._undo = undo = ExitStack()
+        _attached[id(model)] = undo.enter_context(self.tape.attach(model))
+        if trainer is None:
+            return
+        _wrapped[id(trainer)] = undo
+        _wrap(undo, trainer, "log", self._log)
+        if self.tape._peak is not None:
+            # A compiled model is one recipe, so there checkpointing divides it and the tape cannot.
+            takes_over = self._takes_over and not args.torch_compile
+            _wrap(undo, trainer, "compute_loss", functools.partial(self._loss, model, takes_over))
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -42,7 +82,58 @@ class TapeCallback(TrainerCallback):
         self.remove()
 
     def remove(self) -> None:
-        """Detach the tape. Needed only after `train()` has raised."""
-        attachment, self._attachment = self._attachment, None
-        if attachment is not None:
-            attachment.remove()
+        """Take the tape off the model and the trainer. Needed only after `train()` has raised."""
+        self._undo.close()
+
+    def _loss(
+        self,
+        model: torch.nn.Module,
+        takes_over: bool,
+        compute_loss: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if not _wants_block(self.tape):
+            return compute_loss(*args, **kwargs)
+        with ExitStack() as stack:
+            for module in model.modules() if takes_over else ():
+                if getattr(module, "gradient_checkpointing", False) is True:
+                    _switch_off(stack, module, "gradient_checkpointing")
+                    # Checkpointing suppresses the cache, which would pin every key and value.
+                    _switch_off(stack, getattr(module, "config", None), "use_cache")
+            open_block(self.tape, model)
+            stack.push(lambda _, error, __: close_block(self.tape, error))
+            return compute_loss(*args, **kwargs)
+
+    def _log(
+        self, log: Callable[..., None], /, logs: dict[str, float], *args: Any, **kwargs: Any
+    ) -> None:
+        if "loss" in logs and self.tape._tally is not None:
+            logs.update(summary.metrics(self.tape.report()))
+        log(logs, *args, **kwargs)
+
+
+def _calling_trainer(state: TrainerState) -> Trainer | None:
+    """Return the trainer that sent an event. It passes callbacks its parts, and never itself."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_varnames[:1] == ("self",):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, Trainer) and caller.state is state:
+                return caller
+    return None
+
+
+def _wrap(undo: ExitStack, trainer: Trainer, name: str, wrapper: Callable[..., Any]) -> None:
+    method = getattr(trainer, name)
+    if name in vars(trainer):
+        undo.callback(setattr, trainer, name, method)
+    else:
+        undo.callback(vars(trainer).pop, name, None)
+    setattr(trainer, name, functools.wraps(method)(functools.partial(wrapper, method)))
+
+
+def _switch_off(undo: ExitStack, owner: object, flag: str) -> None:
+    if getattr(owner, flag, False):
+        setattr(owner, flag, False)
+        undo.callback(setattr, owner, flag, True)

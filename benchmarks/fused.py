@@ -8,7 +8,6 @@ import types
 
 import torch
 import torch.nn.functional as F
-from transformers.models.llama import modeling_llama
 
 
 def overwrite(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -58,7 +57,8 @@ class Rotary(torch.autograd.Function):
     @staticmethod
     def rotate(x, cos, sin):
         x = x.transpose(1, 2).contiguous()  # no copy, for the result of a projection
-        turned = x * cos[:, :, None] + modeling_llama.rotate_half(x) * sin[:, :, None]
+        first, second = x.chunk(2, -1)
+        turned = x * cos[:, :, None] + torch.cat([-second, first], -1) * sin[:, :, None]
         return overwrite(x, turned).transpose(1, 2)
 
     @staticmethod

@@ -1,105 +1,113 @@
-"""The tape's own cost per operator, on operators too small to matter."""
+"""The tape's own cost, on operators too small to matter, and how that grows with the graph."""
 
 import argparse
 import contextlib
 import functools
+import gc
+import itertools
 import statistics
-import tracemalloc
+import warnings
 from collections.abc import Callable
 
 import torch
 import transformers
-from timing import interleave
-from torch.utils._python_dispatch import TorchDispatchMode
-from workloads import selective, wrapped
+from timing import interleave, ratio
+from workloads import checkpointed, wrapped
 
 import retape
-
-OPS_PER_STEP = 4
-
-
-class Count(TorchDispatchMode):
-    ops = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.ops += 1
-        return func(*args, **(kwargs or {}))
+from retape.saved.runtime.peak.process import HeapCounter
 
 
-def chain(x: torch.Tensor, weight: torch.Tensor, steps: int) -> torch.Tensor:
-    for _ in range(steps):
-        x = (x @ weight).tanh() * 0.5 + x
-    return x
-
-
-def train(ops: int, tape=None, block=chain, backward: bool = True) -> torch.Tensor:
-    x, weight = torch.ones(32, 16), torch.eye(16).requires_grad_()
-    with tape or contextlib.nullcontext():
-        for _ in range(ops // (25 * OPS_PER_STEP)):
-            x = block(x, weight, 25)
-    if backward:
-        x.sum().backward()
-    return x
-
-
-def tapes(step: Callable) -> dict[str, retape.Tape]:
-    step(survey := retape.Tape())
-    saved = survey.report().saved_bytes
-    return {"unreached": retape.Tape(budget=2 * saved), "half": retape.Tape(budget=saved // 2)}
-
-
-def llama() -> tuple[int, dict[str, Callable]]:
-    """SmolLM2's thirty layers at a width of 32, on 16 tokens. Over half its operators are views."""
+def host_bound(rounds: int) -> None:
+    """SmolLM2's thirty layers at a width of 32, on 16 tokens or on a new number each round."""
     sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 64}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(num_hidden_layers=30, **sizes, **heads)
-    model, tokens = transformers.LlamaForCausalLM(config), torch.arange(16)[None]
+    model = transformers.LlamaForCausalLM(config)
 
-    def step(context=None) -> None:
+    def step(context=None, length: int = 16) -> None:
+        tokens = torch.arange(length)[None] % 64
         with context or contextlib.nullcontext():
             loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         loss.backward()
 
-    def checkpointed() -> None:
-        with wrapped(model, selective):
-            step()
+    def with_checkpoints(length: int = 16) -> None:
+        with wrapped(model, checkpointed):
+            step(length=length)
 
-    step(count := Count())
-    taped = {f"tape, {name}": functools.partial(step, tape) for name, tape in tapes(step).items()}
-    return count.ops, {"plain": step, "selective": checkpointed, **taped}
+    def half(length: int) -> retape.Tape:
+        step(survey := retape.Tape(), length)
+        return retape.Tape(budget=survey.report().saved_bytes // 2)
+
+    def growing(run: Callable) -> Callable[[], None]:
+        lengths = itertools.count(8)
+        return lambda: run(length=next(lengths))
+
+    def taped(tape: retape.Tape) -> Callable:
+        return functools.partial(step, tape)
+
+    same = {
+        "plain": step,
+        "plain again": step,
+        "checkpointing": with_checkpoints,
+        "tape, budget unreached": taped(retape.Tape(budget="1GiB")),
+        "tape, half the saved bytes": taped(half(16)),
+        'tape, peak="auto"': taped(retape.Tape(peak="auto", model=model)),
+    }
+    # Half of what the middle length saves.
+    runs = {"plain": step, "checkpointing": with_checkpoints, "tape": taped(half(8 + rounds // 2))}
+    print("| lengths | contender | time (quartiles) |\n|---|---|---|")
+    for label, steps in (("same", same), ("new", {k: growing(run) for k, run in runs.items()})):
+        seconds = interleave(steps, rounds, warmup=2)
+        for name, times in seconds.items():
+            middle, low, high = ratio(times, seconds["plain"])
+            print(f"| {label} | {name} | {middle:.2f} ({low:.2f}-{high:.2f}) |", flush=True)
 
 
-def python_bytes(ops: int, tape: retape.Tape) -> float:
-    tracemalloc.start()
-    graph = train(ops, tape, backward=False)
-    size = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    del graph
-    return size / ops
+def chain(tape, ops: int, blocks: int, backward: bool = True) -> tuple:
+    """Four operators a link, in `blocks` blocks whose graphs and inputs all stay alive."""
+    x, weight = torch.ones(32, 16), torch.eye(16).requires_grad_()
+    inputs = [torch.ones(32, 16) for _ in range(blocks)]
+    for given in inputs:
+        with tape or contextlib.nullcontext():
+            for _ in range(ops // (4 * blocks)):
+                x = (x @ weight).tanh() * given + x
+    if backward:
+        x.sum().backward()
+    return x, inputs
+
+
+def bookkeeping(tape, ops: int, blocks: int) -> int:
+    """Return the heap that a live graph takes, less its saved tensors."""
+    ballast = chain(retape.Tape(budget="1GiB"), 80000, 1, backward=False)  # takes up spare blocks
+    gc.collect()
+    counter, graph = HeapCounter(), chain(tape, ops, blocks, backward=False)
+    return counter.read()[0] - tape.held_bytes - len(graph[1]) * ballast[0].nbytes
+
+
+def growth(rounds: int) -> None:
+    print("\n| operators | blocks | added µs an operator | bytes an operator |\n|--:|--:|--:|--:|")
+    for ops, blocks in ((5000, 1), (50000, 1), (2400, 300), (24000, 3000)):
+        budget = ops // 4 * 2048  # half of what is saved
+
+        def taped(ops=ops, blocks=blocks, budget=budget) -> None:
+            chain(retape.Tape(budget=budget), ops, blocks)
+
+        steps = {"plain": functools.partial(chain, None, ops, blocks), "tape": taped}
+        seconds = {name: statistics.median(s) for name, s in interleave(steps, rounds).items()}
+        added = (seconds["tape"] - seconds["plain"]) / ops * 1e6
+        size = bookkeeping(retape.Tape(budget=budget), ops, blocks) / ops
+        print(f"| {ops} | {blocks} | {added:.0f} | {size:.0f} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ops", type=int, nargs="+", default=[5000, 50000])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=30)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    count, contenders = llama()
-    steps, memory = {("Llama", count, name): step for name, step in contenders.items()}, {}
-    for ops in options.ops:
-        steps["chain", ops, "plain"] = plain = functools.partial(train, ops)
-        steps["chain", ops, "selective"] = functools.partial(train, ops, block=selective(chain))
-        for name, tape in tapes(plain).items():
-            steps["chain", ops, f"tape, {name}"] = functools.partial(plain, tape)
-            memory["chain", ops, f"tape, {name}"] = f"{python_bytes(ops, tape):.0f}"
-    seconds = interleave(steps, options.rounds, warmup=0)
-    print("| model | operators | contender | added µs per operator | Python bytes per operator |")
-    print("|---|--:|---|--:|--:|")
-    for (model, ops, name), times in seconds.items():
-        added = statistics.median(times) - statistics.median(seconds[model, ops, "plain"])
-        if name != "plain":
-            held = memory.get((model, ops, name), "")
-            print(f"| {model} | {ops} | {name} | {added / ops * 1e6:.0f} | {held} |")
+    warnings.simplefilter("error", retape.RetapeWarning)
+    host_bound(options.rounds)
+    growth(max(options.rounds // 10, 1))
 
 
 if __name__ == "__main__":

@@ -27,8 +27,9 @@ BLOCKS = ("LlamaDecoderLayer", "GPT2Block", "ResNetBottleNeckLayer", "ViTLayer")
 EXPENSIVE = MATMUL | ATTENTION | {"convolution"}
 
 
-def load(name: str, device: torch.device) -> Workload:
+def load(name: str, device: torch.device, shape: tuple | None = None) -> Workload:
     source, size, length, chunked = MODELS[name]
+    size, length = shape or (size, length)
     torch.manual_seed(0)
     if length is None:
         model = transformers.AutoModelForImageClassification.from_pretrained(source)

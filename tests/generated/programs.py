@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import retape
+from benchmarks.fused import overwrite
 from tests.saved.oracle import reseed
 
 N = 4
@@ -28,6 +29,34 @@ class Scaled(torch.autograd.Function):
     def backward(ctx, grad):
         inner, y = ctx.saved_tensors
         return grad * inner * y, grad * inner
+
+
+class Odd(torch.autograd.Function):
+    """Overwrites its argument unseen, draws numbers, or calls another Function."""
+
+    @staticmethod
+    def forward(ctx, x, y, way):
+        if way == "overwrite":
+            result = overwrite(x, x.sin() + y.to(x.dtype)).view_as(x)
+        elif way == "in place":
+            ctx.mark_dirty(result := x.sin_())
+        else:
+            result = F.dropout(x, 0.5) if way == "draw" else Scaled.apply(x, y) + 1
+        ctx.save_for_backward(result.cos(), y)
+        return result
+
+    @staticmethod
+    def backward(ctx, grad):
+        inner, y = ctx.saved_tensors
+        return grad * inner, grad * y, None
+
+
+def _on_a_copy(way):
+    def instruction(m, x, y):
+        x = x.clone(memory_format=torch.contiguous_format)
+        return (x + y).sin() + Odd.apply(x, y, way) + x
+
+    return instruction
 
 
 def _like(x, y):
@@ -141,6 +170,11 @@ PURE = {
     "slice_scatter": lambda m, x, y: x.slice_scatter(_like(x, y)[:2], 0, 1, 3),
     "opaque": lambda m, x, y: x.float().logcumsumexp(0),
     "function": lambda m, x, y: Scaled.apply(x, y),
+    "function draws": lambda m, x, y: Odd.apply(x, y, "draw"),
+    "function nests": lambda m, x, y: Odd.apply(x, y, "nest"),
+    "function overwrites": _on_a_copy("overwrite"),
+    "function in place": _on_a_copy("in place"),
+    "without gradients": lambda m, x, y: y * torch.no_grad()(lambda: (x * 2).cos_())(),
     "checkpoint": _checkpoint,
     "hooks": _hooked,
     "clone": lambda m, x, y: x.clone(),

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import retape
 from retape import Keep, Offload, Recompute, Rule, Tape, Undo
-from retape.saved.runtime import calls, checksum, roots
+from retape.saved.runtime import ambient, calls, checksum, regions, reruns, roots
 from tests.generated.programs import INSTRUCTIONS, ORDERS, REGISTERS, RISKY, Machine, Program
 from tests.saved.oracle import SavedBytes, as_bytes, assert_identical
 from tests.support import DEVICE
@@ -45,6 +45,7 @@ RULES = {
     "offload tagged": lambda: Rule(Offload("disk"), tag="state"),
     "copy": lambda: Rule(Copy(), slot=["other", "result"]),
 }
+_NO_WEIGHTS = torch.nn.Identity()
 NAMES = [*INSTRUCTIONS, *["tag", "mul", "sin", "add", "weigh"] * 4]
 _registers = st.sampled_from(range(REGISTERS**3))
 _SAFE = [name for name in NAMES if name not in RISKY]
@@ -64,7 +65,7 @@ programs = st.builds(
     st.booleans(),
 )
 rule_lists = st.lists(st.sampled_from([*RULES, "recompute"]), max_size=3, unique=True)
-budgets = st.sampled_from([0, None, 300, None, 600, "plain", 1000])
+budgets = st.sampled_from([0, None, 300, None, 600, "plain", 1000, "peak"])
 
 
 def observe(program, context):
@@ -98,11 +99,19 @@ def check(program, rules, budget, spill=False):
         with SavedBytes() as meter:
             observe(program, nullcontext())
         budget, rules, undoes = meter.peak, [], False
+    # Under a peak that cannot be met, everything goes that can, regions included.
+    peak, budget = ("1B", None) if budget == "peak" else (None, budget)
     # A minimum speaks for one forward pass. Later ones that share its graph may need more.
     simple = len(program.blocks) == 1 and not program.uses("gradient now")
     for _ in range(2 if simple else 12):
         to = "disk" if spill and budget is not None else None
-        tape = Tape(*(RULES[name]() for name in rules), budget=budget, spill=to)
+        tape = Tape(
+            *(RULES[name]() for name in rules),
+            budget=budget,
+            spill=to,
+            peak=peak,
+            model=peak and _NO_WEIGHTS,
+        )
         found, error = observe(program, tape)
         if not isinstance(error, int):
             break
@@ -176,11 +185,27 @@ def _unpreserved_input(monkeypatch):
     monkeypatch.setattr(roots.Roots, "preserve", lambda self, root: None)
 
 
+def _unseen_overwrite(monkeypatch):
+    monkeypatch.setattr(regions.Regions, "_find_writes", lambda self, region: [])
+
+
+def _other_random_numbers(monkeypatch):
+    monkeypatch.setattr(ambient, "rewound", lambda states: torch.random.fork_rng([]))
+
+
+def _wrong_region(monkeypatch):
+    run = reruns.Rerun.run
+    monkeypatch.setattr(reruns.Rerun, "run", lambda *args: [x * 1.01 for x in run(*args)])
+
+
 @pytest.mark.parametrize("checked", [True, False], ids=["checksum", "no checksum"])
-@pytest.mark.parametrize("plant", [_wrong_operator, _unpreserved_input])
+@pytest.mark.parametrize(
+    "plant",
+    [_wrong_operator, _unpreserved_input, _unseen_overwrite, _other_random_numbers, _wrong_region],
+)
 def test_a_planted_replay_fault_is_caught(plant, checked, monkeypatch):
     plant(monkeypatch)
     if not checked:
         monkeypatch.setattr(checksum.Checker, "check", lambda *args: None)
     with pytest.raises(AssertionError, match="checksum|modified" if checked else "item|modified"):
-        run_programs(300, [Phase.generate])
+        run_programs(600, [Phase.generate])

@@ -156,6 +156,27 @@ def test_logits_that_somebody_needs_are_not_overwritten(kept):
     same(scenario, Tape(peak="auto", model=head), replays=False)
 
 
+def test_an_unseen_write_to_the_logits_is_an_error():
+    with Tape(peak="auto", model=head):
+        logits = head(torch.randn(ROWS, 8))
+        loss = F.cross_entropy(logits, torch.randint(CLASSES, (ROWS,)))
+    logits.data.div_(2)
+    with pytest.raises(RetapeError, match="logits were changed"):
+        torch.autograd.grad(loss, head.weight)
+
+
+def test_a_block_inside_a_compiled_function():
+    def step(context):
+        with context:
+            return head(torch.ones(8)).sin().sum()
+
+    losses = (
+        torch.compile(step, backend="eager")(Tape(peak="auto", model=head)),
+        step(nullcontext()),
+    )
+    assert_identical(*(torch.autograd.grad(loss, head.weight) for loss in losses))
+
+
 def test_a_sliced_cross_entropy_has_a_second_derivative():
     def twice(loss, leaves):
         (slope, _) = torch.autograd.grad(loss, leaves, create_graph=True)

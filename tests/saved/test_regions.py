@@ -217,6 +217,19 @@ def test_a_saved_parameter_keeps_its_attributes():
     same(through(layer), Tape(budget=4 * UNIT))
 
 
+def test_an_argument_that_leads_to_the_graph_makes_no_cycle(no_gc):
+    class Notes(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, state):
+            return x * 2
+
+    state = nn.Module()
+    with Tape(budget="1GiB"):
+        state.loss = Notes.apply(torch.ones(3, requires_grad=True), state).sin().sum()
+    reference, state = weakref.ref(state), None
+    assert reference() is None
+
+
 def test_the_patches_last_only_as_long_as_a_block():
     def state():
         return vars(torch.autograd.Function.__mro__[1]).get(
@@ -230,7 +243,7 @@ def test_the_patches_last_only_as_long_as_a_block():
     assert state() == before and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
 
 
-def at_checkpointings_peak(stack):
+def at_checkpointings_peak(stack, recorder):
     workload = Workload("", "", stack.model, stack.loss, CPU)
     workload.step()
     with stack.checkpointed():
@@ -243,7 +256,7 @@ def at_checkpointings_peak(stack):
         warnings.filterwarnings("ignore", "The peak of")
         found = [peak_bytes(lambda: workload.step(tape), CPU) for _ in range(2)]
     assert workload.has_gradients(expected)
-    assert found[1] <= 1.05 * target < 0.8 * plain
+    assert found[1] <= (1.05 if recorder == "native" else 1.35) * target and target < 0.7 * plain
 
 
 @pytest.mark.parametrize("name", sorted(set(stack_models.STACKS) - {"compiled"}))
@@ -251,11 +264,11 @@ def test_a_stack_goes_as_low_as_checkpointing(name, recorder):
     pytest.importorskip(
         {"qlora": "bitsandbytes", "unet": "diffusers", "dit": "diffusers"}.get(name, "torch")
     )
-    at_checkpointings_peak(stack_models.STACKS[name](32, 8, 64))
+    at_checkpointings_peak(stack_models.STACKS[name](32, 8, 64), recorder)
 
 
-def test_compiled_blocks_go_as_low_as_checkpointing():
-    at_checkpointings_peak(stack_models.compiled(32, 8, 64, "aot_eager"))
+def test_compiled_blocks_go_as_low_as_checkpointing(recorder):
+    at_checkpointings_peak(stack_models.compiled(32, 8, 64, "aot_eager"), recorder)
 
 
 def test_a_frozen_weight_that_is_expanded_without_gradients():

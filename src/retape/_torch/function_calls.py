@@ -5,6 +5,7 @@ arguments, or a cross-entropy before it has been split into kernels. They are pr
 count their users, and on any other thread they hand straight on.
 """
 
+import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -33,11 +34,20 @@ _handlers: dict[int, Handler] = {}
 _lock = threading.Lock()
 
 
-def install(handler: Handler) -> None:
+def install(handler: Handler, losses: bool) -> None:
     with _lock:
         _handlers[threading.get_ident()] = handler
         _Function.apply = classmethod(_apply)
-        _C._nn.cross_entropy_loss = _cross_entropy
+        if losses:
+            _tell_torchscript()
+            _C._nn.cross_entropy_loss = _cross_entropy
+
+
+@functools.cache
+def _tell_torchscript() -> None:
+    builtins: Any = sys.modules.get("torch.jit._builtins")  # which torch is removing
+    if builtins is not None:
+        builtins._register_builtin(_cross_entropy, "aten::cross_entropy_loss")
 
 
 def uninstall(handler: Handler) -> None:

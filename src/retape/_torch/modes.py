@@ -101,6 +101,10 @@ def neutral_dispatch() -> Any:
     return _C._ForceDispatchKeyGuard(included, _NEUTRAL)
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def current_stream() -> tuple[object, int]:
     """Identify the streams that operators go to now, without starting an accelerator."""
     started = _accelerator is not None and _accelerator.is_initialized()

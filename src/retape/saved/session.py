@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from retape._core.errors import UsageError
+from retape._core.errors import RetapeError, UsageError
 from retape._core.layout import layout_of
 from retape._core.tags import active
 from retape._torch import function_calls, modes
@@ -55,6 +55,11 @@ class Session:
     @contextmanager
     def running(self) -> Iterator[None]:
         runtime, store, rules = self.runtime, self.store, self._rules
+        if runtime.is_limited and modes.is_capturing():
+            raise RetapeError(
+                "A CUDA graph is being captured. It needs the same addresses and kernels in every "
+                "step, which a tape with a limit cannot give. Use one or the other."
+            )
         policies = [rule.policy for rule in rules]
         store.records = runtime.is_limited or any(isinstance(p, Recompute) for p in policies)
         store.undoes = any(isinstance(policy, Undo) for policy in policies)
@@ -73,7 +78,7 @@ class Session:
             stack.callback(self._close)
             stack.enter_context(self.autograd_hooks())
             active.listener, runtime.block, self._open = self, self, True
-            function_calls.install(self.regions)
+            function_calls.install(self.regions, runtime.gauge is not None)
             store.start(modes.Observer(recorder.observe), self.pack)
             yield
             store.stop()
@@ -84,9 +89,10 @@ class Session:
         store.stop()
         function_calls.uninstall(self.regions)
         if isinstance(self.outer, Session):
-            function_calls.install(self.outer.regions)
+            function_calls.install(self.outer.regions, False)
         with store.lock:
             self._consumers.results = []
+            self.regions.end_block()
             store.end_epoch()
             for name in self._delegates:
                 self.tally.unmanaged.pop(name, None)

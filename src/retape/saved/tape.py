@@ -11,6 +11,7 @@ import torch
 from retape._core.errors import RetapeError, UsageError
 from retape._core.sizes import parse_peak, parse_size
 from retape._core.tags import active
+from retape._torch.modes import never_compile
 from retape.saved.advice import Adviser, warn_unused
 from retape.saved.attach import Attachment
 from retape.saved.policies.offload import Offload
@@ -96,6 +97,7 @@ class Tape:
         self._open(self._model)
         return self
 
+    @never_compile
     def _open(self, model: torch.nn.Module | None) -> None:
         runtime, listener = self._runtime, active.listener
         while isinstance(listener, Session):
@@ -124,6 +126,7 @@ class Tape:
                 self.__exit__(KeyboardInterrupt, error, None)
             raise
 
+    @never_compile
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -161,7 +164,7 @@ class Tape:
                 replayed_flops=store.replay_flops,
                 replay_seconds=store.replay_seconds,
                 unmanaged=dict(self._tally.unmanaged),
-                timeline=tuple(store.timeline),
+                timeline=tuple((max(held, 0), backward) for held, backward in store.timeline),
                 memory_limit=None if gauge is None else gauge.limit,
                 memory_timeline=() if gauge is None else tuple(gauge.timeline),
             )

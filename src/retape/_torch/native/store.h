@@ -30,6 +30,12 @@ inline const py::object& device_name(c10::Device device) {
   return name;
 }
 
+// A row of numbers is in no cycle. Left to the collector, it would slow every later collection.
+inline py::object untracked(py::object row) {
+  PyObject_GC_UnTrack(row.ptr());
+  return row;
+}
+
 // A reentrant lock for code that holds the GIL. Only waiting for it lets the GIL go.
 class Lock {
  public:
@@ -386,17 +392,17 @@ struct Store {
         c10::SmallVector<int64_t, 4> inputs;
         for (const auto& parent : recipe->parents) inputs.push_back(parent->id);
         ops[py::int_(recipe->id)] =
-            row(python->op, recipe->name, as_tuple(inputs), recipe->flops, recipe->read,
-                recipe->written, device_name(value->device), c10::elementSize(value->layout->dtype),
-                recipe->depth, recipe->inverse);
+            untracked(row(python->op, recipe->name, as_tuple(inputs), recipe->flops, recipe->read,
+                          recipe->written, device_name(value->device),
+                          c10::elementSize(value->layout->dtype), recipe->depth, recipe->inverse));
       }
       auto saves = value->saves.lock();
       value->told = true;
-      buffers[py::int_(value->id)] =
+      buffers[py::int_(value->id)] = untracked(
           row(python->buffer, value->nbytes, recipe ? recipe->id : -1, device_name(value->device),
               saves ? saves->position : -1, bool(value->storage), is_evictable(*value),
               value->is_packed(), recipe && recipe->due, value->mask, value->readers.size(),
-              value->restored);
+              value->restored));
     }
     return py::make_tuple(ops, buffers, as_tuple(std::exchange(journal->gone, {})));
   }

@@ -356,7 +356,7 @@ inline void watch_detach(Store& store, const c10::OperatorHandle& handle, Dispat
   handle.redispatchBoxed(keys, stack);
 }
 
-template <auto watcher>
+template <auto watcher, bool known_leaf = false>
 void fallback(const c10::OperatorHandle& handle, DispatchKeySet keys, torch::jit::Stack* stack) {
   keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kKey);
   Store* store = current_store();
@@ -369,7 +369,7 @@ void fallback(const c10::OperatorHandle& handle, DispatchKeySet keys, torch::jit
                       c10::impl::tls_is_dispatch_key_excluded(DispatchKey::Python);
   if (!store || unseen || is_tracing() ||
       (keys.raw_repr() & c10::autocast_dispatch_keyset.raw_repr()) ||
-      (backend != DispatchKey::Undefined && is_composite(handle, {backend}))) {
+      (!known_leaf && backend != DispatchKey::Undefined && is_composite(handle, {backend}))) {
     return handle.redispatchBoxed(keys, stack);
   }
   c10::impl::ExcludeDispatchKeyGuard unwatched(kKey);
@@ -403,6 +403,10 @@ inline void register_key() {
       auto kernel = name.name == "aten::detach"
                         ? c10::KernelFunction::makeFromBoxedFunction<&fallback<watch_detach>>()
                         : c10::KernelFunction::makeFallthrough();
+      registrations.push_back(
+          dispatcher.registerImpl(name, kKey, std::move(kernel), std::nullopt, nullptr, "retape"));
+    } else if (!op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd)) {
+      auto kernel = c10::KernelFunction::makeFromBoxedFunction<&fallback<watch, true>>();
       registrations.push_back(
           dispatcher.registerImpl(name, kKey, std::move(kernel), std::nullopt, nullptr, "retape"));
     }

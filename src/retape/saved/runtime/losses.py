@@ -67,23 +67,43 @@ class SlicedCrossEntropy(torch.autograd.Function):
                 )
                 for rows in _slices(logits)
             ]
-        return torch.cat(losses).neg().unsqueeze(1)
+        ctx.picked = torch.cat(losses).neg().unsqueeze(1)
+        return ctx.picked.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         logits, target = ctx.saved_tensors
         classes = target.masked_fill(target == ctx.ignored, 0).unsqueeze(1)
 
+        runtime, picked = getattr(function_calls.packed_in(ctx, 0), "owner", None), []
+
         def of_rows(rows: slice) -> Tensor:
             spread = grad.new_zeros(logits[rows].shape).scatter_(1, classes[rows], grad[rows])
-            return function_calls.cross_entropy_backward(spread, logits[rows].log_softmax(1))
+            log_probabilities = logits[rows].log_softmax(1)
+            picked.append(log_probabilities.detach().gather(1, classes[rows]))
+            return function_calls.cross_entropy_backward(spread, log_probabilities)
 
         if torch.is_grad_enabled() or kind_of(grad) is None:
-            return of_rows(slice(None)), None, None
-        result = logits.data if _is_spare(ctx, logits) else torch.empty_like(logits)
-        for rows in _slices(logits):
-            result[rows] = of_rows(rows)
+            result = of_rows(slice(None))
+        else:
+            result = logits.data if _is_spare(ctx, logits) else torch.empty_like(logits)
+            for rows in _slices(logits):
+                result[rows] = of_rows(rows)
+        if runtime is not None:
+            # The stock loss does not read the logits again, so a write to them must not go unseen.
+            skipped = (target == ctx.ignored).unsqueeze(1)
+            pair = (
+                x.masked_fill(skipped, 0).view(torch.uint8) for x in (torch.cat(picked), ctx.picked)
+            )
+            runtime.checker.check(*pair, _changed)
         return result, None, None
+
+
+def _changed() -> str:
+    return (
+        "The logits were changed, through .data or NumPy, after cross_entropy had read them. Under "
+        "peak= its backward reads them again. Change a clone, or do it after backward."
+    )
 
 
 def _is_spare(ctx: Any, logits: Tensor) -> bool:

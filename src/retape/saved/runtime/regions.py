@@ -4,7 +4,7 @@ Its kernels may write through pointers, so nothing inside it can be replayed by 
 call can, as under checkpointing. What makes that safe:
 
 1. An argument that the call overwrites becomes one of its results. Writes by operators are seen.
-   Those through a pointer are found by checksum, on the first call with each signature.
+   Those through a pointer are found by checksum, on the first calls with each signature.
 2. A call that writes to any other memory from outside, runs a collective or draws from a generator
    of its own gets no recipe.
 3. Its backward may overwrite what it is handed, so recipes that need such a tensor get a copy.
@@ -40,9 +40,23 @@ Tensor = torch.Tensor
 _NEVER = ("Checkpoint", "RegisterPostBackward", "RegisterPreBackward", "BackwardHookFunction")
 """Functions whose whole purpose is a side effect."""
 
-_overwritten: weakref.WeakKeyDictionary[Any, dict[object, frozenset[int]]]
-_overwritten = weakref.WeakKeyDictionary()
-"""By Function and signature, which tensor arguments it overwrites."""
+_OPTIONS = (bool, str, type(None), torch.dtype)
+
+
+@dataclass
+class Habit:
+    """What calls of one Function with one signature have been seen to do."""
+
+    calls: int = 0
+    overwrites: frozenset[int] = frozenset()
+    """The places of tensor arguments."""
+
+    def is_checked(self) -> bool:
+        """A first call may write what was there already, so look again at doubling intervals."""
+        return self.calls & (self.calls - 1) == 0
+
+
+_habits: weakref.WeakKeyDictionary[Any, dict[object, Habit]] = weakref.WeakKeyDictionary()
 _pure: weakref.WeakSet[Any] = weakref.WeakSet()
 """Compiled blocks that were seen to have no side effect, and need no more watching."""
 
@@ -57,16 +71,17 @@ class Region:
     tensors: list[Tensor] = field(default_factory=list)
     views: list[View] = field(default_factory=list)
     rerun: Rerun | None = None
-    signature: object = None
+    signature: list[object] = field(default_factory=list)
+    habit: Habit = field(default_factory=Habit)
     before: dict[int, Any] | None = None
-    """On a first call, the checksum of each argument, and a copy if recipes depend on it."""
+    """On a call that is checked, the checksum of each argument, and a copy if recipes depend on it."""
     obstacle: str | None = None
     """Why it cannot run again."""
     hidden: bool = False
     foreign: list[weakref.ref[Storage]] = field(default_factory=list)
     """Memory that it wrote and was not seen to make. What is gone by its end was a temporary."""
     wraps_operator: bool = False
-    """`torch.library` made this Function, around one custom operator that is a recipe itself."""
+    """`torch.library` made this Function, around a custom operator that is a recipe itself."""
 
     def note(
         self, op: Operator, kwargs: dict[str, Any], written: list[tuple[Tensor, View]]
@@ -87,6 +102,7 @@ class Regions:
         self._runtime, self._store, self._pack = runtime, runtime.store, pack
         self.draws = Draws()
         self.running: Region | None = None
+        self._unused: weakref.WeakSet[Rerun] = weakref.WeakSet()
         self.checkpoints = 0
         """Calls of reentrant checkpointing."""
 
@@ -102,6 +118,12 @@ class Regions:
             self.running, self._store.function_depth = None, 0
         self._finish(region, out)
         return out
+
+    def end_block(self) -> None:
+        """An argument may lead to the graph. Where no replay is planned, risk no cycle for one."""
+        unused, self._unused = self._unused, weakref.WeakSet()
+        for rerun in () if self._store.eager else unused:
+            rerun.loosen()
 
     @modes.never_compile
     def cross_entropy(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -155,6 +177,7 @@ class Regions:
         if isinstance(item, torch.Generator):
             region.obstacle = "draws from a generator of its own"
         if not isinstance(item, Tensor):
+            region.signature.append(item if type(item) in _OPTIONS else None)
             return item
         if (kind := kind_of(item)) is None:
             if not item.is_leaf:
@@ -163,19 +186,21 @@ class Regions:
         view = View(self._store.identify(item), layout_of(item, kind))
         if view.value.undefined:
             region.obstacle = "takes uninitialised memory"
+        region.signature += item.dtype, item.dim(), item.requires_grad, item.is_contiguous()
         region.tensors.append(item)
         region.views.append(view)
         return Argument.of(item, view)
 
     def _protect_arguments(self, region: Region) -> None:
         """Make ready for the call to overwrite its arguments through a pointer."""
-        region.signature = tuple((t.dtype, t.dim(), t.requires_grad) for t in region.tensors)
-        known = _overwritten.get(region.function, {}).get(region.signature)
-        if known is not None and not known:
+        habits = _habits.setdefault(region.function, {})
+        habit = region.habit = habits.setdefault(tuple(region.signature), region.habit)
+        habit.calls += 1
+        region.before = {} if habit.is_checked() else None
+        if region.before is None and not habit.overwrites:
             return
-        region.before = {} if known is None else None
         with self._runtime.working():
-            for index in range(len(region.views)) if known is None else known:
+            for index in habit.overwrites if region.before is None else range(len(region.views)):
                 value, storage = region.views[index].value, region.tensors[index].untyped_storage()
                 needed = is_needed_as_it_is(value)
                 if region.before is not None:
@@ -207,19 +232,19 @@ class Regions:
 
     def _find_writes(self, region: Region) -> list[int]:
         """Give each overwritten argument a new value, and return their places."""
-        store, table = self._store, _overwritten.setdefault(region.function, {})
+        store, habit = self._store, region.habit
         pairs = list(enumerate(zip(region.tensors, region.views, strict=True)))
         seen = {i for i, (tensor, view) in pairs if store.identify(tensor) is not view.value}
         if region.before is not None:
             with self._runtime.working():
-                table[region.signature] = frozenset(
+                habit.overwrites |= frozenset(
                     index
                     for index, (checksum, _) in region.before.items()
                     if not is_same(
                         store.checksum(region.tensors[index].untyped_storage()), checksum
                     )
                 )
-        unseen = table.get(region.signature, frozenset()) - seen
+        unseen = habit.overwrites - seen
         for index in sorted(unseen):
             old, storage = region.views[index].value, region.tensors[index].untyped_storage()
             if store.find(storage) is old:
@@ -267,6 +292,8 @@ class Regions:
         rerun.finish(region.views, changed, {at: v.nbytes for v, at in made.items()}, self.draws)
         recipe = store.recipe(rerun)
         recipe.quiet_depth = 0
+        if not store.eager:
+            self._unused.add(rerun)
         for value, position in made.items():
             recipe.makes(value, position)
 

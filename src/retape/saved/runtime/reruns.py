@@ -1,6 +1,7 @@
 """Running a custom Function's forward pass again, as it first ran."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -54,6 +55,14 @@ class _Derived(torch.autograd.Function):
         return box[0]
 
 
+class _Weak(weakref.ref[Any]):
+    pass
+
+
+def _weakly(item: Any) -> Any:
+    return _Weak(item) if type(item).__weakrefoffset__ and not isinstance(item, type) else item
+
+
 class Rerun(Action):
     latent = True
 
@@ -73,11 +82,18 @@ class Rerun(Action):
         self.work = flops, sum(view.layout.nbytes for view in views), sum(sizes.values())
         self._ambient.finish(draws)
 
+    def loosen(self) -> None:
+        """Stop keeping the arguments alive that are objects of their own."""
+        self._template = with_tensors(self._template, _weakly)
+
     def run(self, read: Read) -> Sequence[Tensor]:
         copies: dict[int, Any] = {self.views[index].value.id: None for index in self._overwritten}
         tensors: list[Tensor] = []
 
         def rebuild(item: Any) -> Any:
+            if type(item) is _Weak and (item := item()) is None:
+                gone = f"An argument of {self.name} no longer exists."
+                raise RestoreError(f"{gone} {exclusion_advice(self.name)}")
             if type(item) is not Argument:
                 return item
             tensor, name = read(item.view), item.view.value.id

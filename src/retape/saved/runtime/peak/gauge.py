@@ -47,7 +47,7 @@ class Gauge:
         self.limit = self._ceiling = 0
         self.highest = self.held_then = 0
         """The most that was measured in this step, and what the tape held at that time."""
-        self.during = ""
+        self.during, self._in_backward = "", False
         self.timeline: list[tuple[int, bool]] = []
         self._stride, self._ticks, self._highest_lately, self._untidy = 1, 0, 0, 0
 
@@ -84,7 +84,7 @@ class Gauge:
         self._ceiling = self.limit - int(meter.margin * max(self.limit - level, 0))
         if not len(store) or len(self._nodes) > 4 * _REMEMBERED:
             self._nodes.clear()
-        self._trailing, self._running, self.highest = 0, None, 0
+        self._trailing, self._running, self.highest, self._in_backward = 0, None, 0, False
         self._stride = max(self._stride // (1 + (len(self.timeline) < _TIMELINE // 2)), 1)
         self.timeline, self._ticks, self._highest_lately = [], 0, 0
 
@@ -134,6 +134,7 @@ class Gauge:
         self._running = None  # the caller's own code comes next
 
     def begin_backward(self) -> None:
+        self._in_backward = True
         if self.device is not None:
             self._meter.recount(self.model())
 
@@ -181,7 +182,7 @@ class Gauge:
     def _sample(self) -> None:
         """Extend the timeline. When it is full, halve its resolution and keep the peaks."""
         points = self.timeline
-        points.append((self._highest_lately, self._store.node is not None))
+        points.append((self._highest_lately, self._in_backward))
         if len(points) == _TIMELINE:
             points[:] = map(max, points[::2], points[1::2])
             self._stride *= 2

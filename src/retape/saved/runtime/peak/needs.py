@@ -91,7 +91,9 @@ class Ratios(dict[tuple[Kind, int], Ratio]):
         self._sees_peaks = sees_peaks
 
     def __missing__(self, key: tuple[Kind, int]) -> Ratio:
-        return self.setdefault(key, Ratio(key[0]))
+        ratio = self[key] = Ratio(key[0])
+        ratio.expected *= 1 if self._sees_peaks else 2
+        return ratio
 
     def end_step(self) -> None:
         """Only a whole step has shown the worst call of each kind, so only now may a ratio fall."""

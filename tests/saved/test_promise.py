@@ -1,0 +1,197 @@
+"""Rare programs that must give the same gradients as plain PyTorch, or an error that says why."""
+
+import threading
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from retape import Quantize, Recompute, RetapeError, RetapeWarning, Rule, Tape
+from retape._torch import generators, modes
+from retape._torch.operators import describe
+from retape._torch.repeatability import is_repeatable
+from retape.saved.runtime import engine
+from tests.saved.oracle import assert_identical, evict_all, same
+
+
+def test_a_refilled_index_buffer_is_an_error_every_time():
+    layer = nn.Linear(1024, 2)
+    for seed in range(20):
+        ids = np.random.default_rng(seed).integers(1024, size=512)
+        with evict_all():
+            loss = layer(F.one_hot(torch.from_numpy(ids), 1024).float()).sum()
+        ids[:] = np.roll(ids, 1)
+        with pytest.raises(RetapeError, match="checksum"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("when", ["inside", "inside, then dropped", "after"])
+@pytest.mark.parametrize("make", [Tape, evict_all])
+def test_replacing_the_data_of_a_saved_tensor(make, when):
+    w = torch.tensor([0.5, -2], requires_grad=True)
+    with make():
+        h = w * 1
+        y = h.square()
+        if when != "after":
+            h.data = h.data.sign()
+        if "dropped" in when:
+            del h
+        loss = y.sum()
+    if when == "after":
+        h.data = h.data.sign()
+    assert torch.autograd.grad(loss, w)[0].tolist() == [2, -2]
+
+
+def test_a_weight_that_is_a_plain_leaf_is_not_quantized():
+    def scenario(context):
+        w, x = torch.randn(64, 64, requires_grad=True), torch.randn(1, 64, requires_grad=True)
+        with context:
+            loss = (x @ w).sum()
+        return torch.autograd.grad(loss, x)
+
+    assert not same(scenario, Tape(Rule(Quantize(8))), replays=False).report().lossy
+
+
+def test_an_unaligned_input_comes_back_as_unaligned():
+    data, layer = np.random.default_rng(0).random((99, 129), np.float32), nn.Linear(129, 129)
+    with Tape(budget=0, spill="disk"):
+        y = layer(torch.from_numpy(data[33:66]))
+        node, loss = y.grad_fn, y.sum()
+        del y
+    assert node._saved_mat1.data_ptr() % 64 == data[33:].ctypes.data % 64
+    assert_identical(
+        *(
+            torch.autograd.grad(x, layer.weight)
+            for x in (loss, layer(torch.from_numpy(data[33:66])).sum())
+        )
+    )
+
+
+def test_batch_norm_in_evaluation_and_then_in_training_outside_the_block():
+    def scenario(context):
+        norm, x = nn.BatchNorm1d(8), torch.randn(16, 8, requires_grad=True)
+        with context:
+            loss = norm.eval()(x + 1).sin().sum()
+        return torch.autograd.grad(loss + norm.train()(x * 2).sin().sum(), x)
+
+    same(scenario)
+
+
+def test_a_random_tensor_without_data():
+    with evict_all():
+        assert torch.randn(3, device="meta").is_meta
+
+
+def test_generator_states_are_restored_exactly_from_one_table():
+    follower, states = generators.Follower(), []
+    for count in [3, 700, 0, 1, 623, 624, 5000, 17] * 3:
+        torch.randn(count, dtype=torch.float64 if count % 2 else torch.float32)
+        states.append((state := torch.get_rng_state(), follower.shorten(state)))
+    assert all(torch.equal(short.expand(), state) for state, short in states)
+    assert len({id(short.anchor) for _, short in states}) == 1
+
+
+def test_a_float_that_arithmetic_made_is_rounded_down():
+    assert Tape(budget=0.3 * 16 * 2**30).budget == int(0.3 * 16 * 2**30)
+    with pytest.raises(RetapeError, match="peak="):
+        Tape(budget="50%")
+
+
+def test_an_input_counts_once_its_owner_lets_go():
+    w, x = torch.ones(1, requires_grad=True), torch.ones(1000)
+    with Tape(budget=100) as tape:
+        loss = (w * x).sum()
+    assert tape.held_bytes == 0
+    del x
+    assert tape.held_bytes == 4000 and loss.requires_grad
+
+
+def test_backward_on_another_thread():
+    def scenario(context):
+        net, found = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 16) for _ in "12")), []
+        with context:
+            loss = net(torch.randn(8, 4, 8)).sin().sum()
+        thread = threading.Thread(
+            target=lambda: found.extend(torch.autograd.grad(loss, list(net.parameters())))
+        )
+        thread.start()
+        thread.join()
+        return found
+
+    same(scenario, Tape(budget=8000))
+
+
+def test_nothing_is_evicted_from_a_side_stream():
+    with Tape(budget=0) as tape:
+        x = torch.ones(256, requires_grad=True)
+        with torch.cpu.stream(torch.cpu.Stream()):
+            loss = x.sin().sin().sin().sin().sum()
+            assert tape.held_bytes > 0
+    assert tape.held_bytes == 0 and loss.requires_grad
+
+
+def test_a_limit_is_refused_while_a_cuda_graph_is_captured(monkeypatch):
+    monkeypatch.setattr(modes, "is_capturing", lambda: True)
+    with pytest.raises(RetapeError, match="CUDA graph"), Tape(budget=0):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("flags", "transposed", "expected"),
+    [
+        ({}, False, True),
+        ({}, True, False),
+        ({"deterministic": True}, True, True),
+        ({"benchmark": True}, False, False),
+    ],
+)
+def test_a_convolution_on_a_gpu_is_replayed_only_under_flags_that_fix_it(
+    flags, transposed, expected
+):
+    op, x = describe(torch.ops.aten.convolution.default), torch.ones(1)
+    with torch.backends.cudnn.flags(**flags):
+        args = (x, x, None, [1], [0], [1], transposed, [0], 1)
+        assert is_repeatable(op, torch.device("cuda"), args, {}) == expected
+
+
+def test_a_higher_order_operator_inside_a_block():
+    def scenario(context):
+        w = torch.randn(8, requires_grad=True)
+        with context:
+            loss = torch.cond(w.sum() > 0, torch.sin, torch.cos, (w + 1,)).sin().sin().sum()
+        return torch.autograd.grad(loss, w)
+
+    same(scenario)
+
+
+def test_without_the_extension_there_is_one_warning(monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setenv("RETAPE_NO_EXTENSION", "1")
+    monkeypatch.setattr(engine, "_load", engine.functools.cache(engine._load.__wrapped__))
+    with pytest.warns(RetapeWarning, match="slower.*Unset it") as caught:
+        tape = Tape(Rule(Recompute()))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        Tape()
+    assert caught[0].filename == __file__ and tape._runtime.engine is engine.PORTABLE
+
+
+def test_a_step_like_the_last_needs_no_planning(monkeypatch):
+    from retape.saved.plan import Planner
+
+    net, x = (
+        nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 16, 0) for _ in "123")),
+        torch.ones(8, 4, 8),
+    )
+    tape, choices, choose = Tape(budget=12000), [], Planner.choose
+    monkeypatch.setattr(Planner, "choose", lambda *args: choices.append(1) or choose(*args))
+    counts = []
+    for _ in range(3):
+        with tape:
+            loss = net(x).sum()
+        loss.backward()
+        counts.append(len(choices))
+    assert 0 < counts[0] == counts[2] and tape.report().replayed_ops

@@ -45,6 +45,24 @@ def test_replacing_the_data_of_a_saved_tensor(make, when):
     assert torch.autograd.grad(loss, w)[0].tolist() == [2, -2]
 
 
+def test_replacing_the_data_of_a_tensor_that_a_function_saved():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad * ctx.saved_tensors[0]
+
+    w = torch.tensor([0.5, -2], requires_grad=True)
+    with Tape():
+        y = Square.apply(h := w * 1)
+        h.data = h.data.sign()
+    assert torch.autograd.grad(y.sum(), w)[0].tolist() == [2, -2]
+
+
 def test_a_weight_that_is_a_plain_leaf_is_not_quantized():
     def scenario(context):
         w, x = torch.randn(64, 64, requires_grad=True), torch.randn(1, 64, requires_grad=True)

@@ -38,7 +38,7 @@ class Session:
         self.pack = runtime.store.hook()
         self.tally = Tally()
         self.outer = active.listener
-        self.regions = Regions(runtime, self.pack)
+        self.regions = Regions(runtime, self.pack, self.tally.unmanaged)
         self._model, self._names, self._rules = model, module_names(model), runtime.matcher.rules
         self._hooks: Hooks | None = None
         self._consumers = Consumers(runtime.store, runtime)

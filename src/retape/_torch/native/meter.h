@@ -4,6 +4,8 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include <pthread.h>
+
 #include <mutex>
 #include <unordered_map>
 #include <vector>
@@ -17,6 +19,9 @@ class Meter {
     std::lock_guard lock(state().mutex);
     if (!state().inner) {
       state().inner = c10::GetCPUAllocator();
+      // A forked child, such as a data loader's, must not inherit the mutex from another thread.
+      auto unlock = [] { state().mutex.unlock(); };
+      pthread_atfork([] { state().mutex.lock(); }, unlock, unlock);
       c10::SetCPUAllocator(&state(), /*priority=*/255);
     }
     since_ = state().serial;

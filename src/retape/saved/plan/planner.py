@@ -25,7 +25,7 @@ _BEYOND_SURVEY = 8
 _TOLERANCE = 1.05
 """A score may be this much above the next in the heap and still win, which saves rescoring."""
 _NEARNESS = 0.5
-_FAR, _REACH_PENALTY, _CHECKPOINTS = 0.35, 8, 16
+_FAR, _REACH_PENALTY, _CHECKPOINTS = 0.35, 8, 32
 """A stretch counts from this share of the limit on, for a buffer of which this many would fit.
 Chosen on scans, recurrent nets and the architectures of tests/saved/test_plan_quality.py."""
 _READERS_PER_RETURN = 4

@@ -16,6 +16,7 @@ forward use `torch.func`, and gives its backward the very Parameter that was sav
 
 import functools
 import weakref
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,7 +75,7 @@ class Region:
     signature: list[object] = field(default_factory=list)
     habit: Habit = field(default_factory=Habit)
     before: dict[int, Any] | None = None
-    """On a call that is checked, the checksum of each argument, and a copy if recipes depend on it."""
+    """On a checked call, the checksum of each argument, and a copy if recipes depend on it."""
     obstacle: str | None = None
     """Why it cannot run again."""
     hidden: bool = False
@@ -98,9 +99,9 @@ class Region:
 
 
 class Regions:
-    def __init__(self, runtime: Runtime, pack: object) -> None:
+    def __init__(self, runtime: Runtime, pack: object, unmanaged: Counter[str]) -> None:
         self._runtime, self._store, self._pack = runtime, runtime.store, pack
-        self.draws = Draws()
+        self.draws, self._unmanaged = Draws(), unmanaged
         self.running: Region | None = None
         self._unused: weakref.WeakSet[Rerun] = weakref.WeakSet()
         self.checkpoints = 0
@@ -212,7 +213,7 @@ class Regions:
     @modes.never_compile
     def _finish(self, region: Region, out: Any) -> None:
         store, outputs = self._store, out if isinstance(out, tuple) else (out,)
-        slots = function_calls.saved_by(function_calls.node_among(region.function, outputs))
+        slots = function_calls.saved_by(node := function_calls.node_among(region.function, outputs))
         with store.lock:
             saved = [slot.data for slot in slots]
             if any(reference() is not None for reference in region.foreign):
@@ -225,8 +226,13 @@ class Regions:
             for slot, tensor in zip(slots, saved, strict=True):
                 # Unpacking makes a new object, which would have lost these attributes.
                 is_parameter = isinstance(tensor, torch.nn.Parameter)
-                if not (vars(tensor) or (is_parameter and not store.notifies)):
-                    slot.register_hooks(store.pack, _unpack)
+                if vars(tensor) and not is_parameter:
+                    self._unmanaged[f"saves of {region.name} that have attributes"] += 1
+                elif not is_parameter or (store.notifies and not vars(tensor)):
+                    # The hook is handed a detached copy, and lives as long as the save does.
+                    slot.register_hooks(functools.partial(_pack, store.pack, [tensor]), _unpack)
+            if node is None and any(getattr(item, "grad_fn", None) for item in outputs):
+                self._unmanaged[f"calls of {region.name} that write to a view"] += 1
             if store.gauge is not None and not region.wraps_operator:
                 store.gauge.after_function(region.name, region.tensors, [*outputs, *saved])
 
@@ -296,6 +302,11 @@ class Regions:
             self._unused.add(rerun)
         for value, position in made.items():
             recipe.makes(value, position)
+
+
+@modes.never_compile
+def _pack(pack: Any, box: list[Tensor], _: Tensor) -> Any:
+    return pack(box.pop())
 
 
 @modes.never_compile

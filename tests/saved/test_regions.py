@@ -1,5 +1,6 @@
 """Custom Functions, custom operators and compiled blocks as recipes, and other real stacks."""
 
+import argparse
 import itertools
 import threading
 import warnings
@@ -230,6 +231,27 @@ def test_an_argument_that_leads_to_the_graph_makes_no_cycle(no_gc):
     assert reference() is None
 
 
+def test_a_call_whose_argument_is_gone_is_kept_when_a_later_block_replays_regions():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, options):
+            return x * options.scale
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2, None
+
+    def scenario(context):
+        x = w = torch.randn(64, 64, requires_grad=True)
+        for _ in range(5):
+            with context:
+                for _ in range(2):
+                    x = _sin.apply(Scaled.apply(x, argparse.Namespace(scale=2)).sin())
+        return torch.autograd.grad(x.sum(), w)
+
+    same(scenario, Tape(budget=13 * UNIT))
+
+
 def test_the_patches_last_only_as_long_as_a_block():
     def state():
         return vars(torch.autograd.Function.__mro__[1]).get(
@@ -386,7 +408,12 @@ def test_random_results_are_dropped_while_another_thread_is_alive():
 def test_checkpointing_that_leaves_nothing_to_manage_is_one_warning(reentrant):
     tape = Tape(budget="1MiB")
     scenario = through(
-        lambda x, w: checkpoint(lambda x: x.sin().cos(), x, use_reentrant=reentrant).detach() + w
+        lambda x, w: (
+            checkpoint(
+                lambda x: x.sin().cos().sin().cos().sin(), x, use_reentrant=reentrant
+            ).detach()
+            + w
+        )
     )
     with pytest.warns(RetapeWarning, match="little to manage.*turn it off"):
         scenario(tape)

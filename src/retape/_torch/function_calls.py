@@ -19,6 +19,9 @@ from retape._torch.wrappers import compile_callees_only
 _C: Any = torch._C
 _Function: Any = torch.autograd.function._SingleLevelFunction
 _real_apply = vars(_C._FunctionBase)["apply"]
+_public_apply = vars(torch.autograd.Function)["apply"]
+_SHORTCUT = not isinstance(_public_apply, classmethod)
+"""In newer versions `Function.apply` is the C function itself, and no longer calls its base's."""
 stock_cross_entropy: Callable[..., torch.Tensor] = _C._nn.cross_entropy_loss
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
@@ -38,6 +41,8 @@ def install(handler: Handler, losses: bool) -> None:
     with _lock:
         _handlers[threading.get_ident()] = handler
         _Function.apply = classmethod(_apply)
+        if _SHORTCUT:
+            setattr(torch.autograd.Function, "apply", classmethod(_apply))  # noqa: B010
         if losses:
             _tell_torchscript()
             _C._nn.cross_entropy_loss = _cross_entropy
@@ -57,6 +62,8 @@ def uninstall(handler: Handler) -> None:
             del _handlers[thread]
         if not _handlers:
             _C._nn.cross_entropy_loss = stock_cross_entropy
+            if _SHORTCUT:
+                setattr(torch.autograd.Function, "apply", _public_apply)  # noqa: B010
             if "apply" in vars(_Function):
                 del _Function.apply
 

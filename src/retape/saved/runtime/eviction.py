@@ -67,15 +67,18 @@ class Evictor:
             self._carry_out(self._remember(key, moves))
         return True
 
-    def free(self, nbytes: int) -> bool:
-        """Evict about `nbytes`, or as much as can go without thrashing. Return whether any did."""
+    def free(self, nbytes: int, again: bool = False) -> bool:
+        """Evict about `nbytes`, or as much as can go without thrashing. Return whether any did.
+
+        With `again`, what has been replayed may go a second time.
+        """
         store = self._store
         if not self.is_at_home():
             return False
-        key = store.fingerprint, -nbytes
+        key = store.fingerprint + again, -nbytes
         moves = self._remembered.get(key)
         if moves is None or (moves and not self._carry_out(moves)):
-            moves = self._remember(key, self._plan(nbytes, bounded=True))
+            moves = self._remember(key, self._plan(nbytes, bounded=not again, for_peak=True))
             self._carry_out(moves)
         return bool(moves)
 
@@ -85,7 +88,7 @@ class Evictor:
         self._remembered[key] = moves
         return moves
 
-    def _plan(self, needed: float, bounded: bool = False) -> list[Move]:
+    def _plan(self, needed: float, bounded: bool = False, for_peak: bool = False) -> list[Move]:
         """Return moves whose ids count from the start of the block."""
         store, node = self._store, self._store.node
         self._planner.learn(News(*store.news()))
@@ -94,9 +97,9 @@ class Evictor:
             (modes.sequence_number(), -1) if node is None else (node, store.backward)
         )
         moment = Moment(needed, store.limit, position, backward, self._packer.bits_held)
-        if bounded:
+        if for_peak:
             room = max(store.held - needed, store.held // 2)
-            moment = moment._replace(limit=room, held=store.held)
+            moment = moment._replace(limit=room, held=store.held if bounded else math.inf)
         first = store.first_id
         return [Move(name - first, way) for name, way in self._planner.choose(moment)]
 
@@ -163,7 +166,14 @@ class Evictor:
         return False
 
     def use_latent_recipes(self) -> None:
-        for value in self._store.make_eager():
+        values = self._store.make_eager()
+        # A call whose argument is gone cannot run again, nor can what only it could have fed.
+        lost = [v for v in values if v.recipe and getattr(v.recipe.action, "is_lost", False)]
+        while lost:
+            (value := lost.pop()).sever()
+            if value.storage is None and value.packed is None:
+                lost += [made for reader in value.dependents() for made in reader.results()]
+        for value in values:
             if value.charged and value.saved() is None and not value.anchor:
                 self._store.drop(value)
 

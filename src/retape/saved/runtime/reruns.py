@@ -60,7 +60,8 @@ class _Weak(weakref.ref[Any]):
 
 
 def _weakly(item: Any) -> Any:
-    return _Weak(item) if type(item).__weakrefoffset__ and not isinstance(item, type) else item
+    is_code = callable(item) and not isinstance(item, torch.nn.Module)
+    return _Weak(item) if type(item).__weakrefoffset__ and not is_code else item
 
 
 class Rerun(Action):
@@ -85,6 +86,12 @@ class Rerun(Action):
     def loosen(self) -> None:
         """Stop keeping the arguments alive that are objects of their own."""
         self._template = with_tensors(self._template, _weakly)
+
+    @property
+    def is_lost(self) -> bool:
+        items: list[Any] = []
+        with_tensors(self._template, items.append)
+        return any(type(item) is _Weak and item() is None for item in items)
 
     def run(self, read: Read) -> Sequence[Tensor]:
         copies: dict[int, Any] = {self.views[index].value.id: None for index in self._overwritten}

@@ -27,6 +27,7 @@ Peak = int | float | str
 """Bytes, a share of the device, or "auto"."""
 
 _TIDY_EVERY = 2**25
+_MOST_PASSES = 2
 _REMEMBERED = 2**16
 _TIMELINE = 512
 
@@ -173,11 +174,25 @@ class Gauge:
         # A tensor that the caller still holds frees nothing when it goes, so look again.
         while level + wanted > 0 and self._evictor.free(level + wanted):
             level = self._read()[0]
+        if level + wanted > 0 and self._may_replay_twice():
+            # That has a price, so it is for what the call is known to take, not for a guess.
+            wanted = (
+                int(estimate * (max(ratio.expected / 2, 1) if ratio.seen < 0 else ratio.seen))
+                - self._ceiling
+            )
+            while level + wanted > 0 and self._evictor.free(level + wanted, again=True):
+                level = self._read()[0]
         self._untidy += estimate
         if self._untidy > _TIDY_EVERY:
             self._untidy = 0
             self._meter.tidy()
         self._running = ratio, estimate, level
+
+    def _may_replay_twice(self) -> bool:
+        """It is worth that only while the peak still holds, and backward is not thrashing."""
+        store = self._store
+        holds = self._in_backward and self.highest <= self.limit
+        return holds and store.replays < _MOST_PASSES * store.forward_ops
 
     def _sample(self) -> None:
         """Extend the timeline. When it is full, halve its resolution and keep the peaks."""

@@ -26,7 +26,8 @@ from retape.cli.measure import Workload, peak_bytes
 from retape.saved.runtime.peak.meters import lasting_bytes
 
 CPU, MIB = torch.device("cpu"), 2**20
-SMALL = {"smollm2": (1, 128), "distilgpt2": (1, 256), "resnet50": (4, None), "vit": (3, None)}
+SMALL = {"vit": (4, None), "resnet50": (4, None), "distilgpt2": (1, 512), "smollm2": (1, 384)}
+WITH_LORA = (1, 128)
 
 
 def load(name: str, lora: bool = False, shape: tuple | None = None) -> Workload:
@@ -53,17 +54,17 @@ def measure(workload: Workload, tape=None, accumulate: bool = False) -> tuple[in
 
 
 def limits(options: argparse.Namespace) -> None:
-    print("| model | gradients | fixed, floor, plain: MiB | highest over limit | least room used |")
+    print("| model | gradients | fixed, floor, plain: MiB | highest of 3 steps over each limit | least room used |")
     print("|---|---|---|--:|--:|")
     for name in options.models:
         for lora in (False, True) if SMALL[name][1] else (False,):
-            workload = load(name, lora, SMALL[name])
+            workload = load(name, lora, WITH_LORA if lora else SMALL[name])
             for accumulate in (False, True):
                 fixed, plain = measure(workload, None, accumulate)
                 expected = [gradient.clone() for gradient in workload.gradients()]
                 floor = measure(workload, retape.Tape(peak=1, model=workload.model), accumulate)[1]
                 over, used = [], []
-                for share in (0.02, 0.25, 0.5, 0.75, 1) if floor < plain else (1,):
+                for share in (0.05, 0.25, 0.5, 0.75, 1) if floor < plain else (1,):
                     limit = int(floor + share * (plain - floor))
                     tape = retape.Tape(peak=limit, model=workload.model)
                     peaks = [measure(workload, tape, accumulate)[1] for _ in range(3)]
@@ -73,7 +74,7 @@ def limits(options: argparse.Namespace) -> None:
                         used.append((peaks[2] - fixed) / (limit - fixed))
                 sizes = ", ".join(f"{n / MIB:.0f}" for n in (fixed, floor, plain))
                 mode = "accumulated" if accumulate else "None"
-                cells = f"{max(over):.3f} | {min(used, default=1):.0%}"
+                cells = " ".join(f"{x:.3f}" for x in over) + f" | {min(used, default=1):.0%}"
                 print(f"| {name}{', LoRA' * lora} | {mode} | {sizes} | {cells} |", flush=True)
 
 

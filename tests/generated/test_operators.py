@@ -20,9 +20,8 @@ LONG = bool(os.environ.get("RETAPE_LONG_TESTS"))
 SAMPLES = 6 if LONG else 2
 PARTS = 12
 VARIANTS = ["real", "complex", "autocast", "inside", "constant"]
-# docs/operators.md gives the reasons.
+# Under the Python recorder. docs/operators.md gives the reason.
 DIFFERENT = {
-    "autocast": ("linalg.pinv",),
     "constant": ("linalg.svdvals", "linalg.eigvalsh", "linalg.cond", "linalg.norm", "norm.nuc"),
 }
 
@@ -94,7 +93,7 @@ def compare(op, dtype, variant):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("part", range(PARTS if LONG else 1))
-def test_gradients_are_the_same(operators, part, variant):
+def test_gradients_are_the_same(operators, part, variant, recorder):
     dtype = torch.complex64 if variant == "complex" else torch.float32
     chosen = [op for op in operators if dtype in op.supported_backward_dtypes(DEVICE.type)]
     chosen, failures, replays = chosen[part::PARTS], {}, []
@@ -104,7 +103,9 @@ def test_gradients_are_the_same(operators, part, variant):
             for outcome in compare(op, dtype, variant):
                 if isinstance(outcome, int):
                     replays.append(outcome)
-                elif not op.full_name.startswith(DIFFERENT.get(variant, ())):
+                elif recorder == "native" or not op.full_name.startswith(
+                    DIFFERENT.get(variant, ())
+                ):
                     failures[op.full_name] = " ".join(str(outcome).split())[:260]
     print(f"{len(chosen)} operators, {len(replays)} calls, {sum(map(bool, replays))} with replays")
     assert not failures, "\n".join(f"{name}: {why}" for name, why in failures.items())

@@ -35,7 +35,7 @@ class Placement:
     def settle(self, value: Value, final: bool = False) -> None:
         """Apply the rules to `value`, and leave the rest to the budget.
 
-        With `final`, the forward code still holds it. If it came from outside, it may always will.
+        With `final`, the forward code still holds it. If it came from outside, it may always do so.
         """
         store, info = self._store, self.resolve(value)
         policy, inverted = value.policy, value.is_inverted()

@@ -16,7 +16,8 @@ import torch
 from retape._core.errors import RetapeWarning
 from retape._core.layout import Layout
 from retape.saved.runtime.engine import saving
-from retape.saved.runtime.engine.graph import Charge, Handle, Recipe, Saves, Storage, Value, View
+from retape.saved.runtime.engine.graph import Charge, Recipe, Saves, Storage, Value, View
+from retape.saved.runtime.engine.handles import Handle
 from retape.saved.runtime.engine.saving import Store
 from retape.saved.trace import Buffer, Entry, Op
 

@@ -18,15 +18,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from retape._core.layout import Layout, layout_of
+from retape._core.layout import Layout
 from retape._torch.operators import Operator
-from retape._torch.storage import kind_of, version
+from retape._torch.storage import version
 from retape.saved.info import Names
+from retape.saved.runtime.engine.originals import Original
 
 Storage = torch.UntypedStorage
 
 
-class _Referable:
+class Referable:
     """Slots spare the garbage collector a dictionary for each thing made per operator."""
 
     __slots__ = ("__weakref__",)
@@ -112,7 +113,7 @@ class Record:
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Value(_Referable):
+class Value(Referable):
     journal: Journal
     id: int
     layout: Layout
@@ -318,7 +319,7 @@ class View(NamedTuple):
     layout: Layout
 
 
-class Recipe(_Referable):
+class Recipe(Referable):
     """A way to make one or more values from others. Its action says how."""
 
     __slots__ = (
@@ -378,36 +379,8 @@ class Recipe(_Referable):
         return first
 
 
-class Original(_Referable):
-    """The tensor object that was saved. Autograd reads its `.data` anew, should that be replaced.
-
-    It is held strongly only while the forward code holds it too.
-    """
-
-    __slots__ = ("layout", "storage", "strong", "swapped", "weak")
-
-    def __init__(self, tensor: torch.Tensor, layout: Layout) -> None:
-        self.strong: torch.Tensor | None = tensor
-        self.weak, self.storage = weakref.ref(tensor), weakref.ref(tensor.untyped_storage())
-        self.layout, self.swapped = layout, False
-
-    def is_swapped(self) -> bool:
-        if not self.swapped and (tensor := self.weak()) is not None:
-            kind = kind_of(tensor)
-            moved = kind is None or tensor.untyped_storage() is not self.storage()
-            if moved or (kind is not None and layout_of(tensor, kind) != self.layout):
-                self.strong, self.swapped = tensor, True
-        return self.swapped
-
-    def weaken(self, even_if_used: bool) -> None:
-        if self.strong is not None and not self.is_swapped():
-            self.strong = None
-            if not even_if_used:
-                self.strong = self.weak()
-
-
 @dataclass(slots=True, eq=False, repr=False)
-class Saves(_Referable):
+class Saves(Referable):
     """All the saves of one storage.
 
     Like autograd's own, they follow the storage through writes, and leave it to the version
@@ -449,48 +422,3 @@ class Saves(_Referable):
     def is_spent(self, backward: int) -> bool:
         """Whether backward pass number `backward` has unpacked each of these saves."""
         return self.last_pass == backward and self.unpacked >= self.count
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class Handle(_Referable):
-    """What autograd holds for one save. The data is in `saves`, `packed` or `tensor`, if at all."""
-
-    owner: Any
-    watch: torch.Tensor | None
-    """Shares the version counter. Any saved-tensor hook switches off autograd's own check."""
-    version: int
-    position: int
-    device: torch.device
-
-    saves: Saves | None = None
-    original: Original | None = None
-    packed: Any = None
-    tensor: torch.Tensor | None = None
-    """A parameter or a special tensor, held as it is."""
-    notes: Any = None
-    writes: int = 0
-    """`Saves.writes` when this save was made."""
-    last_pass: int = -1
-
-    record: Record | None = None
-    layout: Layout | None = None
-    names: Names | None = None
-    module: str | None = None
-    producer: str | None = None
-    is_parameter: bool = False
-    is_leaf: bool = False
-    """It is, or views, a leaf that needs a gradient, which autograd keeps alive anyway."""
-    is_mask: bool = False
-
-    def __del__(self) -> None:
-        if (saves := self.saves) is not None:
-            saves.count -= 1
-            saves.unpacked -= self.last_pass == saves.last_pass != -1
-            self.saves = None
-
-    def hand_over(self, packed: Any) -> None:
-        """Keep `packed` in place of the data, or with None nothing but the shape."""
-        if self.saves is not None:
-            self.saves.weaken(True)
-        self.__del__()
-        self.tensor, self.packed = None, packed

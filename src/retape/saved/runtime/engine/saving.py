@@ -13,7 +13,9 @@ from retape._torch.aliases import trainable_leaf
 from retape._torch.call_stack import current_module
 from retape._torch.saved_slots import node_number, node_of
 from retape._torch.storage import kind_of, version, version_watch, with_counter_of
-from retape.saved.runtime.engine.graph import Handle, Original, Saves, Storage, Value
+from retape.saved.runtime.engine.graph import Saves, Storage, Value
+from retape.saved.runtime.engine.handles import Handle
+from retape.saved.runtime.engine.originals import Original
 from retape.saved.runtime.engine.replay import Replay, is_awaited
 from retape.saved.runtime.engine.store import Values
 

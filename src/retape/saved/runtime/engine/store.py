@@ -30,7 +30,8 @@ from retape._torch.storage import (
     version_watch,
 )
 from retape.saved.runtime.engine.census import Census
-from retape.saved.runtime.engine.graph import Charge, Handle, Link, Recipe, Storage, Value
+from retape.saved.runtime.engine.graph import Charge, Link, Recipe, Storage, Value
+from retape.saved.runtime.engine.handles import Handle
 
 _YOUNG = 12
 _OLD_PER_POLL = 4

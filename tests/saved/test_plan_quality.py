@@ -57,7 +57,7 @@ def replayed_share(model, loss, share):
 CEILINGS = {
     llama: {0.6: 0, 0.4: 0.35, 0.25: 0.63, 0.12: 1.0},
     vit: {0.6: 0.07, 0.4: 0.38, 0.25: 0.58, 0.12: 0.8},
-    resnet: {0.6: 0.2, 0.4: 0.46, 0.25: 0.96, 0.12: 1.6},
+    resnet: {0.6: 0.2, 0.4: 0.46, 0.25: 0.96, 0.12: 1.75},
 }
 # At half the saved bytes. Operators this small all cost about the same, whatever their arithmetic.
 ZOO_CEILINGS = {

@@ -167,7 +167,9 @@ class Planner:
                 queued.discard(name)
             elif heap and choice.score > heap[0][0] * _TOLERANCE:
                 heapq.heappush(heap, (choice.score, name))
-            elif choice.survey and self._would_thrash(name, choice.survey, moment.held - freed):
+            elif choice.survey and self._would_thrash(
+                name, choice.survey, max(moment.held - freed, moment.held / 2)
+            ):
                 spared.append((choice.score, name))
             else:
                 chosen.append((name, choice))

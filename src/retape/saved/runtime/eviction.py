@@ -67,18 +67,19 @@ class Evictor:
             self._carry_out(self._remember(key, moves))
         return True
 
-    def free(self, nbytes: int, again: bool = False) -> bool:
+    def free(self, nbytes: int, coming: int, again: bool = False) -> bool:
         """Evict about `nbytes`, or as much as can go without thrashing. Return whether any did.
 
-        With `again`, what has been replayed may go a second time.
+        A segment has to fit in backward, beside the gradients that are `coming` by then. With
+        `again`, what has been replayed may go a second time.
         """
         store = self._store
         if not self.is_at_home():
             return False
         key = store.fingerprint + again, -nbytes
-        moves = self._remembered.get(key)
+        moves, room = self._remembered.get(key), max(store.held - 2 * coming, store.held // 4)
         if moves is None or (moves and not self._carry_out(moves)):
-            moves = self._remember(key, self._plan(nbytes, bounded=not again, for_peak=True))
+            moves = self._remember(key, self._plan(nbytes, math.inf if again else room))
             self._carry_out(moves)
         return bool(moves)
 
@@ -88,8 +89,8 @@ class Evictor:
         self._remembered[key] = moves
         return moves
 
-    def _plan(self, needed: float, bounded: bool = False, for_peak: bool = False) -> list[Move]:
-        """Return moves whose ids count from the start of the block."""
+    def _plan(self, needed: float, segment: float | None = None) -> list[Move]:
+        """Return moves whose ids count from the start of the block. A peak bounds each `segment`."""
         store, node = self._store, self._store.node
         self._planner.learn(News(*store.news()))
         self._planned = True
@@ -97,9 +98,9 @@ class Evictor:
             (modes.sequence_number(), -1) if node is None else (node, store.backward)
         )
         moment = Moment(needed, store.limit, position, backward, self._packer.bits_held)
-        if for_peak:
+        if segment is not None:
             room = max(store.held - needed, store.held // 2)
-            moment = moment._replace(limit=room, held=store.held if bounded else math.inf)
+            moment = moment._replace(limit=room, held=segment)
         first = store.first_id
         return [Move(name - first, way) for name, way in self._planner.choose(moment)]
 

@@ -13,9 +13,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from retape._core.errors import UsageError
 from retape._torch import modes
+from retape._torch.call_stack import weights_of
 from retape._torch.operators import Operator
 from retape._torch.storage import inner_tensors
 from retape.saved.runtime.engine import Store
@@ -46,6 +48,8 @@ class Gauge:
         self._running: tuple[needs.Ratio, int, int] | None = None
         self.model: Callable[[], torch.nn.Module | None] = lambda: None
         self.limit = self._ceiling = 0
+        self._coming = 0
+        """The gradients that backward has yet to make."""
         self.highest = self.held_then = 0
         """The most that was measured in this step, and what the tape held at that time."""
         self.during, self._in_backward = "", False
@@ -82,6 +86,9 @@ class Gauge:
                 self.peak if type(self.peak) is int else int(float(self.peak) * meter.total())
             )
         level = meter.read()[0]
+        weights = [] if model is None else weights_of(model)
+        waiting = {id(w): w for w in weights if w.requires_grad and w.is_leaf and w.grad is None}
+        self._coming = sum(w.numel() * w.itemsize for w in waiting.values() if not is_lazy(w))
         self._ceiling = self.limit - int(meter.margin * max(self.limit - level, 0))
         if not len(store) or len(self._nodes) > 4 * _REMEMBERED:
             self._nodes.clear()
@@ -131,8 +138,10 @@ class Gauge:
 
     def end_forward(self) -> None:
         self._ticks = 0
-        self._expect(("backward", "the loss"), self._latest.backward + self._trailing)
-        self._running = None  # the caller's own code comes next
+        unannounced = self._store.saves_made == self._saves
+        self._expect(
+            ("backward", "the loss"), unannounced * (self._latest.backward + self._trailing)
+        )
 
     def begin_backward(self) -> None:
         self._in_backward = True
@@ -172,15 +181,12 @@ class Gauge:
         ratio = self._ratios[kind, estimate.bit_length()]
         wanted = int(estimate * ratio.expected) - self._ceiling
         # A tensor that the caller still holds frees nothing when it goes, so look again.
-        while level + wanted > 0 and self._evictor.free(level + wanted):
+        while level + wanted > 0 and self._evictor.free(level + wanted, self._coming):
             level = self._read()[0]
         if level + wanted > 0 and self._may_replay_twice():
             # That has a price, so it is for what the call is known to take, not for a guess.
-            wanted = (
-                int(estimate * (max(ratio.expected / 2, 1) if ratio.seen < 0 else ratio.seen))
-                - self._ceiling
-            )
-            while level + wanted > 0 and self._evictor.free(level + wanted, again=True):
+            wanted = int(estimate * ratio.likely) - self._ceiling
+            while level + wanted > 0 and self._evictor.free(level + wanted, 0, again=True):
                 level = self._read()[0]
         self._untidy += estimate
         if self._untidy > _TIDY_EVERY:

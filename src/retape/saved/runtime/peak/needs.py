@@ -72,16 +72,19 @@ def of_operator(op: Operator, args: Any, kwargs: dict[str, Any]) -> Need:
 class Ratio:
     """What one kind of call took, over its estimate."""
 
-    __slots__ = ("expected", "name", "seen")
+    __slots__ = ("expected", "likely", "name", "seen")
 
     def __init__(self, kind: Kind) -> None:
         self.name = f"{kind[-1]} ({kind[0]})"
         opaque = not kind[-1].startswith("aten.") or "conv" in kind[-1]
         self.expected, self.seen = _UNMEASURED_OPAQUE if opaque else _UNMEASURED, -1.0
+        self.likely = max(self.expected / 2, 1)
+        """Less cautious than `expected`, until a whole step has been seen."""
 
     def measured(self, ratio: float) -> None:
         if ratio > self.seen:
             self.seen, self.expected = ratio, max(ratio, self.expected)
+            self.likely = max(ratio, self.likely)
 
 
 class Ratios(dict[tuple[Kind, int], Ratio]):
@@ -99,4 +102,4 @@ class Ratios(dict[tuple[Kind, int], Ratio]):
         """Only a whole step has shown the worst call of each kind, so only now may a ratio fall."""
         for ratio in self.values() if self._sees_peaks else ():
             if ratio.seen >= 0:
-                ratio.expected = ratio.seen
+                ratio.expected = ratio.likely = ratio.seen

@@ -54,7 +54,7 @@ def measure(workload: Workload, tape=None, accumulate: bool = False) -> tuple[in
 
 
 def limits(options: argparse.Namespace) -> None:
-    print("| model | gradients | fixed, floor, plain: MiB | highest of 3 steps over each limit | least room used |")
+    print("| model | gradients | fixed, floor, plain | highest over each limit | room used |")
     print("|---|---|---|--:|--:|")
     for name in options.models:
         for lora in (False, True) if SMALL[name][1] else (False,):

@@ -45,7 +45,7 @@ def machine(device: str) -> Machine:
 def cost(op: Op) -> float:
     name, _, flops, read, written, device, itemsize, _, inverse = op
     model = machine(device)
-    traffic = (written if name in _LOOKUPS else read) + written
+    traffic: float = (written if name in _LOOKUPS else read) + written
     if name in _TRANSCENDENTAL:
         traffic += 2 * written
     elif name in _UNVECTORISED_ON_CPU and device == "cpu":

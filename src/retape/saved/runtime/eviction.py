@@ -90,7 +90,7 @@ class Evictor:
         return moves
 
     def _plan(self, needed: float, segment: float | None = None) -> list[Move]:
-        """Return moves whose ids count from the start of the block. A peak bounds each `segment`."""
+        """Return moves whose ids count from the block's start. A peak bounds each `segment`."""
         store, node = self._store, self._store.node
         self._planner.learn(News(*store.news()))
         self._planned = True

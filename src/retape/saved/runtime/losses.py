@@ -67,8 +67,8 @@ class SlicedCrossEntropy(torch.autograd.Function):
                 )
                 for rows in _slices(logits)
             ]
-        ctx.picked = torch.cat(losses).neg().unsqueeze(1)
-        return ctx.picked.clone()
+        ctx.picked = picked = torch.cat(losses).neg().unsqueeze(1)
+        return picked.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -23,6 +23,7 @@ from retape._torch.arithmetic import flops
 from retape._torch.modes import backward_id
 from retape._torch.operators import describe
 from retape.cli.measure import Workload, peak_bytes
+from retape.saved.runtime.peak.meters import lasting_bytes
 
 MIB = 2**20
 
@@ -83,16 +84,23 @@ class Comparison:
         return row
 
     def match(self, peer: str, spill: str | None = None) -> None:
-        """Lower the budget by the overshoot until the peak is at or below that of `peer`."""
+        """Find a budget whose peak is at most that of `peer`, or else give that peak as `peak=`."""
         target, half = self.rows[peer]["peak_bytes"], self.rows["tape 50%"]
         budget = target - (half["peak_bytes"] - half["budget"])
+        name, model = f"{'spill' if spill else 'tape'} at {peer}", self.workload.model
         for _ in range(3):
-            if budget < self.saved // 50:
+            over = self.add_tape(name, budget, spill)["peak_bytes"] - target
+            if over <= 0:
                 return
-            row = self.add_tape(f"{'spill' if spill else 'tape'} at {peer}", budget, spill)
-            if row["peak_bytes"] <= target:
-                return
-            budget -= row["peak_bytes"] - target + MIB
+            if over > target // 20:
+                break  # the loss's tensor was dropped, and no smaller budget will help
+            budget -= over + MIB
+        fixed = sum(lasting_bytes(model, self.workload.device).values())
+        tape = retape.Tape(peak=fixed + target, model=model, spill=spill)
+        step = functools.partial(self.workload.step, tape)
+        step()
+        row = self.add(name, step, kind="spill" if spill else "tape")
+        row["replayed_flops"] = tape.report().replayed_flops
 
     def time(self, rounds: int) -> list[dict]:
         seconds = interleave(self.steps, rounds, warmup=0)  # measuring the peak warmed each up

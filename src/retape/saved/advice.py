@@ -17,13 +17,13 @@ _FEWEST_OPS = 200
 """Below this many operators, even a backward pass that thrashes is over at once."""
 
 
-def _largest_kept(tally: Tally) -> str:
+def _largest_kept(tally: Tally, unexplained: str = "cannot be recomputed") -> str:
     """Name the origins of most of what was held when the forward pass ended."""
     totals: Counter[str] = Counter()
     modules: dict[str, Counter[str]] = {}
     for row in tally.rows():
-        reason = (
-            "cannot be recomputed" if row.reason in ("fits", "input of a recipe") else row.reason
+        reason = {"fits": unexplained, "input of a recipe": "cannot be recomputed"}.get(
+            row.reason, row.reason
         )
         label = f"{row.cause or row.producer or 'inputs'} ({reason})"
         totals[label] += row.held_bytes
@@ -114,7 +114,7 @@ class Adviser:
         parts["saved tensors"] = gauge.held_then
         rest = gauge.highest - sum(parts.values())
         made_of = ", ".join(f"{name} {format_size(n)}" for name, n in parts.items() if n)
-        kept = _largest_kept(self._tally)
+        kept = _largest_kept(self._tally, "where replays start")
         return (
             f"The peak of {format_size(gauge.limit)} cannot be met. The step took "
             f"{format_size(gauge.highest)}, in {gauge.during or 'your own code'}: {made_of}, and "

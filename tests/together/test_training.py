@@ -37,6 +37,7 @@ def train_both_ways(model, tape, chunks, meet=lambda: None, around_loop=True):
             meet()
             with nothing if around_loop else tape:
                 state = train_chunk(model, opt, window, xs, state)
+        meet()  # torch's table of optimizer hooks must not change while another thread steps
     for xs in chunks:
         expected = train_chunk_by_hand(twin, xs, expected)
     assert {block.kind for block in opt.blocks().values()} == {"kronecker"}

@@ -70,6 +70,9 @@ class Checker:
         elif found != expected:
             raise RestoreError(why())
 
+    def is_waiting(self) -> bool:
+        return bool(self._deferred)
+
     def finish(self) -> None:
         deferred, self._deferred = self._deferred, []
         groups: dict[object, list[tuple[torch.Tensor, torch.Tensor]]] = {}

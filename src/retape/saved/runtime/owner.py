@@ -171,9 +171,12 @@ class Runtime:
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         store = self.store
+        # Inside a block the recorder sees the writes themselves.
+        between_passes = len(store) and not store.open
+        if not (between_passes or self.checker.is_waiting()):
+            return  # without the lock, which another thread's block may hold
         with self.working():
-            # Inside a block the recorder sees the writes themselves.
-            if len(store) and not store.open:
+            if between_passes:
                 groups = optimizer.param_groups
                 stepped = (p for group in groups for p in group["params"] if p.grad is not None)
                 found = (store.find(p.untyped_storage()) for p in stepped if kind_of(p) is not None)

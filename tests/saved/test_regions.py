@@ -10,6 +10,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -291,6 +292,26 @@ def test_a_stack_goes_as_low_as_checkpointing(name, recorder):
 
 def test_compiled_blocks_go_as_low_as_checkpointing(recorder):
     at_checkpointings_peak(stack_models.compiled(32, 8, 64, "aot_eager"), recorder)
+
+
+def test_compiled_code_that_allocates_unseen_is_replayed(recorder):
+    from torch._dynamo.backends.common import aot_autograd
+
+    def like_inductor(graph, inputs):
+        def run(*args):
+            allocate = torch._C._dynamo.guards._empty_strided_cpu
+            made = [x if any(x is a for a in args) else None for x in graph(*args)]
+            return [
+                torch.mul(x, 1, out=allocate((*x.shape,), x.stride(), x.dtype))
+                if given is None
+                else x
+                for x, given in zip(graph(*args), made, strict=True)
+            ]
+
+        return make_boxed_func(run)
+
+    block = torch.compile(lambda x: x.sin().tanh(), backend=aot_autograd(fw_compiler=like_inductor))
+    same(through(lambda x, w: block(x)), Tape(budget=7 * UNIT))
 
 
 def test_a_frozen_weight_that_is_expanded_without_gradients():

@@ -216,7 +216,9 @@ class Regions:
         slots = function_calls.saved_by(node := function_calls.node_among(region.function, outputs))
         with store.lock:
             saved = [slot.data for slot in slots]
-            if any(reference() is not None for reference in region.foreign):
+            if function_calls.is_compiled(region.function):
+                self._claim_allocations(region)
+            elif any(reference() is not None for reference in region.foreign):
                 region.obstacle = "writes to memory from outside"
             if store.records and not region.wraps_operator:
                 changed = self._find_writes(region)
@@ -235,6 +237,16 @@ class Regions:
                 self._unmanaged[f"calls of {region.name} that write to a view"] += 1
             if store.gauge is not None and not region.wraps_operator:
                 store.gauge.after_function(region.name, region.tensors, [*outputs, *saved])
+
+    def _claim_allocations(self, region: Region) -> None:
+        """Inductor allocates unseen. All that compiled code can reach besides is its arguments."""
+        arguments = {id(tensor.untyped_storage()) for tensor in region.tensors}
+        for reference in region.foreign:
+            storage = reference()
+            if storage is None or id(storage) in arguments:
+                continue
+            if (value := self._store.find(storage)) is not None:
+                value.outside = False
 
     def _find_writes(self, region: Region) -> list[int]:
         """Give each overwritten argument a new value, and return their places."""

@@ -101,9 +101,7 @@ def by_scipy(product, b):
     return torch.from_numpy(found).to(b).view(b.shape)
 
 
-@pytest.mark.parametrize(
-    "width, method", [(3, "auto"), (40, "auto"), (3, "gmres"), (3, by_scipy)], ids=str
-)
+@pytest.mark.parametrize("width, method", [(3, "auto"), (40, "auto"), (3, "gmres"), (3, by_scipy)])
 def test_equilibrium_to_third_order(width, method, device):
     cell, x = nn.Linear(width, width).double().to(device), leaf(2, width, device=device)
     inputs, f = [x, *cell.parameters()], equilibrium(linear_solve=method)

@@ -1,7 +1,21 @@
 site_name: retape
 site_description: Control of PyTorch's autograd tape
 theme: readthedocs
-markdown_extensions: [tables, fenced_code]
+markdown_extensions: [tables, pymdownx.superfences]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            members_order: source
+            docstring_options:
+              warn_missing_types: false
 nav:
   - Overview: index.md
   - Saved tensors:

@@ -7,6 +7,8 @@ An engine hashes host memory itself. This file has the checksum for accelerators
 device so that nothing waits for it.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 
@@ -18,35 +20,48 @@ from retape.saved.errors import RestoreError
 HOST = "cpu"
 """The type of device whose memory an engine can hash directly."""
 
+_WORDS = torch.int64, torch.int32, torch.int16, torch.uint8
+_MOST_COPIED = 128
+"""Up to this many words are their own checksum, which is one kernel."""
+_STEPS_TRIED = 32
+
 
 def on_device(storage: torch.UntypedStorage) -> torch.Tensor:
     """Lay the words out as a square, and return the sums of its rows and of its columns.
 
-    Each word has its own pair of sums, so moving it shows as changing it does. The sides are odd
-    and the width is prime, so that the square lines up with no tensor's shape, and sign flips do
-    not cancel in pairs. It takes at most three kernels, and no scratch memory.
+    Each word has its own pair of sums, so moving it shows as changing it does. It takes two
+    kernels, and no scratch memory.
     """
     nbytes = storage.nbytes()
-    dtype = next(t for t in (torch.int64, torch.int32, torch.uint8) if nbytes % t.itemsize == 0)
-    words = flat(nbytes, dtype).on(storage)
-    width = _prime_from(math.isqrt(len(words)))
-    height = max(len(words) // width - 1 | 1, 0) if len(words) >= width else 0
-    rest = words[height * width :]
-    sums = words.new_empty(height + width * bool(height) + len(rest))
-    if height:
-        square = Layout(dtype, (height, width), (width, 1)).on(storage)
-        torch.sum(square, 1, dtype=dtype, out=sums[:height])
-        torch.sum(square, 0, dtype=dtype, out=sums[height : height + width])
-    if len(rest):
-        sums[-len(rest) :] = rest
+    # A device faults on a word that is not aligned, as in memory from another library.
+    dtype = next(t for t in _WORDS if (nbytes | storage.data_ptr()) % t.itemsize == 0)
+    if nbytes <= _MOST_COPIED * dtype.itemsize:
+        return flat(nbytes, dtype).on(storage).clone()
+    height, width, step = _square(nbytes // dtype.itemsize)
+    square = Layout(dtype, (height, width), (step, 1)).on(storage)
+    sums = square.new_empty(height + width)
+    rows, columns = sums.split_with_sizes((height, width))
+    torch.sum(square, 1, dtype=dtype, out=rows)
+    torch.sum(square, 0, dtype=dtype, out=columns)
     return sums
 
 
-def _prime_from(start: int) -> int:
-    candidate = max(start, 37) | 1
-    while any(candidate % factor == 0 for factor in range(3, math.isqrt(candidate) + 1, 2)):
-        candidate += 2
-    return candidate
+@functools.lru_cache(maxsize=4096)
+def _square(count: int) -> tuple[int, int, int]:
+    """Return the height, the width and the step between rows that cover exactly `count` words.
+
+    Rows overlap by the remainder, which spares a third kernel for it. The step is prime, so that
+    the square lines up with no tensor's shape. The height is odd, so that sign flips do not cancel.
+    """
+    primes = filter(_is_prime, itertools.count(math.isqrt(count) // 2 + 2))
+    steps = itertools.takewhile(lambda step: step <= count, primes)
+    tried = itertools.islice((step for step in steps if count // step % 2), _STEPS_TRIED)
+    step = min(tried, key=lambda step: count // step * (1 + count % step) + step)
+    return count // step, step + count % step, step
+
+
+def _is_prime(number: int) -> bool:
+    return all(number % factor for factor in range(2, math.isqrt(number) + 1))
 
 
 def is_same(a: int | torch.Tensor, b: int | torch.Tensor) -> bool:
@@ -59,14 +74,18 @@ class Checker:
 
     def __init__(self) -> None:
         self._deferred: list[tuple[torch.Tensor, torch.Tensor, Callable[[], str]]] = []
+        self.waits = True
+        """False if the gradients may be used before the pass ends, so that no answer can wait."""
 
     def check(
         self, found: int | torch.Tensor, expected: int | torch.Tensor, why: Callable[[], str]
     ) -> None:
         if isinstance(found, torch.Tensor) and isinstance(expected, torch.Tensor):
-            if found.shape != expected.shape:
+            if (found.shape, found.dtype) != (expected.shape, expected.dtype):
                 raise RestoreError(why())
-            self._deferred.append((found, expected, why))
+            self._deferred.append((found.flatten(), expected.flatten(), why))
+            if not self.waits:
+                self.finish()
         elif found != expected:
             raise RestoreError(why())
 
@@ -74,11 +93,22 @@ class Checker:
         return bool(self._deferred)
 
     def finish(self) -> None:
-        deferred, self._deferred = self._deferred, []
-        groups: dict[object, list[tuple[torch.Tensor, torch.Tensor]]] = {}
-        for found, expected, _ in deferred:
-            groups.setdefault((found.device, found.dtype), []).append((found, expected))
-        for pairs in groups.values():
-            if not torch.equal(*(torch.cat(side) for side in zip(*pairs, strict=True))):
-                why = next(why for found, expected, why in deferred if not found.equal(expected))
+        """Raise if any check has failed. The host waits once for each device."""
+        deferred = self._deferred.copy()
+        for device in {found.device for found, _, _ in deferred}:
+            here = [check for check in deferred if check[0].device == device]
+            if not torch.equal(*(_joined([check[side] for check in here]) for side in (0, 1))):
+                why = next(why for found, expected, why in here if not found.equal(expected))
+                self._deferred = []
                 raise RestoreError(f"{why()} Discard the gradients of this backward pass.")
+        # Only now, or Ctrl-C during the wait would lose the verdict.
+        del self._deferred[: len(deferred)]
+
+
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    """Join by type first, since `cat` takes one kernel for each part that it has to convert."""
+    groups: dict[torch.dtype, list[torch.Tensor]] = {}
+    for part in parts:
+        groups.setdefault(part.dtype, []).append(part)
+    joined = [torch.cat(group).view(torch.uint8) for group in groups.values()]
+    return joined[0] if len(joined) == 1 else torch.cat(joined)

@@ -45,6 +45,24 @@ def test_replacing_the_data_of_a_saved_tensor(make, when):
     assert torch.autograd.grad(loss, w)[0].tolist() == [2, -2]
 
 
+@pytest.mark.parametrize("history", ["written first", "from outside", "from two blocks"])
+def test_replacing_the_data_of_a_saved_tensor_and_dropping_it(history):
+    w, tape = torch.tensor([0.5, -2], requires_grad=True), Tape()
+    h = w * 1
+    if history == "from two blocks":
+        with tape:
+            earlier = h.sin()
+    with tape:
+        h = w * 1 if history == "written first" else h
+        loss = h.square().sum()
+        if history == "written first":
+            h.data.mul_(3)
+        h.data = h.data.sign()
+        del h
+    assert torch.autograd.grad(loss, w)[0].tolist() == [2, -2]
+    assert history != "from two blocks" or earlier.requires_grad
+
+
 def test_replacing_the_data_of_a_tensor_that_a_function_saved():
     class Square(torch.autograd.Function):
         @staticmethod

@@ -287,6 +287,7 @@ struct Original {
   py::object strong, weak;
   const c10::StorageImpl* storage;
   Layout layout;
+  int64_t version;
   bool swapped = false;
 
   py::object get() const { return strong ? strong : weak ? weak() : py::none(); }
@@ -294,6 +295,7 @@ struct Original {
   bool is_swapped() {
     if (py::object tensor = get(); !swapped && !tensor.is_none()) {
       swapped = storage_of(unwrap(tensor)) != storage || !layout->describes(unwrap(tensor));
+      swapped &= version_of(unwrap(tensor)) == version;
       if (swapped) strong = tensor;
     }
     return swapped;

@@ -26,22 +26,22 @@ inline py::object without_history(Store& store, py::handle object) {
   return wrap(unwrap(object).detach());
 }
 
-inline void watch_original(Handle& handle, py::handle object, const Value& value) {
+inline void watch_original(Handle& handle, py::handle object) {
   auto& originals = handle.saves->originals;
   for (size_t i = originals.size(); i-- > 0 && i + 4 >= originals.size();) {
     auto known = originals[i].lock();
-    if (known && known->strong.is(object) && !known->is_swapped()) {
+    if (known && known->strong.is(object) && known->version == handle.version &&
+        !known->is_swapped()) {
       handle.original = known;
       return;
     }
   }
-  handle.original = make<Original>(Original{
-      py::reinterpret_borrow<py::object>(object), {}, storage_of(unwrap(object)), handle.layout});
-  if (value.outside) {
-    handle.original->weaken();
-  } else {
-    originals.push_back(handle.original);
-  }
+  handle.original = make<Original>(Original{py::reinterpret_borrow<py::object>(object),
+                                            {},
+                                            storage_of(unwrap(object)),
+                                            handle.layout,
+                                            handle.version});
+  originals.push_back(handle.original);
 }
 
 // Make `handle` one of the saves of the value that the plain tensor `object` views.
@@ -78,7 +78,8 @@ inline void bind_save(Store& store, const Ptr<Handle>& handle, py::handle object
   store.latest.push_back(handle);
   const auto* node = torch::autograd::impl::grad_fn_unsafe(tensor);
   if (!is_output && !(node && int64_t(node->sequence_nr()) + 1 >= handle->position)) {
-    watch_original(*handle, object, *value);
+    watch_original(*handle, object);
+    if (value->outside) store.recent.push_back(value);
   }
 }
 

@@ -138,9 +138,8 @@ struct Store {
     auto value = begin(storage.unsafeGetStorageImpl(), std::move(layout));
     value->version = old->version, value->outside = old->outside, value->parameter = old->parameter;
     if (auto saves = old->saves.lock()) {
-      saves->weaken(true);
       if (old->is_inverted()) {
-        saves->frozen = true;
+        saves->weaken(true), saves->frozen = true;
       } else {
         old->saves.reset(), old->checksum = py::none();
         saves->value = value, value->saves = saves, ++saves->writes;

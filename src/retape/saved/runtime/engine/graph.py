@@ -405,7 +405,6 @@ class Saves(Referable):
         self.value.touch()
 
     def follow(self, value: Value) -> None:
-        self.weaken(True)
         self.value, value.saves = value, weakref.ref(self)
         value.touch()
 

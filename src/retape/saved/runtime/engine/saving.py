@@ -109,7 +109,11 @@ class Store(Values):
         self._latest.append(weakref.ref(handle))
         node = node_of(tensor)
         if not is_output and (node is None or node_number(node) + 1 < handle.position):
-            handle.original = _original(saves, tensor, layout)
+            handle.original = _original(saves, tensor, layout, handle.version)
+            if value.outside:
+                # It may be pending since an earlier block. The original must be let go of when
+                # this one ends, or another tape would take the reference for its owner's.
+                self._recent.append(weakref.ref(value))
         return handle
 
     def restore(self, handle: Handle, saves: Saves, backward: int) -> Storage:
@@ -150,16 +154,13 @@ class Store(Values):
         return storage
 
 
-def _original(saves: Saves, tensor: torch.Tensor, layout: Any) -> Original:
+def _original(saves: Saves, tensor: torch.Tensor, layout: Any, count: int) -> Original:
     for reference in saves.originals[-_ORIGINALS_SEARCHED:]:
         known = reference()
-        if known is not None and known.strong is tensor and not known.is_swapped():
+        if known and known.strong is tensor and known.version == count and not known.is_swapped():
             return known
-    original = Original(tensor, layout)
-    if saves.value.outside:
-        original.weaken(True)  # another tape would take this reference for its owner's
-    else:
-        saves.originals += (weakref.ref(original),)
+    original = Original(tensor, layout, count)
+    saves.originals += (weakref.ref(original),)
     return original
 
 

@@ -41,6 +41,8 @@ def main(folder, rank):
             model.zero_grad()
             loss_of(wrapped, texts[rank]).backward()
             assert_close([p.grad for p in model.parameters() if p.requires_grad], expected)
+    # Freeing a group straight after a backward pass can deadlock in torch, on the GIL.
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -82,6 +82,18 @@ def test_each_chunk_uses_the_weights_it_ran_with(checkpointed):
         model.zero_grad()
 
 
+def test_a_fused_float32_kernel_that_several_passes_go_through():
+    """On a CPU only float32 takes the fused LSTM, which keeps a workspace for its backward."""
+    model = Tagger(nn.LSTM).float()
+    sequences = [randn(n, 3).float() for n in LENGTHS if n]
+    options = {"rows": 3, "merge": 1, "chunk": 4, "state_dim": 1}
+    for finished in retape.ContinuousBatch(model, sequences, model.initial(), **options):
+        loss = model(sequences[finished.indices[0]][None], model.one_row())[1].sum()
+        expected = torch.autograd.grad(loss, list(model.parameters()))
+        torch.testing.assert_close(grads_of(model), expected, rtol=1e-4, atol=1e-5)
+        model.zero_grad()
+
+
 def test_a_scan_with_rows_first():
     w = torch.ones((), requires_grad=True)
 

@@ -104,16 +104,34 @@ def test_a_cache_that_the_model_left_out_is_a_warning():
         window.push(cache)
 
 
-def test_a_checkpoint_that_writes_to_the_cache_again_is_an_error():
+@pytest.mark.parametrize("kind", CACHES)
+def test_a_checkpoint_that_writes_to_the_cache_again_is_an_error(kind):
     model = build()
-    cache, ids = BoundedCache(model.config, 8), text(model, 4)
+    cache, ids = CACHES[kind](model.config), text(model, 4)
     with torch.no_grad():
-        for _ in range(2):
+        for _ in range(3):
             loss_of(model, ids, cache)
     with retape.Window(2) as window, pytest.raises(retape.RetapeError, match="ran again"):
         loss = checkpoint(loss_of, model, ids, cache, use_reentrant=False)
         window.push(cache)
         window.backward(loss)
+
+
+@pytest.mark.parametrize("kind", ["static", "bounded"])
+def test_keys_that_need_no_gradient(kind):
+    """As under LoRA: the first layer saves its keys for the queries' gradient alone."""
+    model = build()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("q_proj" in name)
+    chunks, cache = text(model, 12).split(4, dim=1), CACHES[kind](model.config)
+    with retape.Window(3) as window:
+        for chunk in chunks:
+            loss = loss_of(model, chunk, cache)
+            window.push(cache)
+        expected = by_running_again([model] * 3, chunks, CACHES[kind](model.config), 3)
+        window.backward(loss)
+    pairs = [(p.grad, e) for p, e in zip(model.parameters(), expected, strict=True)]
+    assert_close(*zip(*[pair for pair in pairs if pair[0] is not None], strict=True))
 
 
 def test_the_rows_of_a_cache_cannot_restart():

@@ -36,6 +36,11 @@ def is_accumulator(node: Node) -> bool:
     return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
+def is_python_function(node: Node) -> bool:
+    """Tell whether `node` is the `ctx` of a `torch.autograd.Function`."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
 def leaves(nodes: Iterable[Node]) -> list[torch.Tensor]:
     """Return the tensors that the accumulators among `nodes` stand for."""
     return [node.variable for node in nodes if is_accumulator(node)]
@@ -49,7 +54,7 @@ def saved_slots(node: Node) -> list[Any]:
 def describe_saved(node: Node) -> tuple[list[Any], bool, bool]:
     """Return `saved_slots`, whether none is kept in a list, and whether it may keep more."""
     kind = type(node)
-    if isinstance(node, torch.autograd.function.BackwardCFunction):
+    if is_python_function(node):
         names: tuple[str, ...] = ("_raw_saved_tensors",)
     elif kind in _SAVED_NAMES:
         names = _SAVED_NAMES[kind]
@@ -79,7 +84,7 @@ def is_sealed(node: Node) -> bool:
 
 def attributes(node: Node) -> list[object]:
     """Return the tensors, modules and functions that a Python Function has set on its `ctx`."""
-    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+    if not is_python_function(node):
         return []
     kinds = (torch.Tensor, torch.nn.Module, partial, FunctionType, MethodType)
     return [value for value in tree_leaves(vars(node)) if isinstance(value, kinds)]
@@ -92,7 +97,7 @@ def wraps_another(node: Node) -> bool:
 
 def stub_backward(node: Node) -> None:
     """If `node` belongs to a Python Function, drop its attributes and its backward."""
-    if isinstance(node, torch.autograd.function.BackwardCFunction):
+    if is_python_function(node):
         context: Any = node
         nothing = partial(_no_gradients, len(context.needs_input_grad))
         vars(context).clear()

@@ -55,14 +55,20 @@ class ContinuousBatch:
 
     Each iteration runs until `merge` more sequences have ended, and adds their gradients to
     `.grad`. Weights may be updated between iterations. Each time step's gradient uses the weights
-    that the step ran with.
+    that the step ran with. Under `torch.no_grad()` it yields losses alone, and a sequence that
+    began so cannot be trained on.
+
+    A sequence that cannot join the batch is an error that gives its position, and is skipped. After
+    that, or an exception from `step`, iteration can go on and loses no other sequence.
 
     Args:
         step: `step(inputs, state)` returns the next state and one loss for each row. Rows are
             dimension 0 of every tensor, must not affect one another, and dwindle at the end.
         sequences: An iterable, possibly endless. A sequence is a tensor whose first dimension is
-            time, or a nested container of such tensors.
-        initial: The state at the start of one sequence, with no batch dimension. May be learned.
+            time, or a nested container of such tensors, and may be empty. For a loss on the last
+            time step alone, put a mask among them.
+        initial: The state at the start of one sequence, with no batch dimension. A parameter is
+            learned. A tensor computed from parameters keeps the value that it has now.
         rows: The batch size.
         merge: Sequences for each backward pass; by default `8 * rows`. Fewer means more frequent
             updates and less memory, but more steps that are walked by several passes.

@@ -58,14 +58,21 @@ def cut(*tensors: Any, check: bool = False, roots: Any = ()) -> None:
     """Stop gradients at `tensors`, for past uses as well as later ones, and free their history.
 
     Gradients are those of the same forward pass with `.detach()` on each of these tensors. Other
-    outputs of the same op, and tensors upstream, keep their own gradients.
+    outputs of the same op, and tensors upstream, keep their own gradients. A view stays cut even if
+    it or its base is written to later. Uses from before an in-place write were of another value,
+    and are not cut. A cut tensor keeps `requires_grad`, loses its hooks and gets no gradient.
+
+    A call during backward, or inside `torch.compile` or `torch.func`, is an error.
 
     Args:
         tensors: Tensors, transformers caches, or nested containers of them. Tensors that need no
-            gradient are skipped.
-        check: Raise during backward if a non-zero gradient ever reaches the cut.
+            gradient are skipped, and a leaf that needs one is an error. If any is refused, nothing
+            is cut.
+        check: Raise during backward if a non-zero gradient, or NaN, ever reaches the cut. This
+            keeps a path to the leaves behind it, whose hooks may then be called with None.
         roots: Tensors computed from the cut ones, such as the newest state. With them, history
             is dropped at once even behind a view, or behind one of an op's several outputs.
+            Without them backward still walks that history, and fails if it has been freed.
 
     Example:
         ```python

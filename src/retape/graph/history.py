@@ -13,14 +13,12 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from retape._torch import aliases, edges, modes
 from retape._torch.edges import Node
+from retape.graph import updates
 from retape.graph.hooks import Hooks
+from retape.graph.overwrites import Overwrites
 from retape.graph.rewind import Rewinder
 from retape.graph.sweep import Sweeper
 from retape.graph.weights import Weights, copying
@@ -43,13 +41,16 @@ class History:
         self._weights = Weights()
         self._hooks, self._sweeper = Hooks(self._weights), Sweeper(self._weights)
         self._rewinder = Rewinder(self._weights)
+        self._overwrites = Overwrites()
         self._cpp: ModuleType | None = None
+        self._is_recording = False
         self._hooked = False  # Whether `_hooks` find the weights, and not `_sweeper`.
         self._opaque = False  # Whether some step may have saved weights where neither can see.
         self._has_run_backward = False
         self._frozen = _Moment()  # When the weights were last frozen.
         self._unchanged_since = 0  # Nodes numbered below this may have had other weights.
         self._thread = threading.get_ident()
+        updates.listen(self)
 
     @contextmanager
     def recording(self, cpp: ModuleType | None) -> Iterator[None]:
@@ -65,8 +66,8 @@ class History:
                 self._opaque = True
                 stack.enter_context(self._hooks.install())
             stack.callback(self._freeze, [])
-            stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
-            stack.enter_context(register_optimizer_step_post_hook(self._after_update))
+            stack.callback(setattr, self, "_is_recording", False)
+            self._is_recording = True
             yield
 
     def push(self, leaves: list[Any]) -> tuple[list[Any], list[Node]]:
@@ -123,6 +124,7 @@ class History:
             if self._cpp is not None:
                 for node in stop:
                     stack.callback(self._cpp.restore_edges, node, self._cpp.take_edges(node))
+            stack.enter_context(self._overwrites.watching(roots))
             loss.backward(gradient, retain_graph=True)
 
     def _complete_snapshots(self) -> None:
@@ -130,35 +132,40 @@ class History:
             self._rewinder.complete()
         self._note_writes(self._frozen.nodes)
 
-    def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(self._before_update)(optimizer)
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Keep what `optimizer` is about to overwrite."""
+        if not (self._is_recording or self._gates):
             return
         stepped = [p for group in optimizer.param_groups for p in group["params"]]
+        at_home = threading.get_ident() == self._thread
         if edges.in_backward():  # A step for each parameter, from a hook. All is frozen already.
-            self._rewinder.restore()
-            if self._opaque and self._weights.add(stepped):
-                self._complete_snapshots()
+            # An accelerator's backward has a thread of its own, but so may another model's.
+            if self._is_recording and (at_home or any(p in self._weights for p in stepped)):
+                self._rewinder.restore()
+                if self._opaque and self._weights.add(stepped):
+                    self._complete_snapshots()
+                self._unchanged_since = self._frozen.nodes
+        elif at_home and self._is_recording:
+            self._freeze([], again=self._weights.add(stepped))
+            self._weights.expect_change()
             self._unchanged_since = self._frozen.nodes
-            return
-        if threading.get_ident() != self._thread:
-            return
-        self._freeze([], again=self._weights.add(stepped))
-        self._weights.expect_change()
-        self._unchanged_since = self._frozen.nodes
+        elif at_home:
+            # The end of the block froze all that was known. To copy more at each update would make
+            # a window that is merely still alive grow without bound.
+            if self._rewinder.has_snapshots and self._weights.add(stepped):
+                self._freeze([], again=True)
+            self._unchanged_since = modes.sequence_number()
 
-    def _after_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(self._after_update)(optimizer)
-            return
-        if edges.in_backward() or threading.get_ident() != self._thread:
-            return
-        groups = optimizer.param_groups
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Make sure that nothing takes the new weights for the old, or the old for the new."""
+        torch.clear_autocast_cache()  # An autocast block around the whole loop keeps its casts.
         # Fused optimizers leave versions alone. A save that no walk finds would go stale unnoticed,
         # and so would a snapshot of a weight whose bytes cannot be compared.
+        groups = optimizer.param_groups
         fused = [p for g in groups if g.get("fused") for p in g["params"] if p.grad is not None]
-        unseen = [p for p in fused if not self._hooked or not aliases.is_plain(p)]
-        torch.autograd.graph.increment_version(unseen)
+        if threading.get_ident() != self._thread or not (self._is_recording or self._gates):
+            fused = [p for p in fused if p in self._weights]
+        torch.autograd.graph.increment_version(fused)
 
     def _freeze(self, roots: list[Node], again: bool = False) -> None:
         """Freeze the new steps and all behind `roots`, or, with `again`, every open step."""

@@ -134,6 +134,13 @@ class _Layer:
         return tensor
 
 
+def held_by(slot: Any) -> object:
+    """Return the tensor in a node's slot, without running a hook. Foreign hooks give None."""
+    if is_foreign(slot.unpack_hook):
+        return None
+    return slot.data.tensor if type(slot.data) is _Saved else slot.data
+
+
 def is_foreign(unpack: object) -> bool:
     """Tell whether `unpack` is an unpack hook from elsewhere, behind which a weight may hide."""
     return unpack is not None and not isinstance(getattr(unpack, "__self__", None), _Layer)

@@ -78,10 +78,15 @@ class Rewinder:
         self._weights = weights
         self._recent: deque[_Snapshot] = deque()  # For nodes that no walk has reached yet.
         self._alive: weakref.WeakSet[_Snapshot] = weakref.WeakSet()
-        self._constants, self._has_learned = Constants(), False
+        self._constants = Constants(weights)
         self._running: Versions | None = None  # The constants when `rewinding` began.
         self._in_place: object = None  # What the last hook was called with, and in which pass.
         self._displaced: dict[torch.Tensor, tuple[_Value, _Value]] = {}  # Present and stand-in.
+
+    @property
+    def has_snapshots(self) -> bool:
+        """Whether some node that hides weights has been seen."""
+        return bool(self._alive)
 
     def freeze(self, starts: list[Node], stops: list[Node], since: int, step: int) -> None:
         """Hook the nodes from `starts` back to `stops` that hide weights.
@@ -136,6 +141,7 @@ class Rewinder:
     @contextmanager
     def rewinding(self) -> Iterator[None]:
         """Let the backward pass in this block change the weights, and put them back after it."""
+        before = self._constants.note()
         with ExitStack() as stack:
             if self._alive:
                 if edges.is_backward_compiled():
@@ -145,12 +151,10 @@ class Rewinder:
                     )
                 # Each device would otherwise have a thread, and each want other weights in place.
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-                if not self._has_learned:  # Once, since a hook on all modules slows them down.
-                    stack.enter_context(self._constants.learning())
+                stack.enter_context(self._constants.learning(before))
             try:
-                self._running = self._constants.note()
+                self._running = before
                 yield
-                self._has_learned = bool(self._alive)
                 self._check_untouched()
             finally:
                 self._running = None

@@ -34,12 +34,15 @@ class Weights:
         self._copies: weakref.WeakValueDictionary[int | None, torch.UntypedStorage]
         self._copies = weakref.WeakValueDictionary()
 
+    def __contains__(self, leaf: torch.Tensor) -> bool:
+        known = self._leaves.get(id(leaf))
+        return known is not None and known() is leaf
+
     def add(self, leaves: Iterable[torch.Tensor]) -> bool:
         """Regard `leaves` as weights. Return whether any of them is new."""
         new = False
         for leaf in leaves:
-            known = self._leaves.get(id(leaf))
-            if known is None or known() is not leaf:
+            if leaf not in self:
                 self._leaves[id(leaf)], new = weakref.ref(leaf), True
         return new
 

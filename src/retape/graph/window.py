@@ -16,6 +16,7 @@ from retape._core.counts import whole_number
 from retape._core.errors import RetapeError, RetapeWarning, UsageError
 from retape._torch import edges
 from retape._torch.edges import Node
+from retape._torch.storage import version
 from retape.graph import checks, native
 from retape.graph.history import History
 from retape.graph.rows import reset_rows
@@ -28,7 +29,13 @@ class Window:
     """Lets gradients reach back through the last `steps` pushes, and frees what is older.
 
     Weights may be updated while the window is open. Each step's gradient uses the weights that
-    the step ran with. A window can be entered again, and carries on where it was left.
+    the step ran with: saved weights are copied once for each update, and a copy is freed with its
+    last step. A step under `checkpoint`, or in a Tape block of its own, reads its weights again, so
+    `backward` puts the old values back while it passes through. That takes a copy of all trained
+    weights for each update in the window, and keeps backward on one thread.
+
+    A window can be entered again, and carries on where it was left. A copy or pickle of it starts
+    empty. `push` and `backward` are errors outside the block, in backward and in `torch.compile`.
 
     Args:
         steps: How many pushes a gradient reaches back through.
@@ -89,7 +96,8 @@ class Window:
         Args:
             state: A tensor, a transformers cache, or a nested container of them. Push all of it in
                 one call: history that the next step reaches by any other route is never dropped.
-                A cache is changed in place, and returned.
+                A cache is changed in place, and returned. A loss on `state` itself reaches one step
+                further back than a loss on the result.
         """
         self._check_context("Window.push()")
         bare = isinstance(state, torch.Tensor)  # Worth a shortcut when the cell is small.
@@ -97,7 +105,13 @@ class Window:
         history = self._history
         if self._first_gate:
             _warn_if_bypassed(self._first_gate, leaves)
-        self._caches = [weakref.ref(_nonempty(cache)) for cache in caches_in(spec)]
+        caches = caches_in(spec)
+        self._caches = [weakref.ref(_nonempty(cache)) for cache in caches]
+        if caches and torch.is_grad_enabled():
+            # The next step may write in place to keys that this one has saved. The gate copies
+            # only those that need a gradient, which under LoRA is not all.
+            fixed = {id(t) for cache in caches for t in tensors_of(cache) if not t.requires_grad}
+            leaves = [cast(Any, x).clone() if id(x) in fixed else x for x in leaves]
         history.drop_before(history.steps + 1 - self._steps)
         gated, gate = history.push(leaves)
         self._first_gate = gate if history.steps == 1 else []
@@ -131,22 +145,20 @@ class Window:
         """Do `loss.backward(gradient)`, and keep what later backward passes will need.
 
         Args:
-            loss: Computed from any of the steps so far.
+            loss: Computed from any of the steps so far. A term that is older than the window trains
+                only what came after its push, such as a head.
             gradient: That of `loss`, if it is not a scalar.
         """
         self._check_context("Window.backward()")
         if not isinstance(loss, torch.Tensor):
             raise UsageError(f"Window.backward() takes the loss as a tensor; got {loss!r}.")
         caches = [ref() for ref in self._caches]
-        before = [tensors_of(cache) for cache in caches]
-        self._history.backward(loss, gradient)
-        for cache, held in zip(caches, before, strict=True):
-            if [*map(id, tensors_of(cache))] != [*map(id, held)]:
-                raise RetapeError(
-                    f"Backward changed the {type(cache).__name__}, so a checkpointed step ran "
-                    "again on a later state of it, and the gradients are wrong. Put the step in a "
-                    "Tape block with a budget instead, which does not call the model twice."
-                )
+        before = [[(t, _writes(t)) for t in tensors_of(cache)] for cache in caches]
+        try:
+            self._history.backward(loss, gradient)
+        finally:  # If torch's own check of the checkpoint has failed, this is the cause.
+            for cache, held in zip(caches, before, strict=True):
+                _require_unchanged(cache, held)
 
     def _check_context(self, what: str) -> None:
         checks.refuse_compilation(what)
@@ -160,6 +172,19 @@ class Window:
                 f"{what} was called during backward, from a hook or a checkpointed function. "
                 "Call it from the loop itself, once for each time step."
             )
+
+
+def _writes(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else version(tensor)
+
+
+def _require_unchanged(cache: Any, held: list[tuple[torch.Tensor, int]]) -> None:
+    if [(id(t), _writes(t)) for t in tensors_of(cache)] != [(id(t), count) for t, count in held]:
+        raise RetapeError(
+            f"Backward changed the {type(cache).__name__}, so a checkpointed step ran again on a "
+            "later state of it, and the gradients are wrong. Put the step in a Tape block with a "
+            "budget instead, which does not call the model twice."
+        )
 
 
 def _warn_if_bypassed(gate: list[Node], leaves: list[Any]) -> None:

@@ -165,8 +165,13 @@ def test_stashed_number_that_depends_on_an_input(compute):
     ids=["constant", "random", "step"],
 )
 def test_stashed_number_that_is_locally_constant(compute):
-    x = leaf(3)
-    _, first, second = derivatives(times_stash(compute), x, 2)
+    @retape.function
+    def f(x):
+        retape.stash(value=(value := compute(x)))
+        return x * x * value / 2
+
+    f.backward(lambda grad, x, value: {"x": grad * x * value})
+    _, first, second = derivatives(f, x := leaf(3), 2)
     assert_close(second, first / x)
 
 

@@ -3,6 +3,7 @@
 import functools
 import sys
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -498,7 +499,9 @@ def test_stash_from_the_floats_of_a_rough_solver(steps, dtype):
     root.backward(
         lambda grad, a, output, thrice: {"a": grad * output**3 / (1 - thrice * output**2)}
     )
-    assert derivative(root, 2, dtype) == pytest.approx(SECOND, abs=2e-3)
+    with warnings.catch_warnings():  # the roughest cannot be told from the wrong ones above
+        warnings.filterwarnings("ignore", ".*as in a rough solver")
+        assert derivative(root, 2, dtype) == pytest.approx(SECOND, abs=2e-3)
 
 
 def test_stash_from_a_rough_solver_of_a_batch():

@@ -1,5 +1,6 @@
 """What a custom Function needs to know about the engine and `torch.func`."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from retape._torch.tracing import traced_version
+from retape._torch.tracing import _set_found, traced_version
 
 _functorch = torch._C._functorch
 
@@ -121,6 +122,19 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [version(tensor) for tensor in tensors]
 
 
+def known_now(fn: Callable[[Any], bool], value: Any) -> bool:
+    """Return `fn(value)` while tracing, without tracing it. `value` is from outside the trace."""
+    found = False
+    torch._dynamo.comptime.comptime(_evaluate)
+    return found
+
+
+def _evaluate(context: Any) -> None:
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    value = frame.symbolic_locals["value"].realize().value
+    _set_found(context, context.get_local("fn").as_python_constant()(value))
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Return a number that is equal for tensors that share memory, and negative if unknown."""
     try:
@@ -135,6 +149,13 @@ def _storage_id(tensor: torch.Tensor) -> int:
     if tensor.layout != torch.strided:
         tensor = tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else -id(tensor)
+
+
+def state_bytes(generator: torch.Generator) -> bytes:
+    """Return the state of `generator`, under any transform."""
+    with torch._C._DisableFuncTorch():
+        state = generator.get_state()
+        return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 def run_engine(

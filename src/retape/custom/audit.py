@@ -1,12 +1,15 @@
 """Find out whether autograd sees all of how some results depend on their operands.
 
 It does unless a value left its sight: through `detach`, `no_grad`, a Python number, NumPy, or a
-decision such as bisection's. `Trace` notices that. It is often harmless, as with a mask, so finite
-differences then decide, and only once a derivative really reaches the results.
+decision such as bisection's; or came in from out of its sight, as a C++ kernel's result does.
+`Trace` notices that. It is often harmless, as with a mask, so finite differences then decide, for
+each order of derivative that really reaches the results. Where they cannot, there is a warning.
 """
 
 import contextlib
+import functools
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from retape._core import pytree
+from retape._core.errors import RetapeWarning
 from retape._torch.custom_function import carries_derivative, plain, unwrap_if_dead
 from retape._torch.modes import forward_grad_enabled
 from retape.custom.closures import operands
@@ -28,8 +32,12 @@ _STEPS = (*_ROUNDINGS, "sign", "sgn", "heaviside", "__bool__")
 _SMALLEST_STEP = 1e-4  # of a difference, which must be far above a solver's tolerance
 _COARSE_STEPS = (1e-3, 4e-3, 1.5e-2, 4e-2)  # for a solver whose tolerance is not that small
 _STAIRS = 0.05  # the share by which a difference must miss the rule to show such a solver
+_MANY_DECISIONS = 6  # more than a few masks take, and fewer than any bisection
+_HALF_PRECISION = 1e-4  # an eps above this leaves differences too few digits
 
 Direction = dict[int, Tensor]
+Check = Callable[[Tensors, int], None]
+"""Takes a point, and the order of the derivative there that is about to be used."""
 
 
 class _Nesting(threading.local):
@@ -56,7 +64,8 @@ class Trace(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.escaped: list[Tensor] = []  # the values that left autograd's sight
-        self.decided = False  # or a comparison or a rounding was made of one
+        self.decisions = 0  # comparisons and roundings
+        self._nested = False  # whether a Function ran, whose rule need not be its slope
         self.names: set[str] = set()  # of the operations
         self.eps = 0.0  # of the coarsest precision that was used
         self._outside, self._depth = forward_grad_enabled(), _nesting.depth
@@ -66,12 +75,13 @@ class Trace(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         if _nesting.depth > self._depth or (self._outside and not forward_grad_enabled()):
+            self._nested = True
             return result
         self.names.add(name)
         read = operands(func, args, kwargs)
         results = pytree.tensors(result) if isinstance(result, (Tensor, tuple)) else []
         smooth = [tensor for tensor in results if is_continuous(tensor)]
-        for tensor in smooth:
+        for tensor in smooth if "empty" not in name else ():  # which only a kernel can fill
             self._parents.setdefault(tensor, []).extend(read)
             self.eps = max(self.eps, torch.finfo(tensor.dtype).eps)
         if any(map(is_tracked, read)):
@@ -79,16 +89,24 @@ class Trace(TorchFunctionMode):
             cut = not torch.is_grad_enabled() and any(unwrap_if_dead(x).requires_grad for x in read)
             if name in _ESCAPES or (smooth and cut) or not all(map(is_tracked, smooth)):
                 self.escaped += read
-            self.decided |= name in _STEPS or len(smooth) < len(results)
+        if any(map(is_continuous, read)):
+            self.decisions += name in _STEPS or len(smooth) < len(results)
         return result
 
     def has_read(self, tensor: Tensor | None) -> bool:
         """Return whether a floating-point result was computed from `tensor`."""
         return any(x is tensor for read in self._parents.values() for x in read)
 
+    def has_strangers(self, given: Tensors) -> bool:
+        """Return whether a constant was read that is not `given`, and that no operation made."""
+        known = {*self._parents, *given}
+        read = (x for parents in self._parents.values() for x in parents if x not in known)
+        return not self._nested and any(is_continuous(x) and not is_tracked(x) for x in read)
+
     def may_have_solved(self) -> bool:
-        """Return whether values were handed to Python or NumPy, and none was quantized."""
-        return bool(self.names & {*_EXPORTS, "__bool__"}) and self.names.isdisjoint(_ROUNDINGS)
+        """Return whether values went to Python, NumPy or many decisions, and none was quantized."""
+        iterated = self.names & {*_EXPORTS, "__bool__"} or self.decisions >= _MANY_DECISIONS
+        return bool(iterated) and self.names.isdisjoint(_ROUNDINGS)
 
     def ancestors(self, tensors: Tensors) -> set[Tensor]:
         """Return `tensors`, and all that they were computed from, with or without history."""
@@ -105,23 +123,50 @@ def is_tracked(tensor: Tensor) -> bool:
     return carries_derivative(unwrap_if_dead(tensor), True)
 
 
-def audited(results: Any, point: Tensors, check: Callable[[Tensors], None]) -> list[Any]:
-    """Return `results`, such that a derivative of them first calls `check(point)`."""
-
-    def run(values: Tensors, used: Any) -> Tensors:
-        check(values[:-1])
-        return [torch.zeros(())]
-
-    (zero,) = deferred(run, point, [torch.zeros(())])
+def audited(results: Any, point: Tensors, check: Check, order: int = 1) -> list[Any]:
+    """Return `results`, such that each further derivative of them first calls `check`."""
+    (zero,) = deferred(_Tripwire(check, order), point, [torch.zeros(())])
     return [x + zero if x is not None and x.layout == torch.strided else x for x in results]
 
 
-def unseen_dependence(fn: Flat, point: Tensors, eps: float, coarse: bool = False) -> int | None:
+class _Tripwire:
+    """Zero, as a function for `deferred`."""
+
+    def __init__(self, check: Check, order: int) -> None:
+        self.check, self.order = check, order
+
+    def __call__(self, values: Tensors, used: Any) -> Tensors:
+        self.check(values[:-1], self.order)
+        return [torch.zeros(())]
+
+    def audited(self, results: Tensors, operands: Tensors, used: Any) -> Tensors:
+        return audited(results, operands[:-1], self.check, self.order + 1)
+
+
+def warn_if_blind(subject: str, escaped: bool, eps: float, rough: bool = False) -> None:
+    """Warn if `unseen_dependence` could have found nothing, whether or not there is something."""
+    if rough or (escaped and eps > _HALF_PRECISION):
+        stairs = "where the forward does not move as its rule says, as in a rough solver"
+        why = stairs if rough else "in half precision"
+        warnings.warn(
+            f"{subject} is wrong if it depends on a value that left autograd's sight, through "
+            "detach, no_grad, Python, NumPy or a comparison. Finite differences cannot check that "
+            f"{why}. Compute such a value in PyTorch operations, from arguments and the output.",
+            RetapeWarning,
+            stacklevel=2,
+        )
+
+
+def unseen_dependence(
+    fn: Flat, point: Tensors, eps: float, coarse: bool = False, order: int = 1
+) -> int | None:
     """Return a result whose derivative by autograd is not its slope, along two directions.
 
     The tensors of `point` that require a gradient are moved: all upwards, and then outwards.
-    With `coarse`, by long steps too.
+    With `coarse`, by long steps too. Above the first `order`, the results are gradients.
     """
+    for _ in range(1, order):
+        fn = functools.partial(_some_gradients, fn, list(_upwards(point)))
     upwards, point = _upwards(point), [x.detach() for x in point]
     outwards = {k: way * point[k].sgn() for k, way in upwards.items()}
     steps = (_SMALLEST_STEP, *_COARSE_STEPS) if coarse else (_SMALLEST_STEP,)
@@ -133,6 +178,11 @@ def unseen_dependence(fn: Flat, point: Tensors, eps: float, coarse: bool = False
                 if (position := _unseen_along(fn, point, direction, step, eps)) is not None:
                     return position
     return None
+
+
+def _some_gradients(fn: Flat, varied: list[int], point: Tensors) -> Tensors:
+    results, pull = linearize(fn, point, varied)
+    return pull([uneven(result) for result in results])
 
 
 def is_staircase(fn: Flat, pull: Callable[[Tensors], Any], point: Tensors, eps: float) -> bool:

@@ -7,7 +7,6 @@ holds no tensor, and `again` gives a twin that can run it once more and records 
 
 import contextlib
 import copy
-import enum
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,14 +15,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from retape._core import pytree
-from retape._core.errors import RetapeError, UsageError
-from retape._torch.custom_function import carries_derivative, versions
+from retape._core.errors import RetapeError
+from retape._torch.custom_function import carries_derivative, known_now, versions
 from retape.custom import autocast, writes
-from retape.custom.closures import UntrackedUses, UntrackedUsesCompiled
+from retape.custom.closures import UntrackedUses, UntrackedUsesCompiled, reaches_trained
 from retape.custom.frame import Stashed, run_forward
 from retape.custom.objects import Remembered
-from retape.custom.outside import Stamp
+from retape.custom.outside import Stamp, marked, rewritten
+from retape.custom.results import OutputTaker, is_number, loose_parts, split_aux
 from retape.custom.signature import Forward, Rule
 from retape.custom.skeleton import (
     ATOMS,
@@ -33,15 +32,12 @@ from retape.custom.skeleton import (
     ModuleSkeleton,
     Skeleton,
     Taker,
-    describe,
     fill,
     is_continuous,
     paths,
     walk,
 )
 from retape.custom.snapshot import Snapshot, freeze_class_options, note_intermediates
-
-_EXACT = (int, str, enum.Enum, type, slice, range, set, torch.Generator, torch.nn.Module)
 
 
 class Call:
@@ -65,7 +61,8 @@ class Call:
     # What else the forward made that a rule can see, and that can have no history. Each number,
     # array or object in the stash or on a module: its place, and whether it surely holds numbers.
     loose: Sequence[tuple[str, bool]] = ()
-    left: Sequence[tuple[str, "weakref.ref[Tensor]"]] = ()  # and each tensor in outside state
+    # And what it left in outside state: the path of a tensor and a reference, or of a number alone.
+    left: Sequence[tuple[str, "weakref.ref[Tensor] | None"]] = ()
     unsaved: Any = ()  # of each other input: its index, a weak reference and its version
     stamp: Stamp | None = None  # of the outside state that the backward rule shares
     aux: Any = None
@@ -149,12 +146,12 @@ class Call:
         edited = [] if after == before else [i for i, new in enumerate(after) if new != before[i]]
 
         if forward.has_aux:
-            result = self._split_aux(result)
+            result, self.aux = split_aux(forward.name, result)
         if isinstance(result, Tensor):
             self.output = len(pool)
             pool.append(result)
         else:
-            self.output = _OutputTaker(pool, forward).take(result)
+            self.output = OutputTaker(pool, forward.name).take(result)
         self.outputs, self.shapes = range(len(inputs), len(pool)), shapes
 
         assigned = writes.assignments(made) if made else {}
@@ -196,7 +193,7 @@ class Call:
         for node, changed in assigned.items():  # a CustomModule's rule sees only intermediates
             state = made[node][0].__dict__
             visible = [name for name in changed if name in state.get(INTERMEDIATES, changed)]
-            if any(_is_loose(part) for name in visible for part in _leaves(state.get(name))):
+            if any(loose_parts(state.get(name)) for name in visible):
                 self.loose = [*self.loose, ("an attribute that the forward set", False)]
         if not self.is_simple:
             named = dict(zip(self.forward.names, self.arguments, strict=True))
@@ -212,14 +209,18 @@ class Call:
     def _run_watched(self, inputs: Any, values: Any, names: Any, stashed: Stashed) -> Any:
         """Run a forward that can reach outside state. Return its result, and that state's slots."""
         forward, rule = self.forward, self.backward
-        if is_dynamo_compiling() or not self.recording:
-            doubtful = self.recording and self.has_callbacks
-            with UntrackedUsesCompiled() if doubtful else contextlib.nullcontext():
+        if not self.recording:
+            return run_forward(forward, values, names, stashed), None
+        if is_dynamo_compiling():
+            watch = self.has_callbacks or known_now(reaches_trained, forward.reader)
+            compiled = UntrackedUsesCompiled(forward.name, self.has_callbacks)
+            with compiled if watch else contextlib.nullcontext():
                 return run_forward(forward, values, names, stashed), None
         arguments = zip(forward.names, self.arguments, strict=True)
         parts = [(path, part) for name, value in arguments for path, part in walk(value, name)]
         objects = {p: s[0] for p, s in parts if type(s) is tuple and type(s[0]) not in ATOMS}
-        places = forward.reader.survey(objects)
+        words = rule.reader.words if rule else frozenset()
+        places = marked(forward.reader.survey(objects), words)
         uses = UntrackedUses(places, inputs)
         with uses if uses.suspects and not (rule and rule.flat) else contextlib.nullcontext():
             result = run_forward(forward, values, names, stashed)
@@ -228,13 +229,15 @@ class Call:
             f"{p}." for p, v in objects.items() if callable(v) and not p.startswith(modules)
         ]
         uses.report(forward.name, rule.reader if rule else None, callbacks)
-        before = {place.slot: place.value for place in places.values()}
-        after = forward.reader.survey(objects).items()
-        made = {path: at for path, at in after if before.get(at.slot) is not at.value}
-        tensors = {path: at.value for path, at in made.items() if type(at.value) is Tensor}
-        self.left = [(path, weakref.ref(x)) for path, x in tensors.items() if is_continuous(x)]
+        made = rewritten(places, marked(forward.reader.survey(objects), words))
+        self.left = []
+        for path, (value, (_, key), *_) in made.items():
+            if type(value) is Tensor and is_continuous(value):
+                self.left.append((path, weakref.ref(value)))
+            elif is_number(value) and key in words:
+                self.left.append((path, None))
         named = [at.slot for at in made.values() if rule and at.slot[1] in rule.reader.own]
-        return result, {*before, *named}
+        return result, {*[at.slot for at in places.values()], *named}
 
     def objects(self) -> list[str]:
         """Return the arguments of the backward rule that are plain objects, not functions."""
@@ -271,7 +274,7 @@ class Call:
                 value = values[forward.index[name]]
             elif name in stashed:
                 value = self._unchanged(name, stashed)
-                if loose := [part for part in _leaves(value) if _is_loose(part)]:
+                if loose := loose_parts(value):
                     self.loose = [
                         *self.loose,
                         (f"the stashed `{name}`", any(map(is_number, loose))),
@@ -316,15 +319,6 @@ class Call:
                     "a clone."
                 )
 
-    def _split_aux(self, result: Any) -> Any:
-        output, aux = split_aux(self.forward.name, result)
-        for part in aux.values() if type(aux) is dict else (aux,):
-            if type(part) not in ATOMS:
-                aux = _without_history(aux)
-                break
-        self.aux = aux
-        return output
-
     def finish(self, outputs: Sequence[Tensor]) -> Any:
         """Return what the caller gets, given the output tensors with their history."""
         if type(self.output) is int:
@@ -355,57 +349,3 @@ def _freeze(skeleton: Any, saved: list[int], above: tuple[Any, ...] = ()) -> Non
             saved.append(child)
         elif type(child) is ModuleSkeleton and child not in above:
             _freeze(child, saved, (*above, skeleton))
-
-
-class _OutputTaker(Taker):
-    def __init__(self, pool: list[Tensor], forward: Forward) -> None:
-        self.pool, self.forward = pool, forward
-
-    def opaque(self, value: Any) -> Skeleton:
-        if isinstance(value, (int, float, str, torch.SymInt)):
-            return (value,)
-        raise UsageError(
-            f"{self.forward.name} returned {describe(value)}, and any tensor inside it would get "
-            "no gradient. Return tensors in lists, tuples, dicts or dataclasses, and other "
-            "objects as aux, with has_aux=True."
-        )
-
-    def module(self, module: torch.nn.Module, seen: dict[Any, Any]) -> Skeleton:
-        return self.opaque(module)
-
-
-def _without_history(aux: Any) -> Any:
-    """Return `aux`, detached if something closed over has given a tensor in it a derivative."""
-    tracked = any(isinstance(x, Tensor) and carries_derivative(x, True) for x in _leaves(aux))
-    return pytree.map_tensors(torch.detach, aux) if tracked else aux
-
-
-def split_aux(name: str, result: Any) -> tuple[Any, Any]:
-    """Return the output and the aux of a function with `has_aux`."""
-    if not isinstance(result, tuple) or len(result) != 2:
-        raise UsageError(
-            f"{name} has has_aux=True, so it must return a pair (output, aux); "
-            f"it returned {describe(result)}."
-        )
-    return result[0], result[1]
-
-
-def _leaves(value: Any) -> list[Any]:
-    try:
-        return pytree.flatten(value)[0]
-    except RecursionError:  # it refers to itself, so it is no tree
-        return []
-
-
-def is_number(value: Any) -> bool:
-    """Return whether `value` is a float or a floating-point NumPy array."""
-    kind = getattr(getattr(value, "dtype", None), "kind", None)
-    return isinstance(value, (float, complex)) or kind in ("f", "c")
-
-
-def _is_loose(value: Any) -> bool:
-    """Return whether `value` may hold floating-point numbers that autograd does not know of."""
-    if is_dynamo_compiling():  # where there are no higher derivatives
-        return False
-    plain = type(value) in ATOMS or hasattr(value, "dtype") or isinstance(value, _EXACT)
-    return is_number(value) or not plain

@@ -32,7 +32,10 @@ def check_gradients(f: Any = ..., /, *args: Any, **kwargs: Any) -> Any:
     """Raise a `RetapeError` unless the gradients of `f(*args, **kwargs)` match finite differences.
 
     The check runs in float64, on copies, and every evaluation starts from the same random state.
-    The error names each input that is wrong, and by how much.
+    The error names each input that is wrong, and by how much. An entry passes within a relative
+    1e-4, plus an allowance for rounding. It takes two forwards for each input element, and one
+    backward for each output element. A rule that is meant to differ from the derivative, such as a
+    straight-through estimator, fails it.
 
     Args:
         f: Any function or module. Leave it out to get a check with options.

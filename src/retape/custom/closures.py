@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from retape._core import pytree
 from retape._core.errors import RetapeError, RetapeWarning
 from retape._torch import edges
-from retape._torch.tracing import leave_compiler
+from retape._torch.tracing import call_now, leave_compiler
 from retape.custom.outside import Place, Reader
 
 if TYPE_CHECKING:
@@ -112,17 +112,32 @@ class UntrackedUses(TorchFunctionMode):
             if path.startswith(tuple(callbacks)) and not (rule and "backward" in rule.own):
                 raise error
         for path in list(self.used)[:1]:
-            message = f"{closure_error(name, f'`{path}`')} It was used under no_grad."
-            warnings.warn(message, RetapeWarning, stacklevel=2)
+            _warn_of_use(name, f"`{path}`")
+
+
+def _warn_of_use(name: str, culprit: str = "a tensor") -> None:
+    message = f"{closure_error(name, culprit)} It was used under no_grad."
+    warnings.warn(message, RetapeWarning, stacklevel=3)
+
+
+def reaches_trained(reader: Reader) -> bool:
+    """Return whether a function can reach, from outside, a tensor that needs a gradient."""
+    return bool(UntrackedUses(reader.survey({}), ()).suspects)
 
 
 class UntrackedUsesCompiled(TorchFunctionMode):
     """The compiler cannot search a callback, so it hands any doubtful call to `UntrackedUses`."""
 
+    def __init__(self, name: str, has_callbacks: bool) -> None:
+        super().__init__()
+        self.name, self.has_callbacks = name, has_callbacks
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if _computes(func, result) and any(x.requires_grad for x in operands(func, args, kwargs)):
-            leave_compiler("A callback uses a tensor that needs a gradient under no_grad.")
+            if self.has_callbacks:
+                leave_compiler("A callback uses a tensor that needs a gradient under no_grad.")
+            call_now(_warn_of_use, self.name)
         return result
 
 

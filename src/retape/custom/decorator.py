@@ -43,7 +43,18 @@ class Function(Generic[P, R]):
 
         `grad` has the structure of the output. Each further parameter is filled by its name: an
         argument, a stashed value, `output` or `needs`. The rule returns a dict from argument names
-        to gradients, each in the structure of its argument; None is zero.
+        to gradients, each in the structure and shape of its argument; None is zero.
+
+        A key may be a dotted path, such as `"net.0.weight"`. A module's gradients go by the names
+        in `named_parameters()`, also under `weight_norm`, `spectral_norm` or `prune`. A tied
+        parameter may be given once, as its total, or under each of its names. A dataclass's may be
+        a dict by field name. Every tensor in `needs` must be covered.
+
+        `needs` supports `in`, for an argument or a path, and iterates over paths. Unlike
+        `ctx.needs_input_grad`, it leaves out what this backward pass has no use for.
+
+        The rule may call `torch.autograd.grad` on its arguments, and gets partial derivatives even
+        if one was computed from another. It must not write to `grad`.
         """
         self._operation.backward = self._rule(rule, "backward")
         return rule
@@ -51,7 +62,8 @@ class Function(Generic[P, R]):
     def jvp(self, rule: RuleT) -> RuleT:
         """Set the forward-mode rule, `rule(tangents, ...)`, and return it.
 
-        `tangents` is a dict by argument name, and further parameters are filled as for `backward`.
+        `tangents` is a dict by argument name, and further parameters are filled as for `backward`,
+        but for `needs`. A tensor with no tangent has zeros, and a module a dict by parameter name.
         The rule returns the tangent of the output, in the structure of the output.
         """
         self._operation.jvp = self._rule(rule, "jvp")
@@ -113,7 +125,12 @@ def function(fn: Any = None, /, *, has_aux: bool = False) -> Any:
     """Decorate a function whose gradient comes from a rule, set with `@fn.backward`.
 
     Arguments bind as in any Python function. Tensors get gradients wherever they are: alone, or
-    in lists, tuples, dicts, dataclasses and modules.
+    in lists, tuples, dicts, dataclasses, modules and containers registered with torch's pytrees.
+    The output may be tensors, numbers, strings and None, alone or in such containers, but no
+    module. The forward must not write to an argument that is tracked or that the rule reads.
+
+    The result has the signature, name and docstring of `fn`, which may be a method. It can be
+    copied, and pickles by name.
 
     Args:
         fn: The forward. Leave it out to pass options: `@retape.function(has_aux=True)`.

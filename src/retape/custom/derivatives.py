@@ -89,6 +89,11 @@ def deferred(fn: Callable[[Tensors, Any], Tensors], operands: Tensors, known: Te
     return _Deferred.apply(fn, len(operands), *operands, *[x.detach() for x in known])  # type: ignore[no-any-return, no-untyped-call]
 
 
+def _audited(fn: Any, results: Tensors, operands: Tensors, used: Any) -> Tensors:
+    """Let `fn` put a check in the way of the next derivative, if it has one: see audit.py."""
+    return fn.audited(results, operands, used) if hasattr(fn, "audited") else results
+
+
 class _Deferred(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -110,14 +115,10 @@ class _Deferred(torch.autograd.Function):
         count = len(operands)
         varied = [k for k in range(count) if flags[k]]
         given = {k: grad for k, grad in enumerate(grads) if grad is not None}
-
-        def derivative(fn: Any, values: Tensors) -> Tensors:
-            return vjp(lambda xs: fn(xs, list(given)), values[:count], varied, values[count:])
-
-        point = [*operands, *given.values()]
-        results = derivative(fn, point) if given else ()
-        if results and hasattr(fn, "audited"):
-            results = fn.audited(results, derivative, point, list(given))
+        used = list(given)
+        results = vjp(lambda xs: fn(xs, used), operands, varied, [*given.values()]) if used else ()
+        if results and (torch.is_grad_enabled() or engine.forward_mode_active()):
+            results = _audited(fn, results, operands, used)
         found = dict(zip(varied, results, strict=False))
         return None, None, *[found.get(k) for k in range(count)]
 
@@ -130,6 +131,7 @@ class _Deferred(torch.autograd.Function):
 
         def derivative(values: Tensors) -> Tensors:
             like = [torch.empty(size, dtype=dtype, device=at) for size, dtype, at in shapes]
-            return jvp(lambda xs: fn(xs, None), values[:count], varied, values[count:], like)
+            found = jvp(lambda xs: fn(xs, None), values[:count], varied, values[count:], like)
+            return _audited(fn, found, values[:count], None)
 
         return tuple(as_tangents(derivative, [*operands, *[given[k] for k in varied]]))

@@ -49,6 +49,9 @@ def run_forward(forward: Forward, values: Sequence[Any], wanted: Any, stashed: S
 def stash(**values: Any) -> None:
     """Offer intermediates of the running forward to its rules, which ask for them by name.
 
+    It may be called several times, and from helpers on the same thread. The last value for a name
+    wins. A rule gives a default to a name that is not always stashed.
+
     Args:
         **values: Tensors, containers of tensors or any other objects. One that no rule names is
             not kept.

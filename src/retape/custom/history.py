@@ -19,7 +19,7 @@ from retape._torch import custom_function as engine
 from retape._torch.modes import never_compile
 from retape.custom import audit, autocast, rules
 from retape.custom.call import Call
-from retape.custom.derivatives import Flat, Tensors, as_tangents, deferred, gradients
+from retape.custom.derivatives import Tensors, as_tangents, deferred, gradients
 from retape.custom.gradients import wanted_inputs
 from retape.custom.objects import Withheld
 from retape.custom.randomness import random_state_kept
@@ -126,7 +126,8 @@ def _differentiably(run: Run, call: Call, pool: Pool, given: Tensors, asked: boo
             raise RetapeError(_lost(call, place, lost))
         places, unchecked = [], places
     # Another run of the forward would overwrite these, so they cannot be checked either.
-    unchecked += [f"`{p}`, which the forward set," for p, x in call.left if trace.has_read(x())]
+    read = [path for path, tensor in call.left if tensor is None or trace.has_read(tensor())]
+    unchecked += [f"`{path}`, which the forward set," for path in read]
     if unchecked:
         message = (
             f"A higher derivative of {call.forward.name} takes {unchecked[0]} for a constant, and "
@@ -136,15 +137,22 @@ def _differentiably(run: Run, call: Call, pool: Pool, given: Tensors, asked: boo
         if asked:
             warn()
         else:  # then most likely no derivative will come
-            results = audit.audited(results, point, lambda _: warn())
-    if cut or places:
+            results = audit.audited(results, point, lambda *_: warn())
+    if cut or places or trace.has_strangers(point):
         check = functools.partial(_check_rule, run, call, pool, trace.eps, cut, places)
         results = audit.audited(results, point, check)
     return results
 
 
 def _check_rule(
-    run: Run, call: Call, pool: Pool, eps: float, cut: bool, places: list[str], point: Tensors
+    run: Run,
+    call: Call,
+    pool: Pool,
+    eps: float,
+    cut: bool,
+    places: list[str],
+    point: Tensors,
+    order: int,
 ) -> None:
     """Raise unless autograd sees how a rule depends on `point`: the pool, then what it is given.
 
@@ -163,17 +171,18 @@ def _check_rule(
             )
         return [_dense(x) for x in found if x is not None]
 
-    coarse = bool(places) and _is_rough(call, inputs(point))
-    if audit.unseen_dependence(probe, point, eps, coarse) is not None:
-        causes = [_DETACHES] * cut + [f"{place} {_HOLDS}" for place in places]
+    coarse = order == 1 and bool(places) and _is_rough(call, inputs(point))
+    if audit.unseen_dependence(probe, point, eps, coarse, order) is not None:
+        causes = [_DETACHES] * (cut or not places) + [f"{place} {_HOLDS}" for place in places]
         raise RetapeError(
             f"A higher derivative of {call.forward.name} would be wrong: its rule changes with its "
             f"inputs in a way that autograd cannot see, because {', or '.join(causes)}. Keep such "
             f"values as tensors, alone or in lists, tuples, dicts or dataclasses. {_FIX}"
         )
+    audit.warn_if_blind(f"A higher derivative of {call.forward.name}", cut, eps, coarse)
 
 
-_DETACHES = "it detaches a tensor, or computes with one under no_grad, in Python or in NumPy"
+_DETACHES = "it detaches a tensor, or computes with one under no_grad or in Python, NumPy or C"
 _HOLDS = "holds a Python number or NumPy array, or hides a tensor, that changes with the inputs"
 _UNSEEN = "autograd cannot see how it is computed."
 _FIX = (
@@ -253,23 +262,28 @@ class _Stash:
                 raise self._error(k, "it came out different: is it random?")
         self._refuse_iterations(twin, pool, dict(zip(used, results, strict=True)), trace)
         flat = not all(x.requires_grad for x in results)
-        self.doubtful = bool(trace.escaped) or trace.decided or flat
+        escaped, unknown = bool(trace.escaped), trace.has_strangers(pool[: self.count])
+        self.doubtful = escaped or unknown or trace.decisions > 0 or flat
         if self.doubtful:
             coarse = trace.may_have_solved() and _is_rough(self.call, inputs)
-            self._audit(lambda xs: self._run(xs, used)[2], inputs, used, coarse)
+            self._audit(used, inputs, 1, coarse)
+            subject = f"A higher derivative of {self.call.forward.name}, through its stash,"
+            audit.warn_if_blind(subject, escaped, self.eps, coarse)
         return results
 
-    def audited(self, results: Tensors, derivative: Any, point: Tensors, used: Any) -> Tensors:
+    def audited(self, results: Tensors, operands: Tensors, used: Sequence[int] | None) -> Tensors:
         """One Newton step from a detached root has the right slope, but not the right curvature."""
-        if not (self.doubtful and torch.is_grad_enabled()):
+        if not self.doubtful:
             return results
-        unchecked = functools.partial(derivative, lambda xs, at: self._run(xs[: self.count], at)[2])
-        first = [used[0]] * len(results)
-        return audit.audited(results, point, lambda xs: self._audit(unchecked, xs, first, False))
+        check = functools.partial(self._audit, used or range(len(self.call.derived)))
+        return audit.audited(results, operands[: self.count], check, 2)
 
-    def _audit(self, fn: Flat, point: Tensors, blamed: Sequence[int], coarse: bool) -> None:
-        if (position := audit.unseen_dependence(fn, point, self.eps, coarse)) is not None:
-            raise self._error(blamed[position], _UNSEEN)
+    def _audit(self, used: Sequence[int], point: Tensors, order: int, coarse: bool = False) -> None:
+        def stash(inputs: Tensors) -> Tensors:
+            return self._run(inputs, used)[2]
+
+        if (position := audit.unseen_dependence(stash, point, self.eps, coarse, order)) is not None:
+            raise self._error(used[position if order == 1 else 0], _UNSEEN)
 
     def _run(self, inputs: Tensors, used: Sequence[int]) -> tuple[Call, list[Tensor], Tensors]:
         try:

@@ -28,6 +28,17 @@ class CustomModule(nn.Module):
     call, however options have changed since. An optional `jvp(self, tangents, ...)` gives forward
     mode, and `class Solver(CustomModule, has_aux=True)` lets `forward` return `(output, aux)`.
 
+    `self` is a stand-in that is private to the call, so threads can share one module. What is
+    assigned on it is copied to the real module, without history. The rule may record statistics
+    too, but starts from the values of its own call: append to a list rather than count.
+
+    All of the module's tensors are saved for the rule. A buffer is copied if the forward changed it
+    or it has at most 4,096 elements; changing any other before backward is an error. If an argument
+    has the name of a parameter, the parameter is `"self.name"`. Under `weight_norm` and the like,
+    the rule may give the gradient of the module's own `weight`.
+
+    A subclass may replace `backward` alone. If it replaces `forward`, it must define `backward`.
+
     Example:
         ```python
         class Reverse(retape.CustomModule):

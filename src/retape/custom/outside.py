@@ -121,6 +121,24 @@ class Stamp:
         return result
 
 
+def marked(places: dict[str, Place], words: frozenset[Any]) -> dict[str, Place]:
+    """Return `places`, fit to show writes to tensors, and to arrays that one of `words` names."""
+    return {
+        path: _marked(at) if at.slot[1] in words or not _is_array(at.value) else at
+        for path, at in places.items()
+    }
+
+
+def rewritten(before: dict[str, Place], after: dict[str, Place]) -> dict[str, Place]:
+    """Return the places of `after` that have been assigned or written to since `before`."""
+    old = {at.slot: at for at in before.values()}
+    return {
+        path: at
+        for path, at in after.items()
+        if at.slot not in old or old[at.slot].value is not at.value or old[at.slot].mark != at.mark
+    }
+
+
 def _differ(old: Place | None, new: Place | None) -> bool:
     if old is None or new is None:
         return old is not new
@@ -184,7 +202,15 @@ def _data_parts(value: Any, words: frozenset[Any]) -> Iterator[tuple[Any, Any, A
             yield from ((value, key, item) for key, item in vars(value).get(table, {}).items())
     kinds = value.__mro__ if isinstance(value, type) else type(value).__mro__
     tables = [*map(vars, kinds[-2::-1]), getattr(value, "__dict__", {})]
-    for name, part in {name: t[name] for t in tables for name in words if name in t}.items():
+    found = {name: t[name] for t in tables for name in words if name in t}
+    if not isinstance(value, (type, types.ModuleType, torch.nn.Module)):
+        # Code that computes a name, or that is not searched, may read any attribute.
+        if "getattr" in words:
+            found = {**tables[-1], **found}
+        elif _is_library(str(type(value).__module__)):
+            trained = (torch.nn.Module, torch.nn.Parameter)
+            found |= {name: x for name, x in tables[-1].items() if isinstance(x, trained)}
+    for name, part in found.items():
         if isinstance(part, types.MemberDescriptorType):  # a slot
             part = getattr(value, name, _UNSET)
         if part is not _UNSET and (isinstance(part, _CODE) or not hasattr(type(part), "__get__")):

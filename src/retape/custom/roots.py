@@ -16,7 +16,7 @@ from torch import Tensor
 from retape._core.errors import RetapeError, UsageError
 from retape._torch.custom_function import is_legacy_batched, run_engine, transforms_active
 from retape.custom import autocast, linear
-from retape.custom.audit import Trace, uneven, unseen_dependence
+from retape.custom.audit import Trace, uneven, unseen_dependence, warn_if_blind
 from retape.custom.derivatives import Flat, Tensors, as_tangents, gradients, jvp, vjp
 from retape.custom.skeleton import is_continuous
 
@@ -34,6 +34,7 @@ class System:
     method: str | linear.Method
     tolerance: float | None
     known: dict[tuple[Any, ...], int]  # the batch dimensions found for the latest shapes
+    audited: set[tuple[int, ...]]  # the positions that moved in each audit that it has passed
     mapped: int = 0  # leading dimensions that vmap has added
 
 
@@ -59,17 +60,22 @@ def _watched(system: System) -> Flat:
     def residual(point: Tensors) -> Tensors:
         with Trace() as trace:
             results = system.residual(point)
-        if trace.ancestors(trace.escaped).isdisjoint(point[k] for k in system.watched):
+        escaped = not trace.ancestors(trace.escaped).isdisjoint(point[k] for k in system.watched)
+        # Most strangers are closed-over constants, which are not worth an audit at every step.
+        moving = tuple(k for k in system.watched if point[k].requires_grad)
+        if not (escaped or (moving not in system.audited and trace.has_strangers(point))):
             return results
         point = [x if k in system.watched else x.detach() for k, x in enumerate(point)]
         if unseen_dependence(system.residual, point, trace.eps) is not None:
             raise RetapeError(
                 f"The residual of {system.name} changes with the solution or an argument in a way "
                 "that autograd cannot see, so the derivative would be wrong. Write it without "
-                "detach, no_grad, item or NumPy, and give an inner autograd.grad the solution "
+                "detach, no_grad, item, NumPy or C, and give an inner autograd.grad the solution "
                 "itself and create_graph=True. Detach a constant argument before the call, and "
                 "make a surrogate gradient a retape.function."
             )
+        warn_if_blind(f"The derivative of {system.name}", escaped, trace.eps)
+        system.audited.add(moving)
         return results
 
     return residual if system.watched else system.residual

@@ -15,13 +15,15 @@ from retape._core.errors import RetapeError, UsageError
 from retape._torch import custom_function as engine
 from retape._torch.tracing import leave_compiler
 from retape.custom import autocast, roots
-from retape.custom.audit import is_tracked, uneven
-from retape.custom.call import Call, is_number, split_aux
+from retape.custom.audit import differs, is_tracked, uneven
+from retape.custom.call import Call
 from retape.custom.closures import leaves_behind
 from retape.custom.decorator import Function, refuse_non_function
 from retape.custom.derivatives import Tensors, linearize
 from retape.custom.objects import Withheld
 from retape.custom.outside import Reader
+from retape.custom.randomness import random_states
+from retape.custom.results import is_number, split_aux
 from retape.custom.rules import Pool
 from retape.custom.signature import Forward, Rule, signature_of, suggestion
 from retape.custom.skeleton import (
@@ -40,6 +42,7 @@ from retape.custom.writes import with_own_buffers
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_REDRAWS = 32  # two draws of a small mask are often the same
 _NONE = Parameter("nothing", Parameter.VAR_KEYWORD)
 
 
@@ -61,14 +64,19 @@ def implicit(
         residual: `residual(solution, ...)` is zero at the solution, and has its shapes. Further
             parameters are filled by name from the solver's arguments; the rest get no gradient.
         has_aux: Whether the solver returns `(solution, aux)`. Aux gets no gradient.
-        tolerance: The largest relative residual that counts as zero. By default 1e-3, or more in
-            half precision.
+        tolerance: The largest residual that counts as zero, relative to how much it would change if
+            each unknown moved by its own size plus one. By default 1e-3, and 1/32 in bfloat16.
+            Lower it for unknowns far below one. Infinity accepts any solution.
         batch_dims: How many leading dimensions of the solution index independent problems. By
             default a few products with the Jacobian find out.
-        linear_solve: `"direct"`, `"gmres"`, or `"auto"` to choose by size. Or a function
-            `(product, b)` that returns `x` with `product(x) = b`, each `(problems, unknowns)`.
-        linear_tolerance: The relative residual that a linear solve must reach. By default it
-            follows the precision.
+        linear_solve: `"direct"` builds and factors each problem's matrix. `"gmres"` needs only
+            products, and keeps 33 vectors. `"auto"` is direct up to 32 unknowns a problem; above
+            that it iterates while that converges fast, then tries GMRES, and last the direct method
+            up to 2,048. Or a function `(product, b)` that returns `x` with `product(x) = b`, each
+            real and `(problems, unknowns)`. It may be called again on what is left of `b`.
+        linear_tolerance: The relative residual that a linear solve must reach. By default it aims
+            for two thirds of the precision's digits, and must reach half. Equations in far smaller
+            units than the rest are rescaled if they were left unsolved.
 
     Example:
         ```python
@@ -106,6 +114,7 @@ class _Problem:
     ) -> None:
         refuse_non_function(solver, "retape.implicit(residual)")
         self.residual, self.tolerance, self.options = residual, tolerance, {**options, "known": {}}
+        self.options["audited"] = set()
         self.solver, self.reader = Forward(solver, has_aux), Reader(residual)
         self.name, known = self.solver.name, self.solver.index
         first, *self.parameters = [*signature_of(residual).parameters.values()] or [_NONE]
@@ -234,13 +243,16 @@ class _Problem:
         pool = dict(enumerate(taker.pool))
         system, order = self._system(output, kept, pool, autocast.current())
         point, count = [pool[index] for index in order], system.count
+        states = random_states(kept.values())
         residuals = _evaluate(system, point)
         # The scale is how much the residual would change if the solution were wholly wrong.
         step = max(system.precision.eps**0.5, 1e-3)
         moved = [z + step * uneven(z) * (z.abs() + 1) for z in point[:count]]
         limit = self.tolerance or max(1e-3, 4 * system.precision.eps)
         with torch.no_grad():
-            for residual, other in zip(residuals, _evaluate(system, [*moved, *point[count:]])):  # noqa: B905
+            others = _evaluate(system, moved := [*moved, *point[count:]])
+            _refuse_random(system, moved, others, random_states(kept.values()) != states)
+            for residual, other in zip(residuals, others, strict=True):
                 change = ((other - residual).abs() / step).nan_to_num(0, 0, 0)
                 size = residual.abs()
                 relative = engine.plain((size / (change + change.mean())).where(size != 0, 0))
@@ -250,7 +262,7 @@ class _Problem:
                         f"wrong: the residual is up to {engine.plain(size).max():.3g}, which is "
                         f"{relative.max():.3g} of its scale, above the tolerance of {limit:.3g}. "
                         "Run the solver for longer, check that the residual is the equation that "
-                        "it solves and is not random, or pass a larger `tolerance` to `implicit`."
+                        "it solves, or pass a larger `tolerance` to `implicit`."
                     )
         # If a tensor from outside took part, so that the residual has history, pass that on to the
         # solution, where the call finds it.
@@ -258,6 +270,25 @@ class _Problem:
         for index in order[:count] if outside else ():
             pool[index] = pool[index] + sum(outside)
         return fill(output, pool, {})
+
+
+def _refuse_random(system: roots.System, point: Tensors, first: Tensors, drew: bool) -> None:
+    """Raise unless the residual at `point` is `first` again. At the root, noise may not show.
+
+    With `drew`, a generator has advanced. That may have been another thread, so values decide.
+    """
+    if drew:  # noise that multiplies a zero would not show either
+        dense = [is_continuous(x) and x.layout == torch.strided for x in point]
+        point = [x.where(x != 0, 1e-3) if ok else x for x, ok in zip(point, dense, strict=True)]
+        first = _evaluate(system, point)
+    tolerance = system.precision.eps**0.25  # above the noise of a kernel that sums in any order
+    for _ in range(_REDRAWS if drew else 1):
+        if any(map(differs, _evaluate(system, point), first, [tolerance] * len(first))):
+            raise RetapeError(
+                f"The residual of {system.name} is random, so its derivative would be that of "
+                "another equation than the one solved. Draw a dropout mask or noise once, before "
+                "the call, and pass it as an argument."
+            )
 
 
 def _evaluate(system: roots.System, point: Tensors) -> Tensors:

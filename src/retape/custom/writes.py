@@ -12,6 +12,7 @@ from retape._core.errors import RetapeWarning
 from retape._torch import module_state
 from retape._torch.custom_function import version
 from retape._torch.module_state import ATTRIBUTES, PARAMETERS, TABLES
+from retape._torch.tracing import call_now
 from retape.custom.skeleton import INTERMEDIATES, Container, Made, ModuleSkeleton, Skeleton, walk
 
 
@@ -88,20 +89,24 @@ def pass_on_records(made: Made, before: dict[Any, dict[str, Any]]) -> None:
 
 def warn_of_lost_edits(author: str, named: dict[str, Skeleton], made: Made) -> None:
     """Warn if a container among `named` was edited: it is a copy, so nobody will see that."""
-    for node, (value, given) in made.items() if _eager() else ():
+    for node, (value, given) in made.items():
         if type(node) is Container and was_edited(list(_children(value)), given):
             for name, skeleton in named.items():
                 parts = dict(walk(skeleton, name))
                 owners = [f"{path}." for path, p in parts.items() if type(p) is ModuleSkeleton]
                 for path in [path for path, part in parts.items() if part is node]:
                     if not path.startswith(tuple(owners)):
-                        warnings.warn(
-                            f"{author} changed `{path}`, of which it has only a copy, so the "
-                            "caller will not see the change. Return the value as aux, record it "
-                            "on a plain object, or edit a copy of your own.",
-                            RetapeWarning,
-                            stacklevel=2,
-                        )
+                        text = f"{author} changed `{path}`"
+                        _warn_of_copy(text) if _eager() else call_now(_warn_of_copy, text)
+
+
+def _warn_of_copy(what_happened: str) -> None:
+    warnings.warn(
+        f"{what_happened}, of which it has only a copy, so the caller will not see the change. "
+        "Return the value as aux, record it on a plain object, or edit a copy of your own.",
+        RetapeWarning,
+        stacklevel=3,
+    )
 
 
 def with_own_buffers(made: Made) -> None:

@@ -9,11 +9,13 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
 
-from retape._torch.modes import WATCH_KEY, never_compile
+from retape._torch.interrupts import Steps, finally_, scope
+from retape._torch.modes import WATCH_KEY
 from retape._torch.wrappers import compile_callees_only
 
 _C: Any = torch._C
@@ -25,6 +27,8 @@ _SHORTCUT = not isinstance(_public_apply, classmethod)
 stock_cross_entropy: Callable[..., torch.Tensor] = _C._nn.cross_entropy_loss
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+_push_hooks = _C._autograd._push_saved_tensors_default_hooks
+_pop_hooks = _C._autograd._pop_saved_tensors_default_hooks
 
 
 class Handler(Protocol):
@@ -85,28 +89,39 @@ def _cross_entropy(*args: Any, **kwargs: Any) -> torch.Tensor:
     return (stock_cross_entropy if handler is None else handler.cross_entropy)(*args, **kwargs)
 
 
-class Unhooked:
+@scope
+def hooked(pack: Callable[..., Any], unpack: Callable[..., Any]) -> Steps:
+    """Like torch's `saved_tensors_hooks`, which Ctrl-C can leave installed."""
+    try:
+        _push_hooks(pack, unpack)
+    except RuntimeError:
+        raise
+    except BaseException:  # a signal, which arrives once the call has returned
+        _pop_hooks()
+        raise
+    try:
+        yield
+    finally:
+        _pop_hooks()
+
+
+@scope
+def unhooked(hidden: bool = False) -> Steps:
     """A context with no saved-tensor hooks, and if `hidden`, with no native recorder."""
+    removed: list[Any] = []
 
-    @never_compile
-    def __init__(self, hidden: bool = False) -> None:
-        self._removed: list[Any] = []
-        self._guard = _C._SetExcludeDispatchKeyGuard(WATCH_KEY, True) if hidden else None
+    # There is no call, and so no signal, between a change to the list and that to the stack.
+    def put_back() -> None:
+        while removed:
+            pack, unpack = removed[-1]
+            del removed[-1]
+            _push_hooks(pack, unpack)
 
-    @never_compile
-    def __enter__(self) -> None:
+    with finally_(put_back), unwatched() if hidden else nullcontext():
         while (hooks := _C._autograd._top_saved_tensors_default_hooks(True)) is not None:
-            self._removed.append(hooks)
-            _C._autograd._pop_saved_tensors_default_hooks()
-        if self._guard is not None:
-            self._guard.__enter__()
-
-    @never_compile
-    def __exit__(self, *_: object) -> None:
-        if self._guard is not None:
-            self._guard.__exit__(None, None, None)
-        while self._removed:
-            _C._autograd._push_saved_tensors_default_hooks(*self._removed.pop())
+            removed += (hooks,)
+            _pop_hooks()
+        yield
 
 
 def unwatched() -> Any:

@@ -79,20 +79,24 @@ class _Call:
             model = self.attachment._model()
             assert model is not None
             return call_stack.ordinary_call(model)(*args, **kwargs)
-        call, tape = self._begin(wrappers.called_module())
-        if tape is None:
+        call, model = self._choose(wrappers.called_module())
+        if model is None:
             return call(*args, **kwargs)
+        tape = self.attachment._tape
         try:
+            open_block(tape, model)
             out = call(*args, **kwargs)
+            close_block(tape)
         except BaseException as error:
             close_block(tape, error)
             raise
-        close_block(tape)
         return out
 
     @modes.never_compile
-    def _begin(self, called: torch.nn.Module | None) -> tuple[Callable[..., Any], Tape | None]:
-        """Return what to run, and the tape if a block was opened for it."""
+    def _choose(
+        self, called: torch.nn.Module | None
+    ) -> tuple[Callable[..., Any], torch.nn.Module | None]:
+        """Return what to run, and the model if a block is to be opened for it."""
         tape, model = self.attachment._tape, self.attachment._model()
         if called is not None and called is not model:
             if wrappers.is_replica(called) and torch.is_grad_enabled():
@@ -100,10 +104,7 @@ class _Call:
             return call_stack.ordinary_call(called), None
         assert model is not None
         call = self.compiled or call_stack.ordinary_call(model)
-        if not _wants_block(tape):
-            return call, None
-        open_block(tape, model)
-        return call, tape
+        return call, model if _wants_block(tape) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Most modules leave this attribute out of their state; recurrent ones do not.
@@ -125,6 +126,7 @@ def _wants_block(tape: Tape) -> bool:
     return hook is None
 
 
+@modes.never_compile
 def open_block(tape: Tape, model: torch.nn.Module) -> None:
     """Enter `tape`, naming saves after the modules of `model` unless it has a model of its own."""
     tape._open(model if tape._model is None else tape._model)

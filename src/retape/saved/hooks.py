@@ -2,8 +2,8 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ContextDecorator, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ContextDecorator
 from types import TracebackType
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from retape._core.errors import UsageError
 from retape._core.tags import active
+from retape._torch.interrupts import Scope, Steps, scope, watched
 from retape.saved.advice import warn_unused
 from retape.saved.info import SavedInfo
 from retape.saved.runtime.engine import PORTABLE
@@ -40,44 +41,45 @@ class saved_tensors_hooks(ContextDecorator):
                 "saved_tensors_hooks takes two functions: pack(tensor, info), unpack(x)."
             )
         self._hooks, self._model = (pack, unpack), model
-        self._blocks: dict[int, list[AbstractContextManager[None]]] = {}
+        self._blocks: dict[int, list[Scope]] = {}
         """The open blocks of each thread, innermost last."""
 
     def __enter__(self) -> None:
         block = _block(Hooks(*self._hooks), self._model)
         blocks = self._blocks.setdefault(threading.get_ident(), [])
         try:
-            block.__enter__()
             blocks.append(block)
-        except KeyboardInterrupt as error:  # `with` calls no __exit__ if __enter__ raises
-            if block in blocks:
-                self.__exit__(KeyboardInterrupt, error, None)
+            block.enter_for(self)
+        except BaseException:
+            block.leave(failed=True)
             raise
 
+    @watched
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._blocks[threading.get_ident()].pop().__exit__(kind, error, traceback)
+        blocks = self._blocks[threading.get_ident()]
+        while blocks[-1].is_over:
+            blocks.pop()  # it failed to open, or Ctrl-C closed it
+        blocks[-1].leave(failed=kind is not None)
+        blocks.pop()
 
 
-@contextmanager
-def _block(own: Hooks, model: torch.nn.Module | None) -> Iterator[None]:
+@scope
+def _block(own: Hooks, model: torch.nn.Module | None) -> Steps:
     names, session = module_names(model), active.listener
-    outermost = not isinstance(session, Session)
-    with ExitStack() as stack:
-        if isinstance(session, Session):
-            stack.enter_context(session.autograd_hooks())
-        else:
-            # Hooks need Python for every save and operator, so C++ would gain them nothing.
-            session = Session(Runtime(PORTABLE), model, is_tape=False)
-            stack.enter_context(session.running())
-        with session.hooked(own, names):
+    if isinstance(session, Session):
+        with session.autograd_hooks(), session.hooked(own, names):
             yield
-    if outermost:
-        warn_unused(session.runtime, session.tally, stacklevel=5)
+        return
+    # Hooks need Python for every save and operator, so C++ would gain them nothing.
+    session = Session(Runtime(PORTABLE), model, is_tape=False)
+    with session.running(), session.hooked(own, names):
+        yield
+    warn_unused(session.runtime, session.tally, stacklevel=5)
 
 
 def _accepts(function: Callable[..., Any], count: int) -> bool:

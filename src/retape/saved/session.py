@@ -1,8 +1,6 @@
 """One `with` block: the hooks, the recorder and the tag listener, on and off together."""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from retape._core.errors import RetapeError, UsageError
 from retape._core.layout import layout_of
 from retape._core.tags import active
 from retape._torch import function_calls, modes
+from retape._torch.interrupts import Scope, Steps, finally_, scope
 from retape._torch.storage import inner_tensors, kind_of
 from retape.saved import advice
 from retape.saved.inverse.undo import Buffers
@@ -49,11 +48,11 @@ class Session:
         self._delegates: set[str] = set()
         self._second_order = self._open = False
 
-    def autograd_hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
-        return torch.autograd.graph.saved_tensors_hooks(self.pack, self.runtime.engine.unpack)
+    def autograd_hooks(self) -> Scope:
+        return function_calls.hooked(self.pack, self.runtime.engine.unpack)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
+    @scope
+    def running(self) -> Steps:
         runtime, store, rules = self.runtime, self.store, self._rules
         if runtime.is_limited and modes.is_capturing():
             raise RetapeError(
@@ -72,11 +71,7 @@ class Session:
             runtime.gauge.begin_block(self._model)
         updates = Buffers(runtime) if store.undoes else None
         recorder = Recorder(runtime, self._consumers, self.regions, updates)
-        with ExitStack() as stack:
-            # Once more, if Ctrl-C cuts the first attempt short.
-            stack.push(lambda kind, *_: self._close() if self._open and kind else None)
-            stack.callback(self._close)
-            stack.enter_context(self.autograd_hooks())
+        with finally_(self._close), self.autograd_hooks():
             active.listener, runtime.block, self._open = self, self, True
             function_calls.install(self.regions, runtime.gauge is not None)
             store.start(modes.Observer(recorder.observe), self.pack)
@@ -85,6 +80,8 @@ class Session:
             self._end_forward()
 
     def _close(self) -> None:
+        if not self._open:
+            return
         store = self.store
         store.stop()
         function_calls.uninstall(self.regions)
@@ -99,8 +96,8 @@ class Session:
             active.listener, self.runtime.block = self.outer, None
             self._open, self.outer = False, None
 
-    @contextmanager
-    def hooked(self, hooks: Hooks, names: dict[int, str]) -> Iterator[None]:
+    @scope
+    def hooked(self, hooks: Hooks, names: dict[int, str]) -> Steps:
         """Give the saves of a part of the block to a user's hooks."""
         store = self.store
         previous = self._hooks, store.module_names, store.detailed, store.notifies

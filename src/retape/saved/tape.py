@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+import threading
 from types import TracebackType
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ import torch
 from retape._core.errors import RetapeError, UsageError
 from retape._core.sizes import parse_peak, parse_size
 from retape._core.tags import active
+from retape._torch.interrupts import Scope, watched
 from retape._torch.modes import never_compile
 from retape.saved.advice import Adviser, warn_unused
 from retape.saved.attach import Attachment
@@ -76,7 +77,8 @@ class Tape:
         self._runtime = Runtime(engine.best(stacklevel=2), rules, *limits)
         self._adviser = Adviser()
         self._runtime.after_backward = self._adviser.after_backward
-        self._block: AbstractContextManager[None] | None = None
+        self._block: Scope | None = None
+        self._thread = 0
         self._tally: Tally | None = None
 
     @property
@@ -111,31 +113,28 @@ class Tape:
             raise UsageError("A rule matches by module, so the tape needs Tape(..., model=model).")
         session = Session(runtime, model, is_tape=True)
         block = session.running()
-        try:
-            with runtime.store.lock:
-                if self._block is not None:
-                    raise RetapeError(
-                        "This Tape is active in another thread. Use one for each thread."
-                    )
-                runtime.guard_parameters()
-                self._tally, self._regions = session.tally, session.regions
-                block.__enter__()
-                self._block = block
-        except KeyboardInterrupt as error:  # `with` calls no __exit__ if __enter__ raises
-            if self._block is block:
-                self.__exit__(KeyboardInterrupt, error, None)
-            raise
+        with runtime.store.lock:
+            if self._block is not None and not self._block.is_over:
+                raise RetapeError("This Tape is active in another thread. Use one for each thread.")
+            runtime.guard_parameters()
+            self._tally, self._regions = session.tally, session.regions
+            self._thread, self._block = threading.get_ident(), block
+            try:
+                block.enter_for(self)
+            except BaseException:
+                block.leave(failed=True)
+                raise
 
-    @never_compile
+    @watched
     def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        block, self._block = self._block, None
-        if block is not None:
-            block.__exit__(kind, error, traceback)
+        block = self._block
+        if block is not None and not block.is_over and self._thread == threading.get_ident():
+            block.leave(failed=kind is not None)
             if kind is None and self._tally is not None:
                 warn_unused(self._runtime, self._tally)
                 self._adviser.after_block(self._runtime, self._tally, self._regions.checkpoints)

@@ -1,10 +1,11 @@
 """The state around a call of somebody else's code, which a replay has to put back."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import nullcontext
 
 import torch
 
+from retape._torch.interrupts import Steps, finally_, scope
 from retape.saved.runtime.draws import Draws, Saved, rewound, state_of
 
 
@@ -25,14 +26,25 @@ class Ambient:
             if isinstance(state, torch.Tensor) and not torch.equal(state, state_of(device))
         }
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self._generators:
-                stack.enter_context(rewound(self._generators))
-            for kind, dtype in self._autocast.items():
-                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
-            if (current := torch.get_default_dtype()) != self._default_dtype:
-                stack.callback(torch.set_default_dtype, current)
-                torch.set_default_dtype(self._default_dtype)
-            yield
+    @scope
+    def restored(self) -> Steps:
+        """Autocast is set directly, since Ctrl-C can unbalance the nesting of `torch.autocast`."""
+        before = {
+            kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+            for kind in self._autocast
+        }
+        caches, dtype = torch.is_autocast_cache_enabled(), torch.get_default_dtype()
+        wanted = {kind: (True, narrow) for kind, narrow in self._autocast.items()}
+        with finally_(lambda: _apply(before, caches, dtype)):
+            _apply(wanted, caches and not wanted, self._default_dtype)
+            with rewound(self._generators) if self._generators else nullcontext():
+                yield
+
+
+def _apply(autocast: dict[str, tuple[bool, torch.dtype]], caches: bool, dtype: torch.dtype) -> None:
+    for kind, (enabled, narrow) in autocast.items():
+        torch.set_autocast_enabled(kind, enabled)
+        torch.set_autocast_dtype(kind, narrow)
+    torch.set_autocast_cache_enabled(caches)
+    if torch.get_default_dtype() != dtype:
+        torch.set_default_dtype(dtype)

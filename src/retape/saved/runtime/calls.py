@@ -7,6 +7,7 @@ import torch
 
 from retape._core.layout import Layout
 from retape._torch.arithmetic import flops
+from retape._torch.interrupts import grad_mode
 from retape._torch.operators import Operator
 from retape.saved.runtime.actions import Action, Read
 from retape.saved.runtime.ambient import Ambient
@@ -64,7 +65,7 @@ class Call(Action):
         args = [_decode(arg, read) for arg in self.args]
         kwargs = self.kwargs and {name: _decode(arg, read) for name, arg in self.kwargs.items()}
         if self.ambient is not None:
-            with self.ambient.restored(), torch.no_grad():
+            with self.ambient.restored(), grad_mode(False):
                 out = self.op.call(*args, **kwargs)
             return (out,) if isinstance(out, torch.Tensor) else out
         ambient = torch.get_default_dtype()

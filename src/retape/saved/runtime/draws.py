@@ -1,13 +1,13 @@
 """Drawing the same random numbers again, without advancing any generator twice."""
 
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from retape._torch.generators import Follower, State
+from retape._torch.interrupts import Steps, finally_, scope
 from retape._torch.operators import Operator, with_generator
 
 Saved = State | torch.Tensor
@@ -32,17 +32,18 @@ def _expanded(state: Saved) -> torch.Tensor:
     return state.expand() if isinstance(state, State) else state
 
 
-@contextmanager
-def rewound(states: Mapping[torch.device, Saved]) -> Iterator[None]:
+def _set_states(states: Mapping[torch.device, Saved]) -> None:
+    for device, state in states.items():
+        _set_state(device, state)
+
+
+@scope
+def rewound(states: Mapping[torch.device, Saved]) -> Steps:
     """Put default generators back to `states` for a while."""
     current = {device: state_of(device) for device in states}
-    try:
-        for device, state in states.items():
-            _set_state(device, state)
+    with finally_(lambda: _set_states(current)):
+        _set_states(states)
         yield
-    finally:
-        for device, state in current.items():
-            _set_state(device, state)
 
 
 class Draw:

@@ -9,6 +9,7 @@ import torch
 from retape._core import pytree
 from retape._core.errors import RetapeError
 from retape._core.layout import Layout, flat
+from retape._torch.interrupts import grad_mode
 from retape._torch.storage import inner_tensors, version
 from retape.saved.info import SavedInfo, place
 from retape.saved.policies.base import Policy, policy_name
@@ -146,7 +147,7 @@ class Packer:
 
 def call_pack(policy: Policy, tensor: torch.Tensor, info: SavedInfo) -> Any:
     before = None if tensor.is_inference() else version(tensor)
-    with torch.no_grad():
+    with grad_mode(False):
         payload = policy.pack(tensor, info)
     if before is not None and version(tensor) != before:
         raise RetapeError(
@@ -160,7 +161,7 @@ def call_pack(policy: Policy, tensor: torch.Tensor, info: SavedInfo) -> Any:
 def call_unpack(packed: Packed) -> torch.Tensor:
     """Return the tensor that was packed, having checked that it could be."""
     packed.prefetched = False
-    with torch.no_grad():
+    with grad_mode(False):
         tensor = packed.policy.unpack(packed.payload)
     dtype, size = packed.layout[:2]
     if not isinstance(tensor, torch.Tensor):

@@ -113,7 +113,7 @@ class Regions:
             return function_calls.real_apply(function, args, kwargs)
         try:
             self.running, self._store.function_depth = region, 1
-            with function_calls.Unhooked(region.hidden):
+            with function_calls.unhooked(region.hidden):
                 out = function_calls.real_apply(function, args, kwargs)
         finally:
             self.running, self._store.function_depth = None, 0

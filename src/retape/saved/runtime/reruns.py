@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from retape._torch import function_calls
+from retape._torch.interrupts import grad_mode
 from retape.saved.errors import RestoreError, exclusion_advice
 from retape.saved.runtime.actions import Action, Read
 from retape.saved.runtime.ambient import Ambient
@@ -111,7 +112,7 @@ class Rerun(Action):
             tensors.append(_dressed(item, tensor, name in copies))
             return tensors[-1]
 
-        with function_calls.Unhooked(), torch.enable_grad(), self._ambient.restored():
+        with function_calls.unhooked(), grad_mode(True), self._ambient.restored():
             args, kwargs = with_tensors(self._template, rebuild)
             try:
                 out = function_calls.real_apply(self.function, args, kwargs)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from retape._torch.interrupts import grad_mode
 from retape.saved.errors import RestoreError
 from retape.saved.runtime.actions import Action, Read
 from retape.saved.runtime.calls import Call
@@ -52,7 +53,7 @@ class _Recurrence(Action):
         self._store, self._checksum = weakref.proxy(store), store.checksum(output.untyped_storage())
 
     def run(self, read: Read) -> Sequence[torch.Tensor]:
-        with torch.enable_grad():  # or it takes the inference kernel, which has no workspace
+        with grad_mode(True):  # or it takes the inference kernel, which has no workspace
             results = self._call.run(read)
         if not is_same(self._store.checksum(results[0].untyped_storage()), self._checksum):
             raise RestoreError(

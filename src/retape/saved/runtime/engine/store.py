@@ -12,8 +12,6 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +19,7 @@ from xxhash import xxh3_64_intdigest
 
 from retape._core.layout import Layout, layout_of
 from retape._torch import modes
+from retape._torch.interrupts import Steps, scope
 from retape._torch.storage import (
     kind_of,
     memory_at,
@@ -81,8 +80,8 @@ class Values(Census):
         """The parameters that recipes have read, newest last."""
         self._latest: list[weakref.ref[Handle]] = []
 
-    @contextmanager
-    def working(self) -> Iterator[None]:
+    @scope
+    def working(self) -> Steps:
         """Run the tape's own tensor code: unrecorded, and free of the caller's autocast or vmap."""
         with self.lock:
             if self.busy:

@@ -4,9 +4,11 @@ Every register holds a 4 x 4 tensor, so any instruction applies to any registers
 register lets go of its old tensor, which is what allows a tape to evict that.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -16,6 +18,10 @@ from tests.saved.oracle import reseed
 
 N = 4
 REGISTERS = 4
+CLASSES = 2**14 + N * N
+"""A one-hot tensor of N * N rows of this width is just over 1 MiB."""
+_ROWS = np.random.default_rng(0).standard_normal((3 * N, 129), np.float32)
+_IDS = np.random.default_rng(0).integers(CLASSES, size=(N * N, 1))
 
 
 class Scaled(torch.autograd.Function):
@@ -125,6 +131,7 @@ def _checkpoint(m, x, y):
 
 
 def _hooked(m, x, y):
+    m.aliased = True
     if not m.taped:
         return x.sin() * y
     with retape.saved_tensors_hooks(lambda tensor, info: [tensor], lambda box: box[0]):
@@ -148,6 +155,61 @@ def _gradient_now(m, x, y):
     m.backward(total, retain_graph=True)
     m.settled = True
     return x
+
+
+def _penalty(m, x, y):
+    grads = m.backward(x.float().sin().sum(), create_graph=True)
+    m.losses += [grad.sin().sum() for grad in grads]
+    m.aliased = True
+    return x
+
+
+def _borrow(m, array):
+    return torch.from_numpy(array).to(m.device)
+
+
+def _unaligned(m, x, y):
+    """Nothing else holds this input, so the tape pays for it, and may spill it."""
+    rows = _borrow(m, _ROWS[N + 1 : 2 * N + 1])
+    return (x.float() @ rows).sin() @ rows.T / 129
+
+
+def _one_hot(m, x, y):
+    hot = torch.zeros(N * N, CLASSES, device=m.device).scatter_(1, _borrow(m, m.ids), 1.0)
+    return (hot @ x.float().flatten().repeat(CLASSES // N**2)).view(N, N)
+
+
+def _refill(*names):
+    def instruction(m, x, y):
+        for array in (getattr(m, name) for name in names):
+            array[:] = np.roll(array, 1, 0)
+        return x
+
+    return instruction
+
+
+def _export(m, x, y):
+    if x.is_cpu and x.dtype is not torch.bfloat16 and not x.is_neg():
+        m.exported = x.detach().numpy()
+    return x
+
+
+def _write_exported(m, x, y):
+    m.exported[0] *= 0.5
+    return x
+
+
+def _replace_data(m, x, y):
+    x.data = x.data.sign()
+    return x
+
+
+def _in_a_thread(instruction):
+    def elsewhere(m, x, y):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(instruction, m, x, y).result()
+
+    return elsewhere
 
 
 PURE = {
@@ -209,11 +271,21 @@ PURE = {
     "noise": lambda m, x, y: x + torch.randn_like(x),
     "own noise": lambda m, x, y: x * torch.rand(N, generator=m.generator, device=x.device),
     "uniform_": lambda m, x, y: x * torch.empty_like(x).uniform_(),
+    # Memory from NumPy.
+    "unaligned": _unaligned,
+    "add array": lambda m, x, y: x + _borrow(m, m.added),
+    "times array": lambda m, x, y: x * m.factor,
+    "one hot": _one_hot,
+    "export": _export,
+    # A second thread.
+    "thread": _in_a_thread(lambda m, x, y: x.sin() * y),
+    "thread draws": _in_a_thread(lambda m, x, y: x + torch.randn_like(x)),
     # Not computations.
     "tag": lambda m, x, y: retape.tag(x, "state"),
     "cut": _cut,
     "loss": _loss,
     "gradient now": _gradient_now,
+    "penalty": _penalty,
 }
 _IN_PLACE = {
     "add_": lambda m, x, y: x.add_(y),
@@ -238,11 +310,27 @@ WRITES = {
     "out=": _into_out,
     "foreach saved": _quietly(lambda m, x, y: torch._foreach_mul_([m.weight, m.buffer], 0.5)),
     "write data": lambda m, x, y: (x.data.mul_(0.5), x)[1],
+    "write weight's data": lambda m, x, y: (m.weight.data.mul_(0.5), x)[1],
+    "replace data": _replace_data,
 }
-INSTRUCTIONS = {**PURE, **WRITES}
+UNSEEN = {
+    "refill": _refill("added", "ids"),
+    "refill saved": _refill("saved"),
+    "write numpy": lambda m, x, y: _write_exported(m, _export(m, x, y), y),
+    "write exported": _write_exported,
+    "thread writes": _after_reading(_in_a_thread(_IN_PLACE["quiet add_"])),
+    "thread writes buffer": _in_a_thread(WRITES["write buffer"]),
+}
+"""Writes that no recorder sees. If a replay depends on one, the tape has to raise an error."""
+INSTRUCTIONS = {**PURE, **WRITES, **UNSEEN}
+UNVERSIONED = (
+    *("write data", "write weight's data", "replace data"),
+    *("refill saved", "write numpy", "write exported"),
+)
+"""Writes to what may have been saved, which autograd itself misses."""
 RISKY = [*_IN_PLACE, "foreach saved"]
 """Often an error in plain PyTorch."""
-ORDERS = ("once", "inside", "twice", "each", "reversed", "some", "second order", "step")
+ORDERS = ("once", "inside", "twice", "each", "reversed", "some", "second order", "step", "refill")
 
 
 @dataclass(frozen=True)
@@ -255,7 +343,8 @@ class Program:
     """Between the blocks."""
 
     def uses(self, *names):
-        return any(name in names for block in self.blocks for name, _ in block)
+        steps = (name for block in self.blocks for name, _ in block)
+        return self.order in names or any(name in names for name in steps)
 
 
 class Machine:
@@ -270,7 +359,9 @@ class Machine:
         self.leaves = [self.weight, self.bias, second.requires_grad_()]
         self.mean, self.variance = torch.zeros(N, device=device), torch.ones(N, device=device)
         self.order = torch.tensor([2, 0, 3, 1], device=device)
-        self.registers, self.settled = [], False
+        self.added, self.saved, self.exported = (_ROWS[:N, :N].copy() for _ in "123")
+        self.ids, self.factor = _IDS.copy(), _borrow(self, self.saved)
+        self.registers, self.settled, self.aliased = [], False, False
 
     def autocast(self):
         if not self.program.autocast:
@@ -287,7 +378,7 @@ class Machine:
             self.settled = True
             if program.detach:
                 self.registers = [x.detach() for x in self.registers]
-        self.registers = []
+        self.registers, self.exported = [], None
         self.finish(program.order, sum(self.losses))
         self.trace += [self.buffer, self.bias.detach(), self.mean, self.variance]
         self.trace += [torch.rand(1, device=self.device), self.generator.get_state()]
@@ -307,9 +398,11 @@ class Machine:
     def can_run(self, name, x, y):
         """Leave out the writes that torch itself refuses, or gets wrong."""
         unversioned = name == "batch_norm" and self.program.uses("batch_norm eval")
-        if self.settled and (unversioned or name == "write data"):
+        if self.settled and (unversioned or name in UNVERSIONED):
             return False  # what a tape has put away stays as saved; autograd reads the new value
-        if name not in _IN_PLACE and name != "write data":
+        if self.aliased and name == "replace data":
+            return False  # under torch's hooks too, what was saved may be an alias of this object
+        if name not in _IN_PLACE and name not in ("write data", "replace data"):
             return True
         shared = x.untyped_storage() is y.untyped_storage()
         return not (0 in x.stride() or x.storage_offset() or (shared and x is not y))
@@ -331,6 +424,8 @@ class Machine:
             self.backward(total, [self.bias], retain_graph=True)
         elif order == "second order":
             total = total + sum(g.sin().sum() for g in self.backward(total, create_graph=True))
+        elif order == "refill":
+            UNSEEN["refill"](self, None, None)
         elif order == "step":
             self.bias.grad = torch.ones_like(self.bias)
             torch.optim.SGD([self.bias], lr=0.1).step()

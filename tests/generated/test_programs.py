@@ -1,24 +1,37 @@
 """Random programs under random tapes give what plain PyTorch gives.
 
-RETAPE_PROGRAMS=20000 runs more of them, and RETAPE_SEED=7 runs other ones.
+RETAPE_PROGRAMS=20000 runs more of them, and RETAPE_SEED=7 runs other ones. A failure prints the
+shortest case that still fails, as an argument for `check`.
 """
 
 import os
+import random
 import warnings
 from collections import Counter
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, seed, settings
-from hypothesis import strategies as st
 
 import retape
 from retape import Keep, Offload, Recompute, Rule, Tape, Undo
 from retape.saved.runtime import ambient, calls, checksum, regions, reruns, roots
-from tests.generated.programs import INSTRUCTIONS, ORDERS, REGISTERS, RISKY, Machine, Program
+from tests.generated.programs import (
+    INSTRUCTIONS,
+    ORDERS,
+    REGISTERS,
+    RISKY,
+    UNSEEN,
+    UNVERSIONED,
+    Machine,
+    Program,
+)
 from tests.saved.oracle import SavedBytes, as_bytes, assert_identical
 from tests.support import DEVICE
+from tests.threads import backward_elsewhere
 
 COUNT = int(os.environ.get("RETAPE_PROGRAMS", "300"))
 SEED = int(os.environ.get("RETAPE_SEED", "0"))
@@ -46,26 +59,43 @@ RULES = {
     "copy": lambda: Rule(Copy(), slot=["other", "result"]),
 }
 _NO_WEIGHTS = torch.nn.Identity()
-NAMES = [*INSTRUCTIONS, *["tag", "mul", "sin", "add", "weigh"] * 4]
-_registers = st.sampled_from(range(REGISTERS**3))
-_SAFE = [name for name in NAMES if name not in RISKY]
+_COMMON = ["tag", "mul", "sin", "add", "weigh"] * 4
+_SEEN = [name for name in INSTRUCTIONS if name not in UNSEEN] + _COMMON
+_SAFE = [name for name in _SEEN if name not in RISKY]
 _BUFFERS = [*RISKY[:-1], "clone", "cat", "index_copy", "slice_scatter", *["tag", "mul", "add"] * 5]
+_BEHIND = _SAFE + [*UNSEEN, *UNVERSIONED, "add array", "times array", "one hot", "export"] * 2
 
 
-def _blocks(names):
-    block = st.lists(st.tuples(st.sampled_from(names), _registers), min_size=4, max_size=25)
-    return st.lists(block.map(tuple), min_size=1, max_size=2).map(tuple)
+@dataclass(frozen=True)
+class Case:
+    program: Program
+    rules: tuple[str, ...]
+    budget: int | str | None
+    spill: bool = False
+    as_on_a_device: bool = False
+    """Backward has a thread of its own, and checksums are compared when it ends."""
+    has_company: bool = False
+    """Another Python thread is alive."""
 
 
-programs = st.builds(
-    Program,
-    _blocks(_SAFE) | _blocks(NAMES) | _blocks(_BUFFERS),
-    st.sampled_from(ORDERS),
-    st.booleans(),
-    st.booleans(),
-)
-rule_lists = st.lists(st.sampled_from([*RULES, "recompute"]), max_size=3, unique=True)
-budgets = st.sampled_from([0, None, 300, None, 600, "plain", 1000, "peak"])
+def generate(rng):
+    names = rng.choice([_SAFE, _SEEN, _BUFFERS, _BEHIND])
+    blocks = tuple(
+        tuple((rng.choice(names), rng.randrange(REGISTERS**3)) for _ in range(rng.randint(3, 15)))
+        for _ in range(rng.choice([1, 1, 1, 2]))
+    )
+    program = Program(blocks, rng.choice(ORDERS), rng.random() < 0.5, rng.random() < 0.5)
+    rules = rng.sample([*RULES], rng.choice([0, 0, 1, 2, 3]))
+    budget = rng.choice([0, None, 300, None, 600, "plain", 1000, "peak"])
+    if names is _BUFFERS:
+        rules.insert(0, rng.choice(["undo", "undo tagged"]))
+    if budget is None and "recompute" not in rules:
+        rules.append("recompute")
+    spill, as_on_a_device, has_company = (rng.random() < 1 / 10 for _ in "123")
+    # Each thread numbers its own nodes, so graphs from two threads of the pool run in any order.
+    steps = [name for block in blocks for name, _ in block]
+    as_on_a_device &= steps.count("penalty") + (program.order == "second order") < 2
+    return Case(program, tuple(rules), budget, spill, as_on_a_device, has_company)
 
 
 def observe(program, context):
@@ -88,10 +118,22 @@ def assert_same(found, expected):
             assert_identical([a], [b], msg=f"item {index}")
 
 
-def check(program, rules, budget, spill=False):
+def check(case):
     """Compare one program under a tape with plain PyTorch, and say how that went."""
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")  # most programs leave some rule or tag unmatched
+        if case.as_on_a_device:
+            stack.enter_context(backward_elsewhere())
+            stack.enter_context(mock.patch.object(checksum, "HOST", "none"))
+        if case.has_company:
+            stack.enter_context(ThreadPoolExecutor(1)).submit(int).result()
+        return _compare(case.program, case.rules, case.budget, case.spill)
+
+
+def _compare(program, rules, budget, spill):
     undoes = any("undo" in name for name in rules)
-    if undoes and program.uses("write data", "batch_norm eval"):
+    if undoes and program.uses(*UNVERSIONED, "batch_norm eval"):
         # Autograd misses these writes and reads the new value. Undo gives the one that was saved.
         rules, undoes = [name for name in rules if "undo" not in name], False
     expected, refusal = observe(program, nullcontext())
@@ -101,9 +143,11 @@ def check(program, rules, budget, spill=False):
         budget, rules, undoes = meter.peak, [], False
     # Under a peak that cannot be met, everything goes that can, regions included.
     peak, budget = ("1B", None) if budget == "peak" else (None, budget)
-    # A minimum speaks for one forward pass. Later ones that share its graph may need more.
-    simple = len(program.blocks) == 1 and not program.uses("gradient now")
-    for _ in range(2 if simple else 12):
+    # A minimum speaks for one forward pass. Later ones that share its graph may need more. So
+    # may one that turns to its last resorts later than the pass that gave the minimum did.
+    resorts = "one hot", "without gradients", *(n for n in INSTRUCTIONS if "function" in n)
+    simple = len(program.blocks) == 1 and not program.uses("gradient now", "penalty")
+    for _ in range(2 + 2 * program.uses(*resorts) if simple else 12):
         to = "disk" if spill and budget is not None else None
         tape = Tape(
             *(RULES[name]() for name in rules),
@@ -118,13 +162,18 @@ def check(program, rules, budget, spill=False):
         assert error > budget and not must_fit
         budget = error
     assert not isinstance(error, int), "the suggested minimum was not enough"
-    assert tape.held_bytes == 0, "the graphs are gone, and the tape still holds something"
+    # Plain autograd, in the other thread, makes a cycle of a save overwritten by its result.
+    leaks = program.uses("thread") and program.uses(*RISKY)
+    assert leaks or not tape.held_bytes, "the graphs are gone, and the tape still holds something"
     if refusal is not None and undoes:
         # Undo makes some writes legal. The answer is then that of cloning at each save.
         cloning = torch.autograd.graph.saved_tensors_hooks(_exact_copy, lambda x: x)
         assert_same(found, observe(program, cloning)[0])
         return "undone" if error is None else "refused"
     assert_same(found, expected)
+    if error is not None and ("checksum" in error or "modified in place" in error):
+        assert program.uses(*UNSEEN), error
+        return "caught"
     assert (error is None) == (refusal is None), f"{error} / {refusal}"
     assert len(found) == len(expected), f"{error} / {refusal}"
     if error is not None:
@@ -139,36 +188,48 @@ def _exact_copy(tensor):
     return copy.conj() if tensor.is_conj() else torch._neg_view(copy) if tensor.is_neg() else copy
 
 
-def run_programs(count, phases):
-    outcomes = Counter()
+def cases(count, seed=SEED):
+    return (generate(random.Random(f"{seed} {index}")) for index in range(count))
 
-    @seed(SEED)
-    @settings(
-        max_examples=count,
-        database=None,
-        deadline=None,
-        phases=phases,
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(programs, rule_lists, budgets, st.sampled_from([False] * 7 + [True]))
-    def run(program, rules, budget, spill):
-        if all(name in _BUFFERS for name, _ in program.blocks[0]):
-            rules = ["undo" if program.autocast else "undo tagged", *rules]
-        if budget is None and "recompute" not in rules:
-            rules = [*rules, "recompute"]
-        outcomes[check(program, rules, budget, spill)] += 1
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # most programs leave some rule or tag unmatched
-        run()
-    return outcomes
+def _simpler(case):
+    program = case.program
+    for at, block in enumerate(program.blocks):
+        for index in range(len(block)):
+            shorter = block[:index] + block[index + 1 :]
+            blocks = (*program.blocks[:at], shorter, *program.blocks[at + 1 :])
+            yield replace(case, program=replace(program, blocks=blocks))
+    for change in ({"blocks": program.blocks[:1]}, {"order": "once"}, {"autocast": False}):
+        yield replace(case, program=replace(program, **change))
+    for name in case.rules:
+        yield replace(case, rules=tuple(other for other in case.rules if other != name))
+    for flag in ("spill", "as_on_a_device", "has_company"):
+        yield replace(case, **{flag: False})
+
+
+def _fails(case):
+    try:
+        check(case)
+    except Exception:
+        return True
+    return False
+
+
+def shrink(case):
+    while simpler := next((c for c in _simpler(case) if c != case and _fails(c)), None):
+        case = simpler
+    return case
 
 
 def test_programs_match_plain_pytorch():
-    outcomes = run_programs(COUNT, [Phase.generate, Phase.shrink])
+    outcomes = Counter()
+    for case in cases(COUNT):
+        try:
+            outcomes[check(case)] += 1
+        except Exception as error:
+            raise AssertionError(shrink(case)) from error
     print(dict(outcomes))
-    assert outcomes["replayed"] > COUNT // 4
+    assert outcomes["replayed"] > COUNT // 4 and outcomes["caught"]
 
 
 def _wrong_operator(monkeypatch):
@@ -208,4 +269,13 @@ def test_a_planted_replay_fault_is_caught(plant, checked, monkeypatch):
     if not checked:
         monkeypatch.setattr(checksum.Checker, "check", lambda *args: None)
     with pytest.raises(AssertionError, match="checksum|modified" if checked else "item|modified"):
-        run_programs(600, [Phase.generate])
+        for case in cases(2000, seed=0):
+            check(case)
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="a device gets a copy of NumPy's memory")
+def test_without_the_checksum_an_unseen_write_would_be_a_wrong_gradient(monkeypatch):
+    case = Case(Program(((("one hot", 4),),), "refill"), ("recompute",), None)
+    assert check(case) == "caught"
+    monkeypatch.setattr(checksum.Checker, "check", lambda *args: None)
+    assert _fails(case)

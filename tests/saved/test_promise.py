@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from retape import Quantize, Recompute, RetapeError, RetapeWarning, Rule, Tape
+from retape import Quantize, Recompute, RetapeError, RetapeWarning, Rule, Tape, saved_tensors_hooks
 from retape._torch import generators, modes
 from retape._torch.operators import describe
 from retape._torch.repeatability import is_repeatable
@@ -79,6 +79,29 @@ def test_replacing_the_data_of_a_tensor_that_a_function_saved():
         y = Square.apply(h := w * 1)
         h.data = h.data.sign()
     assert torch.autograd.grad(y.sum(), w)[0].tolist() == [2, -2]
+
+
+def test_replacing_the_data_of_a_tensor_that_hooks_saved_too():
+    w = torch.tensor([0.5, -2], requires_grad=True)
+    with Tape():
+        loss = (h := w * 1).square().sum()
+        with saved_tensors_hooks(lambda tensor, info: tensor, lambda tensor: tensor):
+            other = h.sin()
+        h.data = h.data.sign()
+        del h
+    assert torch.autograd.grad(loss, w)[0].tolist() == [2, -2] and other.requires_grad
+
+
+def test_a_write_to_an_input_that_was_read_only_without_gradients():
+    def scenario(context):
+        w, x = torch.randn(8, requires_grad=True), torch.randn(8)
+        with context:
+            with torch.no_grad():
+                scale = (x * 2).cos()
+            loss = (w * scale).sin().sum() + x.add_(w).sin().sum()
+        return torch.autograd.grad(loss, w)
+
+    same(scenario, replays=False)
 
 
 def test_a_weight_that_is_a_plain_leaf_is_not_quantized():

@@ -168,7 +168,7 @@ void bind_graph(py::module_& module) {
       .def_property_readonly(
           "layout", [](Handle& h) { return h.layout ? h.layout->to_python() : py::none(); })
       .def("hand_over", [](Handle& h, py::object packed) {
-        if (h.saves) h.saves->weaken(true);
+        if (h.original) h.original = make<Original>(*h.original), h.original->weaken();
         h.leave(), h.tensor = py::none(), h.weights = Held(), h.packed = packed;
       });
 }

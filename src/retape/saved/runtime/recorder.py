@@ -116,6 +116,8 @@ class Recorder:
             if is_needed_as_it_is(old) and not any(step.old is old for step in steps):
                 with self.runtime.working():
                     self.runtime.roots.before_write(old)
+                if call is not None and not old.is_read():
+                    call = None  # what it reads was given up, rather than copied
 
         if call is not None and device is not None:
             out, call.draw = self.draws.run(op, device, args, kwargs)

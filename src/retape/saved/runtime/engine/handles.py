@@ -1,5 +1,6 @@
 """What autograd holds in place of a saved tensor."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +51,8 @@ class Handle(Referable):
 
     def hand_over(self, packed: Any) -> None:
         """Keep `packed` in place of the data, or with None nothing but the shape."""
-        if self.saves is not None:
-            self.saves.weaken(True)
+        if self.original is not None:
+            self.original = copy.copy(self.original)  # other saves may share it
+            self.original.weaken(True)
         self.__del__()
         self.tensor, self.packed = None, packed

@@ -11,7 +11,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
-from unittest import mock
 
 import pytest
 import torch
@@ -31,7 +30,7 @@ from tests.generated.programs import (
 )
 from tests.saved.oracle import SavedBytes, as_bytes, assert_identical
 from tests.support import DEVICE
-from tests.threads import backward_elsewhere
+from tests.threads import as_on_a_device
 
 COUNT = int(os.environ.get("RETAPE_PROGRAMS", "300"))
 SEED = int(os.environ.get("RETAPE_SEED", "0"))
@@ -124,8 +123,7 @@ def check(case):
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # most programs leave some rule or tag unmatched
         if case.as_on_a_device:
-            stack.enter_context(backward_elsewhere())
-            stack.enter_context(mock.patch.object(checksum, "HOST", "none"))
+            stack.enter_context(as_on_a_device())
         if case.has_company:
             stack.enter_context(ThreadPoolExecutor(1)).submit(int).result()
         return _compare(case.program, case.rules, case.budget, case.spill)

@@ -12,6 +12,7 @@ only advice: the runtime checks it, and no gradient depends on it.
 
 import heapq
 import math
+from collections.abc import Container
 from typing import Literal, NamedTuple
 
 from retape.saved.plan import costs
@@ -30,7 +31,7 @@ _FAR, _REACH_PENALTY, _CHECKPOINTS = 0.35, 8, 32
 Chosen on scans, recurrent nets and the architectures of tests/saved/test_plan_quality.py."""
 _READERS_PER_RETURN = 4
 _WITHIN_A_LAYER = 8
-"""How far a segment may outgrow the bytes held where no cut offers to end it."""
+"""How far a segment may outgrow the room where no cut offers to end it."""
 _LAUNCHES_PER_EVICTION = 8
 """The fixed cost of checksums and bookkeeping."""
 _LOSS_PENALTY, _LOSS_NODES, _LOSS_SHARES = 8.0, 8, (0.2, 0.92)
@@ -56,12 +57,13 @@ class Moment(NamedTuple):
     """Identifies the backward pass; -1 in a forward pass."""
     bits_held: int = 0
     """Bytes taken by masks that are packed to bits."""
-    held: float = math.inf
-    """Give the bytes held to have nothing replayed twice, at the price of missing the limit.
+    room: float = math.inf
+    """What backward will have for checkpoints and one segment.
 
-    No segment then grows beyond them. Memory is at its lowest where the two are equal, since
-    backward needs room for the checkpoints and for one segment.
+    Give it to have nothing replayed twice, at the price of missing the limit.
     """
+    again: bool = False
+    """What has been replayed may go a second time all the same. The checkpoints still stay."""
 
 
 class _Choice(NamedTuple):
@@ -126,7 +128,7 @@ class Planner:
         chosen, freed = self._cheapest(moment)
         # One large victim can make the small ones before it unnecessary.
         buffers, victims = self.trace.buffers, []
-        for name, choice in reversed(chosen):
+        for name, choice in reversed(chosen.items()):
             if freed - buffers[name].nbytes >= moment.needed:
                 freed -= buffers[name].nbytes
                 heapq.heappush(self._heap, (choice.score, name))
@@ -151,9 +153,9 @@ class Planner:
             moves.append(Move(name, way))
         return moves
 
-    def _cheapest(self, moment: Moment) -> tuple[list[tuple[int, _Choice]], int]:
+    def _cheapest(self, moment: Moment) -> tuple[dict[int, _Choice], int]:
         heap, buffers, queued = self._heap, self.trace.buffers, self._queued
-        chosen: list[tuple[int, _Choice]] = []
+        chosen: dict[int, _Choice] = {}
         spared: list[tuple[float, int]] = []
         freed = 0
         while heap and freed < moment.needed:
@@ -167,12 +169,10 @@ class Planner:
                 queued.discard(name)
             elif heap and choice.score > heap[0][0] * _TOLERANCE:
                 heapq.heappush(heap, (choice.score, name))
-            elif choice.survey and self._would_thrash(
-                name, choice.survey, max(moment.held - freed, moment.held / 2)
-            ):
+            elif choice.survey and self._would_thrash(name, choice.survey, moment, chosen):
                 spared.append((choice.score, name))
             else:
-                chosen.append((name, choice))
+                chosen[name] = choice
                 freed += buffer.nbytes
         for entry in spared:
             heapq.heappush(heap, entry)
@@ -205,16 +205,21 @@ class Planner:
         score = (cost + _LAUNCHES_PER_EVICTION * model.launch) / nbytes
         return _Choice(score * _urgency(buffer, moment), way, survey)
 
-    def _would_thrash(self, name: int, survey: Survey, held: float) -> bool:
-        buffer = self.trace.buffers[name]
-        if held == math.inf or buffer.restored:
-            return held != math.inf
-        joined = sum(segment.nbytes for segment in survey.neighbours)
-        if gap := self._cuts.gap(name):
-            joined = max(joined, gap * self._saved_bytes // self._ids)
-            # What follows a cut is likely to be as large again as what leads to it.
-            return joined * (1 if len(survey.neighbours) > 1 else 2) > max(held, buffer.nbytes)
-        return bool(survey.ops) and joined > _WITHIN_A_LAYER * held
+    def _would_thrash(
+        self, name: int, survey: Survey, moment: Moment, leaving: Container[int]
+    ) -> bool:
+        buffer, room = self.trace.buffers[name], moment.room
+        if room == math.inf or buffer.restored:
+            return room != math.inf and not moment.again
+        if (stretch := self._cuts.stretch(name, leaving)) is None:
+            joined = sum(segment.nbytes for segment in survey.neighbours)
+            return bool(survey.ops) and joined > _WITHIN_A_LAYER * room
+        # All of the stretch may be dropped in the end. Backward then holds it at once, beside the
+        # checkpoints before it. Where that cannot fit, the sum is least if the two are about equal.
+        saved = self._saved_bytes / max(self._cuts.written, 1)
+        before, size, after = (saved * part for part in stretch)
+        fits = size + buffer.nbytes * before / max(size, 1) <= room
+        return not fits and size**2 > 2 * buffer.nbytes * (before + size + after)
 
     def _reach_cost(self, name: int, survey: Survey, moment: Moment) -> float:
         """Price the stretch of the forward pass that a segment would reach across.

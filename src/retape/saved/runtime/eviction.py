@@ -77,9 +77,10 @@ class Evictor:
         if not self.is_at_home():
             return False
         key = store.fingerprint + again, -nbytes
-        moves, room = self._remembered.get(key), max(store.held - 2 * coming, store.held // 4)
+        moves = self._remembered.get(key)
         if moves is None or (moves and not self._carry_out(moves)):
-            moves = self._remember(key, self._plan(nbytes, math.inf if again else room))
+            room = max(store.held - nbytes - coming, store.held // 4)
+            moves = self._remember(key, self._plan(nbytes, room, again))
             self._carry_out(moves)
         return bool(moves)
 
@@ -89,8 +90,8 @@ class Evictor:
         self._remembered[key] = moves
         return moves
 
-    def _plan(self, needed: float, segment: float | None = None) -> list[Move]:
-        """Return moves whose ids count from the block's start. A peak bounds each `segment`."""
+    def _plan(self, needed: float, room: float | None = None, again: bool = False) -> list[Move]:
+        """Return moves whose ids count from the block's start. A peak gives backward's `room`."""
         store, node = self._store, self._store.node
         self._planner.learn(News(*store.news()))
         self._planned = True
@@ -98,9 +99,9 @@ class Evictor:
             (modes.sequence_number(), -1) if node is None else (node, store.backward)
         )
         moment = Moment(needed, store.limit, position, backward, self._packer.bits_held)
-        if segment is not None:
-            room = max(store.held - needed, store.held // 2)
-            moment = moment._replace(limit=room, held=segment)
+        if room is not None:
+            left = max(store.held - needed, store.held // 2)
+            moment = moment._replace(limit=left, room=room, again=again)
         first = store.first_id
         return [Move(name - first, way) for name, way in self._planner.choose(moment)]
 

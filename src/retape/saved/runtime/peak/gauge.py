@@ -181,24 +181,22 @@ class Gauge:
         ratio = self._ratios[kind, estimate.bit_length()]
         wanted = int(estimate * ratio.expected) - self._ceiling
         # A tensor that the caller still holds frees nothing when it goes, so look again.
-        while level + wanted > 0 and self._evictor.free(level + wanted, self._coming):
+        while level + wanted > 0 and self._free(level + wanted):
             level = self._read()[0]
-        if level + wanted > 0 and self._may_replay_twice():
-            # That has a price, so it is for what the call is known to take, not for a guess.
-            wanted = int(estimate * ratio.likely) - self._ceiling
-            while level + wanted > 0 and self._evictor.free(level + wanted, 0, again=True):
-                level = self._read()[0]
         self._untidy += estimate
         if self._untidy > _TIDY_EVERY:
             self._untidy = 0
             self._meter.tidy()
         self._running = ratio, estimate, level
 
-    def _may_replay_twice(self) -> bool:
-        """It is worth that only while the peak still holds, and backward is not thrashing."""
+    def _free(self, nbytes: int) -> bool:
+        if self._evictor.free(nbytes, self._coming):
+            return True
+        # A second replay is worth it only while the peak holds, and backward is not thrashing.
         store = self._store
         holds = self._in_backward and self.highest <= self.limit
-        return holds and store.replays < _MOST_PASSES * store.forward_ops
+        again = holds and store.replays < _MOST_PASSES * store.forward_ops
+        return again and self._evictor.free(nbytes, 0, again=True)
 
     def _sample(self) -> None:
         """Extend the timeline. When it is full, halve its resolution and keep the peaks."""

@@ -18,6 +18,8 @@ _UNMEASURED = 1.5
 """The ratio to assume until one has been measured."""
 _UNMEASURED_OPAQUE = 4.0
 """The same for convolutions and Functions, which hold large temporaries."""
+_MARGIN = 0.25
+"""Added to a measured ratio during its first step, when a worse call may be yet to come."""
 
 
 class Need(NamedTuple):
@@ -72,19 +74,15 @@ def of_operator(op: Operator, args: Any, kwargs: dict[str, Any]) -> Need:
 class Ratio:
     """What one kind of call took, over its estimate."""
 
-    __slots__ = ("expected", "likely", "name", "seen")
+    __slots__ = ("expected", "margin", "name", "seen")
 
-    def __init__(self, kind: Kind) -> None:
+    def __init__(self, kind: Kind, guess: float, margin: float) -> None:
         self.name = f"{kind[-1]} ({kind[0]})"
-        opaque = not kind[-1].startswith("aten.") or "conv" in kind[-1]
-        self.expected, self.seen = _UNMEASURED_OPAQUE if opaque else _UNMEASURED, -1.0
-        self.likely = max(self.expected / 2, 1)
-        """Less cautious than `expected`, until a whole step has been seen."""
+        self.expected, self.margin, self.seen = guess, margin, -1.0
 
     def measured(self, ratio: float) -> None:
         if ratio > self.seen:
-            self.seen, self.expected = ratio, max(ratio, self.expected)
-            self.likely = max(ratio, self.likely)
+            self.seen, self.expected = ratio, ratio + self.margin
 
 
 class Ratios(dict[tuple[Kind, int], Ratio]):
@@ -94,12 +92,20 @@ class Ratios(dict[tuple[Kind, int], Ratio]):
         self._sees_peaks = sees_peaks
 
     def __missing__(self, key: tuple[Kind, int]) -> Ratio:
-        ratio = self[key] = Ratio(key[0])
-        ratio.expected *= 1 if self._sees_peaks else 2
-        return ratio
+        name = key[0][-1]
+        guess = (
+            _UNMEASURED if name.startswith("aten.") and "conv" not in name else _UNMEASURED_OPAQUE
+        )
+        # A meter that looks only between calls never learns of their temporaries.
+        found = (
+            Ratio(key[0], guess, _MARGIN)
+            if self._sees_peaks
+            else Ratio(key[0], 2 * guess, 2 * guess)
+        )
+        return self.setdefault(key, found)
 
     def end_step(self) -> None:
-        """Only a whole step has shown the worst call of each kind, so only now may a ratio fall."""
+        """A whole step has shown the worst call of each kind, so the margins can go."""
         for ratio in self.values() if self._sees_peaks else ():
             if ratio.seen >= 0:
-                ratio.expected = ratio.likely = ratio.seen
+                ratio.expected, ratio.margin = ratio.seen, 0

@@ -4,7 +4,6 @@ import copy
 import random
 import subprocess
 import sys
-import types
 from contextlib import nullcontext
 
 import pytest
@@ -211,12 +210,16 @@ def test_auto_trains_where_plain_pytorch_runs_out_of_memory(recorder):
         assert "plain PyTorch: out of memory" in output and 'peak="auto": trained' in output
 
 
-def test_an_accelerators_high_water_mark_is_bounded_without_a_reset():
+def test_an_accelerators_high_water_mark_is_bounded_without_a_reset(monkeypatch):
     readings = iter([(100, 500, 1000), (120, 500, 1060), (130, 700, 1700), (90, 700, 2900)])
-    native = types.SimpleNamespace(device_memory=lambda device: next(readings))
-    meter = meters.DeviceMeter(torch.device("cpu"), native)
-    meter.begin(None, 0)
-    assert [meter.read() for _ in range(3)] == [(120, 160), (130, 700), (90, 700)]
+
+    def stats(device):
+        figures = zip(("current", "peak", "allocated"), next(readings), strict=True)
+        return {"allocated_bytes": {"all": dict(figures)}}
+
+    monkeypatch.setattr(torch.cpu, "memory_stats_as_nested_dict", stats, raising=False)
+    counter = meters.DeviceCounter(torch.device("cpu"))
+    assert [counter.read() for _ in range(4)][1:] == [(120, 160), (130, 700), (90, 700)]
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_a_chain_keeps_checkpoints_at_even_distances():
 def test_a_bounded_plan_stops_where_a_segment_would_outgrow_the_checkpoints():
     script, links = chain(400)
     held = 400 * MIB
-    while moves := script.free(MIB, limit=held // 2, held=held):
+    while moves := script.free(MIB, limit=held // 2, room=0):
         held -= MIB * len(moves)
     assert 15 * MIB <= held <= 35 * MIB and longest_gap(script, links) <= 36
 

@@ -90,7 +90,7 @@ class Adviser:
 
     def after_backward(self, runtime: Runtime) -> None:
         store, gauge = runtime.store, runtime.gauge
-        if gauge is not None and gauge.device is not None and gauge.highest > gauge.limit:
+        if gauge is not None and gauge.device is not None and gauge.dial.highest > gauge.limit:
             self._warn("peak", "" if "peak" in self._given else self._floor(gauge))
         if store.open:
             return
@@ -109,15 +109,17 @@ class Adviser:
 
     def _floor(self, gauge: Gauge) -> str:
         assert gauge.device is not None
-        parts = lasting_bytes(gauge.model(), gauge.device)
+        parts = lasting_bytes(gauge.weights(), gauge.device)
         del parts["gradients"]  # how many of them there were at that moment is not known
-        parts["saved tensors"] = gauge.held_then
-        rest = gauge.highest - sum(parts.values())
+        parts["saved tensors"] = gauge.dial.held_then
+        rest = gauge.dial.highest - sum(parts.values())
         made_of = ", ".join(f"{name} {format_size(n)}" for name, n in parts.items() if n)
+        during = gauge.dial.during
+        place = "your own code" if during is None else f"{during[1]} ({during[0]})"
         kept = _largest_kept(self._tally, "where replays start")
         return (
             f"The peak of {format_size(gauge.limit)} cannot be met. The step took "
-            f"{format_size(gauge.highest)}, in {gauge.during or 'your own code'}: {made_of}, and "
+            f"{format_size(gauge.dial.highest)}, in {place}: {made_of}, and "
             f"{format_size(rest)} of gradients and of tensors in use. Training goes on at that "
             "floor. To lower it, take a smaller batch or give spill=."
             + (f" Most of what was kept: {kept}." if kept else "")

@@ -124,7 +124,7 @@ class Session:
             store.end_epoch()
             store.settle_all()
             if runtime.gauge is not None:
-                runtime.gauge.end_forward()
+                runtime.gauge.dial.end_forward()
             runtime.packer.end_forward()
             store.sample(store.held, False)
             self.tally.add(store.entries(True))

@@ -165,7 +165,7 @@ class Tape:
                 unmanaged=dict(self._tally.unmanaged),
                 timeline=tuple((max(held, 0), backward) for held, backward in store.timeline),
                 memory_limit=None if gauge is None else gauge.limit,
-                memory_timeline=() if gauge is None else tuple(gauge.timeline),
+                memory_timeline=() if gauge is None else tuple(gauge.dial.timeline),
             )
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 // The native engine as a Python module, with the interface of saved/runtime/engine.
 
-#include "meter.h"
 #include "watch.h"
 
 namespace retape {
@@ -253,7 +252,6 @@ void bind_store(py::module_& module) {
       .READ(Store, replay_flops)
       .READ(Store, replay_seconds)
       .READ(Store, peak)
-      .READ(Store, timeline)
       .FIELD(Store, limit)
       .READ(Store, busy)
       .FIELD(Store, records)
@@ -264,7 +262,10 @@ void bind_store(py::module_& module) {
       .FIELD(Store, sharded)
       .FIELD(Store, function_depth)
       .FIELD(Store, module_names)
-      .FIELD(Store, gauge)
+      .def_property_readonly("timeline", [](Store& s) { return s.timeline.points; })
+      .def(
+          "make_dial", [](Store& s) { return s.dial = std::make_shared<Dial>(s); },
+          py::keep_alive<0, 1>())
       .def_property_readonly("held", [](Store& s) { return s.journal->held; })
       .def_property_readonly("fingerprint", [](Store& s) { return s.journal->fingerprint; })
       .def_property_readonly("first_id", [](Store& s) { return s.journal->first_id; })
@@ -354,6 +355,33 @@ void bind_store(py::module_& module) {
       });
 }
 
+void bind_dial(py::module_& module) {
+  Class<Counter>(module, "Counter").METHOD(Counter, read);
+  py::class_<HostCounter, Counter, Ptr<HostCounter>>(module, "HostCounter")
+      .def(py::init<>())
+      .METHOD(HostCounter, counts);
+  py::class_<DeviceCounter, Counter, Ptr<DeviceCounter>>(module, "DeviceCounter")
+      .def(py::init([](py::handle device) {
+        return new DeviceCounter(reinterpret_cast<THPDevice*>(device.ptr())->device);
+      }));
+
+  Class<Dial>(module, "Dial")
+      .FIELD(Dial, counter)
+      .FIELD(Dial, lasting)
+      .FIELD(Dial, ceiling)
+      .FIELD(Dial, in_backward)
+      .READ(Dial, highest)
+      .READ(Dial, held_then)
+      .READ(Dial, during)
+      .def_property_readonly("timeline", [](Dial& dial) { return dial.timeline.points; })
+      .METHOD(Dial, begin_block)
+      .METHOD(Dial, before_operator)
+      .METHOD(Dial, before_function)
+      .METHOD(Dial, after_function)
+      .METHOD(Dial, end_forward)
+      .METHOD(Dial, end_backward);
+}
+
 }  // namespace
 }  // namespace retape
 
@@ -361,10 +389,7 @@ PYBIND11_MODULE(retape_engine, module) {
   using namespace retape;
   bind_graph(module);
   bind_store(module);
-  py::class_<Meter>(module, "Meter").def(py::init<>()).METHOD(Meter, read).METHOD(Meter, counts);
-  module.def("device_memory", [](py::handle device) {
-    return device_memory(reinterpret_cast<THPDevice*>(device.ptr())->device);
-  });
+  bind_dial(module);
   module.attr("unpack") = steal(PyCFunction_New(&kUnpackHook, nullptr));
   module.def("configure", [](py::kwargs given) {
     if (!python) register_key();

@@ -12,10 +12,16 @@
 
 namespace retape {
 
+struct Counter {
+  virtual ~Counter() = default;
+  // Return the bytes now, and the most since the last call.
+  virtual std::pair<int64_t, int64_t> read() = 0;
+};
+
 // Counts the live CPU allocations that were made after it was.
-class Meter {
+class HostCounter final : public Counter {
  public:
-  Meter() {
+  HostCounter() {
     std::lock_guard lock(state().mutex);
     if (!state().inner) {
       state().inner = c10::GetCPUAllocator();
@@ -27,15 +33,14 @@ class Meter {
     since_ = state().serial;
     state().meters.push_back(this);
   }
-  Meter(const Meter&) = delete;
-  ~Meter() {
+  HostCounter(const HostCounter&) = delete;
+  ~HostCounter() override {
     std::lock_guard lock(state().mutex);
     auto& meters = state().meters;
     meters.erase(std::find(meters.begin(), meters.end(), this));
   }
 
-  // Return the bytes now, and the most since the last call.
-  std::pair<int64_t, int64_t> read() {
+  std::pair<int64_t, int64_t> read() override {
     std::lock_guard lock(state().mutex);
     return {level_, std::exchange(high_, level_)};
   }
@@ -56,7 +61,7 @@ class Meter {
     c10::Allocator* inner = nullptr;
     std::mutex mutex;
     std::unordered_map<void*, Block> blocks;
-    std::vector<Meter*> meters;
+    std::vector<HostCounter*> meters;
     int64_t serial = 0;
 
     c10::DataPtr allocate(size_t nbytes) override {
@@ -65,7 +70,8 @@ class Meter {
       std::lock_guard lock(mutex);
       if (meters.empty()) return data;
       blocks[data.get()] = {int64_t(nbytes), serial++};
-      for (Meter* meter : meters) meter->high_ = std::max(meter->high_, meter->level_ += nbytes);
+      for (HostCounter* meter : meters)
+        meter->high_ = std::max(meter->high_, meter->level_ += nbytes);
       (void)data.compare_exchange_deleter(data.get_deleter(), &release);
       return data;
     }
@@ -75,7 +81,7 @@ class Meter {
       {
         std::lock_guard lock(self.mutex);
         if (auto block = self.blocks.extract(memory)) {
-          for (Meter* meter : self.meters) {
+          for (HostCounter* meter : self.meters) {
             if (block.mapped().serial >= meter->since_) meter->level_ -= block.mapped().nbytes;
           }
         }
@@ -97,11 +103,23 @@ class Meter {
   int64_t since_ = 0, level_ = 0, high_ = 0;
 };
 
-// Return an accelerator's bytes now, at most, and allocated in all. Python builds a dict for this.
-inline std::tuple<int64_t, int64_t, int64_t> device_memory(c10::Device device) {
-  const auto stats = c10::getDeviceAllocator(device.type())->getDeviceStats(device.index());
-  const auto& all = stats.allocated_bytes[0];
-  return {all.current, all.peak, all.allocated};
-}
+// The twin of DeviceCounter in saved/runtime/peak/meters.py, which builds a dict for each reading.
+class DeviceCounter final : public Counter {
+ public:
+  explicit DeviceCounter(c10::Device device) : device_(device) {}
+
+  std::pair<int64_t, int64_t> read() override {
+    const auto stats = c10::getDeviceAllocator(device_.type())->getDeviceStats(device_.index());
+    const auto& all = stats.allocated_bytes[0];
+    const int64_t high =
+        all.peak > peak_ ? all.peak : std::min(all.peak, level_ + all.allocated - allocated_);
+    level_ = all.current, peak_ = all.peak, allocated_ = all.allocated;
+    return {level_, std::max(high, level_)};
+  }
+
+ private:
+  c10::Device device_;
+  int64_t level_ = 0, peak_ = 0, allocated_ = 0;
+};
 
 }  // namespace retape

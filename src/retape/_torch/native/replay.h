@@ -8,7 +8,7 @@
 
 #include <queue>
 
-#include "store.h"
+#include "dial.h"
 
 namespace retape {
 
@@ -193,7 +193,7 @@ class Replay {
   }
 
   void make_room(const Recipe& recipe) {
-    if (!store_.gauge.is_none()) store_.gauge.attr("before_replay")(recipe.name, recipe.written);
+    if (store_.dial) store_.dial->before_replay(recipe.name, recipe.written);
     if (store_.excess() <= 0) return;
     int64_t inputs = 0;
     for (const auto& parent : recipe.parents) {

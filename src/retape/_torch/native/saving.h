@@ -200,9 +200,7 @@ inline py::object unpack(const Ptr<Handle>& handle) {
     }
     if (result.is_none()) result = wrap(tensor);
   }
-  if (backward != -1 && !store.gauge.is_none() && !store.busy) {
-    store.gauge.attr("before_node")(handle->position);
-  }
+  if (backward != -1 && store.dial && !store.busy) store.dial->before_node(handle->position);
   return result;
 }
 

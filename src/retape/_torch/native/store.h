@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "entries.h"
+#include "timeline.h"
 
 namespace retape {
 
@@ -64,12 +65,13 @@ class Lock {
 };
 
 struct Store {
-  static constexpr size_t kYoung = 12, kOldPerPoll = 2, kWeights = 4096, kTimeline = 512;
+  static constexpr size_t kYoung = 12, kOldPerPoll = 2, kWeights = 4096;
 
   // Set by Python.
   Lock lock;
   py::object weak_owner;
-  py::object mode = py::none(), own_hook = py::none(), gauge = py::none();
+  py::object mode = py::none(), own_hook = py::none();
+  std::shared_ptr<class Dial> dial;
   py::dict module_names;
   std::string host;
   double limit = std::numeric_limits<double>::infinity();
@@ -89,9 +91,9 @@ struct Store {
   // For the report.
   std::vector<Ptr<Record>> open_records;
   py::object module = py::none();
-  int64_t forward_ops = 0, replays = 0, replay_flops = 0, peak = 0, stride = 1, ticks = 0;
+  int64_t forward_ops = 0, replays = 0, replay_flops = 0, peak = 0;
   double replay_seconds = 0;
-  std::vector<std::pair<int64_t, bool>> timeline;
+  Timeline timeline;
 
   Store(py::handle owner, std::string hashed)
       : weak_owner(py::weakref(owner)), host(std::move(hashed)) {}
@@ -426,27 +428,13 @@ struct Store {
 
   void sample(int64_t held, bool in_backward) {
     peak = std::max(peak, held);
-    if (ticks % stride == 0) {
-      timeline.emplace_back(held, in_backward);
-      if (timeline.size() > kTimeline) {
-        for (size_t i = 0; i < kTimeline / 2; ++i) {
-          timeline[i] = std::max(timeline[2 * i], timeline[2 * i + 1]);
-        }
-        timeline[kTimeline / 2] = timeline.back();
-        timeline.resize(kTimeline / 2 + 1);
-        stride *= 2, ticks = 0;
-      }
-    } else if (held > timeline.back().first) {
-      timeline.back() = {held, in_backward};
-    }
-    ++ticks;
+    timeline.add(held, in_backward);
   }
 
   void begin_block() {
     for (const auto& record : std::exchange(open_records, {})) record->closed = true;
     module = py::none(), met_foreign = false;
-    forward_ops = replays = replay_flops = peak = ticks = 0, stride = 1, replay_seconds = 0;
-    timeline.clear();
+    forward_ops = replays = replay_flops = peak = 0, replay_seconds = 0, timeline = {};
     journal->first_id = journal->next_id, journal->fingerprint = journal->held;
   }
 };

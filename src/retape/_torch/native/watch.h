@@ -133,7 +133,7 @@ class Watched {
            !arguments_[0].toTensor().requires_grad();
   }
 
-  // Tell the gauge what is coming. Return false if it has to see the arguments to know.
+  // Tell the dial what is coming. Return false if Python has to see the arguments to know.
   bool is_expected() const {
     uint64_t key = reinterpret_cast<uintptr_t>(&op_);
     for (const auto& value : arguments_) {
@@ -147,7 +147,7 @@ class Watched {
       key = mix(key, 2 * int(tensor.scalar_type()) + tensor.requires_grad());
       key = mix(key, 2 * storage_of(tensor)->nbytes() + tensor.is_contiguous());
     });
-    return store_.gauge.attr("before_known")(mix(key, quiet_)).cast<bool>();
+    return store_.dial->before_known(mix(key, quiet_));
   }
 
   void run(DispatchKeySet keys) {
@@ -336,7 +336,7 @@ inline void watch(Store& store, const c10::OperatorHandle& handle, DispatchKeySe
   constexpr auto harmless = kPlain | DispatchKeySet(DispatchKey::BackendSelect) | c10::python_ks;
   if (op && plain && within(keys, harmless)) {
     Watched call(store, *op, handle, *stack);
-    if (call.is_quick() && (store.gauge.is_none() || (store.sweep(false), call.is_expected()))) {
+    if (call.is_quick() && (!store.dial || (store.sweep(false), call.is_expected()))) {
       store.tick();
       return call.run(keys);
     }

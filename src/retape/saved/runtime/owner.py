@@ -56,9 +56,7 @@ class Runtime:
         self.block: Block | None = None
         self.gauge: Gauge | None = None
         if peak is not None:
-            # The store holds the gauge, so the gauge must not hold the store.
-            evictor = weakref.proxy(self.evictor)
-            self.gauge = store.gauge = Gauge(weakref.proxy(store), evictor, peak, engine.native)
+            self.gauge = Gauge(store, self.evictor, peak, engine.native)
             store.make_eager()
         self.after_backward: Callable[[Runtime], None] | None = None
 
@@ -92,6 +90,13 @@ class Runtime:
     def enforce(self) -> None:
         self.evictor.enforce()
 
+    def free(self, nbytes: int) -> bool:
+        return self.gauge is not None and self.gauge.free(nbytes)
+
+    def tidy(self) -> None:
+        if self.gauge is not None:
+            self.gauge.tidy()
+
     def device_checksum(self, storage: Storage) -> torch.Tensor:
         with self.working():
             return checksum.on_device(storage)
@@ -115,7 +120,7 @@ class Runtime:
             store.sample(store.held, True)
             self.checker.finish()
         if self.gauge is not None:
-            self.gauge.end_backward()
+            self.gauge.dial.end_backward()
         if self.after_backward is not None:
             self.after_backward(self)
 

@@ -75,9 +75,9 @@ class Recorder:
                 self.consumers.before(args)
             if op.base in ("index_copy", "convolution") and torch.is_grad_enabled():
                 forget_unread(store, op, args)
-            if store.gauge is not None:
+            if self.runtime.gauge is not None:
                 store.sweep(False)
-                store.gauge.before_operator(op, args, kwargs)
+                self.runtime.gauge.before_operator(op, args, kwargs)
             store.tick()
             # In Function.forward a kernel may write through a pointer.
             out = self._run(op, args, kwargs, forward_grad_enabled() or self._is_wrapped(op))

@@ -128,8 +128,7 @@ class Regions:
 
     @modes.never_compile
     def cross_entropy(self, *args: Any, **kwargs: Any) -> Tensor:
-        store = self._store
-        sliced = store.gauge is not None and not kwargs and self._is_managed()
+        sliced = self._runtime.gauge is not None and not kwargs and self._is_managed()
         if sliced and (loss := losses.in_slices(*args)) is not None:
             return loss
         return function_calls.stock_cross_entropy(*args, **kwargs)
@@ -155,8 +154,8 @@ class Regions:
             store.tick()
             region = Region(function, name, store.next_id)
             template = with_tensors((args, kwargs), functools.partial(self._take, region))
-            if store.gauge is not None:
-                store.gauge.before_function(name, region.tensors)
+            if self._runtime.gauge is not None:
+                self._runtime.gauge.before_function(name, region.tensors)
             if not store.records:
                 return region
             if any(word in name for word in _NEVER):
@@ -235,8 +234,8 @@ class Regions:
                     slot.register_hooks(functools.partial(_pack, store.pack, [tensor]), _unpack)
             if node is None and any(getattr(item, "grad_fn", None) for item in outputs):
                 self._unmanaged[f"calls of {region.name} that write to a view"] += 1
-            if store.gauge is not None and not region.wraps_operator:
-                store.gauge.after_function(region.name, region.tensors, [*outputs, *saved])
+            if self._runtime.gauge is not None and not region.wraps_operator:
+                self._runtime.gauge.after_function(region.name, region.tensors, [*outputs, *saved])
 
     def _claim_allocations(self, region: Region) -> None:
         """Inductor allocates unseen. All that compiled code can reach besides is its arguments."""

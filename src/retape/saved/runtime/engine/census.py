@@ -3,10 +3,9 @@
 import weakref
 
 from retape.saved.runtime.engine.graph import Journal, Record, Value
+from retape.saved.runtime.engine.timeline import Timeline
 from retape.saved.trace import Buffer, Entry, Op
 from retape.saved.trace.facts import Fate
-
-_TIMELINE = 512
 
 
 class Census:
@@ -24,8 +23,7 @@ class Census:
         """Where the latest save happened."""
         self.forward_ops = self.replays = self.replay_flops = self.peak = 0
         self.replay_seconds = 0.0
-        self.timeline: list[tuple[int, bool]] = []
-        self._stride, self._ticks = 1, 0
+        self._timeline = Timeline()
         journal = self.journal
         journal.first_id, journal.fingerprint = journal.next_id, journal.held
 
@@ -104,19 +102,12 @@ class Census:
         return found
 
     def sample(self, held: int, backward: bool) -> None:
-        """Extend the timeline. When it is full, halve its resolution and keep the peaks."""
-        if held > self.peak:
-            self.peak = held
-        points = self.timeline
-        if self._ticks % self._stride == 0:
-            points.append((held, backward))
-            if len(points) > _TIMELINE:
-                pairs = zip(points[:-1:2], points[1::2], strict=False)
-                points[:] = [*(max(pair) for pair in pairs), points[-1]]
-                self._stride, self._ticks = self._stride * 2, 0
-        elif held > points[-1][0]:
-            points[-1] = held, backward
-        self._ticks += 1
+        self.peak = max(self.peak, held)
+        self._timeline.add(held, backward)
+
+    @property
+    def timeline(self) -> list[tuple[int, bool]]:
+        return self._timeline.points
 
 
 def _is_evictable(value: Value) -> bool:

@@ -106,8 +106,8 @@ class Replay:
     def _make_room(self, recipe: Recipe) -> None:
         """Meet the limit, but for the inputs of the operator that is about to run."""
         store = self.store
-        if store.gauge is not None:
-            store.gauge.before_replay(recipe.name, recipe.action.work[2])
+        if store.dial is not None:
+            store.dial.before_replay(recipe.name, recipe.action.work[2])
         if store.excess() > 0:
             inputs = sum(p.nbytes for p in recipe.parents if p in self.fresh and p.pins == 1)
             store.in_use += inputs

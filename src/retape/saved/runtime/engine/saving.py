@@ -189,8 +189,8 @@ def unpack(handle: Handle) -> torch.Tensor:
                 if not frozen and watch is not None and _is_bare(tensor):
                     # So that autograd notices if a backward formula writes to it.
                     tensor = with_counter_of(watch, tensor)
-        if backward != -1 and store.gauge is not None and not store.busy:
-            store.gauge.before_node(handle.position)
+        if backward != -1 and store.dial is not None and not store.busy:
+            store.dial.before_node(handle.position)
         assert tensor is not None
         return tensor
 

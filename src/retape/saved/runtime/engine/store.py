@@ -29,6 +29,7 @@ from retape._torch.storage import (
     version_watch,
 )
 from retape.saved.runtime.engine.census import Census
+from retape.saved.runtime.engine.dial import Dial
 from retape.saved.runtime.engine.graph import Charge, Link, Recipe, Storage, Value
 from retape.saved.runtime.engine.handles import Handle
 
@@ -59,7 +60,7 @@ class Values(Census):
         self.function_depth = 0
         """How many custom Functions are running with the hooks off."""
         self.module_names: dict[int, str] = {}
-        self.gauge: Any = None
+        self.dial: Dial | None = None
 
         self.open = self.met_foreign = False
         self.own_hook: object = None
@@ -79,6 +80,10 @@ class Values(Census):
         self._weights: deque[weakref.ref[Value]] = deque(maxlen=_WEIGHTS)
         """The parameters that recipes have read, newest last."""
         self._latest: list[weakref.ref[Handle]] = []
+
+    def make_dial(self) -> Dial:
+        self.dial = Dial(self)
+        return self.dial
 
     @scope
     def working(self) -> Steps:

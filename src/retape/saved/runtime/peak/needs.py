@@ -1,8 +1,4 @@
-"""How much memory an operator or a backward node takes while it runs.
-
-Shapes give a first estimate. Kernels differ in their workspace, so what they really take is
-measured, and kept as a ratio to the estimate. That carries over to a batch of another length.
-"""
+"""Estimates, from shapes alone, of the memory that an operator or its backward node takes."""
 
 from typing import Any, NamedTuple
 
@@ -13,13 +9,6 @@ from retape._torch.storage import inner_tensors, parameter_of
 from retape.saved.runtime.reruns import with_tensors
 
 Tensor = torch.Tensor
-Kind = tuple[str, ...]
-_UNMEASURED = 1.5
-"""The ratio to assume until one has been measured."""
-_UNMEASURED_OPAQUE = 4.0
-"""The same for convolutions and Functions, which hold large temporaries."""
-_MARGIN = 0.25
-"""Added to a measured ratio during its first step, when a worse call may be yet to come."""
 
 
 class Need(NamedTuple):
@@ -69,43 +58,3 @@ def of_operator(op: Operator, args: Any, kwargs: dict[str, Any]) -> Need:
             results = out if isinstance(out, tuple | list) else (out,)
             written = sum(item.nbytes for item in results if isinstance(item, Tensor))
     return of_tensors(op.name, inputs, written, torch.is_grad_enabled() or not op.base)
-
-
-class Ratio:
-    """What one kind of call took, over its estimate."""
-
-    __slots__ = ("expected", "margin", "name", "seen")
-
-    def __init__(self, kind: Kind, guess: float, margin: float) -> None:
-        self.name = f"{kind[-1]} ({kind[0]})"
-        self.expected, self.margin, self.seen = guess, margin, -1.0
-
-    def measured(self, ratio: float) -> None:
-        if ratio > self.seen:
-            self.seen, self.expected = ratio, ratio + self.margin
-
-
-class Ratios(dict[tuple[Kind, int], Ratio]):
-    """By kind of call, and by the power of two of its estimate."""
-
-    def __init__(self, sees_peaks: bool) -> None:
-        self._sees_peaks = sees_peaks
-
-    def __missing__(self, key: tuple[Kind, int]) -> Ratio:
-        name = key[0][-1]
-        guess = (
-            _UNMEASURED if name.startswith("aten.") and "conv" not in name else _UNMEASURED_OPAQUE
-        )
-        # A meter that looks only between calls never learns of their temporaries.
-        found = (
-            Ratio(key[0], guess, _MARGIN)
-            if self._sees_peaks
-            else Ratio(key[0], 2 * guess, 2 * guess)
-        )
-        return self.setdefault(key, found)
-
-    def end_step(self) -> None:
-        """A whole step has shown the worst call of each kind, so the margins can go."""
-        for ratio in self.values() if self._sees_peaks else ():
-            if ratio.seen >= 0:
-                ratio.expected, ratio.margin = ratio.seen, 0

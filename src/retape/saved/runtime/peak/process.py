@@ -120,6 +120,8 @@ class Heap:
 class HeapCounter:
     """Stands in for the native meter. It counts all the heap, and sees no peak between calls."""
 
+    sees_peaks = False
+
     def __init__(self) -> None:
         self._start = self._in_use()
 

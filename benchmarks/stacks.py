@@ -38,9 +38,7 @@ def compare(name: str, options: argparse.Namespace) -> None:
     for times in (1, 2):
         tape = retape.Tape(peak=fixed + times * peaks["checkpoint"], model=stack.model)
         step = steps[f"tape {times}"] = functools.partial(workload.step, tape)
-        step()
-        step()
-        peaks[f"tape {times}"] = peak_bytes(step, CPU)
+        peaks[f"tape {times}"] = max(peak_bytes(step, CPU) for _ in range(3))
         assert workload.has_gradients(expected), f"{name}: the gradients differ"
     seconds = interleave(steps, options.rounds, warmup=0)
     cells = [
@@ -62,7 +60,7 @@ def main() -> None:
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore", FutureWarning)
-    print("Peak above the weights and gradients, and time relative to checkpointing's.\n")
+    print("Highest peak above the weights and gradients, and time relative to checkpointing's.\n")
     print("| stack | plain | checkpointing | tape at that peak | tape at twice that |")
     print("|---|---|---|---|---|")
     for name in options.stacks:

@@ -84,6 +84,8 @@ class Planner:
         self._heap: list[tuple[float, int]] = []
         self._queued: set[int] = set()
         self._dropped: set[int] = set()
+        self._results: dict[int, list[int]] = {}
+        """The saved buffers that each Function or custom operator made."""
         self._scored_for = -1
         self._work, self._saved_bytes, self._ids = 0.0, 0, 1
         """Totals over the trace, of which only the ratios are used."""
@@ -91,11 +93,23 @@ class Planner:
         """Work in the forward pass that no transfer is yet hidden behind."""
 
     def learn(self, news: News) -> None:
+        known = self.trace.buffers
+        newly_saved = [
+            (name, buffer)
+            for name, buffer in news.buffers.items()
+            if buffer.position >= 0 and (name not in known or known[name].position < 0)
+        ]
         self.trace.extend(news)
+        for name, buffer in newly_saved:
+            self._saved_bytes += buffer.nbytes
+            if (op := self.trace.ops.get(buffer.maker)) and not op.name.startswith("aten."):
+                self._results.setdefault(buffer.maker, []).append(name)
         self._cuts.learn(news)
         segments, queued, dropped = self._segments, self._queued, self._dropped
         if news.gone:
             segments.forget(news.gone)
+            for name in news.gone if self._results else ():
+                self._results.pop(name, None)
             dropped.difference_update(news.gone)
             queued.difference_update(news.gone)
             if len(self._heap) > 2 * len(queued) + 64:
@@ -107,7 +121,6 @@ class Planner:
         for name, buffer in news.buffers.items():
             if buffer.evictable and name not in queued:
                 queued.add(name)
-                self._saved_bytes += 0 if buffer.restored else buffer.nbytes
                 heapq.heappush(self._heap, (0.0, name))
             if name in dropped and (buffer.resident or not buffer.due):
                 dropped.remove(name)
@@ -149,9 +162,24 @@ class Planner:
             elif way == "spill":
                 spent = costs.machine(buffers[name].device).transfer * buffers[name].nbytes
                 self._overlap = max(0.0, self._overlap - spent)
-            self._queued.remove(name)
+            self._queued.discard(name)
             moves.append(Move(name, way))
-        return moves
+        dropped = [name for name, way in moves if way == "drop"]
+        return moves + [Move(other, "drop") for name in dropped for other in self._siblings(name)]
+
+    def _siblings(self, name: int) -> list[int]:
+        """A replay makes all of a call's results, so those that the same node saved go together.
+
+        Otherwise that node would hold them twice over.
+        """
+        buffers, victim = self.trace.buffers, self.trace.buffers[name]
+        found = [
+            other
+            for other in self._results.get(victim.maker, ())
+            if other in self._queued and buffers[other].position == victim.position
+        ]
+        self._queued.difference_update(found)
+        return found
 
     def _cheapest(self, moment: Moment) -> tuple[dict[int, _Choice], int]:
         heap, buffers, queued = self._heap, self.trace.buffers, self._queued
@@ -209,8 +237,12 @@ class Planner:
         self, name: int, survey: Survey, moment: Moment, leaving: Container[int]
     ) -> bool:
         buffer, room = self.trace.buffers[name], moment.room
-        if room == math.inf or buffer.restored:
-            return room != math.inf and not moment.again
+        if room == math.inf:
+            return False
+        if moment.backward != -1 and buffer.position == moment.position:
+            return True  # the running node is about to ask for it
+        if buffer.restored:
+            return not moment.again
         if (stretch := self._cuts.stretch(name, leaving)) is None:
             joined = sum(segment.nbytes for segment in survey.neighbours)
             return bool(survey.ops) and joined > _WITHIN_A_LAYER * room

@@ -5,6 +5,7 @@ and that of the logits. Its kernels work row by row, so running them on slices c
 the logits are saved, and the gradient is written over them if nothing else holds them.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -16,9 +17,9 @@ from retape._torch.storage import kind_of, tensors_using
 
 Tensor = torch.Tensor
 _LEAST_BYTES = 2**22
-_ROWS = 32
-"""Slices are a multiple of this, so that each row keeps its alignment in memory."""
-_SLICES = 64
+_ALIGNMENT = 64
+"""Slices start at multiples of this many bytes, so that each row keeps its alignment."""
+_SLICES, _LEAST_SLICE = 64, 2**18
 _REDUCTIONS = "none", "mean", "sum"
 
 
@@ -33,7 +34,7 @@ def in_slices(logits: Any, target: Any, *options: Any) -> Tensor | None:
     plain = kind_of(logits) and kind_of(target) and logits.is_contiguous()
     if not (plain and logits.requires_grad and logits.nbytes >= _LEAST_BYTES):
         return None
-    if len(logits) < 4 * _ROWS or forward_ad.unpack_dual(logits).tangent is not None:
+    if len(_slices(logits)) < 3 or forward_ad.unpack_dual(logits).tangent is not None:
         return None
     if torch.is_autocast_enabled(logits.device.type) and logits.itemsize < 4:
         if not logits.is_cpu:
@@ -46,7 +47,9 @@ def in_slices(logits: Any, target: Any, *options: Any) -> Tensor | None:
 
 
 def _slices(logits: Tensor) -> list[slice]:
-    step = max(len(logits) // (_SLICES * _ROWS), 1) * _ROWS
+    row = logits.nbytes // len(logits)
+    aligned = _ALIGNMENT // math.gcd(row, _ALIGNMENT)
+    step = math.ceil(max(logits.nbytes / _SLICES, _LEAST_SLICE) / (aligned * row)) * aligned
     return [slice(start, start + step) for start in range(0, len(logits), step)]
 
 

@@ -133,3 +133,17 @@ def test_a_graph_that_is_gone_is_forgotten():
 def test_comfortable_room_grows_with_the_root_of_a_chain():
     rooms = [comfortable_room(chain(length)[0].planner.trace) for length in (100, 400)]
     assert rooms == [30 * MIB, 60 * MIB]
+
+
+def test_a_checkpoint_that_must_not_be_dropped_is_spilled():
+    for spills, expected in ((frozenset(), []), (frozenset({"cpu"}), ["spill"])):
+        script = Script(spills=spills)
+        script.add(restored=True)
+        assert [way for _, way in script.free(1, room=MIB)] == expected
+
+
+def test_many_buffers_are_spilled_by_one_choice():
+    script = Script(spills=frozenset({"cpu"}))
+    for _ in range(100):
+        script.add(made=False)
+    assert len(script.planner.choose(Moment(50 * MIB, 100 * MIB))) == 50

@@ -279,7 +279,8 @@ def at_checkpointings_peak(stack, recorder):
         warnings.filterwarnings("ignore", "The peak of")
         found = [peak_bytes(lambda: workload.step(tape), CPU) for _ in range(2)]
     assert workload.has_gradients(expected)
-    assert found[1] <= (1.05 if recorder == "native" else 1.35) * target and target < 0.7 * plain
+    assert max(found) <= 1.05 * target if recorder == "native" else found[1] <= 1.35 * target
+    assert target < 0.7 * plain
 
 
 @pytest.mark.parametrize("name", sorted(set(stack_models.STACKS) - {"compiled"}))

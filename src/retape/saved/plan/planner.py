@@ -151,17 +151,20 @@ class Planner:
         moves: list[Move] = []
         taken: set[object] = set()
         beside: set[int] = set()
+        overlap = self._overlap
         for name, (score, way, survey) in reversed(victims):
             around = [*survey.sources, *survey.neighbours] if survey and len(victims) > 1 else []
-            if name in beside or not taken.isdisjoint(around) or (way == "spill" and moves):
+            # So does a transfer that was priced as hidden, if others have used up the overlap.
+            transfer = costs.machine(buffers[name].device).transfer * buffers[name].nbytes
+            exposed = way == "spill" and self._overlap < transfer <= overlap
+            if name in beside or not taken.isdisjoint(around) or exposed:
                 heapq.heappush(self._heap, (score, name))
                 continue
             if survey is not None:
                 taken.update((name, *survey.neighbours))
                 beside.update(survey.sources)
             elif way == "spill":
-                spent = costs.machine(buffers[name].device).transfer * buffers[name].nbytes
-                self._overlap = max(0.0, self._overlap - spent)
+                self._overlap = max(0.0, self._overlap - transfer)
             self._queued.discard(name)
             moves.append(Move(name, way))
         dropped = [name for name, way in moves if way == "drop"]
@@ -193,6 +196,10 @@ class Planner:
                 queued.discard(name)
                 continue
             choice = self._best(name, buffer, moment)
+            spills = buffer.device in self._spills
+            if spills and choice.survey and self._would_thrash(name, choice.survey, moment, chosen):
+                # On disk it is as good a checkpoint as in memory.
+                choice = self._best(name, buffer, moment, may_drop=False)
             if choice.score == math.inf:
                 queued.discard(name)
             elif heap and choice.score > heap[0][0] * _TOLERANCE:
@@ -206,7 +213,7 @@ class Planner:
             heapq.heappush(heap, entry)
         return chosen, freed
 
-    def _best(self, name: int, buffer: Buffer, moment: Moment) -> _Choice:
+    def _best(self, name: int, buffer: Buffer, moment: Moment, may_drop: bool = True) -> _Choice:
         model, nbytes = costs.machine(buffer.device), buffer.nbytes
         way: Way = "drop"
         cost, survey, maker = math.inf, None, self.trace.ops.get(buffer.maker)
@@ -214,7 +221,7 @@ class Planner:
             cost = model.transfer / 2 * nbytes
         elif maker is not None and maker.inverse:
             cost = 1e3 * (nbytes + model.launch)  # the way back may be the whole chain
-        elif maker is not None:
+        elif maker is not None and may_drop:
             survey = self._segments.survey(name, _LONGEST_SURVEY)
             cost = _replay_cost(nbytes, survey, moment.limit) + self._reach_cost(
                 name, survey, moment

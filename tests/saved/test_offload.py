@@ -3,15 +3,17 @@ import copy
 import errno
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import threading
+import types
 
 import pytest
 import torch
 from torch import nn
 
-from retape import Offload, RetapeError, Rule, SavedInfo, Tape, saved_tensors_hooks
+from retape import Offload, RetapeError, RetapeWarning, Rule, SavedInfo, Tape, saved_tensors_hooks
 from retape._core.errors import UsageError
 from retape._torch.memory_events import cpu_peak
 from retape.saved.policies import disk, offload
@@ -212,6 +214,47 @@ def test_a_full_disk_leaves_nothing_behind(policy, tmp_path, monkeypatch, no_gc)
     with pytest.raises(RetapeError, match=r"Cannot write.*No space left"):
         step()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("first", ["old backward", "new step"])
+@pytest.mark.parametrize("way", ["rule", "spill", "hooks"])
+def test_a_folder_removed_under_a_live_graph_is_one_error(way, first, policy, tmp_path):
+    x = torch.randn(64, 4, requires_grad=True)
+    tapes = {"rule": Tape(Rule(policy)), "spill": Tape(budget=0, spill=policy)}
+
+    def forward(block=None):
+        with block or tapes.get(way) or saved_tensors_hooks(policy.pack, policy.unpack):
+            return x.logcumsumexp(1).logcumsumexp(1).logcumsumexp(1).sum()
+
+    old = forward()
+    policy.wait(0)
+    shutil.rmtree(*tmp_path.iterdir())
+    with pytest.raises(RetapeError, match=r"missing or damaged|removed the folder"):
+        torch.autograd.grad(old if first == "old backward" else forward(), x)
+    (expected,) = torch.autograd.grad(forward(contextlib.nullcontext()), x)
+    for _ in range(2):
+        assert torch.equal(torch.autograd.grad(forward(), x)[0], expected)
+    with pytest.raises(RetapeError, match="missing or damaged"):
+        old.backward()
+
+
+def test_a_folder_in_memory_is_a_warning(policy, tmp_path, monkeypatch):
+    def mounted(**kinds):
+        places = {"root": tmp_path.anchor, "here": str(tmp_path.resolve())}
+        mounts = [types.SimpleNamespace(mountpoint=places[k], fstype=v) for k, v in kinds.items()]
+        monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+
+    mounted(here="ext4", root="tmpfs")
+    copy.copy(policy).pack(torch.ones(4), SavedInfo())
+    mounted(here="tmpfs", root="ext4")
+    with pytest.warns(RetapeWarning, match="file system in memory"):
+        policy.pack(torch.ones(4), SavedInfo())
+    policy.pack(torch.ones(4), SavedInfo())
+
+
+def test_a_device_without_streams_is_a_warning():
+    with pytest.warns(RetapeWarning, match="stay where they are"):
+        assert Offload("cpu").pack(torch.ones(4, device="meta"), SavedInfo()) is NotImplemented
 
 
 def test_a_directory_that_has_gone_is_an_error(policy, tmp_path):

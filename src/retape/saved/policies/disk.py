@@ -17,6 +17,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from xxhash import xxh3_64
 
@@ -46,6 +47,8 @@ class Folder:
         self.guard = threading.RLock()
         self.names = itertools.count()
         self.pid = os.getpid()
+        self.failed = False
+        """A file was lost or could not be written. Old graphs keep the folder, new ones do not."""
         try:
             self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
             lock = _lock(self.path)
@@ -75,6 +78,7 @@ class Folder:
                     failure, limit = failure or error, 0
                 self.outgoing_bytes -= self.outgoing.popleft()[1].nbytes
         if failure is not None:
+            self.failed = True
             raise _write_error(self.path.parent, failure) from failure
 
 
@@ -103,6 +107,7 @@ class File:
 
     def receive(self) -> torch.Tensor:
         if (failure := self.written.exception()) is not None:
+            self.folder.wait(0)  # or the next step would be told of the same failure
             raise _write_error(self.path.parent.parent, failure) from failure
         self.folder.wait(self.folder.outgoing_bytes)
         (read, buffer), self.incoming = self.incoming or (None, self._buffer()), None
@@ -115,6 +120,7 @@ class File:
             if digest != self.written.result():
                 raise OSError("its contents have changed")
         except OSError as error:
+            self.folder.failed = True
             raise RestoreError(
                 f"Its file {self.path} is missing or damaged ({error}). Offload to a folder on a "
                 "sound disk that nothing else cleans, and do not write to a saved tensor through "
@@ -134,6 +140,14 @@ class File:
         if self.incoming is not None:
             self._withdraw(self.incoming[0])
         self.written.add_done_callback(functools.partial(_unlink, self.path))
+
+
+def is_in_memory(path: Path) -> bool:
+    """Whether files under `path` take the host's memory."""
+    path, mounts = path.resolve(), psutil.disk_partitions(all=True)
+    above = [mount for mount in reversed(mounts) if path.is_relative_to(mount.mountpoint)]
+    nearest = max(above, key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and nearest.fstype in ("tmpfs", "ramfs")
 
 
 def _dense_on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -172,9 +186,11 @@ def _unlink(path: Path, _: object) -> None:
 
 
 def _write_error(parent: Path, error: BaseException) -> RetapeError:
+    removed = isinstance(error, FileNotFoundError)
+    fix = "Something removed the folder. Keep cleaners away" if removed else "Free some space"
     return RetapeError(
-        f"Cannot write saved tensors to {parent}: {error}. Free some space, or choose another "
-        'place with Offload("disk", directory=...).'
+        f"Cannot write saved tensors to {parent}: {error}. {fix}, or choose another place with "
+        'Offload("disk", directory=...).'
     )
 
 

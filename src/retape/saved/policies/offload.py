@@ -1,31 +1,47 @@
 """Moving saved tensors to slower memory, in the background."""
 
 import os
+import warnings
 import weakref
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
 
-from retape._core.errors import UsageError
+from retape._core.errors import RetapeWarning, UsageError
 from retape._torch.storage import DEVICES
 from retape.saved.info import SavedInfo
-from retape.saved.policies.disk import Folder
+from retape.saved.policies.disk import Folder, is_in_memory
 from retape.saved.policies.pinned import Channel, Streams
 
 _LONGEST_QUEUE = 64 * 2**20
-"""Bounds the bytes waiting to go out even where no tape calls `wait`, as in a user's hooks."""
+"""Bounds the bytes waiting to go out even where no tape calls `wait`, as in a user's hooks. There
+is always room for one tensor like the next, or a large one would never be overlapped."""
 
 
 class Offload:
-    """Move the tensor to pinned host memory ("cpu") or to a file ("disk"). Lossless.
+    """Move the tensor to slower memory until backward. Gradients keep their bits.
 
-    Transfers run beside the computation, and backward prefetches. Files go in a private folder
-    under `directory`, by default the system's temporary one, and last only as long as their graph.
-    "cpu" leaves alone what is on the CPU already.
+    Transfers run beside the computation, and backward prefetches. Views of one storage move once.
+
+    Args:
+        to: "disk" writes a file, with a hash that backward checks. "cpu" copies from CUDA or XPU to
+            pinned host memory, and leaves alone what is on the CPU already. Its buffers are rounded
+            up to a power of two, and reused for as long as this object lives.
+        directory: Where "disk" makes its private folder, which lasts only as long as the graphs
+            that need it. The default is the system's temporary folder.
+
+    Example:
+        ```python
+        x = torch.randn(512, 512, requires_grad=True)
+        with retape.Tape(retape.Rule(retape.Offload("disk"), min_bytes="64KiB")):
+            loss = x.exp().sum()
+        loss.backward()
+        ```
     """
 
     lossless: ClassVar[bool] = True
+    _warned = False
 
     def __init__(
         self, to: Literal["cpu", "disk"], *, directory: str | os.PathLike[str] | None = None
@@ -51,19 +67,41 @@ class Offload:
     def _sources(self) -> frozenset[str]:
         return frozenset(kind for kind in DEVICES if self._accepts(torch.device(kind)))
 
+    def _blocking(self) -> frozenset[str]:
+        """Return the sources where the host waits for each copy, so that no transfer is hidden."""
+        return self._sources() - {"cpu"} if self.to == "disk" else frozenset()
+
+    def _outgoing_bytes(self) -> int:
+        return sum(route.outgoing_bytes for route in self._routes())
+
     def pack(self, tensor: torch.Tensor, info: SavedInfo, /) -> Any:
+        if not self._accepts(tensor.device) and not tensor.is_cpu:
+            self._warn_once(
+                f'Offload("cpu") needs the streams of CUDA or XPU, so tensors on '
+                f'{tensor.device.type} stay where they are. Use Offload("disk").'
+            )
         if not self._accepts(tensor.device) or not tensor.numel():
             return NotImplemented
-        self.wait(_LONGEST_QUEUE)
+        self.wait(max(_LONGEST_QUEUE, tensor.nbytes))
         if self.to == "cpu":
             if tensor.device not in self._channels:
                 self._channels[tensor.device] = Channel(Streams(tensor.device))
             return self._channels[tensor.device].send(tensor)
         folder = self._open_folder()
-        if folder is None:
+        if folder is None or folder.failed:
             folder = Folder(self.directory)
+            if self._folder is None and tensor.is_cpu and is_in_memory(folder.path):
+                self._warn_once(
+                    f"{folder.path.parent} is a file system in memory, so moving tensors there "
+                    'frees none. Choose a disk with Offload("disk", directory=...).'
+                )
             self._folder = weakref.ref(folder)
         return folder.send(tensor)
+
+    def _warn_once(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(message, RetapeWarning, stacklevel=3)
 
     def unpack(self, packed: Any, /) -> torch.Tensor:
         return packed.receive()  # type: ignore[no-any-return]
@@ -76,9 +114,12 @@ class Offload:
 
     def wait(self, limit: int, /) -> None:
         """Return once at most `limit` bytes are still held for outgoing transfers."""
-        for route in (self._open_folder(), *self._channels.values()):
-            if route is not None:
-                route.wait(limit)
+        for route in self._routes():
+            route.wait(limit)
+
+    def _routes(self) -> list[Folder | Channel]:
+        folder = self._open_folder()
+        return [*([] if folder is None else [folder]), *self._channels.values()]
 
     def _open_folder(self) -> Folder | None:
         folder = None if self._folder is None else self._folder()

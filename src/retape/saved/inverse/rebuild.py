@@ -33,11 +33,27 @@ def rebuild(
 ) -> T:
     """Declare that `t` equals `fn(*args)`, so that the tape may drop `t`. Returns `t`.
 
-    `fn` runs during backward, without gradients and under the autocast state of this call. The
-    tensors in `args` are kept, unless they are rebuilt in their turn. With `exact=True` a result
-    that differs from `t` in any bit is an error. With `exact=False` it may drift, and
-    `keep_every=n` bounds the drift by keeping every n-th value of a chain. Outside a `Tape` this
-    does nothing.
+    Outside a `Tape` this does nothing.
+
+    Args:
+        t: A plain dense tensor.
+        fn: Runs during backward, without gradients and under the autocast state of this call. Its
+            side effects happen again, and tensors that it closes over are not watched.
+        *args: Any values. Tensors may be nested in lists, tuples and dicts, and are kept unless
+            they are rebuilt in their turn. A cycle is an error.
+        exact: If True, a result that differs from `t` in any bit is an error. If False it may
+            drift, the report marks it as lossy, and drawing random numbers is an error.
+        keep_every: Keeps every n-th value of a chain, so that drift builds up over fewer steps.
+
+    Example:
+        ```python
+        x = torch.randn(100, requires_grad=True)
+        with retape.Tape():
+            old = x * 2
+            loss, new = old.sin().sum(), old.roll(1)
+            retape.rebuild(old, torch.roll, new, -1)
+        loss.backward()
+        ```
     """
     if not isinstance(t, torch.Tensor) or not callable(fn):
         raise UsageError("rebuild(t, fn, *args) takes a tensor, then a function that returns it.")

@@ -39,8 +39,19 @@ class _Codes:
 class Quantize:
     """Store `bits` per element, scaled to the range of each `group_size` neighbours. Lossy.
 
-    Rounding is stochastic and unbiased, and draws from a generator of its own. Integers, masks and
-    parameters are left alone, and inf and nan are kept exactly.
+    Rounding is stochastic and unbiased. Integers, masks, parameters, other leaves that need a
+    gradient, and autocast's copies of weights are left alone. inf and nan are kept exactly, and a
+    tensor with many of them, such as an attention mask, is left alone too.
+
+    Args:
+        bits: 8, 4 or 2.
+        group_size: How many neighbours share a lowest and a highest value. A multiple of 4.
+        seed: For the policy's own generator, so that your random numbers are unchanged.
+
+    Example:
+        ```python
+        tape = retape.Tape(retape.Rule(retape.Quantize(8), min_bytes="1MiB"))
+        ```
     """
 
     bits: int = 8
@@ -123,8 +134,16 @@ class Quantize:
 class Cast:
     """Store the tensor in a narrower floating-point type. Lossy.
 
-    Integers, masks and parameters are left alone, and so is a tensor with a finite value that the
-    type cannot hold, or with an inf that it would not keep.
+    Integers, masks and weights are left alone, and so is a tensor with a finite value that the type
+    cannot hold, or with an inf that it would not keep.
+
+    Args:
+        dtype: `bfloat16`, `float16`, a `float8` type, or `float32` for doubles.
+
+    Example:
+        ```python
+        tape = retape.Tape(retape.Rule(retape.Cast(torch.bfloat16)))
+        ```
     """
 
     dtype: torch.dtype

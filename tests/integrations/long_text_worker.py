@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -20,6 +21,11 @@ def chunked(wrapped, ids):
         return chunked_loss(wrapped, ids, BoundedCache(wrapped.module.config, 32), chunk_size=8)
 
 
+def spilled(wrapped, ids):
+    cache = BoundedCache(wrapped.module.config, 32)
+    return chunked_loss(wrapped, ids, cache, chunk_size=8, peak=1, spill="disk")
+
+
 def sliced(wrapped, ids):
     with slice_head(wrapped):
         return wrapped(input_ids=ids, labels=ids).loss
@@ -29,7 +35,9 @@ def main(folder, rank):
     store = Path(folder, "store").as_uri()
     dist.init_process_group("gloo", store, timedelta(seconds=200), world_size=2, rank=rank)
     modes = [{}, {"find_unused_parameters": True}, {"static_graph": True}]
-    for loss_of, lora, options in itertools.product([chunked, sliced], [False, True], modes):
+    warnings.filterwarnings("ignore", "The peak of")
+    cases = itertools.product([chunked, sliced], [False, True], modes)
+    for loss_of, lora, options in [*cases, (spilled, False, {})]:
         torch.manual_seed(0)
         model = make_model(lora)
         texts = text(model, 29), text(model, 11)

@@ -1,11 +1,14 @@
 """BoundedCache and chunked_loss. The oracle is one ordinary forward, with a mask for evictions."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.utils import prune
 
-from retape import RetapeError, Rule, Tape, Undo
+from retape import Offload, RetapeError, RetapeWarning, Rule, Tape, Undo
 from retape._torch.memory_events import cpu_peak
 from tests.saved.oracle import assert_identical
 
@@ -16,6 +19,7 @@ from retape.integrations.transformers import (  # noqa: E402
     KeepRecent,
     KeepSmallKeys,
     chunked_loss,
+    slice_head,
 )
 
 VOCABULARY, HEADS, KV_HEADS, FEATURES, LAYERS = 61, 4, 2, 32, 2
@@ -204,6 +208,119 @@ def test_the_logits_never_exist_all_at_once(fused, monkeypatch):
     assert_close(found, outcome(model(ids, labels=ids).loss, model))
 
 
+@pytest.mark.parametrize("rows", [1, 40])
+def test_the_head_runs_as_the_text_is_read(rows, monkeypatch):
+    monkeypatch.setattr("retape.integrations.transformers.loss._ROWS_PER_LOSS", rows)
+    model = build()
+    ids = text(model)
+    labels = ids.masked_fill(torch.arange(29) < 12, -100)
+    loss = chunked_loss(model, ids, BoundedCache(model.config, 29), chunk_size=8, labels=labels)
+    assert_close(outcome(loss, model), outcome(model(ids, labels=labels).loss, model))
+
+
+@pytest.mark.parametrize("evict", [KeepRecent(), KeepSmallKeys()], ids=repr)
+def test_a_peak_with_spill_holds_a_text_whose_keys_alone_exceed_it(evict, tmp_path, monkeypatch):
+    monkeypatch.setattr("retape.integrations.transformers.loss._ROWS_PER_LOSS", 64)
+    model = build(num_hidden_layers=1, num_key_value_heads=HEADS, head_dim=128)
+    ids, cache, found = text(model, 1536, batch=1), BoundedCache(model.config, 48, evict), []
+    room, weights = 4 * 2**20, sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
+    limits = {"peak": weights + room, "spill": Offload("disk", directory=tmp_path)}
+
+    def step(**limits):
+        found.append(outcome(chunked_loss(model, ids, cache, chunk_size=32, **limits), model))
+
+    assert cpu_peak(lambda: step(**limits)) <= room < ids.numel() * 2 * HEADS * 128 * 4
+    step()
+    assert_identical(*found)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_tape_of_a_peak_lasts_as_long_as_its_model():
+    model = build()
+    with pytest.warns(RetapeWarning, match="cannot be met") as caught:
+        for _ in range(2):
+            loss_with(model, peak=1).backward()
+    assert len(caught) == 1
+    loss_with(model, peak="auto").backward()
+    with torch.no_grad(), Tape():
+        assert not loss_with(model, peak=1).requires_grad
+    model = weakref.ref(model)
+    del caught
+    gc.collect()
+    assert model() is None
+
+
+def test_many_chunks_under_autocast_are_not_summed_in_half_precision():
+    model = build(num_hidden_layers=1, initializer_range=0.02)
+    ids, weight, found = (torch.arange(1024) % 50)[None], model.model.layers[0].mlp.down_proj, []
+    for enabled in (True, False):
+        with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
+            loss = loss_with(model, ids, chunk_size=4)
+        found += torch.autograd.grad(loss, weight.weight)
+    assert (found[0] - found[1]).norm() < 0.01 * found[1].norm()
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "phi"], ids=["plain", "tied", "biased"])
+@pytest.mark.parametrize("way", ["chunked", "taped", "sliced"])
+def test_second_derivative(way, name):
+    model = build(name, "eager").double()
+    ids = text(model, 12)
+
+    def penalised(loss):
+        gradients = outcome(loss, model, create_graph=True)[1:]
+        return outcome(loss + sum(gradient.square().sum() for gradient in gradients), model)[1:]
+
+    expected = penalised(model(ids, labels=ids).loss)
+    if way == "sliced":
+        with slice_head(model):
+            loss = model(ids, labels=ids).loss
+    else:
+        loss = loss_with(model, ids, peak="auto" if way == "taped" else None)
+    torch.testing.assert_close(penalised(loss), expected, rtol=1e-3, atol=1e-4)
+
+
+FACTORS = dict.fromkeys(["short_factor", "long_factor"], [1.0] * (FEATURES // 2))
+LONG_ROPE = {"rope_type": "longrope", "factor": 2.0, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"output_router_logits": True}, "load-balancing"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+            "Beyond 20 tokens",
+        ),
+        ({"rope_parameters": LONG_ROPE | FACTORS}, "Beyond 16 tokens"),
+    ],
+    ids=["experts", "dynamic", "longrope"],
+)
+def test_a_loss_other_than_the_models_own_is_a_warning(changes, message):
+    model = build(max_position_embeddings=20, **changes)
+    with pytest.warns(RetapeWarning, match=message):
+        loss_with(model)
+    if "rope_parameters" in changes:
+        ids = text(model, 16)
+        assert_close(loss_with(model, ids), model(ids, labels=ids).loss)
+
+
+def test_left_padding_is_right_or_refused_when_the_model_is_called_directly():
+    model = build().eval()
+    ids, mask = text(model, 12), (torch.arange(12) >= torch.tensor([[0], [6]])).long()
+
+    def last_logits(cache):
+        for end in (4, 8, 12):
+            out = model(ids[:, end - 4 : end], attention_mask=mask[:, :end], past_key_values=cache)
+        return out.logits
+
+    newest = KeepRecent(sinks=0)
+    visible = visibility(ids, KV_HEADS, 8, 4, newest).masked_fill(mask[:, None, None] == 0, -1e30)
+    expected = model(ids, attention_mask=visible).logits[:, 8:]
+    assert_close(last_logits(BoundedCache(model.config, 8, newest)), expected)
+    with pytest.raises(RetapeError, match="padding before real tokens"):
+        last_logits(BoundedCache(model.config, 8, KeepRecent(sinks=2)))
+
+
 def test_labels_and_padding_on_the_right():
     model = build()
     ids = text(model)
@@ -263,6 +380,11 @@ def loss_with(model, ids=None, size=16, evict=None, **options):
     return chunked_loss(model, ids, cache, **{"chunk_size": 8, **options})
 
 
+def under_a_tape(model, **options):
+    with Tape():
+        loss_with(model, **options)
+
+
 def checkpointed(model):
     model.gradient_checkpointing_enable()
     return model
@@ -300,6 +422,9 @@ MISTAKES = {
     "gradient checkpointing": lambda m: loss_with(checkpointed(m)),
     "other logits": lambda m: loss_with(with_other_logits(m)),
     "only 64 positions": lambda m: loss_with(build("gpt2"), text(m, 65)),
+    "give peak= too": lambda m: loss_with(m, spill="disk"),
+    "peak": lambda m: loss_with(m, peak="lots"),
+    "tape of its own": lambda m: under_a_tape(m, peak="auto"),
     "cache takes": lambda m: chunked_loss(m, text(m), 16),
     "takes model.config": lambda m: BoundedCache(m, 16),
     "rolled back": lambda m: BoundedCache(m.config, 16).crop(-1),

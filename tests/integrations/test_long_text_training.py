@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from retape import RetapeError, Tape
+from retape import RetapeError, RetapeWarning, Tape
 from tests.integrations.test_bounded_cache import (
     UNDO,
     BoundedCache,
@@ -46,16 +46,22 @@ def distance(found, expected):
 
 
 class LongTextTrainer(transformers.Trainer):
+    peak = None
+
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         cache = BoundedCache(self.model.config, 32)
-        loss = chunked_loss(
-            model, cache=cache, chunk_size=8, num_items_in_batch=num_items_in_batch, **inputs
-        )
+        options = {"chunk_size": 8, "num_items_in_batch": num_items_in_batch, "peak": self.peak}
+        loss = chunked_loss(model, cache=cache, **options, **inputs)
         return (loss, {}) if return_outputs else loss
 
 
-@pytest.mark.parametrize("way", ["chunked", "sliced"])
-@pytest.mark.parametrize(("bf16", "lora"), [(False, False), (True, False), (True, True)])
+SETUPS = [(False, False), (True, False), (True, True)]
+
+
+@pytest.mark.parametrize(
+    ("way", "bf16", "lora"),
+    [*((way, *setup) for way in ("chunked", "sliced") for setup in SETUPS), ("peak", True, True)],
+)
 def test_trainer(way, bf16, lora, tmp_path):
     model = make_model(lora)
     twin, start = copy.deepcopy(model), vector(model.parameters())
@@ -82,25 +88,32 @@ def test_trainer(way, bf16, lora, tmp_path):
     tape = Tape(*[UNDO] * (way == "chunked"), budget="200KiB")
     if way == "sliced":
         integration.slice_head(model)
-    kind = LongTextTrainer if way == "chunked" else transformers.Trainer
-    trainer = kind(model, args, train_dataset=data, callbacks=[integration.TapeCallback(tape)])
-    trainer.train()
+    kind = transformers.Trainer if way == "sliced" else LongTextTrainer
+    if way == "peak":
+        trainer = kind(model, args, train_dataset=data)
+        trainer.peak = 1  # so that all that can be evicted is
+        with pytest.warns(RetapeWarning, match="cannot be met"):
+            trainer.train()
+    else:
+        trainer = kind(model, args, train_dataset=data, callbacks=[integration.TapeCallback(tape)])
+        trainer.train()
+        assert tape.report().saved_bytes > 0
     moves = (vector(m.parameters()) - start for m in (model, twin))
     assert distance(*moves) < (0.05 if bf16 else 1e-4)
-    assert tape.report().saved_bytes > 0
     losses = [t.evaluate(data[:1])["eval_loss"] for t in (trainer, stock)]
     assert losses[0] == pytest.approx(losses[1], rel=0.02)
 
 
+@pytest.mark.parametrize("peak", [None, "auto"])
 @pytest.mark.parametrize("lora", [False, True])
-def test_accelerate_runs_the_head_in_bf16_too(lora):
+def test_accelerate_runs_the_head_in_bf16_too(lora, peak):
     model = accelerate.Accelerator(mixed_precision="bf16", cpu=True).prepare(make_model(lora))
     ids, dtypes = text(model), set()
     model(input_ids=ids, labels=ids).loss.backward()
     expected = vector(p.grad for p in model.parameters())
     model.zero_grad()
     model.get_output_embeddings().register_forward_hook(lambda _, __, out: dtypes.add(out.dtype))
-    chunked_loss(model, ids, BoundedCache(model.config, 32), chunk_size=8).backward()
+    chunked_loss(model, ids, BoundedCache(model.config, 32), chunk_size=8, peak=peak).backward()
     assert distance(vector(p.grad for p in model.parameters()), expected) < 0.05
     assert dtypes == {torch.bfloat16} and not torch.is_autocast_enabled("cpu")
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from retape import RetapeError, Tape
+from retape import RetapeError, RetapeWarning, Tape
 from retape._torch.memory_events import cpu_peak
 from tests.integrations.test_bounded_cache import (
     GROUPED,
@@ -120,8 +120,8 @@ def test_other_calls_and_removal():
     logits = model(ids).logits
     first, second = slice_head(model), slice_head(model)
     assert inspect.signature(model.forward) == signature
-    assert torch.equal(model(ids).logits, logits)
-    assert model(ids, labels=ids, return_dict=False)[1] is None
+    assert torch.equal(model.eval()(ids).logits, logits)
+    assert model.train()(ids, labels=ids, return_dict=False)[1] is None
     with torch.no_grad():
         assert torch.equal(model.eval()(ids, labels=ids).logits, logits)
     second.remove()
@@ -171,3 +171,14 @@ def test_what_cannot_be_right_is_refused(change, message):
     with pytest.raises(RetapeError, match=message), slice_head(model := change(base)):
         model(ids, labels=ids)
     assert not base.lm_head._forward_pre_hooks
+
+
+def test_training_without_labels_is_one_warning():
+    model = build()
+    ids = text(model)
+    with slice_head(model):
+        with torch.no_grad():
+            model(ids)
+        with pytest.warns(RetapeWarning, match="full logits"):
+            model(ids)
+        assert model(ids).logits.shape[:2] == ids.shape

@@ -6,6 +6,9 @@ though they ended at the newest token, every survivor is visible and the chunk i
 itself. Keys carry their true positions, which were applied before they arrived.
 """
 
+import inspect
+import itertools
+import traceback
 from typing import Any
 
 import torch
@@ -27,9 +30,30 @@ _POSITIONS_FROM_SLOTS = ("bloom", "mpt", "gpt_neo")
 class BoundedCache(Cache):
     """Holds at most `size` tokens in each layer, the chunk being read included.
 
-    Its buffers are tagged "keys" and "values", with the field `layer`. `evict` picks the tokens
-    that leave; the default is `KeepRecent()`. Sliding-window layers always keep the newest.
-    Pad on the right only: the model applies a padding mask to slots, not to tokens.
+    A model's `forward` and `generate` accept it. Its buffers are tagged "keys" and "values", with
+    the field `layer`. `get_seq_length()` counts evicted tokens too, `reset()` empties the cache,
+    and `crop()` is an error. Pad on the right: the model applies a padding mask to slots, so other
+    padding is an error once tokens are evicted, except under `KeepRecent(sinks=0)`.
+
+    Args:
+        config: `model.config`. ALiBi, encoder-decoder models, and layers with neither full nor
+            sliding-window attention are refused.
+        size: Tokens in each layer. A longer chunk is an error.
+        evict: Picks the tokens that leave a full layer. The default is `KeepRecent()`, and
+            sliding-window layers always keep the newest. Any function `evict(keys, values, count)`
+            will do. It runs without gradients, and must not write to `keys` or `values`, which are
+            (batch, key/value heads, slots, features), oldest token first. It returns the `count`
+            slots to free: a slice, or distinct integers in a tensor that broadcasts to (batch,
+            heads, count). Checking a tensor waits for the device.
+
+    Example:
+        ```python
+        def largest_keys(keys, values, count):
+            return keys.norm(dim=-1).topk(count).indices
+
+
+        cache = BoundedCache(transformers.LlamaConfig(), size=1024, evict=largest_keys)
+        ```
     """
 
     def __init__(self, config: PreTrainedConfig, size: int, evict: Eviction | None = None) -> None:
@@ -107,6 +131,8 @@ class _Layer(DynamicLayer):
         # Early 5.x releases pass the positions themselves.
         count = query_length.shape[0] if isinstance(query_length, Tensor) else query_length
         survivors = self._survivors(count)
+        if survivors < self.seen and self.evict != KeepRecent(sinks=0):
+            _check_padding(_mask_being_built())
         return survivors + count, self.seen - survivors
 
     def get_seq_length(self) -> int:
@@ -121,6 +147,28 @@ class _Layer(DynamicLayer):
         raise UsageError(
             "A BoundedCache cannot be rolled back, since the tokens that it evicted are gone. "
             "Use DynamicCache for assisted generation."
+        )
+
+
+def _mask_being_built() -> object:
+    """Return the padding mask of the call that asks for sizes. It does not pass that to a cache."""
+    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 8):
+        if frame.f_globals.get("__name__") == "transformers.masking_utils":
+            return frame.f_locals.get("attention_mask")
+    return None
+
+
+def _check_padding(mask: object) -> None:
+    if isinstance(mask, Tensor) and mask.dim() == 2:
+        refuse_left_padding(mask.bool())
+
+
+def refuse_left_padding(real: Tensor) -> None:
+    if (real[:, 1:] & ~real[:, :-1]).any():
+        raise UsageError(
+            "attention_mask has padding before real tokens, which a bounded cache would come to "
+            'treat as text. Pad on the right: tokenizer.padding_side = "right". To generate, take '
+            "one text at a time."
         )
 
 

@@ -1,5 +1,6 @@
 """The language-model head and its cross-entropy, a few rows of logits at a time."""
 
+import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -55,8 +56,9 @@ class Head:
         )
 
     def total_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """Return the summed cross-entropy of the rows of `hidden`."""
-        layer = self.layer
+        """Return the summed cross-entropy of the tokens of `hidden`."""
+        layer, hidden = self.layer, hidden.flatten(0, -2)
+        targets = targets.flatten().to(hidden.device)
         if (
             hasattr(F, "linear_cross_entropy")
             and type(layer) is torch.nn.Linear
@@ -72,14 +74,16 @@ class Head:
             )
             # A scalar reduction would hold a weight-sized gradient from now on, out of any
             # budget's sight, and by default refuse a second backward.
-            return F.linear_cross_entropy(
+            losses = F.linear_cross_entropy(
                 hidden,
                 layer.weight,
                 targets,
                 linear_bias=layer.bias,
                 reduction="none",
                 options=options,
-            ).sum()
+            )
+            total: Tensor = _Sum.apply(losses, targets, hidden, layer.weight, layer.bias)
+            return total
         blocks = zip(hidden.split(self.rows), targets.split(self.rows), strict=True)
         # Blocks that shared one cast of the weight would sum its gradient in half precision.
         with present_autocast(hidden.device, cache_enabled=False):
@@ -92,14 +96,40 @@ class Head:
         return F.cross_entropy(logits, targets.to(logits.device), reduction="sum")
 
 
+class _Sum(torch.autograd.Function):
+    """Adds up the losses of torch's chunked kernel, and gives them a second derivative.
+
+    That kernel's gradient has no history, and torch does not say so. A backward pass that builds a
+    graph therefore goes around it, through the ordinary operators.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, losses: Tensor, targets: Tensor, *inputs: Tensor | None) -> Tensor:
+        ctx.save_for_backward(targets, *inputs)
+        ctx.shape = losses.shape
+        return losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            return grad.expand(ctx.shape), None, None, None, None
+        targets, *saved = ctx.saved_tensors
+        # Aliases, because a tied weight is also in the history of the hidden states.
+        inputs = [x if x is None else x.view_as(x) for x in saved]
+        needed = ctx.needs_input_grad[2:]
+        total = F.cross_entropy(F.linear(*inputs), targets, reduction="sum")
+        wanted = list(itertools.compress(inputs, needed))
+        found = iter(torch.autograd.grad(total, wanted, grad, create_graph=True))
+        return None, None, *(next(found) if need else None for need in needed)
+
+
 def next_tokens(labels: Tensor, ignored: int = IGNORED) -> Tensor:
     """Return the label that each position is to predict."""
     return F.pad(labels[..., 1:], (0, 1), value=ignored)
 
 
-def mean_loss(head: Head, hidden: Tensor, targets: Tensor, count: Tensor | int | None) -> Tensor:
-    """Return the summed cross-entropy over `count`, by default the targets that are not ignored."""
-    total = head.total_loss(hidden.flatten(0, -2), targets.flatten().to(hidden.device))
+def per_label(total: Tensor, targets: Tensor, count: Tensor | int | None) -> Tensor:
+    """Return `total` over `count`, by default the number of targets that are not ignored."""
     count = (targets != IGNORED).sum() if count is None else count
     return total / (count.to(total.device) if isinstance(count, Tensor) else count)
 

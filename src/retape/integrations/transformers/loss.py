@@ -6,27 +6,36 @@ the loss among its outputs, and an attached tape one block.
 """
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+import warnings
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 from transformers.modeling_outputs import CausalLMOutput
 
 from retape._core.counts import whole_number
-from retape._core.errors import UsageError
+from retape._core.errors import RetapeWarning, UsageError
+from retape.integrations.transformers.cache import refuse_left_padding
 from retape.integrations.transformers.head import (
     IGNORED,
     Head,
-    mean_loss,
     next_tokens,
+    per_label,
     present_autocast,
 )
+from retape.integrations.transformers.limit import within_peak
 from retape.integrations.transformers.model import causal_model, override_forward
+from retape.saved.policies.offload import Offload
 
 Tensor = torch.Tensor
+_ROWS_PER_LOSS = 1024
+"""The head runs as the text is read, or its input and that gradient would grow with the text. Each
+run makes a gradient of the size of its weight, so it waits for this many tokens."""
+_CHUNKS_PER_CAST = 8
+"""Chunks that share autocast's copy of a weight have their gradients summed in half precision."""
 
 
 def chunked_loss(
@@ -38,10 +47,15 @@ def chunked_loss(
     labels: Tensor | None = None,
     attention_mask: Tensor | None = None,
     num_items_in_batch: Tensor | int | None = None,
+    peak: int | str | None = None,
+    spill: Literal["cpu", "disk"] | Offload | None = None,
 ) -> Tensor:
     """Return the mean next-token cross-entropy of a text that is read in chunks.
 
-    Gradients flow back through `cache` to every chunk. The logits never exist all at once.
+    Gradients flow back through `cache` to every chunk. The logits never exist all at once: a plain
+    linear head in fp32 or fp64 goes through torch's chunked `linear_cross_entropy`, and for any
+    other, blocks of rows are checkpointed. Each call compares one token's logits with the model's
+    own, and refuses a model that computes them in another way.
 
     Args:
         model: A causal language model with gradient checkpointing off, or a wrapper around one, as
@@ -54,6 +68,11 @@ def chunked_loss(
         attention_mask: Zero on padding, which must be on the right.
         num_items_in_batch: What to divide the summed loss by, in place of the number of labels.
             `Trainer` passes this to `compute_loss`, for gradient accumulation.
+        peak: Runs the call under a tape of its own, with `Undo()` for the cache and this
+            `Tape(peak=...)`: a size, a share of the device such as "80%", or "auto". Inside a tape
+            of yours, leave it out and give that tape the rule and the limit.
+        spill: Where that tape may move tensors: "cpu", "disk" or an `Offload`. With it, tensor
+            memory does not grow with the text.
 
     Example:
         ```python
@@ -61,7 +80,8 @@ def chunked_loss(
         model = transformers.AutoModelForCausalLM.from_config(config)
         ids = torch.randint(config.vocab_size, (1, 100))
 
-        chunked_loss(model, ids, BoundedCache(config, size=32), chunk_size=16).backward()
+        cache = BoundedCache(config, size=32)
+        chunked_loss(model, ids, cache, chunk_size=16, peak="auto").backward()
         ```
     """
     chunk_size = whole_number(chunk_size, "chunk_size")
@@ -77,7 +97,7 @@ def chunked_loss(
             "There is no token to predict: a text needs at least two tokens, and a label other "
             "than -100 after the first."
         )
-    _check_length(causal, input_ids.shape[1])
+    _check_config(causal, input_ids.shape[1], chunk_size)
     head, probes = Head(causal), list[Tensor]()
 
     def forward(inner: Callable[..., Any], input_ids: Tensor | None = None, **kwargs: Any) -> Any:
@@ -86,18 +106,21 @@ def chunked_loss(
             kwargs.get(n) is not None for n in ("cache", "past_key_values")
         ):
             raise _not_cached(causal)
-        with ExitStack() as stack:
-            chunks = input_ids.split(chunk_size, dim=1)
-            outputs, logits = _read(causal, partial(inner, **kwargs), chunks, cache, stack)
-            probes.append(head.probe(outputs[-1]))
-            hidden = torch.cat(outputs, dim=1)
-            del outputs
-            fields: Any = {"loss": mean_loss(head, hidden, targets, num_items_in_batch)}
-            return CausalLMOutput(**fields, logits=logits)
+        chunks, totals, start = input_ids.split(chunk_size, dim=1), [], 0
+        with closing(_read(causal, partial(inner, **kwargs), chunks, cache)) as stretches:
+            for hidden, logits in stretches:
+                end = start + hidden.shape[1]
+                totals.append(head.total_loss(hidden, targets[:, start:end]))
+                if (start := end) == input_ids.shape[1]:
+                    probes.append(head.probe(hidden))
+                    last_logits = logits[:, -1:].detach().clone()
+        fields: Any = {"loss": per_label(torch.stack(totals).sum(), targets, num_items_in_batch)}
+        return CausalLMOutput(**fields, logits=last_logits)
 
     restore = override_forward(causal, partial(forward, causal.forward))
     try:
-        out = model(input_ids=input_ids)
+        with within_peak(model, causal, cache, peak, spill):
+            out = model(input_ids=input_ids)
     finally:
         restore()
     head.verify(probes[0], out.logits)  # Out here, where hooks on the model have had their say.
@@ -106,16 +129,12 @@ def chunked_loss(
 
 
 def _read(
-    causal: Any,
-    forward: Callable[..., Any],
-    chunks: tuple[Tensor, ...],
-    cache: Cache,
-    stack: ExitStack,
-) -> tuple[list[Tensor], Any]:
-    """Return the decoder's output for each chunk, and the model's logits for the last token.
+    causal: Any, forward: Callable[..., Any], chunks: tuple[Tensor, ...], cache: Cache
+) -> Generator[tuple[Tensor, Tensor], None, None]:
+    """Yield the decoder's output for a few chunks at a time, with the last one's logits.
 
-    Accelerate turns autocast on inside `forward`. It is entered on `stack` as well, so that the
-    chunks share their casts of the weights, and the head runs as it does in the model.
+    Accelerate turns autocast on inside `forward`. It is kept on between the calls, so that chunks
+    share their casts of the weights, and the head runs as it does in the model.
     """
     accepted = inspect.signature(type(causal).forward).parameters
     options: dict[str, Any] = {"use_cache": True, "return_dict": True}
@@ -129,18 +148,22 @@ def _read(
         outputs.append(out[0])
         autocasts.append(present_autocast(out[0].device))
 
-    hook = causal.get_decoder().register_forward_hook(keep)
-    try:
+    per_loss = -(-_ROWS_PER_LOSS // chunks[0].numel())
+    with ExitStack() as stack:
+        stack.enter_context(causal.get_decoder().register_forward_hook(keep))
+        stack.callback(cache.reset)
         cache.reset()
-        for index, chunk in enumerate(chunks):
-            logits = forward(input_ids=chunk, **options).logits[:, -1:].detach().clone()
-            if index == 0:
+        for done, chunk in enumerate(chunks, 1):
+            logits = forward(input_ids=chunk, **options).logits.detach()
+            if done == 1:
                 _check_first_chunk(causal, outputs, cache, chunk)
                 stack.enter_context(autocasts[0])
-    finally:
-        hook.remove()
-        cache.reset()
-    return outputs, logits
+            if done % _CHUNKS_PER_CAST == 0:
+                torch.clear_autocast_cache()
+            if done % per_loss == 0 or done == len(chunks):
+                hidden = torch.cat(outputs, dim=1)
+                outputs.clear()
+                yield hidden, logits
 
 
 def _check_first_chunk(causal: Any, outputs: list[Tensor], cache: Cache, chunk: Tensor) -> None:
@@ -170,20 +193,37 @@ def _targets(ids: Tensor, labels: Tensor | None, mask: Tensor | None) -> Tensor:
     labels = (ids if labels is None else labels).long()
     if mask is not None:
         real = mask.to(labels.device, torch.bool)
-        if (real[:, 1:] & ~real[:, :-1]).any():
-            raise UsageError(
-                "attention_mask has padding before real tokens, which a bounded cache would come "
-                'to treat as text. Pad on the right: tokenizer.padding_side = "right".'
-            )
+        refuse_left_padding(real)
         labels = labels.masked_fill(~real, IGNORED)
     return next_tokens(labels)
 
 
-def _check_length(causal: Any, length: int) -> None:
+def _check_config(causal: Any, length: int, chunk_size: int) -> None:
+    """Speak up where the result would not be the model's own loss, even with a cache that fits."""
     config = causal.config.get_text_config(decoder=True)
     limit = getattr(config, "max_position_embeddings", None)
-    if limit and length > limit and not getattr(config, "rope_parameters", None):
+    rotary = getattr(config, "rope_parameters", None)
+    if limit and length > limit and not rotary:
         raise UsageError(
             f"The text has {length} tokens, and {type(causal).__name__} has a table of only "
             f"{limit} positions. Split the text, or use a model with rotary positions."
         )
+    if getattr(config, "output_router_logits", False):
+        warnings.warn(
+            "config.output_router_logits asks for the experts' load-balancing loss, which "
+            "chunked_loss leaves out. Set it to False, or train with slice_head, which keeps it.",
+            RetapeWarning,
+            stacklevel=3,
+        )
+    by_layer_type = [part for part in (rotary or {}).values() if isinstance(part, dict)]
+    for settings in by_layer_type or [rotary or {}]:
+        kind = settings.get("rope_type")
+        starts = {"dynamic": limit, "longrope": settings.get("original_max_position_embeddings")}
+        if (start := starts.get(kind)) and length > max(start, chunk_size):
+            warnings.warn(
+                f"Beyond {start} tokens, {kind!r} rotary scaling depends on the length so far. So "
+                "chunks are read as in generation, and the loss differs from that of one call. "
+                'For the same loss, use a fixed scaling such as "yarn", or slice_head.',
+                RetapeWarning,
+                stacklevel=3,
+            )

@@ -8,6 +8,7 @@ works from what the embedding would have been shown.
 import dataclasses
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -15,8 +16,8 @@ from typing import Any
 import torch
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from retape._core.errors import UsageError
-from retape.integrations.transformers.head import IGNORED, Head, mean_loss, next_tokens
+from retape._core.errors import RetapeWarning, UsageError
+from retape.integrations.transformers.head import IGNORED, Head, next_tokens, per_label
 from retape.integrations.transformers.model import causal_model, override_forward
 
 Tensor = torch.Tensor
@@ -28,9 +29,11 @@ def slice_head(model: torch.nn.Module) -> "SlicedHead":
     This applies to calls with `labels`, in training mode or with gradients on. Their output has
     `logits=None`, and their loss and gradients are the usual ones to rounding, not bit for bit.
     Other calls, such as generation and a `Trainer`'s evaluation, are unchanged.
+    `num_items_in_batch`, `shift_labels`, `ignore_index` and auxiliary losses work as usual.
 
     Args:
-        model: A causal language model of transformers, or a peft or DDP wrapper around one.
+        model: A causal language model of transformers, or a peft or DDP wrapper around one. Its
+            loss must be transformers' `ForCausalLMLoss`.
 
     Returns:
         An object whose `remove()` undoes this. So does leaving it as a context.
@@ -67,12 +70,25 @@ class SlicedHead:
             call = inner if unbound is None else MethodType(unbound, model)
             labels = args[position] if len(args) > position else kwargs.get("labels")
             wanted = self._on and labels is not None and (model.training or torch.is_grad_enabled())
+            if self._on and labels is None and _trains_on_logits(model, kwargs):
+                self._warn_once()
             if not wanted or isinstance(model.loss_function, _Loss):  # Switched on twice.
                 return call(*args, **kwargs)
             return _sliced_call(model, functools.partial(call, *args, **kwargs))
 
-        self._on = True
+        self._on, self._warned = True, False
         self._restore = override_forward(causal, MethodType(forward, causal))
+
+    def _warn_once(self) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                "The model was called for training without labels, so it makes full logits in "
+                "spite of slice_head. Pass labels=. Trainer withholds them under label smoothing "
+                "and compute_loss_func.",
+                RetapeWarning,
+                stacklevel=3,
+            )
 
     def remove(self) -> None:
         """Let the model compute full logits again."""
@@ -84,6 +100,12 @@ class SlicedHead:
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+
+def _trains_on_logits(causal: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call makes the logits of a whole text, for a loss of the caller's own."""
+    in_chunks = kwargs.get("past_key_values") is not None or kwargs.get("cache") is not None
+    return causal.training and torch.is_grad_enabled() and not in_chunks
 
 
 def _sliced_call(causal: Any, call: Callable[[], Any]) -> Any:
@@ -147,7 +169,7 @@ class _Loss:
             )
         targets = targets.long().masked_fill(targets == ignore_index, IGNORED)
         self.logits, self.done = logits, True
-        return mean_loss(self.head, hidden, targets, num_items_in_batch)
+        return per_label(self.head.total_loss(hidden, targets), targets, num_items_in_batch)
 
 
 def _check_loss_function(causal: Any) -> None:

@@ -2,13 +2,14 @@ import copy
 import io
 import pickle
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from retape import Offload, Recompute, RetapeError, Rule, Tape, saved_tensors_hooks
+from retape import Offload, Recompute, RetapeError, RetapeWarning, Rule, Tape, saved_tensors_hooks
 from retape._core.errors import UsageError
 from tests.zoo import ZOO
 
@@ -177,7 +178,31 @@ def test_inside_a_checkpoint(reentrant, model, tape):
 
     expected = gradients(model, run())
     tape.attach(model)
-    assert_same(gradients(model, run()), expected)
+    with pytest.warns(RetapeWarning, match="without it.*checkpoint") as caught:
+        for _ in range(2):
+            assert_same(gradients(model, run()), expected)
+    assert len(caught) == 1
+
+
+def test_under_other_hooks(model, tape):
+    expected = gradients(model, model(X))
+    tape.attach(model)
+    warns = pytest.warns(RetapeWarning, match="hooks of torch.autograd.graph")
+    with warns, torch.autograd.graph.save_on_cpu():
+        out = model(X)
+    assert_same(gradients(model, out), expected)
+
+
+@pytest.mark.parametrize("called", [False, True])
+def test_a_model_that_is_trained_and_never_called(called, model, tape):
+    optimizer = torch.optim.SGD(model.parameters())
+    gradients(model, model(X))
+    tape.attach(model)
+    optimizer.step()
+    gradients(model, model(X) if called else model.forward(X))
+    with nullcontext() if called else pytest.warns(RetapeWarning, match=r"model\.forward"):
+        optimizer.step()
+    optimizer.step()
 
 
 def test_mistakes(model, tape):
@@ -228,6 +253,8 @@ def test_data_parallel_is_refused(model, tape):
     parallel.device_ids = [0, 1]
     with pytest.raises(UsageError, match="one process per device"):
         tape.attach(parallel)
+    with pytest.warns(RetapeWarning, match="one process per device"), Tape(model=parallel):
+        pass
     tape.attach(model)
     replica = model._replicate_for_data_parallel()
     replica.second = nn.Identity()
@@ -242,5 +269,9 @@ def test_a_model_inlined_in_a_compiled_function_runs_without_the_tape(model, tap
     expected = gradients(model, model(X).cos())
     tape.attach(model)
     step = torch.compile(lambda x: model(x).cos(), backend="eager", fullgraph=True)
-    assert_same(gradients(model, step(X)), expected)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with pytest.warns(RetapeWarning, match="without it.*compiled function"):
+        for _ in range(2):
+            assert_same(gradients(model, step(X)), expected)
+            optimizer.step()
     assert is_unused(tape)

@@ -1,6 +1,8 @@
 """Rare programs that must give the same gradients as plain PyTorch, or an error that says why."""
 
-import threading
+import gc
+import itertools
+import sys
 import warnings
 
 import numpy as np
@@ -9,11 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from retape import Quantize, Recompute, RetapeError, RetapeWarning, Rule, Tape, saved_tensors_hooks
-from retape._torch import generators, modes
-from retape._torch.operators import describe
-from retape._torch.repeatability import is_repeatable
-from retape.saved.runtime import engine
+from retape import (
+    Keep,
+    Quantize,
+    Recompute,
+    RetapeError,
+    RetapeWarning,
+    Rule,
+    Tape,
+    saved_tensors_hooks,
+)
+from retape._torch import generators
+from retape.saved.runtime import draws, engine
 from tests.saved.oracle import assert_identical, evict_all, same
 
 
@@ -165,55 +174,97 @@ def test_an_input_counts_once_its_owner_lets_go():
         loss = (w * x).sum()
     assert tape.held_bytes == 0
     del x
-    assert tape.held_bytes == 4000 and loss.requires_grad
+    assert tape.held_bytes == 4000
+    with pytest.warns(RetapeWarning, match="holds 3.9 KiB, over its budget"):
+        loss.backward()
 
 
-def test_backward_on_another_thread():
-    def scenario(context):
-        net, found = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 16) for _ in "12")), []
-        with context:
-            loss = net(torch.randn(8, 4, 8)).sin().sum()
-        thread = threading.Thread(
-            target=lambda: found.extend(torch.autograd.grad(loss, list(net.parameters())))
-        )
-        thread.start()
-        thread.join()
-        return found
-
-    same(scenario, Tape(budget=8000))
+def test_a_graph_that_backward_builds_after_the_block_is_a_warning():
+    w = torch.ones(8, requires_grad=True)
+    with Tape(budget=1000):
+        loss = w.sin().sin().sum()
+        torch.autograd.grad(loss, w, create_graph=True)
+    with pytest.warns(RetapeWarning, match="create_graph=True.*outside the tape's limit"):
+        torch.autograd.grad(loss, w, create_graph=True)
 
 
-def test_nothing_is_evicted_from_a_side_stream():
-    with Tape(budget=0) as tape:
-        x = torch.ones(256, requires_grad=True)
-        with torch.cpu.stream(torch.cpu.Stream()):
-            loss = x.sin().sin().sin().sin().sum()
-            assert tape.held_bytes > 0
-    assert tape.held_bytes == 0 and loss.requires_grad
+def test_a_weight_that_was_freed_before_a_rule_saw_it_is_a_warning():
+    layer, x = nn.Linear(8, 8), torch.ones(2, 8, requires_grad=True)
+    tape = Tape(Rule(Quantize(8), parameters=True))
+    with pytest.warns(RetapeWarning, match="storage had been freed"), tape:
+        loss = layer(x + 1).sum()
+        layer.weight.untyped_storage().resize_(0)
+    assert loss.requires_grad
 
 
-def test_a_limit_is_refused_while_a_cuda_graph_is_captured(monkeypatch):
-    monkeypatch.setattr(modes, "is_capturing", lambda: True)
-    with pytest.raises(RetapeError, match="CUDA graph"), Tape(budget=0):
-        pass
+def _product_under_other_hooks(w):
+    with torch.autograd.graph.save_on_cpu():
+        product = w.prod()
+    return torch.autograd.grad(product, w)[0]
 
 
 @pytest.mark.parametrize(
-    ("flags", "transposed", "expected"),
+    "function",
     [
-        ({}, False, True),
-        ({}, True, False),
-        ({"deterministic": True}, True, True),
-        ({"benchmark": True}, False, False),
+        lambda w: torch.linalg.svdvals(w.detach()),
+        lambda w: torch.linalg.eigvalsh(w.detach()),
+        _product_under_other_hooks,
     ],
+    ids=["svdvals", "eigvalsh", "prod"],
 )
-def test_a_convolution_on_a_gpu_is_replayed_only_under_flags_that_fix_it(
-    flags, transposed, expected
-):
-    op, x = describe(torch.ops.aten.convolution.default), torch.ones(1)
-    with torch.backends.cudnn.flags(**flags):
-        args = (x, x, None, [1], [0], [1], transposed, [0], 1)
-        assert is_repeatable(op, torch.device("cuda"), args, {}) == expected
+def test_a_function_that_a_dispatch_mode_diverts_is_the_same_or_a_warning(function, recorder):
+    w = torch.randn(6, 6, requires_grad=True)
+    expected = function(w)
+    if recorder == "native":
+        with evict_all() as tape:
+            found = function(w)
+        assert_identical(found, expected)
+    else:
+        with pytest.warns(RetapeWarning, match="another route"), evict_all() as tape:
+            function(w)
+    with warnings.catch_warnings(), Tape():
+        warnings.simplefilter("error")
+        torch.linalg.svdvals(w).cumprod(0)
+    assert tape.report().forward_ops
+
+
+def test_a_thousand_random_draws_keep_little_beside_the_budget():
+    w, tape = torch.ones(64, requires_grad=True), Tape(budget="64KiB")
+
+    def states():
+        kept = (item.state for item in gc.get_objects() if type(item) is draws.Draw)
+        parts = {id(part): part for state in kept for part in state if type(part) is bytes}
+        return sum(map(len, parts.values()))
+
+    def scenario(context):
+        with context:
+            h = w
+            for _ in range(1000):
+                h = (h + torch.randn(64)).tanh()
+        # Whole states would take 5 MiB.
+        assert context is not tape or 0 < states() < 2**17
+        return torch.autograd.grad(h.sum(), w)
+
+    assert same(scenario, tape).report().peak_bytes <= 2**16
+
+
+def test_an_attached_cell_takes_the_same_work_for_each_call():
+    def calls_made(steps):
+        cell, inputs, calls = nn.RNNCell(4, 4), list(torch.randn(steps, 1, 4)), itertools.count()
+        inputs = [x.clone() for x in inputs]
+        with Tape(Rule(Keep()), budget="1MiB").attach(cell):
+            h = None
+            for x in inputs[:-10]:
+                h = cell(x, h)
+            sys.setprofile(lambda *_: next(calls))
+            try:
+                for x in inputs[-10:]:
+                    h = cell(x, h)
+            finally:
+                sys.setprofile(None)
+        return next(calls)
+
+    assert calls_made(300) < 1.5 * calls_made(30)
 
 
 def test_a_higher_order_operator_inside_a_block():

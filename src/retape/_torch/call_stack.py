@@ -53,3 +53,8 @@ def weights_of(model: torch.nn.Module) -> list[torch.Tensor]:
                 seen.add(id(child))
                 modules.append(child)
     return [tensor for tensor in found if tensor is not None]
+
+
+def has_gradient_hooks(model: torch.nn.Module) -> bool:
+    """Whether somebody's code is handed a gradient of `model` before backward has ended."""
+    return any(w._post_accumulate_grad_hooks or w._backward_hooks for w in weights_of(model))

@@ -16,7 +16,7 @@ from retape._core.errors import RetapeError, UsageError
 from retape._core.tags import active
 from retape._torch import call_stack, modes, wrappers
 from retape.saved.runtime.owner import Runtime
-from retape.saved.session import Session
+from retape.saved.session import Session, hooks_name
 
 
 class Tape(Protocol):
@@ -24,6 +24,7 @@ class Tape(Protocol):
 
     _model: torch.nn.Module | None
     _runtime: Runtime
+    _blocks_opened: int
 
     def _open(self, model: torch.nn.Module | None) -> None: ...
     def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...
@@ -33,20 +34,50 @@ DATA_PARALLEL = (
     "nn.DataParallel runs copies of the model in threads of its own, where a tape cannot follow. "
     "Use one process per device, with torchrun and DistributedDataParallel or fully_shard."
 )
+_UNTAPED = "The model that a tape is attached to is running without it"
+
+
+def is_data_parallel(model: torch.nn.Module | None) -> bool:
+    return isinstance(model, torch.nn.DataParallel) and len(model.device_ids) > 1
 
 
 class Attachment:
     """What `Tape.attach` returns. `remove()` undoes it, and so does leaving it as a context."""
 
     def __init__(self, tape: Tape, model: torch.nn.Module) -> None:
-        if isinstance(model, torch.nn.DataParallel) and len(model.device_ids) > 1:
+        if is_data_parallel(model):
             raise UsageError(DATA_PARALLEL)
         if isinstance(call_stack.call_override(model), _Call):
             raise RetapeError(
                 "This model already has a tape attached. Call remove() on what attach() returned."
             )
         self._tape, self._model, self._removed = tape, weakref.ref(model), False
+        self._idle: weakref.WeakKeyDictionary[object, tuple[int, int]] = weakref.WeakKeyDictionary()
+        """For each optimizer, the tape's count of blocks, and the steps taken at that count."""
+        tape._runtime.step_watchers.add(self)
+        tape._runtime.guard_parameters()
         self._install()
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Notice a model that is trained while no block opens. No hook sees a compiled call."""
+        model, tape = self._model(), self._tape
+        if model is None or self._removed:
+            return
+        blocks, steps = self._idle.get(optimizer, (0, 0))
+        if blocks != tape._blocks_opened:
+            blocks, steps = tape._blocks_opened, 0
+        elif steps < 2:  # the gradients of one step may be older than the attachment
+            trained = {id(weight) for weight in model.parameters() if weight.grad is not None}
+            groups = optimizer.param_groups
+            steps += any(id(p) in trained for group in groups for p in group["params"])
+        self._idle[optimizer] = blocks, steps
+        if steps == 2:
+            tape._runtime.warn_once(
+                f"{_UNTAPED}: it has been trained for two steps that the tape did not see. It "
+                "covers `model(...)`, but not `model.forward(...)`, and not a call from a compiled "
+                "function or module. Attach to the outermost module, or use `with tape:`.",
+                _UNTAPED,
+            )
 
     def _install(self) -> None:
         model = self._model()
@@ -104,7 +135,15 @@ class _Call:
             return call_stack.ordinary_call(called), None
         assert model is not None
         call = self.compiled or call_stack.ordinary_call(model)
-        return call, model if _wants_block(tape) else None
+        if _wants_block(tape):
+            return call, model
+        if (taker := _taker(tape)) is not None:
+            tape._runtime.warn_once(
+                f"{_UNTAPED}, because it is called {taker}. Turn that off, since the tape does the "
+                "job of checkpointing and offloading, or remove the tape.",
+                _UNTAPED,
+            )
+        return call, None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Most modules leave this attribute out of their state; recurrent ones do not.
@@ -124,6 +163,17 @@ def _wants_block(tape: Tape) -> bool:
     # Saves under other hooks stay theirs. A checkpoint pairs them by number with those of its
     # second run, so taking some away would hand backward the wrong tensors.
     return hook is None
+
+
+def _taker(tape: Tape) -> str | None:
+    """Say what keeps from the tape the saves of a call that gets no block, if it makes any."""
+    session, hook = active.listener, modes.top_pack_hook()
+    is_inside = isinstance(session, Session) and session.runtime is tape._runtime
+    if is_inside or not torch.is_grad_enabled() or wrappers.is_jit_tracing():
+        return None
+    if modes.backward_id() != -1:
+        return None if hook else "during backward, as under reentrant checkpointing"
+    return hook and f"under the saved-tensor {hooks_name(hook)}"
 
 
 @modes.never_compile

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from retape._core.errors import RetapeError, UsageError
+from retape._core.errors import UsageError
 from retape._core.layout import layout_of
 from retape._core.tags import active
 from retape._torch import function_calls, modes
@@ -31,6 +31,10 @@ def module_names(model: torch.nn.Module | None) -> dict[int, str]:
     return {} if model is None else {id(module): name for name, module in model.named_modules()}
 
 
+def hooks_name(hook: object) -> str:
+    return f"hooks of {getattr(hook, '__module__', None) or type(hook).__name__}"
+
+
 class Session:
     def __init__(self, runtime: Runtime, model: torch.nn.Module | None, is_tape: bool) -> None:
         self.runtime, self.store, self.is_tape = runtime, runtime.store, is_tape
@@ -54,11 +58,8 @@ class Session:
     @scope
     def running(self) -> Steps:
         runtime, store, rules = self.runtime, self.store, self._rules
-        if runtime.is_limited and modes.is_capturing():
-            raise RetapeError(
-                "A CUDA graph is being captured. It needs the same addresses and kernels in every "
-                "step, which a tape with a limit cannot give. Use one or the other."
-            )
+        runtime.refuse_capture()
+        runtime.model = (lambda: None) if self._model is None else weakref.ref(self._model)
         policies = [rule.policy for rule in rules]
         store.records = runtime.is_limited or any(isinstance(p, Recompute) for p in policies)
         store.undoes = any(isinstance(policy, Undo) for policy in policies)
@@ -143,9 +144,16 @@ class Session:
             if not everything and handle.notes.hooks is not self._hooks:
                 self._held.append(reference)
             elif handle.saves is None:
-                placement.resolve_held(handle)
+                self._offer(handle)
             elif not handle.notes.resolved:
                 placement.run_hooks(handle, placement.describe(handle))
+
+    def _offer(self, handle: Handle) -> None:
+        if not self.runtime.placement.resolve_held(handle):
+            self.runtime.warn_once(
+                "A saved weight was not offered to pack hooks or to rules with parameters=True, "
+                "because its storage had been freed, as FSDP2 does. It takes no memory meanwhile."
+            )
 
     @modes.never_compile
     def saved(self, handle: Handle) -> None:
@@ -185,7 +193,7 @@ class Session:
 
     def meet(self, hook: object, delegates: bool) -> None:
         """Count an operator under other hooks. Those that pass their saves on are no loss."""
-        name = f"hooks of {getattr(hook, '__module__', None) or type(hook).__name__}"
+        name = hooks_name(hook)
         if delegates:
             self._delegates.add(name)
         else:

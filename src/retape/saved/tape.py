@@ -14,7 +14,7 @@ from retape._core.tags import active
 from retape._torch.interrupts import Scope, watched
 from retape._torch.modes import never_compile
 from retape.saved.advice import Adviser, warn_unused
-from retape.saved.attach import Attachment
+from retape.saved.attach import DATA_PARALLEL, Attachment, is_data_parallel
 from retape.saved.policies.offload import Offload
 from retape.saved.report import Report
 from retape.saved.report.tally import Tally
@@ -78,7 +78,7 @@ class Tape:
         self._adviser = Adviser()
         self._runtime.after_backward = self._adviser.after_backward
         self._block: Scope | None = None
-        self._thread = 0
+        self._thread = self._blocks_opened = 0
         self._tally: Tally | None = None
 
     @property
@@ -111,6 +111,8 @@ class Tape:
             listener = listener.outer
         if model is None and any(rule.module is not None for rule in runtime.matcher.rules):
             raise UsageError("A rule matches by module, so the tape needs Tape(..., model=model).")
+        if is_data_parallel(model):
+            runtime.warn_once(DATA_PARALLEL)
         session = Session(runtime, model, is_tape=True)
         block = session.running()
         with runtime.store.lock:
@@ -118,6 +120,7 @@ class Tape:
                 raise RetapeError("This Tape is active in another thread. Use one for each thread.")
             runtime.guard_parameters()
             self._tally, self._regions = session.tally, session.regions
+            self._blocks_opened += 1
             self._thread, self._block = threading.get_ident(), block
             try:
                 block.enter_for(self)

@@ -74,8 +74,18 @@ class Checker:
 
     def __init__(self) -> None:
         self._deferred: list[tuple[torch.Tensor, torch.Tensor, Callable[[], str]]] = []
-        self.waits = True
-        """False if the gradients may be used before the pass ends, so that no answer can wait."""
+        self._is_urgent: Callable[[], bool] = bool
+        self._failure: str | None = None
+
+    def begin_pass(self, is_urgent: Callable[[], bool]) -> None:
+        """`is_urgent` says if gradients may be used before the pass ends, so no answer can wait."""
+        self._is_urgent, self._failure = functools.cache(is_urgent), None
+
+    def end_pass(self) -> None:
+        """Raise if a check has failed, even if a hook or another thread has been told already."""
+        self.finish()
+        if self._failure is not None:
+            raise RestoreError(self._failure)
 
     def check(
         self, found: int | torch.Tensor, expected: int | torch.Tensor, why: Callable[[], str]
@@ -84,7 +94,8 @@ class Checker:
             if (found.shape, found.dtype) != (expected.shape, expected.dtype):
                 raise RestoreError(why())
             self._deferred.append((found.flatten(), expected.flatten(), why))
-            if not self.waits:
+            _unanswered.add(self)
+            if self._is_urgent():
                 self.finish()
         elif found != expected:
             raise RestoreError(why())
@@ -99,10 +110,22 @@ class Checker:
             here = [check for check in deferred if check[0].device == device]
             if not torch.equal(*(_joined([check[side] for check in here]) for side in (0, 1))):
                 why = next(why for found, expected, why in here if not found.equal(expected))
+                self._failure = f"{why()} Discard the gradients of this backward pass."
                 self._deferred = []
-                raise RestoreError(f"{why()} Discard the gradients of this backward pass.")
+                raise RestoreError(self._failure)
         # Only now, or Ctrl-C during the wait would lose the verdict.
         del self._deferred[: len(deferred)]
+        if not self._deferred:
+            _unanswered.discard(self)
+
+
+_unanswered: set[Checker] = set()
+"""A backward pass that ends in another error leaves its checks, which must outlive the tape."""
+
+
+def finish_all() -> None:
+    for checker in list(_unanswered):
+        checker.finish()
 
 
 def _joined(parts: list[torch.Tensor]) -> torch.Tensor:

@@ -4,6 +4,7 @@ The engine handles the common case alone. Whatever takes a decision, a policy or
 for by calling a method here, by name.
 """
 
+import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -12,7 +13,10 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from retape._core.errors import RetapeError, RetapeWarning
+from retape._core.sizes import format_size
 from retape._torch import modes
+from retape._torch.call_stack import has_gradient_hooks
 from retape._torch.storage import kind_of
 from retape.saved.errors import RestoreError
 from retape.saved.policies.offload import Offload
@@ -26,6 +30,9 @@ from retape.saved.runtime.peak.gauge import Gauge, Peak
 from retape.saved.runtime.placement import Placement
 from retape.saved.runtime.roots import Roots
 
+_SIDE_STREAM_SLACK = 1.25
+"""FSDP2 runs a few operators on side streams in every step, which is worth no warning."""
+
 
 class Block(Protocol):
     """The open `with` block."""
@@ -34,6 +41,10 @@ class Block(Protocol):
     def saved_as_is(self, handle: Handle, managed: bool) -> None: ...
     def meet(self, hook: object, delegates: bool) -> None: ...
     def begin_backward(self) -> None: ...
+
+
+class StepWatcher(Protocol):
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None: ...
 
 
 class Runtime:
@@ -59,6 +70,10 @@ class Runtime:
             self.gauge = Gauge(store, self.evictor, peak, engine.native)
             store.make_eager()
         self.after_backward: Callable[[Runtime], None] | None = None
+        self.model: Callable[[], torch.nn.Module | None] = lambda: None
+        """A weak reference to the model of the latest block."""
+        self.step_watchers: weakref.WeakSet[StepWatcher] = weakref.WeakSet()
+        self._warned: set[str] = set()
 
     @property
     def is_limited(self) -> bool:
@@ -66,6 +81,18 @@ class Runtime:
 
     def working(self) -> AbstractContextManager[None]:
         return self.store.working()
+
+    def warn_once(self, message: str, topic: str | None = None) -> None:
+        if (topic := topic or message) not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, RetapeWarning, stacklevel=2)
+
+    def refuse_capture(self) -> None:
+        if self.is_limited and modes.is_capturing():
+            raise RetapeError(
+                "A CUDA graph is being captured. It needs the same addresses and kernels in every "
+                "step, which a tape with a limit cannot give. Use one or the other."
+            )
 
     # Calls in a forward pass.
 
@@ -88,7 +115,15 @@ class Runtime:
             self.store.limit = self.evictor.limit()
 
     def enforce(self) -> None:
-        self.evictor.enforce()
+        if self.evictor.is_at_home():
+            return self.evictor.enforce()
+        self.refuse_capture()  # which always takes a side stream
+        if self.budget is not None and self.store.held > _SIDE_STREAM_SLACK * self.budget:
+            self.warn_once(
+                f"The tape is over its budget of {format_size(self.budget)}, because operators are "
+                "running on another stream than the one that the block was opened on, and it "
+                "cannot evict from there. Open the block on the stream that does the work."
+            )
 
     def free(self, nbytes: int) -> bool:
         return self.gauge is not None and self.gauge.free(nbytes)
@@ -104,13 +139,34 @@ class Runtime:
     # Calls in a backward pass.
 
     def begin_backward(self) -> None:
+        self.refuse_capture()
+        model = self.model
+        self.checker.begin_pass(lambda: (net := model()) is not None and has_gradient_hooks(net))
         if self.block is not None:
             self.block.begin_backward()
         else:
-            self.store.poll(True)
+            self._begin_late_backward()
         if self.gauge is not None:
             self.gauge.begin_backward()
         modes.after_backward(self._end_backward)
+
+    def _begin_late_backward(self) -> None:
+        """Count the inputs that their owners have let go of since the block."""
+        store = self.store
+        store.poll(True)
+        floor, self.evictor.floor = self.evictor.floor, 0
+        if store.differentiable and self.is_limited:
+            self.warn_once(
+                "A backward pass with create_graph=True is running after the block, so what it "
+                "saves is outside the tape's limit. Run it inside `with tape:`."
+            )
+        elif floor and self.budget is not None:
+            self.warn_once(
+                f"The tape holds {format_size(floor)}, over its budget of "
+                f"{format_size(self.budget)}: it is now the only owner of inputs that it cannot "
+                "recompute. Raise the budget, give spill=, or compute them inside the block.",
+                "late inputs",
+            )
 
     def _end_backward(self) -> None:
         store = self.store
@@ -118,7 +174,7 @@ class Runtime:
             store.enter_node(None)
             self.evictor.make_room()
             store.sample(store.held, True)
-            self.checker.finish()
+            self.checker.end_pass()
         if self.gauge is not None:
             self.gauge.dial.end_backward()
         if self.after_backward is not None:
@@ -176,6 +232,8 @@ class Runtime:
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         store = self.store
+        for watcher in list(self.step_watchers):
+            watcher.before_step(optimizer)
         # Inside a block the recorder sees the writes themselves.
         between_passes = len(store) and not store.open
         if not (between_passes or self.checker.is_waiting()):
@@ -204,3 +262,4 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> No
         meters.note_optimizer(optimizer)
         for runtime in list(_guarded):
             runtime.before_step(optimizer)
+        checksum.finish_all()

@@ -145,14 +145,17 @@ class Placement:
             else:
                 _hand_over(handle, done[key])
 
-    def resolve_held(self, handle: Handle) -> None:
-        """Offer a parameter or a special tensor to hooks, and a parameter to rules that ask."""
+    def resolve_held(self, handle: Handle) -> bool:
+        """Offer a parameter or a special tensor to hooks, and a parameter to rules that ask.
+
+        Return False if its data is gone.
+        """
         tensor, notes = handle.tensor, notes_of(handle)
         if notes.resolved or tensor is None:
-            return
+            return True
         if handle.layout is not None and tensor.numel() and not tensor.untyped_storage().nbytes():
             notes.resolved = True  # FSDP has freed this weight, and will refill it for backward
-            return
+            return False
         info = self.describe(handle)
         if notes.hooks is not None:
             self.run_hooks(handle, info)
@@ -162,6 +165,7 @@ class Placement:
             if packs and (packed := self._packer.pack(match.policy, storage, layout, info)):
                 _hand_over(handle, packed)
         notes.resolved = True
+        return True
 
     def run_hooks(self, handle: Handle, info: SavedInfo) -> None:
         """Give one save to the user's pack hook. What that returns is outside the budget."""

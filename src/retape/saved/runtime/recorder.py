@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from retape._core.layout import flat, layout_of
+from retape._torch import detours
 from retape._torch.modes import as_outside, forward_grad_enabled
 from retape._torch.operators import Operator, describe
 from retape._torch.repeatability import fills, is_repeatable
@@ -69,6 +70,8 @@ class Recorder:
         with store.lock:
             if store.busy:
                 return op.call(*args, **kwargs)
+            if op.base in detours.SIGNS and self.runtime.engine.native is None:
+                self._note_detour(detours.taken_by(op.base, args))
             if store.is_quiet():
                 return self._run(op, args, kwargs, False)
             if store.detailed:
@@ -84,6 +87,15 @@ class Recorder:
             if store.detailed:
                 self.consumers.after(out)
             return out
+
+    def _note_detour(self, function: str | None) -> None:
+        if function is not None:
+            self.runtime.warn_once(
+                f"Under the Python recorder, as under any dispatch mode, PyTorch takes another "
+                f"route for {function}. If this block uses that, its results differ from plain "
+                "PyTorch's by rounding. For the same bits, do it outside the block, or inside a "
+                "Tape that has the C++ recorder."
+            )
 
     def _is_wrapped(self, op: Operator) -> bool:
         """Whether this custom operator is inside a Function only for the sake of its gradient."""

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -147,6 +149,40 @@ def test_whatever_opens_can_be_shown(seed):
             owner[path[-1]] = rng.choice([0, 1, 2**20, 2**60])
     report = retape.Report.from_dict(data)
     assert "Memory peaked" in str(report) and "Memory peaked" in report.to_html()
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=8),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3)
+    ),
+    max_leaves=5,
+) | st.sampled_from([0, 1, 2**79, "", "\ud800", [], [[0, True]], [[0, False]] * 2])
+
+
+@settings(max_examples=150, derandomize=True, database=None, deadline=None)
+@given(st.data())
+def check_any_damage(draws):
+    data = stored(draws.draw(st.sampled_from([1, 2])))
+    del data["timeline"][4:], data.get("memory_timeline", [])[4:], data["rows"][2:]
+    for _ in range(draws.draw(st.integers(1, 3))):
+        owner, (*path, last) = data, draws.draw(st.sampled_from(list(places(data))))
+        for key in path:
+            owner = owner[key]
+        owner[last] = copy.deepcopy(draws.draw(JSON))
+    before = repr(data)
+    try:
+        report = retape.Report.from_dict(data)
+    except retape.RetapeError as error:
+        assert str(error).isprintable()
+    else:
+        assert retape.Report.from_dict(json.loads(json.dumps(report.to_dict()))) == report
+        assert str(report).encode() and report.to_html().encode()
+    assert repr(data) == before
+
+
+def test_any_damage_is_refused_or_gives_a_report_that_works():
+    check_any_damage()
 
 
 def test_both_views_show_the_peak_and_the_cause(device):

@@ -32,7 +32,7 @@ p { margin: 2px 0 } svg { font-size: 11px } text { pointer-events: none; fill: #
 
 def render(report: Figures) -> str:
     notes = "".join(f"<p>{escape(line)}</p>" for line in summary.notes(report))
-    return (
+    page = (
         '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>retape report</title><style>{_STYLE}</style></head><body>"
@@ -40,6 +40,7 @@ def render(report: Figures) -> str:
         f"<h2>Saved bytes by module</h2><p>{_legend(report)}</p>{_map(report)}"
         f"{_held(report)}{_causes(report)}</body></html>"
     )
+    return page.encode(errors="backslashreplace").decode()  # a name may hold a lone surrogate
 
 
 def render_frame(report: Figures) -> str:

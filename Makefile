@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PINS ?= -c constraints.txt
 
-.PHONY: demo test pytest lint format docs bench bench-peak bench-stacks test-long test-torch test-install
+.PHONY: demo gpu test pytest lint format docs bench bench-peak bench-stacks test-long test-torch test-install
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -50,6 +50,10 @@ bench-peak: $(VENV)/.dev
 
 bench-stacks: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.stacks $(ARGS)
+
+# Outside the virtual environment, whose torch is pinned and may not be built for the card.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 test-long:
 	RETAPE_LONG_TESTS=1 RETAPE_PROGRAMS=20000 $(MAKE) pytest

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import retape
-from retape import RetapeError, capture_layers
+from retape import RetapeError, RetapeWarning, capture_layers
 from tests.layers.oracle import example_gradients, hook_tables
 from tests.zoo import ZOO, Net
 
@@ -314,8 +314,11 @@ def test_torchscript_is_left_out_or_refused(model, x):
     model[2] = torch.jit.script(model[2])
     with capture_layers(model) as layers:
         losses = model(x).square().sum(1)
-    assert list(layers.grad(losses.sum())) == ["0"]
+    with pytest.warns(RetapeWarning, match="'2' is TorchScript"):
+        assert list(layers.grad(losses.sum())) == ["0"]
     assert_close(layers.per_example_grad(losses), example_gradients(model, losses))
+    with capture_layers(model, "0") as layers:
+        assert list(layers.grad(model(x).sum())) == ["0"]
     with pytest.raises(RetapeError, match="'2' is TorchScript"):
         capture_layers(model, "2")
     with pytest.raises(RetapeError, match="outside TorchScript"):

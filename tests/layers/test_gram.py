@@ -49,6 +49,27 @@ def test_wide_layers_in_bands_and_chunks(positions, tied, device, monkeypatch):
     check(model, lambda: model(tokens).sin().sum((1, 2)))
 
 
+def test_terms_that_nearly_cancel(device):
+    """The products of a second difference's terms would cancel seven digits."""
+    hidden = nn.Linear(1, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh()
+    model = nn.Sequential(*hidden, nn.Linear(64, 1)).to(device)
+    x, h = torch.rand(8, 1, device=device), 0.02
+    with capture_layers(model) as layers:
+        losses = (model(x + h) - 2 * model(x) + model(x - h))[:, 0] / h**2
+    rows = jacobian(model, losses)
+    assert_close(layers.per_example_norms(losses).double(), rows.norm(dim=1), rtol=1e-3, atol=0)
+    assert (layers.gram(losses) - rows @ rows.T).norm() < 1e-3 * (rows @ rows.T).norm()
+
+
+def test_an_empty_batch(device):
+    layer = nn.Linear(3, 2).to(device)
+    with capture_layers(layer) as layers:
+        losses = layer(torch.randn(0, 3, device=device)).sum(1)
+    assert layers.per_example_grad(losses)["weight"].shape == (0, 2, 3)
+    assert layers.gram(losses).shape == (0, 0)
+    assert layers.per_example_norms(losses).shape == (0,)
+
+
 def test_complex_parameters_count_as_pairs_of_real_ones(device):
     model = nn.Linear(3, 2, dtype=torch.complex128).to(device)
     x = torch.randn(5, 3, dtype=torch.complex128, device=device)

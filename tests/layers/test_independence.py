@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from retape import capture_layers
+from retape import RetapeWarning, capture_layers
 from retape.layers.independence import prove
 from retape.layers.record import edge_key
-from tests.layers.oracle import backward_passes, example_gradients
+from tests.layers.oracle import backward_passes, example_gradients, flat, jacobian
 from tests.zoo import ZOO
 
 N = 2  # the batch, and every other size, so that shapes give nothing away
@@ -101,3 +101,38 @@ def test_examples_that_begin_to_interact_later(device):
             hidden = layer(x)
             losses = (hidden + gate * hidden.mean(0)).square().sum(1)
         assert_close(layers.per_example_grad(losses), example_gradients(layer, losses))
+
+
+def check_in_half_precision(model, run, device, passes=None):
+    with torch.autocast(device.type, torch.bfloat16), capture_layers(model.to(device)) as layers:
+        losses = run()
+    with backward_passes() as taken:
+        gradients = layers.per_example_grad(losses)
+    rows = jacobian(model, losses)
+    assert ((flat(gradients.values(), 1) - rows).norm(dim=1) < 0.02 * rows.norm(dim=1)).all()
+    assert passes in (None, len(taken))
+
+
+@pytest.mark.parametrize("batch", [2, 8])
+def test_an_interaction_below_the_rounding_of_half_precision(batch, device):
+    model = nn.Sequential(nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4, affine=False))
+    x, slopes = torch.rand(batch, 2, 66, 66).to(device), torch.randn(batch, 4, 64, 64).to(device)
+    check_in_half_precision(model, lambda: (model(x) * slopes).sum((1, 2, 3)), device)
+
+
+def test_one_stray_row_among_thousands(device):
+    layer, (x, slopes) = nn.Linear(8, 8), torch.randn(2, 64 * 200, 8, device=device)
+    owners = torch.arange(64).repeat_interleave(torch.tensor([201, 199, *[200] * 62])).to(device)
+
+    def run():
+        return x.new_zeros(64).index_add(0, owners, (layer(x) * slopes).sum(1))
+
+    with pytest.warns(RetapeWarning, match="packed"):
+        check_in_half_precision(layer, run, device)
+
+
+def test_rounding_is_not_taken_for_an_interaction(device):
+    blocks = [(nn.Conv2d(4, 4, 3, padding=1), nn.GroupNorm(2, 4), nn.GELU()) for _ in range(4)]
+    model = nn.Sequential(*(layer for block in blocks for layer in block), nn.Conv2d(4, 1, 1))
+    x, slopes = torch.rand(8, 4, 24, 24).to(device), torch.randn(8, 1, 24, 24).to(device)
+    check_in_half_precision(model, lambda: (model(x) * slopes).sum((1, 2, 3)), device, 2)

@@ -1,7 +1,10 @@
 """A state with any one field damaged is refused, and leaves the optimizer as it was."""
 
 import copy
+import functools
 import math
+import operator
+import os
 from pathlib import Path
 
 import pytest
@@ -17,6 +20,7 @@ from tests.optim.helpers import feed, saved
 
 FIXTURES = Path(__file__).parent / "fixtures"
 KINDS = {"kfac_v1": KFAC, "kfac_v2": KFAC, "sr_v1": SR}
+EXAMPLES = 10_000 if os.environ.get("RETAPE_LONG_TESTS") else 400
 JUNK = [None, True, -7, -2.5, math.nan, "text", [], [3, 3], {}, {"key": 1}, torch.ones(2, 7)]
 
 
@@ -77,7 +81,7 @@ def test_one_damaged_field(name):
     feed(model, opt, stored["tokens"])
     before, good = saved(opt), stored["optimizer"]
 
-    @settings(max_examples=400, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
     @given(st.sampled_from(list(paths(good))), st.integers(0, 99))
     def check(path, choice):
         parent = state = copy.copy(good)
@@ -94,6 +98,19 @@ def test_one_damaged_field(name):
 
     check()
     assert saved(opt) == before
+
+
+@pytest.mark.parametrize("name", ["kfac_v1", "kfac_v2"])
+def test_one_side_of_each_block_in_another_precision(name):
+    stored, model, opt = opened(name)
+    for path in paths(stored["optimizer"]):
+        if path[-1] == "input":
+            parent = functools.reduce(operator.getitem, path[:-1], stored["optimizer"])
+            parent["input"] = parent["input"].double()
+    opt.load_state_dict(stored["optimizer"])
+    feed(model, opt, stored["tokens"])
+    opt.step()
+    assert_close(model.state_dict(), stored["next_model"], rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("state", [None, [], {"curvature": 3}])

@@ -84,8 +84,26 @@ def adapting(rank):
     return layer.state_dict(), opt.param_groups[0]["damping"], opt.curvature(1.0).logdet()
 
 
+def static_graph(rank, make):
+    """DDP learns from the first backward pass which parameters to average."""
+    torch.manual_seed(0)
+    model = layer = nn.Linear(3, 2)
+    if rank is not None:
+        model = nn.parallel.DistributedDataParallel(layer, static_graph=True)
+    opt = make(model)
+    for halves in torch.randn(3, 2, 5, 3):
+        opt.zero_grad()
+        with capture_layers(model) as layers:
+            losses = model(halves.flatten(0, 1) if rank is None else halves[rank]).sin().sum(1)
+        layers.grad(losses.sum())
+        opt.backward(layers, losses)
+        opt.step()
+    return layer.state_dict()
+
+
 def everything(rank):
-    return [*(train(rank, make) for make in OPTIMIZERS.values()), uneven(rank), adapting(rank)]
+    trained = [run(rank, make) for run in (train, static_graph) for make in OPTIMIZERS.values()]
+    return [*trained, uneven(rank), adapting(rank)]
 
 
 def refusals(rank):

@@ -17,4 +17,4 @@ def test_example(name):
     for example in doctest.DocTestFinder().find(PUBLIC[name], globs=names):
         runner.run(example)
     assert not runner.failures
-    assert runner.tries or name in ("Block", "LayerCall", "NonFiniteError")
+    assert runner.tries

@@ -224,6 +224,31 @@ def test_a_gradient_without_curvature_warns(kind, device):
     ]
 
 
+def test_a_hook_that_changes_a_gradient_warns(device):
+    layer, x = nn.Linear(3, 2).to(device), torch.randn(4, 3, device=device)
+    layer.bias.register_hook(lambda grad: grad.clone())
+    feed(layer, KFAC(layer), x)
+    layer.weight.register_hook(torch.tril)
+    with pytest.warns(RetapeWarning, match="hook on 'weight' changes its gradient"):
+        feed(layer, KFAC(layer), x)
+    start, opt = layer.weight.detach().clone(), SR(layer)
+    opt.zero_grad()
+    feed(layer, opt, x)
+    opt.step()
+    assert torch.equal(layer.weight != start, torch.ones_like(start).tril().bool())
+
+
+def test_packed_sequences_whose_lengths_were_equal_at_first(device):
+    layer, x = nn.LayerNorm(3).to(device), torch.randn(12, 3, device=device)
+    opt = KFAC(layer, decay=0)
+    for lengths, note in [([4, 4, 4], ""), ([1, 2, 9], "rows are not examples")]:
+        with capture_layers(layer) as layers:
+            losses = torch.stack([part.sin().sum() for part in layer(x).split(lengths)])
+        opt.update_curvature(layers, losses)
+        opt.step()
+        assert opt.blocks()["bias"].note.partition(":")[0] == note
+
+
 def test_a_layer_that_was_left_out_is_named_as_such(device):
     case = ZOO["mlp"](device)
     opt = KFAC(case.model)

@@ -1,11 +1,14 @@
 """Walk a loss's graph, to learn whether the layer rules account for every use of a parameter."""
 
+import contextlib
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.nn.parallel import DistributedDataParallel
 
 from retape._core.errors import RetapeError, RetapeWarning
 from retape._torch.module_calls import is_function_node
@@ -24,6 +27,7 @@ class Audit:
     unexplained: set[int] = field(default_factory=set)
     has_functions: bool = False
     synchronized: bool = False  # backward mixes in the gradients of other processes
+    wrappers: list[DistributedDataParallel] = field(default_factory=list)  # that watch backward
 
 
 def audit(recorder: Recorder, loss: Tensor) -> Audit:
@@ -73,6 +77,8 @@ def audit(recorder: Recorder, loss: Tensor) -> Audit:
             if node.name() == "CheckpointFunctionBackward":
                 raise hidden_calls_error(list(recorder.hidden))
             result.synchronized |= node.name() == "SyncBatchNormBackward"
+            if hasattr(node, "ddp_weakref") and (wrapper := node.ddp_weakref()) is not None:
+                result.wrappers.append(wrapper)
         elif not following and hasattr(node, "variable"):
             leaf = id(node.variable)
             claimants = [record for record in inside if leaf in claims[record]]
@@ -91,6 +97,23 @@ def audit(recorder: Recorder, loss: Tensor) -> Audit:
             "gradients enabled and outside torch.func transforms."
         )
     return result
+
+
+@contextlib.contextmanager
+def unnoticed_by(wrappers: Sequence[DistributedDataParallel]) -> Iterator[None]:
+    """Keep DDP from taking the backward passes in this block for a training step's.
+
+    With `static_graph`, it learns from the first pass which parameters get a gradient. A read gives
+    none of them one, so it would never average any.
+    """
+    static = [wrapper for wrapper in wrappers if wrapper.static_graph]
+    try:
+        for wrapper in static:
+            wrapper.static_graph = False
+        yield
+    finally:
+        for wrapper in static:
+            wrapper.static_graph = True
 
 
 def hidden_calls_error(names: list[str]) -> RetapeError:

@@ -15,7 +15,21 @@ class LayerCall:
 
     Tensors in `args` and `kwargs` are detached copies, taken just before the call. `grad_output`
     has the structure of the output: zeros where the loss does not depend on a tensor, and None in
-    place of anything that does not require a gradient.
+    place of anything that does not require a gradient, such as a frozen layer's output on plain
+    data. If an output has a hook, its gradient is what the hook returns.
+
+    Attributes:
+        args: the positional arguments, as `forward` got them, after any forward hooks.
+        kwargs: the keyword arguments.
+        grad_output: the gradient of the loss with respect to what `forward` returned.
+
+    Examples:
+        >>> layer = nn.Linear(3, 2)
+        >>> with retape.capture_layers(layer) as layers:
+        ...     loss = layer(torch.randn(8, 3)).sum()
+        >>> (call,) = layers.grad(loss)[""]
+        >>> (call.grad_output.T @ call.input).shape  # the weight's gradient
+        torch.Size([2, 3])
     """
 
     args: tuple[Any, ...]

@@ -8,7 +8,7 @@ a capture nor notice it.
 import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -16,19 +16,26 @@ from retape._core.errors import RetapeError, RetapeWarning, UsageError
 from retape._torch.module_calls import direct_parameters, is_in_compiled_function
 from retape.layers import shares
 from retape.layers.analysis import check_loss
-from retape.layers.audit import Audit, audit, hidden_calls_error, is_overwritten
+from retape.layers.audit import Audit, audit, hidden_calls_error, is_overwritten, unnoticed_by
 from retape.layers.call import LayerCall
 from retape.layers.per_example import map_shares
 from retape.layers.record import Record, pull_back, widened
 from retape.layers.recorder import Recorder
-from retape.layers.selection import Where, own_parameters, select
+from retape.layers.selection import Where, own_parameters, scripted_layers, select
 from retape.layers.shares import Share
+
+T = TypeVar("T")
 
 
 class Capture:
-    """The calls made inside one `capture_layers` block, to be read during or after it."""
+    """The calls made inside one `capture_layers` block, to be read during or after it.
+
+    Get one from `capture_layers`, and enter it once. Every read is a backward pass that changes no
+    `.grad` and keeps the graph. Results are detached, so in a loss they are constants.
+    """
 
     _entered = False
+    _by_default = False  # whether `where` was left out, so that every layer is expected
 
     def __init__(self, model: nn.Module, modules: dict[str, nn.Module]) -> None:
         self._recorder = Recorder(model, modules)
@@ -66,12 +73,17 @@ class Capture:
     def grad(self, loss: Tensor) -> dict[str, list[LayerCall]]:
         """Return each called module's calls, in order, with the output gradients of `loss`.
 
-        No `.grad` changes and the graph is kept, so more losses and a `backward()` can follow.
+        More losses and a `backward()` can follow. `MultiheadAttention` is listed, and so is its
+        `out_proj`, with rows of (time x batch). Changes in place after a call do not alter what is
+        reported, with three exceptions. A write to a returned view of an argument (`Flatten`) or of
+        another output is an error. A write to a returned argument (`Identity`) gives a warning.
+        Any other returned view reaches the caller as a copy, and a write to one of the two gives a
+        warning if the module still holds the other.
 
         Args:
             loss: a scalar that was computed from the captured calls.
 
-        Example:
+        Examples:
             >>> model = nn.Sequential(nn.Linear(3, 2))
             >>> with retape.capture_layers(model) as layers:
             ...     loss = model(torch.randn(8, 3)).square().sum()
@@ -89,8 +101,11 @@ class Capture:
         if found.has_functions and recorder.hidden:
             raise hidden_calls_error(list(recorder.hidden))
         _warn_of_bypass(recorder, found)
+        if self._by_default:
+            _warn_of_scripts(recorder.model, found)
         records = [_readable(record) for record in recorder.records if record.listed]
-        gradients = pull_back(loss, None, records)
+        with unnoticed_by(found.wrappers):
+            gradients = pull_back(loss, None, records)
         calls: dict[str, list[LayerCall]] = {}
         for record in records:
             calls.setdefault(record.name, []).append(record.as_call(gradients))
@@ -100,12 +115,25 @@ class Capture:
         """Return each example's gradient: (B, *shape) for each trainable parameter, by name.
 
         They are exact for any model, and add up to what `per_example.sum().backward()` would add
-        to `.grad`. No `.grad` changes and the graph is kept.
+        to `.grad`, hooks included. A hook under which they cannot, such as one that normalizes, is
+        an error. An unused parameter gets zeros. Each parameter takes the first way that applies:
+
+        1. Its layer rule, if that accounts for all its uses and each row serves one example.
+        2. The graph, if all its uses are matrix products or lookups (a recurrent cell, `x @ w`, a
+           PDE's residual), or if all are broadcast over the batch (`x + position`).
+        3. Running its module again under `vmap`, if the module takes the batch first, draws no
+           random numbers, and has no hooks or stateful arguments. Its buffers and attributes are
+           restored. This takes two more backward passes.
+        4. One backward pass for each example. With more than 8 examples, this warns once.
+
+        The first two share one backward pass. A second, with a different weight on each example,
+        finds the batch in each layer and checks the rules against autograd. After the first batch
+        it is left out, if the graph's operations prove that the examples stay apart.
 
         Args:
             per_example: losses of shape (B,).
 
-        Example:
+        Examples:
             >>> model = nn.Linear(3, 2)
             >>> with retape.capture_layers(model) as layers:
             ...     losses = model(torch.randn(8, 3)).square().sum(1)
@@ -118,15 +146,14 @@ class Capture:
             rows = shares.shaped(shares.dense(share), parameter)
             return rows.to(parameter.dtype, copy=isinstance(share, Tensor))
 
-        trainable = self._trainable()
-        found = map_shares(self._recorder, per_example, list(trainable.values()), formed)
+        found = self._map(per_example, formed)
         return {
             name: found[id(p)] if id(p) in found else p.new_zeros(len(per_example), *p.shape)
-            for name, p in trainable.items()
+            for name, p in self._trainable().items()
         }
 
     def per_example_norms(self, per_example: Tensor) -> Tensor:
-        """Return the norm of each example's gradient over all trainable parameters, (B,).
+        """Return the norm of each example's gradient over the model's trainable parameters, (B,).
 
         A layer's per-example gradients are formed only where that is the cheaper way. The result
         is detached, and has at least single precision.
@@ -134,7 +161,7 @@ class Capture:
         Args:
             per_example: losses of shape (B,).
 
-        Example:
+        Examples:
             >>> model = nn.Linear(3, 2)
             >>> with retape.capture_layers(model) as layers:
             ...     losses = model(torch.randn(8, 3)).square().sum(1)
@@ -146,13 +173,13 @@ class Capture:
     def gram(self, per_example: Tensor) -> Tensor:
         """Return the inner products of the examples' gradients, (B, B).
 
-        They are over all trainable parameters. For a network's outputs this is the empirical
-        neural tangent kernel. The result is detached, and has at least single precision.
+        They are over the model's trainable parameters. For a network's outputs this is the
+        empirical neural tangent kernel. The result is detached, and has at least single precision.
 
         Args:
             per_example: losses or outputs of shape (B,).
 
-        Example:
+        Examples:
             >>> model = nn.Linear(3, 1)
             >>> with retape.capture_layers(model) as layers:
             ...     outputs = model(torch.randn(8, 3))[:, 0]
@@ -164,6 +191,12 @@ class Capture:
     def _trainable(self) -> dict[str, Tensor]:
         return {name: p for name, p in self._recorder.model.named_parameters() if p.requires_grad}
 
+    def _map(self, per_example: Tensor, function: Callable[[Tensor, Share], T]) -> dict[int, T]:
+        check_loss(per_example)
+        if per_example.shape == (0,):  # Poisson sampling draws an empty batch now and then
+            return {}
+        return map_shares(self._recorder, per_example, list(self._trainable().values()), function)
+
     def _total(self, per_example: Tensor, term: Callable[[Share], Tensor], rank: int) -> Tensor:
         total: Tensor | None = None
 
@@ -172,7 +205,7 @@ class Capture:
             part = term(share).to(per_example.device)
             total = part if total is None else total + part
 
-        map_shares(self._recorder, per_example, list(self._trainable().values()), add)
+        self._map(per_example, add)
         return widened(per_example.new_zeros([len(per_example)] * rank)) if total is None else total
 
 
@@ -214,6 +247,18 @@ def _warn_of_bypass(recorder: Recorder, found: Audit) -> None:
             )
 
 
+def _warn_of_scripts(model: nn.Module, found: Audit) -> None:
+    for name, module in scripted_layers(model).items() if found.unexplained else ():
+        if any(id(p) in found.unexplained for p in own_parameters(module).values()):
+            warnings.warn(
+                f"Layer {name!r} is TorchScript, which runs no hooks, so its calls are not listed. "
+                "Use the module that it was made from, choose the other layers with `where`, or "
+                "use per_example_grad(), which counts every use.",
+                RetapeWarning,
+                stacklevel=3,
+            )
+
+
 def recorder_of(layers: object) -> Recorder:
     """Return what a capture has recorded, for the optimizer."""
     if not isinstance(layers, Capture):
@@ -227,16 +272,20 @@ def recorder_of(layers: object) -> Recorder:
 def capture_layers(model: nn.Module, where: Where | None = None) -> Capture:
     """Return a context manager that records the calls of `model`'s layers.
 
-    By default these are the modules that own parameters. `where` picks others: a module class, a
-    name pattern such as `"blocks.*.mlp"`, a list of those, or a function of name and module.
     Calls under `no_grad`, `inference_mode` or a `torch.func` transform are ignored, and so is
-    recomputation during backward. Nothing stays on the model after the block.
+    recomputation during backward. Other backward passes, such as a Laplacian's, neither disturb the
+    capture nor notice it. Nothing stays on the model after the block, even after an exception, and
+    a `deepcopy` or `pickle` made inside it carries no hooks.
 
     Args:
         model: the module whose layers to watch. Names are those of `model.named_modules()`.
-        where: which modules to record. Selecting none is an error.
+            The model itself is `""`.
+        where: a module class, an `fnmatch` pattern such as `"blocks.*.mlp"`, a list of those, or a
+            function of name and module. Selecting nothing is an error. By default, the modules
+            that own parameters, frozen or not. Those in a `ParameterList`, a `ParameterDict` or a
+            parametrization belong to the module that holds it.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(3, 4), nn.Tanh())
         >>> with retape.capture_layers(model, where=nn.Tanh) as layers:
         ...     loss = model(torch.randn(8, 3)).sum()
@@ -245,4 +294,6 @@ def capture_layers(model: nn.Module, where: Where | None = None) -> Capture:
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"capture_layers() takes a torch.nn.Module; got {type(model).__name__}.")
-    return Capture(model, select(model, where))
+    layers = Capture(model, select(model, where))
+    layers._by_default = where is None
+    return layers

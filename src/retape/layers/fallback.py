@@ -85,9 +85,9 @@ def _slowness(recorder: Recorder, parameters: Sequence[Tensor], batch: int) -> s
         f"Parameters {names}{more} take one backward pass for each example, here {batch}. The "
         "result is exact, but slow. If examples interact, as under BatchNorm in training mode, use "
         "eval mode or GroupNorm. If the losses of several forward passes were concatenated, pass "
-        "each on its own. If the loss holds derivatives of the network, take the curvature from "
-        "its output. For a fused layer such as LSTM, use its cell. Otherwise register a layer "
-        "rule, or freeze the parameters."
+        "each on its own. If sequences are packed end to end, pad them. If the loss holds "
+        "derivatives of the network, take the curvature from its output. For a fused layer such as "
+        "LSTM, use its cell. Otherwise register a layer rule, or freeze the parameters."
     )
 
 

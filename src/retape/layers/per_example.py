@@ -11,6 +11,7 @@ from retape._core.errors import RetapeError
 from retape._torch import module_calls
 from retape.layers import shares
 from retape.layers.analysis import analyse, full_precision
+from retape.layers.audit import unnoticed_by
 from retape.layers.fallback import fallback_gradients
 from retape.layers.pieces import Lookup, parameters_of
 from retape.layers.probe import probe, probe_weights, rounding, tolerance
@@ -35,9 +36,14 @@ def map_shares(
     Rules serve where each row provably belongs to one example, and the fallback elsewhere. Only one
     parameter's gradients are formed at a time. Backward passes carry `scale`.
     """
-    records, bindings, unruled, *_ = analyse(recorder, per_example, parameters)
+    records, bindings, unruled, *_, wrappers = analyse(recorder, per_example, parameters)
     batch, noise = len(per_example), rounding(per_example, records)
-    with recorder.paused(), full_precision(parameters), explaining_freed_graph():
+    with (
+        recorder.paused(),
+        full_precision(parameters),
+        explaining_freed_graph(),
+        unnoticed_by(wrappers),
+    ):
         tables = [b for b in bindings if isinstance(b.piece, Lookup) and b.record.stock]
         consumers = consumers_in(per_example) if tables else {}
         spares = {binding.key: spread_lookup(consumers, binding, batch) for binding in tables}

@@ -33,7 +33,7 @@ class Affine:
         groups: the number of independent parts. More than 1 excludes `transposed`.
         transposed: whether the weight is stored as (inputs, outputs).
 
-    Example:
+    Examples:
         >>> layer = nn.Linear(3, 2)
         >>> piece = Affine(layer.weight, layer.bias)
     """
@@ -57,7 +57,7 @@ class Lookup:
         operands: maps a `LayerCall` to the indices and the gradient. By default, the call's own.
         padding_idx: the entry that gets no gradient, or None.
 
-    Example:
+    Examples:
         >>> piece = Lookup(nn.Embedding(10, 4).weight)
     """
 
@@ -76,7 +76,7 @@ class ScaleShift:
         bias: one term for each feature, or None.
         operands: maps a `LayerCall` to the input and the gradient. By default, the call's own.
 
-    Example:
+    Examples:
         >>> piece = ScaleShift(nn.Parameter(torch.ones(4)))
     """
 
@@ -94,7 +94,7 @@ class FunctionalLinear:
     Args:
         parameters: the weights and biases to watch for. None is ignored.
 
-    Example:
+    Examples:
         >>> layer = nn.Linear(3, 2)
         >>> piece = FunctionalLinear((layer.weight, layer.bias))
     """

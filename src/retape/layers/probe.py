@@ -6,12 +6,17 @@ gradient in a row that serves only example i is scaled by weight i. The same bac
 the layer rules against autograd. That doubles its cost, so this package's own rules are checked
 only until they have agreed once about a parameter, unless something overrides the layer or a hook
 has been added. With nothing to check, and a proof from `independence`, the pass is not needed.
+
+A small share of a layer's gradient can be a large share of one example's. Under BatchNorm, each row
+gets a trace of every other example's loss, far below the rounding of half precision, and the traces
+add up over the rows. So one example has a weight of zero, which no rounding can blur: if anything
+arrives in its rows, the examples interact.
 """
 
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,6 +34,8 @@ from retape.layers.uses import Binding, Layout, Use, by_example, example_gradien
 # Rows are taken to be examples if that explains all but this share of the weighted gradient.
 # Rows that all examples share score 1 or more.
 _MOSTLY = 0.5
+# A single row that is off by this share is not its example's, however well all the others fit.
+_STRAY = 0.25
 
 _agreed = WeakTensorKeyDictionary()  # parameters whose built-in rules have passed the check
 
@@ -43,10 +50,13 @@ class Finding(NamedTuple):
 
 
 def probe_weights(per_example: Tensor) -> Tensor:
-    """Return fixed, irregular weights. The global generator is not touched."""
+    """Return fixed, irregular weights, with opposite signs for neighbours.
+
+    The global generator is not touched.
+    """
     generator = torch.Generator().manual_seed(0)
     sizes = 0.5 + torch.rand(len(per_example), generator=generator, device="cpu")
-    signs = 1 - 2 * (torch.randperm(len(per_example), generator=generator, device="cpu") % 2)
+    signs = 1 - 2 * (torch.arange(len(per_example), device="cpu") % 2)
     return (sizes * signs).to(per_example)
 
 
@@ -88,6 +98,9 @@ def probe(
     if not hooks and not doubted and (proven := _by_proof(per_example, bindings, plain, spares)):
         return proven
     weights = probe_weights(per_example)
+    if (batch := len(weights)) > 1:
+        weights[batch // 2] = 0
+        weights *= batch / (batch - 1)  # keeps the score of shared rows
     records = [binding.record for binding in everything]
     weighted = pull_back(per_example, weights * scale, records, list(doubted.values()))
 
@@ -116,20 +129,26 @@ def probe(
     return findings
 
 
-def _by_proof(
-    per_example: Tensor,
-    bindings: Sequence[Binding],
-    plain: Gradients,
-    spares: Mapping[str, Sequence[Binding]],
-) -> list[Finding] | None:
+def proven_layouts(per_example: Tensor) -> Callable[[Binding], Layout | None]:
+    """Return a function that gives a binding's layout, if the graph's operations prove one."""
     places, batch = prove(per_example), len(per_example)
 
     def layout(binding: Binding) -> Layout | None:
         output = binding.record.differentiable[0]
         return as_layout(places.get(output.key), output.shape, binding.record.row_dims, batch)
 
+    return layout
+
+
+def _by_proof(
+    per_example: Tensor,
+    bindings: Sequence[Binding],
+    plain: Gradients,
+    spares: Mapping[str, Sequence[Binding]],
+) -> list[Finding] | None:
+    layout = proven_layouts(per_example)
     chosen = [b for own in bindings for b in (not layout(own) and spares.get(own.key)) or [own]]
-    if batch == 1 or not all(map(layout, chosen)):
+    if len(per_example) == 1 or not all(map(layout, chosen)):
         return None
     return [Finding(b, make_use(b, plain, layout(b)), True, False) for b in chosen]
 
@@ -169,12 +188,20 @@ def _locate(
             layout = Layout(dim, fastest, False)
             actual, expected = (by_example(g, layout, batch) for g in (weighted, plain))
             factors = weights.to(plain).view(-1, *[1] * (expected.dim() - 1))
-            error = _norm(torch.addcmul(actual, factors, expected, value=-1)) / size
-            if error <= noise:
+            residual = torch.addcmul(actual, factors, expected, value=-1)
+            error = _norm(residual) / size
+            if error <= noise and _every_row_fits(residual, expected, factors.flatten()):
                 return layout._replace(exact=True)
             if error < lowest:
                 best, lowest = layout, error
     return best
+
+
+def _every_row_fits(residual: Tensor, plain: Tensor, weights: Tensor) -> bool:
+    """Look for what a norm over all rows hides. Both tensors are (batch, *positions, features)."""
+    errors, sizes = (torch.linalg.vector_norm(t, dim=-1) for t in (residual, plain))
+    typical = _norm(sizes) / math.sqrt(sizes.numel())
+    return not (errors[weights == 0].any() or (errors > _STRAY * sizes.clamp_min(typical)).any())
 
 
 def _uncancelled_size(use: Use, parameter: Tensor) -> float:

@@ -24,11 +24,23 @@ def register_rule(*layer_types: type[nn.Module] | str) -> Callable[[R], R]:
     `Lookup`, `ScaleShift` or `FunctionalLinear`. Parameters that it leaves out get the general
     fallback. A type may be given by its full dotted name, to avoid importing it. The rule extends
     to subclasses that leave the forward pass alone, and replaces any earlier rule for the type.
+    Pruned and parametrized weights get no rule.
+
+    A piece's `operands(call)` returns an input `(*rows, *features)` and a gradient
+    `(*rows, outputs)`. The rows are the batch and all positions that share the weights, in any
+    order. These rules are built in:
+
+    | Layers | Piece |
+    |---|---|
+    | `Linear`, `Conv1d` to `Conv3d`, transformers' `Conv1D` | `Affine` |
+    | `Embedding` | `Lookup` |
+    | `LayerNorm`, `RMSNorm`, `GroupNorm`, `BatchNorm`, `InstanceNorm` | `ScaleShift` |
+    | `MultiheadAttention` | `FunctionalLinear` |
 
     Args:
         *layer_types: module classes, or their dotted names.
 
-    Example:
+    Examples:
         >>> class Sine(nn.Linear):
         ...     def forward(self, x):
         ...         return super().forward(x.sin())

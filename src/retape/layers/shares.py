@@ -4,11 +4,14 @@ In a layer, an example's gradient of a matrix is a sum of outer products, one fo
 The inner product of two outer products is the product of their sides' inner products, so norms and
 Gram matrices follow from the sides alone (Goodfellow, arXiv 1510.01799). That pays while there
 are few positions. Each function here counts multiplications, and takes the cheaper way.
+
+Where an example's terms nearly cancel, as in a finite difference, their products cancel twice as
+many digits as their sum. The gradients are then formed after all.
 """
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,6 +20,7 @@ from torch import Tensor
 
 _BAND = 64  # examples whose rows of a Gram matrix are computed at once
 _CHUNK_ELEMENTS = 1 << 22  # bounds the temporaries
+_MARGIN = 1e4  # by which a squared norm must exceed the rounding of its terms
 
 
 class Outer(NamedTuple):
@@ -114,35 +118,28 @@ def squared_norms(share: Share) -> Tensor:
         left, right = (torch.linalg.vector_norm(side, dim=(2, 3)) for side in first[:2])
         return torch.square(left * right).sum(1)
     products = elements * (1 + sum(t.right.shape[2] for t in share if not t.one_hot))
-    factored = positions**2 * sides < products
-    size = first.right.shape[1] * (positions**2 if factored else elements)
-    step, norms = max(1, _CHUNK_ELEMENTS // max(size, 1)), []
-    for start in range(0, len(first.right), step):
-        some = _examples(share, slice(start, start + step))
-        if factored:
-            own = sum(_products(a, b).sum((1, 2, 3)) for a in some for b in some)
-            norms.append(torch.as_tensor(own).clamp_min(0))  # terms may cancel
-        else:
-            norms.append(squared_norms(dense(some)))
-    return torch.cat(norms)
+    if positions**2 * sides < products and (norms := _factored_norms(share)) is not None:
+        return norms
+    return torch.cat([squared_norms(dense(some)) for some in _chunks(share, elements)])
 
 
 def sum_of_squares(share: Share) -> Tensor:
     """Return the flat sum of the examples' gradients, each squared element by element."""
     if isinstance(share, Tensor):
         return share.square().sum(0)
-    (positions, _, elements), first, batch = _sizes(share), share[0], examples(share)
+    (positions, _, elements), first = _sizes(share), share[0]
     if positions == 1 == len(share):
         left = first.left if first.one_hot else first.left.square()
         return dense([_as_one(Outer(left, first.right.square(), first.height))])[0]
-    step = max(1, _CHUNK_ELEMENTS // max(first.right.shape[1] * elements, 1))
-    chunks = (_examples(share, slice(start, start + step)) for start in range(0, batch, step))
-    return functools.reduce(torch.add, (sum_of_squares(dense(chunk)) for chunk in chunks))
+    sums = (sum_of_squares(dense(some)) for some in _chunks(share, elements))
+    return functools.reduce(torch.add, sums)
 
 
 def gram(share: Share) -> Tensor:
     """Return the inner products of all pairs of examples. Only half of them are computed."""
     share = for_gram(share)
+    if isinstance(share, list) and _sizes(share)[0] > 1 and _factored_norms(share) is None:
+        share = dense(share)
     like = share if isinstance(share, Tensor) else share[0].right
     batch = len(like)
     lower = like.new_zeros(batch, batch)
@@ -195,6 +192,26 @@ def _products(a: Outer, b: Outer) -> Tensor:
     else:
         lefts = a.left @ b.left.mT
     return (a.right @ b.right.mT).mul_(lefts)
+
+
+def _factored_norms(terms: list[Outer]) -> Tensor | None:
+    """Return the squared norms from the sides alone, or None if that loses too many digits."""
+    norms, apart = [], []
+    for some in _chunks(terms, _sizes(terms)[0] ** 2):
+        pairs = [(a is b, _products(a, b)) for a in some for b in some]
+        own = [products.diagonal(dim1=2, dim2=3).sum((1, 2)) for same, products in pairs if same]
+        norms.append(torch.stack([products.sum((1, 2, 3)) for _, products in pairs]).sum(0))
+        apart.append(torch.stack(own).sum(0))
+    squares = torch.cat(norms)
+    floor = _MARGIN * torch.finfo(squares.dtype).eps * torch.cat(apart)
+    return None if (squares < floor).any() else squares
+
+
+def _chunks(terms: list[Outer], size: int) -> Iterator[list[Outer]]:
+    """Yield as many examples at a time as fit, if each takes `size` elements for each group."""
+    step = max(1, _CHUNK_ELEMENTS // max(terms[0].right.shape[1] * size, 1))
+    for start in range(0, examples(terms), step):
+        yield _examples(terms, slice(start, start + step))
 
 
 def _sizes(terms: list[Outer]) -> tuple[int, int, int]:

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from retape._core.errors import RetapeWarning, UsageError
 from retape.layers.analysis import check_whole
+from retape.layers.capture import Capture
 from retape.optim import distributed
+from retape.optim.measure import to_floats
 from retape.optim.options import check_options
 from retape.optim.statistics import NonFiniteError
 
@@ -60,6 +62,36 @@ class NaturalGradient(torch.optim.Optimizer):
     @property
     def _title(self) -> str:
         return type(self).__name__
+
+    def _update(self, layers: Capture, per_example: Tensor, scale: float) -> list[int]:
+        """Count the batch, or else return the parameters whose curvature is not finite.
+
+        Backward passes carry `scale`, which keeps half precision in range.
+        """
+        raise NotImplementedError
+
+    def _count_or_refuse(
+        self, layers: Capture, per_example: Tensor, scaler: torch.amp.GradScaler | None
+    ) -> None:
+        if scaler is None or not scaler.is_enabled():
+            if bad := self._update(layers, per_example, 1.0):
+                raise self._refusal("curvature", bad)
+            return
+        # The scaler adapts to another loss, so its scale may stay too large for the curvature's.
+        for scale in (scaler.get_scale(), 1.0):
+            if not self._update(layers, per_example, scale / count(per_example)):
+                return
+
+    def _squared_length(self, vectors: dict[int, Tensor], products: Sequence[Tensor]) -> float:
+        """Return a step's squared length under the damped curvature, if that is finite.
+
+        `products` are those of each of `vectors` with its preconditioned self.
+        """
+        lengths, groups = dict(zip(vectors, to_floats(products), strict=True)), self._members()[1]
+        if bad := [index for index, x in lengths.items() if not math.isfinite(x)]:
+            causes = [index for index in bad if not vectors[index].isfinite().all()]
+            raise self._refusal("gradient", causes or bad)
+        return sum(float(groups[index]["lr"]) ** 2 * x for index, x in lengths.items())
 
     def _begin_step(self, closure: Callable[[], Any] | None) -> tuple[Any, dict[int, Tensor]]:
         """Return the closure's result, and the gradients by the index of their parameter."""
@@ -114,11 +146,6 @@ class NaturalGradient(torch.optim.Optimizer):
                 RetapeWarning,
                 stacklevel=5,
             )
-
-
-def scales_to_try(per_example: object, scaler: torch.amp.GradScaler) -> tuple[float, float]:
-    """The scaler adapts to another loss, so its scale may stay too large for the curvature's."""
-    return scaler.get_scale() / count(per_example), 1 / count(per_example)
 
 
 def mean_backward(

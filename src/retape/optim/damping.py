@@ -5,6 +5,7 @@ is also taken back, so a damping that is far too small costs steps but does no h
 """
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from retape._core.errors import UsageError
+from retape._core.errors import RetapeWarning, UsageError
 
 _FACTOR = 2.0
 _LOWEST, _HIGHEST = 1e-8, 1e8
@@ -29,9 +30,11 @@ def evaluate(
     devices = list({p.device for p in parameters if not p.is_cpu})
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     try:
+        torch.clear_autocast_cache()  # an enclosing autocast block keeps casts of the old weights
         with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu"):
             value = loss()
     finally:
+        torch.clear_autocast_cache()
         for buffer, before in buffers:
             if not torch.equal(buffer, before):
                 buffer.copy_(before)
@@ -51,6 +54,15 @@ def judge(before: Tensor, after: Tensor, predicted: float) -> tuple[bool, float]
     noise = _ROUNDING * torch.finfo(before.dtype).eps * abs(float(before))
     if not math.isfinite(change) or change > noise:
         return False, _FACTOR
+    if not change and abs(predicted) > noise:
+        warnings.warn(
+            "`adapt_to` returned the very same loss before and after the update, so the damping "
+            "was left as it is. The function must run the model again each time that it is called. "
+            "If it does, the update was lost in the rounding of the forward pass.",
+            RetapeWarning,
+            stacklevel=5,
+        )
+        return True, 1.0
     if abs(predicted) <= noise or change < 0.75 * predicted < 0:
         return True, 1 / _FACTOR
     return True, _FACTOR if predicted < 0 and change > 0.25 * predicted else 1.0

@@ -28,7 +28,7 @@ def sampled_cross_entropy(
         mask: which positions count.
         generator: draws the labels. By default, the global one.
 
-    Example:
+    Examples:
         >>> sampled_cross_entropy(torch.randn(8, 5, 10)).shape
         torch.Size([8])
     """
@@ -64,7 +64,7 @@ def sampled_squared_error(
         mask: which entries count, in the shape of `prediction`.
         generator: draws the targets. By default, the global one.
 
-    Example:
+    Examples:
         >>> sampled_squared_error(torch.randn(8, 3)).shape
         torch.Size([8])
     """

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any, Literal
@@ -9,20 +10,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from retape._core.errors import RetapeError, UsageError
+from retape._core.errors import RetapeError, RetapeWarning, UsageError
 from retape.layers.analysis import full_precision
 from retape.layers.capture import Capture, recorder_of
 from retape.layers.record import widened
 from retape.optim import damping as adaptive
 from retape.optim import distributed
-from retape.optim.base import (
-    NaturalGradient,
-    Params,
-    count,
-    mean_backward,
-    scales_to_try,
-    shrinkage,
-)
+from retape.optim.base import NaturalGradient, Params, count, mean_backward, shrinkage
 from retape.optim.blocks import Estimate, after_step, before_step, multiply, precondition
 from retape.optim.curvature import Curvature
 from retape.optim.kfac_state import dump, restore
@@ -37,16 +31,20 @@ class KFAC(NaturalGradient):
     """Natural gradient descent with Kronecker-factored curvature.
 
     `step()` preconditions whatever is in `.grad`. The curvature comes from `update_curvature`,
-    and may belong to another loss. Every option but `process_group` can differ between groups.
+    and may belong to another loss. Every option but `process_group` can differ between groups. A
+    block that holds a weight and its bias takes its curvature options from the weight's group.
+    Factors have at least single precision.
 
     Args:
         model: the module to train.
         lr: the learning rate.
-        damping: added to the curvature, split between a block's two factors.
+        damping: added to the curvature, split between a block's two factors. A change takes effect
+            at the next step. A factor that cannot be inverted is tried again with ten times more.
         params: parameters or parameter groups, as for any optimizer. By default, the model's.
-        momentum: heavy-ball momentum on the preconditioned gradient.
+        momentum: heavy-ball momentum on the preconditioned gradient, after the norm constraint.
         weight_decay: decoupled, as in AdamW: each step multiplies by `1 - lr * weight_decay`.
-        decay: of the running average of the curvature. 0 keeps only the latest step's batches.
+        decay: of the running average of the curvature, which is corrected for start-up bias. 0
+            keeps only the latest step's batches.
         norm_constraint: bound on `lr**2 * grad . preconditioned_grad` over all parameters, which
             is the step's squared length under the damped curvature. None for no bound.
         invert_every: steps between inversions.
@@ -56,9 +54,10 @@ class KFAC(NaturalGradient):
         process_group: whose curvature to average. "auto" is DistributedDataParallel's group, or
             else the default group if there is one. None keeps this process on its own.
         eigenvalue_correction: whether to measure each block's eigenvalues in its factors'
-            eigenbasis (EKFAC). `invert_every` is then the number of steps between two bases.
+            eigenbasis (EKFAC). `invert_every` is then the number of steps between two bases, and
+            the running eigenvalues are carried over to each. The damping is added exactly.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(3, 2)
         >>> opt = retape.optim.KFAC(model)
         >>> with retape.capture_layers(model) as layers:
@@ -122,7 +121,12 @@ class KFAC(NaturalGradient):
         """Add a batch to the next step's curvature: the mean of `g g^T` over examples.
 
         No `.grad` changes and the graph is kept. Several calls before one step count as one large
-        batch.
+        batch. After Ctrl-C, the batch has been counted wholly or not at all.
+
+        The first update, every hundredth, and one with a new pattern of shapes take an extra
+        backward pass or two, to find the batch in each layer and to check the layer rules. So does
+        every update if a layer's rows could be packed sequences, unless its block is a plain
+        "expand" one, to which that makes no difference.
 
         Args:
             layers: the capture of the forward pass.
@@ -130,12 +134,7 @@ class KFAC(NaturalGradient):
             scaler: if enabled, a batch that is not finite is skipped, since overflow is routine.
                 Otherwise such a batch raises `NonFiniteError`.
         """
-        if scaler is None or not scaler.is_enabled():
-            self._update(layers, per_example, 1.0)
-            return
-        for scale in scales_to_try(per_example, scaler):
-            if self._update(layers, per_example, scale, may_overflow=True):
-                return
+        self._count_or_refuse(layers, per_example, scaler)
 
     def backward(
         self,
@@ -158,7 +157,8 @@ class KFAC(NaturalGradient):
         backward = mean_backward(per_example, loss_weight, scaler)
         scaling = scaler is not None and scaler.is_enabled()
         scale = loss_weight / count(per_example) * (1.0 if scaler is None else scaler.get_scale())
-        self._update(layers, per_example, scale, backward, may_overflow=scaling)
+        if (bad := self._update(layers, per_example, scale, backward)) and not scaling:
+            raise self._refusal("curvature", bad)
 
     def _update(
         self,
@@ -166,8 +166,7 @@ class KFAC(NaturalGradient):
         per_example: Tensor,
         scale: float,
         backward: Callable[[], object] | None = None,
-        may_overflow: bool = False,
-    ) -> bool:
+    ) -> list[int]:
         parameters, groups = self._members()
         curvature = self._curvature
         layouts = dict(curvature.layouts) if curvature.updates % _PROBE_EVERY else {}
@@ -185,12 +184,9 @@ class KFAC(NaturalGradient):
         if not blocks:
             raise self._unrelated()
         curvature = curvature.with_batch(blocks, len(per_example), layouts)
-        if bad := non_finite(blocks):
-            if may_overflow:
-                return False
-            raise self._refusal("curvature", bad)
-        self._curvature = curvature
-        return True
+        if not (bad := non_finite(blocks)):
+            self._curvature = curvature
+        return bad
 
     def step(
         self,
@@ -200,12 +196,15 @@ class KFAC(NaturalGradient):
     ) -> Any:
         """Update the parameters. After an error, neither they nor the optimizer have changed.
 
+        As with any optimizer, Ctrl-C may leave only some of them moved.
+
         Args:
             closure: called first, with gradients enabled. Its result is returned.
             adapt_to: computes the scalar loss whose gradient is in `.grad`, on the same batch. It
                 is called before and after the update, without gradients. Each group's damping is
                 then halved if the loss fell as the curvature predicted, and doubled if it fell
-                much less. An update that raises the loss is taken back.
+                much less. An update that raises the loss is taken back, and clears the momentum.
+                Both calls draw the same random numbers, and leave the model's buffers unchanged.
         """
         if adapt_to is not None and not callable(adapt_to):
             raise UsageError(
@@ -222,11 +221,8 @@ class KFAC(NaturalGradient):
                 )
             estimates = [before_step(e, groups[e.form.members[0]]) for e in estimates]
             directions = self._directions(estimates, gradients)
-            products = to_floats([(directions[i] * g).sum() for i, g in gradients.items()])
-            lengths = dict(zip(gradients, products, strict=True))
-            if bad := [index for index, x in lengths.items() if not math.isfinite(x)]:
-                raise self._refusal("gradient", bad)
-            length = sum(float(groups[index]["lr"]) ** 2 * x for index, x in lengths.items())
+            products = [(directions[index] * grad).sum() for index, grad in gradients.items()]
+            length = self._squared_length(gradients, products)
             kept = [after_step(e, groups[e.form.members[0]]) for e in estimates]
             curvature = dataclasses.replace(self._curvature, estimates=kept, pending={}, examples=0)
 
@@ -337,12 +333,23 @@ class KFAC(NaturalGradient):
         for name, value in (("damping", damping), ("scale", scale)):
             if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
                 raise UsageError(f"`{name}` must be a number that is not negative; got {value!r}.")
-        parameters, names = self._members()[0], self._names()
+        (parameters, groups), names = self._members(), self._names()
         with full_precision(parameters):
             estimates = self._estimates(self._group())
             if not estimates:
                 raise RetapeError(
                     "KFAC has no curvature yet. First call update_curvature(layers, per_example)."
+                )
+            raw = [e.form for e in estimates if e.form.kind == "kronecker" and not e.spectrum_mass]
+            heads = [form.members[0] for form in raw]
+            if waiting := [index for index in heads if groups[index]["eigenvalue_correction"]]:
+                warnings.warn(
+                    f"{self._listed(waiting)} still have plain Kronecker blocks, because the "
+                    "eigenvalue correction is measured in a basis that step() fixes. After the "
+                    "first pass over the data, call zero_grad() and step(), which moves nothing, "
+                    "and then pass the data to update_curvature() again.",
+                    RetapeWarning,
+                    stacklevel=2,
                 )
             covered = {index for estimate in estimates for index in estimate.form.members}
             chosen = [i for i, p in enumerate(parameters) if p.requires_grad or i in covered]
@@ -358,18 +365,32 @@ class KFAC(NaturalGradient):
         return {name: found[name] for name in names if name in found}
 
     def summary(self) -> str:
-        """Return a table of the block that each parameter has, and the reason for any fallback."""
+        """Return a table of the block that each parameter has, and the reason for any fallback.
+
+        | Remark | Meaning |
+        |---|---|
+        | no layer rule | The block was read from the graph, or is the diagonal fallback. |
+        | also used outside its layer | The same: the loss also reaches it by another way. |
+        | no captured call of its layer | The same: `where` left it out, or the call was not seen. |
+        | one backward pass per example | The fallback takes its slow way, and has warned. |
+        | examples interact | As before `BatchNorm`. Each row counts as its own example's. |
+        | rows are not examples | They are shared or routed. See below. |
+        | none (no curvature seen) | Only the damping applies, and `step` warns of any gradient. |
+
+        Where rows are not examples, one more backward pass, with a random sign on each loss, gives
+        an unbiased "expand" estimate.
+        """
         return tabulate(self._names(), self._members()[0], self.blocks())
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the usual entries, and the curvature under "curvature"."""
+        """Return the usual entries, and the curvature under "curvature", in format 2."""
         # Not in `state`, which torch casts to each parameter's dtype on loading.
         return super().state_dict() | {"curvature": dump(self._curvature, self._members()[0])}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume bit for bit, even between the batches of one step.
 
-        A damaged state is refused before anything changes.
+        Formats 1 and 2 load. A damaged state is refused before anything changes.
 
         Args:
             state_dict: from `KFAC.state_dict()`, on a model with parameters of the same shapes.

@@ -5,7 +5,6 @@ the pending sum "moments", and the option in each parameter group.
 """
 
 import dataclasses
-import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -51,7 +50,7 @@ def dump(curvature: Curvature, parameters: Sequence[Tensor]) -> dict[str, Any]:
 def restore(
     state_dict: object, groups: Sequence[Mapping[str, Any]], options: Collection[str]
 ) -> Curvature:
-    """Check all of a state_dict. Invert `dump` onto the parameters' devices, keeping dtypes."""
+    """Check all of a state_dict. Invert `dump` onto the parameters' devices and precisions."""
     stored, version = open_state(state_dict, "K-FAC", [1, VERSION], groups)
     stored.having(["version", "shapes", "estimates", "pending", "examples", "updates", "layouts"])
     absent = _SINCE_2 if version == 1 else ()
@@ -72,7 +71,7 @@ def restore(
         stored["estimates"].refuse("a list with at most one block for each parameter")
     rotated = {estimate.form for estimate in estimates if estimate.spectrum}
     entries = stored["pending"].items()
-    examples = stored["examples"].integer(*((1, math.inf) if entries else (0, 0)))
+    examples = stored["examples"].integer(*((1,) if entries else (0, 0)))
     pending = dict(_pending(entry, parameters, rotated, examples) for entry in entries)
     if len(pending) < len(entries):
         stored["pending"].refuse("a list with at most one entry for each form")
@@ -113,7 +112,9 @@ def _form(stored: Stored, parameters: Sequence[Tensor]) -> Form:
 
 def _tensors(stored: Stored, shapes: Shapes, parameter: Tensor) -> dict[str, Tensor]:
     stored.having(shapes)
-    return {name: stored[name].tensor(shapes[name], WIDE, parameter.device) for name in shapes}
+    dtype = torch.promote_types(parameter.dtype, torch.float32)
+    found = {name: stored[name].tensor(shapes[name], WIDE, parameter.device) for name in shapes}
+    return {name: tensor.to(dtype) for name, tensor in found.items()}
 
 
 def _moments_shape(form: Form) -> list[int]:

@@ -2,16 +2,21 @@
 
 import dataclasses
 import math
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from retape._core.errors import RetapeError
+from retape._core.errors import RetapeError, RetapeWarning
+from retape._torch.module_calls import has_gradient_hooks, run_gradient_hooks
 from retape.layers.analysis import analyse, full_precision
+from retape.layers.audit import unnoticed_by
 from retape.layers.fallback import fallback_gradients
-from retape.layers.probe import probe, rounding
+from retape.layers.pieces import ScaleShift, parameters_of
+from retape.layers.probe import Finding, probe, proven_layouts, rounding
 from retape.layers.record import (
     Gradients,
     explaining_freed_graph,
@@ -22,7 +27,7 @@ from retape.layers.record import (
 )
 from retape.layers.recorder import Recorder
 from retape.layers.selection import own_parameters
-from retape.layers.uses import Binding, Layout, Use, make_use
+from retape.layers.uses import Binding, Layout, Use, example_gradients, make_use
 from retape.optim.eigen import Spectrum
 from retape.optim.form import Form
 from retape.optim.statistics import Sums, block_sums, magnitude
@@ -44,40 +49,49 @@ def measure(
     scale: float,
     backward: Callable[[], object] | None,
 ) -> dict[Form, Sums]:
-    """Return the batch's sums, and add newly found layouts to `layouts`.
+    """Return the batch's sums, and add to `layouts` those that later batches can rely on.
 
     Every backward pass carries `scale` on each example's loss. If given, `backward` is such a
     pass that the caller wants run anyway; it comes last, since it frees the graph.
     """
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    records, bindings, unruled, claimed, traced = analyse(recorder, per_example, trainable)
+    records, bindings, unruled, claimed, traced, wrappers = analyse(
+        recorder, per_example, trainable
+    )
     batch, index = len(per_example), {id(p): i for i, p in enumerate(parameters)}
     given, scale = scale, math.copysign(min(abs(scale), LARGEST_SCALE), scale)
+    calls = [binding.record for binding in bindings]
+    probing = any(binding.key not in layouts for binding in bindings)
+    apart = any(record.needs_graph for record in calls)
     with recorder.paused(), full_precision(trainable), explaining_freed_graph():
-        plain = None
-        calls = [binding.record for binding in bindings]
-        if any(binding.key not in layouts for binding in bindings):
-            plain = pull_back(per_example, uniform(per_example, scale), calls)
-            found = probe(
-                recorder, per_example, bindings, plain, scale, rounding(per_example, records)
+        plain: Gradients = {}
+        signed: Gradients = {}
+        known = layouts
+        with unnoticed_by(wrappers):
+            if probing or apart or backward is None:
+                plain = pull_back(per_example, uniform(per_example, scale), calls)
+            if probing:
+                noise = rounding(per_example, records)
+                found = probe(recorder, per_example, bindings, plain, scale, noise)
+                found = [finding for finding in found if finding.judged]
+                _warn_of_hooks(recorder, found, scale)
+                known = layouts | {f.binding.key: f.use.layout for f in found}
+                lasting = _lasting(found, per_example, lambda p: options(index[id(p)]))
+                layouts.update((f.binding.key, f.use.layout) for f in lasting)
+            # Where rows cannot be assigned to examples, give each loss a random sign: the products
+            # of different examples' gradients then cancel in expectation.
+            if shared := [b.record for b in bindings if b.key in known and known[b.key] is None]:
+                generator = torch.Generator().manual_seed(seed)
+                signs = 1 - 2 * torch.randint(2, (batch,), generator=generator, device="cpu")
+                signed = pull_back(per_example, signs.to(per_example) * scale, shared)
+            collected = fallback_gradients(
+                recorder, per_example, records, unruled, scale, squares=True
             )
-            layouts.update((f.binding.key, f.use.layout) for f in found if f.judged)
-
-        # Where rows cannot be assigned to examples, give each loss a random sign: the products
-        # of different examples' gradients then cancel in expectation.
-        signed = {}
-        if shared := [b.record for b in bindings if b.key in layouts and layouts[b.key] is None]:
-            generator = torch.Generator().manual_seed(seed)
-            signs = 1 - 2 * torch.randint(2, (batch,), generator=generator, device="cpu")
-            signed = pull_back(per_example, signs.to(per_example) * scale, shared)
-        collected = fallback_gradients(recorder, per_example, records, unruled, scale, squares=True)
 
         def uses_in(gradients: Gradients) -> list[Use]:
-            return [_located(b, gradients, signed, layouts, batch) for b in bindings]
+            return [_located(b, gradients, signed, known, batch) for b in bindings]
 
-        if backward is None or any(record.needs_graph for record in calls):
-            if plain is None:
-                plain = pull_back(per_example, uniform(per_example, scale), calls)
+        if apart or backward is None:
             uses = uses_in(plain)
             if backward is not None:
                 with torch.enable_grad():
@@ -108,6 +122,47 @@ def measure(
         sums = Sums({"diagonal": collector.result()}, {"examples": batch}, note)
         blocks[Form("diagonal", index[key])] = sums
     return blocks
+
+
+def _lasting(
+    findings: Sequence[Finding], per_example: Tensor, options: Callable[[Tensor], Mapping[str, Any]]
+) -> list[Finding]:
+    """Leave out the layouts that may be an accident of this batch, where that would matter.
+
+    Sequences that are packed end to end look like flattened ones while their lengths are equal.
+    Only "expand" without the eigenvalue correction does not ask which rows belong together.
+    """
+    proven = proven_layouts(per_example)
+
+    def lasts(binding: Binding, use: Use) -> bool:
+        if use.layout is None or use.rows[use.layout.dim] == len(per_example) or proven(binding):
+            return True
+        if isinstance(use.piece, ScaleShift) or use.piece.weight is None:
+            return False
+        group = options(use.piece.weight)
+        return group["sharing"] == "expand" and not group["eigenvalue_correction"]
+
+    return [f for f in findings if len(per_example) == 1 or lasts(f.binding, f.use)]
+
+
+def _warn_of_hooks(recorder: Recorder, findings: Sequence[Finding], scale: float) -> None:
+    """Blocks are measured at the layers, which a hook on a parameter comes after."""
+    parts: dict[Tensor, list[Tensor]] = defaultdict(list)
+    for finding in findings:
+        for parameter in filter(has_gradient_hooks, parameters_of(finding.use.piece)):
+            parts[parameter].append(example_gradients(finding.use, parameter, 1))
+    for parameter, own in parts.items():
+        gradient = (torch.cat(own).sum(0) / scale).to(parameter.dtype)
+        hooked = run_gradient_hooks(parameter, gradient.clone())
+        if gradient.isfinite().all() and not torch.equal(hooked, gradient):
+            warnings.warn(
+                f"A hook on {recorder.name_of(parameter)!r} changes its gradient, but its "
+                "curvature is that of the gradients before the hook. A step mixes the entries of a "
+                "block, so even those that the hook sets to zero can move. Make the change in the "
+                "forward pass, as torch.nn.utils.prune does, or use SR, which follows such hooks.",
+                RetapeWarning,
+                stacklevel=5,
+            )
 
 
 def _located(

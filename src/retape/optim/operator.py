@@ -21,7 +21,7 @@ class CurvatureOperator:
     optimizer do not change it. Results have at least single precision, and can be
     differentiated with respect to the vector.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(3, 2)
         >>> opt = retape.optim.KFAC(model)
         >>> with retape.capture_layers(model) as layers:

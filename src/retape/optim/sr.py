@@ -13,7 +13,7 @@ from retape.layers.analysis import full_precision
 from retape.layers.capture import Capture, recorder_of
 from retape.layers.per_example import map_shares
 from retape.layers.shares import Share
-from retape.optim.base import NaturalGradient, Params, mean_backward, scales_to_try, shrinkage
+from retape.optim.base import NaturalGradient, Params, mean_backward, shrinkage
 from retape.optim.measure import LARGEST_SCALE, to_floats
 from retape.optim.samples import Rows, solve, take_census
 from retape.optim.sr_state import Memory, dump, restore
@@ -42,7 +42,7 @@ class SR(NaturalGradient):
         process_group: whose examples to pool. "auto" is DistributedDataParallel's group, or else
             the default group if there is one. None keeps this process on its own.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(3, 1)
         >>> opt = retape.optim.SR(model)
         >>> with retape.capture_layers(model) as layers:
@@ -80,7 +80,8 @@ class SR(NaturalGradient):
     ) -> None:
         """Add a batch's examples to the next step. No `.grad` changes and the graph is kept.
 
-        Several calls before one step count as one large batch.
+        Several calls before one step count as one large batch. If one raises `NonFiniteError`, the
+        optimizer is unchanged.
 
         Args:
             layers: the capture of the forward pass.
@@ -89,13 +90,7 @@ class SR(NaturalGradient):
             scaler: if enabled, a batch that is not finite is skipped. Otherwise such a batch
                 raises `NonFiniteError`.
         """
-        if scaler is None or not scaler.is_enabled():
-            if bad := self._update(layers, per_example, 1.0):
-                raise self._refusal("curvature", bad)
-            return
-        for scale in scales_to_try(per_example, scaler):
-            if not self._update(layers, per_example, min(scale, LARGEST_SCALE)):
-                return
+        self._count_or_refuse(layers, per_example, scaler)
 
     def backward(
         self,
@@ -132,13 +127,12 @@ class SR(NaturalGradient):
             raise
 
     def _update(self, layers: Capture, per_example: Tensor, scale: float) -> list[int]:
-        """Count the batch, or else return the parameters whose gradients are not finite."""
         recorder, parameters = recorder_of(layers), self._members()[0]
         trainable = {index: p for index, p in enumerate(parameters) if p.requires_grad}
         parts = [per_example]
         if isinstance(per_example, Tensor) and per_example.is_complex():
             parts = [per_example.real, per_example.imag]
-        batches = []
+        batches, scale = [], min(scale, LARGEST_SCALE)
         for imaginary, part in enumerate(parts):
             found = map_shares(recorder, part, list(trainable.values()), _kept, scale)
             gradients = {index: found[id(p)] for index, p in trainable.items() if id(p) in found}
@@ -173,12 +167,7 @@ class SR(NaturalGradient):
                 pull = float(groups[index]["damping"] * groups[index]["momentum"])
                 vectors[index] = vectors[index].add(previous[index].to(vectors[index]), alpha=pull)
             directions = self._directions(vectors, gradients)
-            products = to_floats([directions[index] @ v for index, v in vectors.items()])
-            lengths = dict(zip(vectors, products, strict=True))
-            if bad := [index for index, x in lengths.items() if not math.isfinite(x)]:
-                causes = [index for index in bad if not vectors[index].isfinite().all()]
-                raise self._refusal("gradient", causes or bad)
-            length = sum(float(groups[index]["lr"]) ** 2 * x for index, x in lengths.items())
+            length = self._squared_length(vectors, [directions[i] @ v for i, v in vectors.items()])
             self._curvature = Memory((), previous | directions)
             for index, direction in directions.items():
                 p, rate = parameters[index], float(groups[index]["lr"])

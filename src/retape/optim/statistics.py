@@ -29,7 +29,18 @@ from retape.optim.gram import gram, pack, packed_diagonal
 
 
 class NonFiniteError(RetapeError):
-    """A batch's curvature or gradient holds NaN or infinity. The optimizer is unchanged."""
+    """A batch's curvature or gradient holds NaN or infinity. The optimizer is unchanged.
+
+    Examples:
+        >>> layer = nn.Linear(3, 1)
+        >>> opt = retape.optim.KFAC(layer)
+        >>> with retape.capture_layers(layer) as layers:
+        ...     losses = layer(torch.full((8, 3), torch.nan))[:, 0]
+        >>> try:
+        ...     opt.backward(layers, losses)
+        ... except retape.optim.NonFiniteError:
+        ...     opt.zero_grad()  # and go on with the next batch
+    """
 
 
 @dataclass

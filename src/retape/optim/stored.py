@@ -3,7 +3,7 @@
 Every read says what it expects. A failure names the place, and comes before any change.
 """
 
-import math
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
@@ -69,14 +69,14 @@ class Stored:
             self.refuse(" or ".join(map(repr, choices)))
         return self.value  # type: ignore[no-any-return]
 
-    def integer(self, low: int = 0, high: float = math.inf) -> int:
+    def integer(self, low: int = 0, high: float = sys.maxsize) -> int:
         if type(self.value) is not int or not low <= self.value <= high:
             self.refuse(f"an integer from {low} to {high}")
         return self.value
 
     def number(self, low: float = 0.0) -> float:
         real = isinstance(self.value, int | float) and not isinstance(self.value, bool)
-        if not real or not low <= self.value < math.inf:
+        if not real or not low <= self.value <= sys.float_info.max:
             self.refuse(f"a finite number of at least {low}")
         return self.value  # type: ignore[no-any-return]
 

@@ -10,12 +10,42 @@ from retape.optim.blocks import Estimate
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """A copy of one undamped curvature block.
+    """A copy of one undamped curvature block, without the eigenvalue correction.
 
     A "kronecker" block is `kron(output_factor[k], input_factor[k])` for each group k of its layer.
     It acts on the weight as a matrix (outputs, inputs), flattened by rows, with the bias as a last
     column. A factor is (groups, n, n), or (groups, n) if only its diagonal is kept.
-    A "diagonal" block has a `diagonal` in the shape of its parameter.
+
+    | Parameter | Block |
+    |---|---|
+    | Weight and bias of `Linear`, a convolution or an attention projection | Kronecker |
+    | A weight that is used only in matrix products, as in a recurrent cell | Kronecker |
+    | `Embedding` | Kronecker; the vocabulary's factor is diagonal under "expand" |
+    | A module called twice; tied weights | One block that counts every use |
+    | An embedding tied to a head | The Kronecker product with the partial traces of both uses |
+    | A bias whose weight is frozen or in another block | A full block of its own |
+    | Scale and shift of a normalization layer | Diagonal |
+    | Anything else | Diagonal, from true per-example gradients |
+
+    Kronecker blocks are exact for one example at one position, and for deep linear networks with
+    the matching `sharing`.
+
+    Attributes:
+        kind: "kronecker" or "diagonal".
+        parameters: the names of the parameters in the block.
+        sharing: "expand" or "reduce", for a Kronecker block.
+        input_factor: of a Kronecker block.
+        output_factor: of a Kronecker block.
+        diagonal: of a diagonal block, in the shape of its parameter.
+        note: the remark in `KFAC.summary()`, or "".
+
+    Examples:
+        >>> layer = nn.Linear(3, 2)
+        >>> opt = retape.optim.KFAC(layer)
+        >>> with retape.capture_layers(layer) as layers:
+        ...     opt.update_curvature(layers, layer(torch.randn(8, 3)).square().sum(1))
+        >>> print(opt.blocks()["weight"])
+        kronecker 2 x 4, expand
     """
 
     kind: str

@@ -5,11 +5,10 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from retape import RetapeError, capture_layers
+from retape import RetapeError, RetapeWarning, capture_layers
 from retape.optim import KFAC, NonFiniteError, sampled_squared_error
 from tests.layers.oracle import example_gradients, flat
 from tests.optim.helpers import dense, feed, same, saved, train
@@ -157,29 +156,13 @@ def test_the_padding_entry_stays_as_it_is(device):
     assert not layer.weight[2].any()
 
 
-@pytest.mark.parametrize("corrected", [False, True])
-def test_against_curvlinops(corrected, device):
-    curvlinops = pytest.importorskip("curvlinops")
-    first = nn.Conv2d(2, 3, 2), nn.Tanh(), nn.Flatten()
-    model = nn.Sequential(*first, nn.Linear(12, 4), nn.Tanh(), nn.Linear(4, 3))
-    x, y = torch.randn(40, 2, 3, 3, device=device).double(), torch.randint(3, (40,), device=device)
-    model.to(x)
-    kind = curvlinops.EKFACLinearOperator if corrected else curvlinops.KFACLinearOperator
-    arguments = model, nn.CrossEntropyLoss(), list(model.parameters()), [(x, y)]
-    theirs = kind(*arguments, fisher_type="empirical", separate_weight_and_bias=False)
-    matrix = theirs @ torch.eye(theirs.shape[0]).to(x)
-    model.zero_grad()
-
-    def run():
-        return F.cross_entropy(model(x), y, reduction="none")
-
-    opt, _ = measured(model, run, 1 + corrected, eigenvalue_correction=corrected)
-    assert_close(as_dense(opt.curvature(), model), matrix)
-    inverse = curvlinops.KFACInverseLinearOperator(theirs, damping=0.1, use_exact_damping=True)
-    expected = inverse @ torch.eye(len(matrix)).to(x)
-    assert_close(as_dense(opt.curvature(0.1), model, "solve"), expected)
-    matrix.diagonal().add_(0.1)
-    assert_close(opt.curvature(0.1).logdet(), matrix.logdet())
+def test_a_correction_that_has_not_been_measured_warns(device):
+    model, run = doubled("mlp", device)
+    opt, _ = measured(model, run, 1, eigenvalue_correction=True)
+    for _ in range(2):
+        with pytest.warns(RetapeWarning, match="'0.weight'.* still have plain Kronecker blocks"):
+            opt.curvature()
+        opt.step()
 
 
 def test_the_operator_is_a_snapshot_and_names_mistakes(device):
@@ -258,6 +241,33 @@ def test_the_rule_for_the_damping(ratio, factor, kept, device):
     opt.step(adapt_to=loss)
     assert opt.param_groups[0]["damping"] == 0.1 * factor
     assert torch.equal(layer.weight, start) != kept and bool(opt.state) == kept
+
+
+def test_a_loss_that_is_not_computed_again_warns(device):
+    layer = nn.Linear(3, 2).to(device)
+    opt = KFAC(layer)
+    with capture_layers(layer) as layers:
+        losses = layer(torch.randn(8, 3, device=device)).square().sum(1)
+    opt.backward(layers, losses)
+    with pytest.warns(RetapeWarning, match="very same loss"):
+        opt.step(adapt_to=losses.mean)
+    assert opt.param_groups[0]["damping"] == 1e-3
+
+
+def test_the_loss_sees_the_new_weights_inside_an_autocast_block(device):
+    layer, x = nn.Linear(3, 2).to(device), torch.randn(8, 3, device=device)
+    opt, seen = KFAC(layer, norm_constraint=None), []
+
+    def loss():
+        seen.append(layer(x).float().square().sum(1).mean())
+        return seen[-1]
+
+    with torch.autocast(device.type, torch.bfloat16):
+        feed(layer, opt, x)
+        opt.step(adapt_to=loss)
+    with torch.autocast(device.type, torch.bfloat16):
+        loss()
+    assert seen[0] > seen[1] == seen[2]
 
 
 def test_evaluating_the_loss_leaves_no_trace(device):

@@ -1,7 +1,7 @@
 """Fine-tune a causal language model on long stretches of a text, in little memory.
 
     python examples/long_context.py --text book.txt --output tuned
-    python examples/long_context.py --lora 8 --length 8192
+    python examples/long_context.py --lora 8 --length 8192 --peak 1GiB --spill disk
 
 Each step reads --length tokens in chunks, through a key/value cache of fixed size, and gradients
 flow through all of them. The result loads with `AutoModelForCausalLM.from_pretrained`. The default
@@ -10,10 +10,7 @@ Foundation).
 """
 
 import argparse
-import ctypes
 import math
-import os
-import platform
 import sys
 import tempfile
 from pathlib import Path
@@ -27,8 +24,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTr
 import retape
 from retape.integrations.transformers import BoundedCache, KeepRecent, KeepSmallKeys, chunked_loss
 
-DEFAULTS = {"length": 2048, "cache": 1024, "chunk": 128, "steps": 20, "budget": "560MiB"}
-QUICK = {"length": 96, "cache": 32, "chunk": 16, "steps": 3, "budget": "256KiB", "lr": 3e-3}
+DEFAULTS = {"length": 2048, "cache": 1024, "chunk": 128, "steps": 20}
+QUICK = {"length": 96, "cache": 32, "chunk": 16, "steps": 3, "lr": 3e-3}
 
 
 class InputError(Exception):
@@ -38,7 +35,9 @@ class InputError(Exception):
 def train(model, windows, args):
     evict = KeepRecent() if args.evict == "recent" else KeepSmallKeys(recent=args.cache // 4)
     cache = BoundedCache(model.config, args.cache, evict)
-    tape = retape.Tape(retape.Rule(retape.Undo(), tag=["keys", "values"]), budget=args.budget)
+    # chunked_loss(..., peak=, spill=) would make this tape by itself. Ours can give a report.
+    undo = retape.Rule(retape.Undo(), tag=["keys", "values"])
+    tape = retape.Tape(undo, model=model, peak=args.peak, budget=args.budget, spill=args.spill)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=args.lr or (2e-4 if args.lora else 2e-5))
     order, losses = torch.randperm(len(windows)).tolist(), []
@@ -135,16 +134,6 @@ def run(args, output):
     tokenizer.save_pretrained(output)
 
 
-def return_freed_memory():
-    """Have glibc map each large tensor by itself, so that the process shrinks when one is freed.
-
-    Otherwise the graph's small nodes pin the holes between them, and the heap grows with the text.
-    """
-    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        m_mmap_threshold = -3
-        ctypes.CDLL(None).mallopt(m_mmap_threshold, 65536)
-
-
 def at_least(least, kind=int):
     def number(text):
         if not kind(text) >= least:
@@ -169,7 +158,9 @@ def parse(argv):
     add("--cache", type=at_least(1), help="tokens in the cache (default %(default)s)")
     add("--chunk", type=at_least(1), help="tokens a model call (default %(default)s)")
     add("--evict", choices=["recent", "small-keys"], default="recent", help="which tokens stay")
-    add("--budget", help="for saved tensors (default %(default)s)")
+    add("--peak", default="auto", help="for all tensors, such as 3GiB (default: what is free)")
+    add("--budget", help="a further limit, on saved tensors alone")
+    add("--spill", choices=["cpu", "disk"], help="where tensors may go to meet that limit")
     add("--steps", type=at_least(1), help="(default %(default)s)")
     add("--lr", type=at_least(1e-12, float), help="(default 2e-5, or 2e-4 with --lora)")
     add("--seed", type=int, default=0)
@@ -183,8 +174,6 @@ def parse(argv):
 
 def main(argv=None):
     args = parse(argv)
-    if args.device == "cpu" and not args.quick:
-        return_freed_memory()
     try:
         if args.output is None:
             with tempfile.TemporaryDirectory() as folder:

@@ -48,7 +48,9 @@ def test_a_file_without_text_is_a_clear_error(example, tmp_path, data, message):
         example["main"](["--quick", "--text", str(tmp_path / "file")])
 
 
-@pytest.mark.parametrize("options", [[], ["--lora", "2", "--evict", "small-keys"]], ids=str)
+@pytest.mark.parametrize(
+    "options", [[], ["--lora=2", "--evict=small-keys", "--budget=256KiB", "--spill=disk"]], ids=str
+)
 def test_saves_a_better_model_that_from_pretrained_loads(example, book, tmp_path, options):
     if options:
         pytest.importorskip("peft")
@@ -74,6 +76,7 @@ def test_saves_a_better_model_that_from_pretrained_loads(example, book, tmp_path
         (["--model", "."], "Cannot load"),
         (["--chunk", "64"], "does not fit"),
         (["--budget", "lots"], "budget"),
+        (["--peak", "lots"], "peak"),
         (["--encoding", "klingon"], "unknown encoding"),
     ],
 )

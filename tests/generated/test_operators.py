@@ -20,7 +20,7 @@ LONG = bool(os.environ.get("RETAPE_LONG_TESTS"))
 SAMPLES = 6 if LONG else 2
 PARTS = 12
 VARIANTS = ["real", "complex", "autocast", "inside", "constant"]
-# Under the Python recorder. docs/operators.md gives the reason.
+# Under the Python recorder, which warns. docs/operators.md gives the reason.
 DIFFERENT = {
     "constant": ("linalg.svdvals", "linalg.eigvalsh", "linalg.cond", "linalg.norm", "norm.nuc"),
 }

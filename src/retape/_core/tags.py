@@ -27,9 +27,22 @@ active = _Active()
 def tag(tensor: T, name: str, /, **fields: Any) -> T:
     """Name the elements of `tensor`, until they are next written, and return `tensor` itself.
 
-    Views of those elements inherit the name, and it holds whether autograd saves them before or
-    after this call. `fields` reach hooks and rules as `info.tags[name]`. Outside a `Tape` or
-    `saved_tensors_hooks` block this does nothing.
+    Views of those elements inherit the name. Their siblings in one storage do not, so `k` can be
+    told from `q` and `v` after a `chunk`. A cast, scaled, padded or repeated copy has the name in
+    `info.derived_from`. Identity rests on storages and writes, so equal tensors are not confused.
+
+    The tag may come before or after the operator that saves the tensor. Outside a `Tape` or
+    `saved_tensors_hooks` block, and in compiled code, this does nothing.
+
+    Args:
+        tensor: The tensor to name.
+        name: What rules match with `tag=`, and hooks find in `info.tag`.
+        **fields: Anything else, which reaches hooks and rules as `info.tags[name]`.
+
+    Example:
+        ```py
+        keys = retape.tag(self.key(x), "keys", layer=3)
+        ```
     """
     if not isinstance(tensor, torch.Tensor):
         raise UsageError(f"tag() takes a tensor first, then its name; got {type(tensor).__name__}.")

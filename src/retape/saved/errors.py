@@ -7,8 +7,19 @@ class BudgetError(RetapeError):
     """A forward pass needed more than the budget.
 
     Attributes:
-        minimum: The least budget that it would meet. Backward may then replay a great deal.
+        minimum: The least budget that it would meet, in bytes. Backward may then replay a great
+            deal. Later blocks that share the graph may need more. Rarely, so may the same pass,
+            if it replays Functions or computes a large tensor from a small input.
         usable: A budget at which backward replays about one forward pass.
+
+    Example:
+        ```py
+        try:
+            with tape:
+                loss = model(x).sum()
+        except retape.BudgetError as error:
+            tape = retape.Tape(budget=error.usable)
+        ```
     """
 
     def __init__(self, message: str, minimum: int = 0, usable: int = 0) -> None:

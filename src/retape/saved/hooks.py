@@ -23,10 +23,30 @@ from retape.saved.session import Session, module_names
 class saved_tensors_hooks(ContextDecorator):
     """Like torch's context of this name, but `pack(tensor, info)` knows what it is packing.
 
-    `pack` runs once for each save that a graph still needs, when the forward code lets go of the
-    tensor or at the end of the block. Its tensor is detached, so returning it is safe. Blocks
-    nest, in one another or in a `Tape`, and the innermost one takes the save. Autograd's check
-    for in-place changes stays on.
+    It differs from torch's in four more ways:
+
+    - `pack` runs late: when the forward code lets go of the tensor, or at the end of the block,
+      since packing sooner would free nothing. It does not run for a graph that is gone by then.
+    - The tensor is detached, so returning it makes no cycle. It shares the original's memory, so
+      an in-place operator on it is an error.
+    - Autograd's check for in-place changes stays on.
+    - Blocks nest, in one another or in a `Tape`, and the innermost one takes the save. What `pack`
+      returns is outside the tape's budget.
+
+    Args:
+        pack: Takes the tensor and its `SavedInfo`, and returns anything.
+        unpack: Takes that, and returns a tensor of the original's shape and dtype.
+        model: Gives saves their module names.
+
+    Example:
+        ```py
+        def pack(tensor, info):
+            return tensor.cpu() if info.tag == "keys" else tensor, tensor.device
+
+
+        with retape.saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1])):
+            loss = model(x).sum()
+        ```
     """
 
     def __init__(

@@ -15,21 +15,29 @@ _LONGEST_COPY_CHAIN = 8
 
 @dataclass(frozen=True, kw_only=True)
 class SavedInfo:
-    """Describes one save. It refers to no tensor or node, so it is safe to keep."""
+    """Describes one save. It refers to no tensor or node, so it is safe to keep.
+
+    Example:
+        ```py
+        rule = retape.Rule(retape.Quantize(8), where=lambda info: len(info.shape) == 4)
+        ```
+    """
 
     tags: Tags = field(default_factory=dict)
     """Each name on these elements, with its fields, oldest first."""
     derived_from: Tags = field(default_factory=dict)
     """The tags of the tensor that this one is a cast, scaled, padded or repeated copy of."""
     module: str | None = None
-    """The innermost module running at the save; "" for the model itself."""
+    """The innermost module running at the save; "" for the model itself, None outside it."""
     is_parameter: bool = False
+    """A parameter, or a view of one."""
     is_mask: bool = False
     """Known to take at most two values, as a dropout mask does."""
     producer: str | None = None
     """The operator that last wrote the storage, or None if it came from outside the block."""
     consumer: str | None = None
-    """The class of the autograd node that saved it."""
+    """The class of the autograd node that saved it. None if the node hides its saves, as that of
+    an in-place write to a view does."""
     slot: str | None = None
     """The name under which that node saved it."""
     node: int | None = None
@@ -37,6 +45,7 @@ class SavedInfo:
     consumer_tags: Tags = field(default_factory=dict)
     """The tags on that node's output. Tagging a result thus picks out one node."""
     shape: tuple[int, ...] = ()
+    """Of the saved view, as are `dtype`, `device` and `nbytes`."""
     dtype: torch.dtype = torch.float32
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     nbytes: int = 0

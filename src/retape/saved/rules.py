@@ -22,9 +22,33 @@ _PATTERNS = ("tag", "module", "producer", "consumer", "slot", "consumer_tag")
 class Rule:
     """Use `policy` for the saves that meet every condition given.
 
-    A name is a shell-style pattern, or a list of which any may match. `tag` also covers copies of
-    the tagged tensor, `module` also covers what is inside that module, and `producer` also covers
-    the operator's in-place form. Parameters match only with `parameters=True`.
+    A name is a shell-style pattern, or a list of which any may match.
+
+    Rules match saves, but memory belongs to storages. Where the saves of one storage match
+    different rules, the earliest lossless rule takes the whole storage. A lossy copy never feeds a
+    replay.
+
+    A `Keep()` rule with no condition but `producer` or `module` also keeps the Functions, compiled
+    blocks and custom operators that it matches from running again.
+
+    Args:
+        policy: How to keep them: one of retape's policies, or an object with `pack` and `unpack`.
+        tag: A name given by `retape.tag`. It covers copies too: a lossless policy is applied to the
+            tagged tensor, and the copies are rebuilt from it.
+        module: A module of the tape's `model`, and what is inside it. "*.mlp.*" covers `mlp` too.
+        producer: The operator that made the tensor, such as "aten.mul", or its in-place form.
+        consumer: The class of the node that saved it, such as "MulBackward0".
+        slot: The name under which that node saved it, such as "other".
+        consumer_tag: A tag on that node's result.
+        min_bytes: The smallest save to match. Bytes, or a size such as "1MiB".
+        where: A function from `SavedInfo` to a bool.
+        parameters: Whether parameters can match.
+
+    Example:
+        ```py
+        rule = retape.Rule(retape.Offload("cpu"), module="layers.*.mlp", min_bytes="1MiB")
+        tape = retape.Tape(rule, model=model)
+        ```
     """
 
     policy: Policy

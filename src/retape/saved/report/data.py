@@ -23,9 +23,13 @@ class Row:
     producer: str | None
     tag: str | None
     action: str
+    """How they were kept: the name of a policy, such as "Recompute"."""
     reason: str
+    """Why, such as "rule" or "cannot be recomputed"."""
     lossy: bool
+    """Whether they come back changed."""
     count: int
+    """How many storages."""
     saved_bytes: int
     """What plain autograd would hold. 0 for a tensor that is held only for rebuilding others."""
     held_bytes: int
@@ -44,18 +48,23 @@ class Figures:
     """The data of a report."""
 
     rows: tuple[Row, ...]
+    """What was saved, and what became of it."""
     budget: int | None
+    """The tape's budget in bytes."""
     peak_bytes: int
     """The most that the tape held between operators, forward or backward."""
     forward_ops: int
+    """Operator calls in the block, not counting views."""
     replayed_ops: int
+    """Operator calls that were run again."""
     replayed_flops: int
+    """Of the replayed matrix products, convolutions and attention."""
     replay_seconds: float
     """Host time spent restoring tensors. An accelerator may still have been working."""
     unmanaged: Mapping[str, int]
     """Operators that ran under other saved-tensor hooks, and saves that no budget covers."""
     timeline: tuple[tuple[int, bool], ...]
-    """Bytes held, and whether backward was running, at evenly spaced events."""
+    """Bytes held, and whether backward was running, at up to 512 evenly spaced events."""
     memory_limit: int | None = None
     """What `peak=` came to, in bytes."""
     memory_timeline: tuple[tuple[int, bool], ...] = ()
@@ -68,18 +77,25 @@ class Figures:
 
     @property
     def saved_bytes(self) -> int:
+        """What plain autograd would hold when the forward pass ended."""
         return sum(row.saved_bytes for row in self.rows)
 
     @property
     def held_bytes(self) -> int:
+        """What the tape held at that time."""
         return sum(row.held_bytes for row in self.rows)
 
     @property
     def lossy(self) -> bool:
+        """Whether any row is, so that gradients are approximate."""
         return any(row.lossy for row in self.rows)
 
     def by(self, field: Field) -> dict[str | None, Total]:
-        """Add up the rows by one field, most bytes saved first."""
+        """Return `(saved_bytes, held_bytes)` for each value of a field, most bytes saved first.
+
+        Args:
+            field: "module", "producer", "tag", "action" or "reason".
+        """
         if field not in ("module", "producer", "tag", "action", "reason"):
             raise UsageError(f"Group by module, producer, tag, action or reason, not {field!r}.")
         totals: dict[str | None, Total] = {}
@@ -96,7 +112,7 @@ class Figures:
 
     @classmethod
     def from_dict(cls: type[F], data: Mapping[str, Any]) -> F:
-        """Read what `to_dict` wrote, in this release or an earlier one."""
+        """Read what `to_dict` wrote, in this release or an earlier one. Refuse damaged data."""
         found = data.get("version") if isinstance(data, Mapping) else None
         if type(found) is not int or not 1 <= found <= FORMAT_VERSION:
             raise UsageError(

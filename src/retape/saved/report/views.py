@@ -8,7 +8,17 @@ from retape.saved.report.data import Figures
 
 @dataclass(frozen=True, repr=False)
 class Report(Figures):
-    """One block of a `Tape`. Printing it gives tables; `to_dict` gives plain data."""
+    """One block of a `Tape`, and the backward passes since it began.
+
+    Printing it gives tables, `rich.print` and notebooks display it, and `to_dict` gives plain data.
+
+    Example:
+        ```py
+        report = tape.report()
+        print(report.by("module"))
+        Path("report.html").write_text(report.to_html(), encoding="utf-8")
+        ```
+    """
 
     # The renderers load on first use, since `rich` is slow to import.
 

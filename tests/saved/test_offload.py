@@ -93,7 +93,7 @@ def test_retained_graph_and_second_derivative(policy, device):
 
 
 def test_peak_memory_falls(policy, monkeypatch):
-    monkeypatch.setattr("retape.saved.runtime.packing._LARGEST_WINDOW", 2**19)
+    monkeypatch.setattr("retape.saved.runtime.packing._USUAL_WINDOW", 2**19)
     x = torch.randn(2**16, requires_grad=True)
 
     def step(tape):

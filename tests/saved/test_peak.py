@@ -1,6 +1,7 @@
 """`peak=`, held against the profiler's record of the allocator."""
 
 import copy
+import os
 import random
 import subprocess
 import sys
@@ -52,6 +53,8 @@ def floor_of(model, loss, accumulate):
 @pytest.mark.parametrize("accumulate", [False, True], ids=["from none", "accumulating"])
 @pytest.mark.parametrize("build", [llama, vit, resnet])
 def test_no_step_exceeds_the_peak_and_the_room_is_used(build, accumulate, recorder):
+    if recorder == "portable" and accumulate and not os.environ.get("RETAPE_LONG_TESTS"):
+        pytest.skip("slow under the profiler; make test-long runs it")
     model, loss = build()
     true_peak(model, loss, nullcontext())
     plain = true_peak(model, loss, nullcontext(), accumulate)

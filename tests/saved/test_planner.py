@@ -147,3 +147,15 @@ def test_many_buffers_are_spilled_by_one_choice():
     for _ in range(100):
         script.add(made=False)
     assert len(script.planner.choose(Moment(50 * MIB, 100 * MIB))) == 50
+
+
+@pytest.mark.parametrize(
+    ("blocking", "window", "way"),
+    [((), 64 * MIB, "spill"), ((), 63 * MIB, "drop"), (("cuda",), 64 * MIB, "drop")],
+    ids=["hidden", "wider than the window", "the host waits"],
+)
+def test_a_transfer_is_cheap_only_if_it_can_be_hidden(blocking, window, way):
+    script = Script(spills=frozenset({"cuda"}), blocking=frozenset(blocking))
+    script.add(name="aten.mm", flops=10**13, saved=False)
+    script.add(name="aten.mm", flops=3 * 10**10, nbytes=64 * MIB, device="cuda")
+    assert [move.way for move in script.free(1, 2**30, window=window)] == [way]

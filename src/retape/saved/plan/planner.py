@@ -64,6 +64,8 @@ class Moment(NamedTuple):
     """
     again: bool = False
     """What has been replayed may go a second time all the same. The checkpoints still stay."""
+    window: float = math.inf
+    """The largest transfer that can run behind computation."""
 
 
 class _Choice(NamedTuple):
@@ -75,11 +77,13 @@ class _Choice(NamedTuple):
 class Planner:
     """Args:
     spills: The types of device from which buffers can be moved to slower memory.
-    window: The largest transfer that can run behind computation.
+    blocking: Those of them where the host waits for each transfer, so that none is hidden.
     """
 
-    def __init__(self, spills: frozenset[str] = frozenset(), window: float = math.inf) -> None:
-        self.trace, self._spills, self._window = Trace(), spills, window
+    def __init__(
+        self, spills: frozenset[str] = frozenset(), blocking: frozenset[str] = frozenset()
+    ) -> None:
+        self.trace, self._spills, self._blocking = Trace(), spills, blocking
         self._segments, self._cuts = Segments(self.trace), Cuts(self.trace)
         self._heap: list[tuple[float, int]] = []
         self._queued: set[int] = set()
@@ -233,7 +237,8 @@ class Planner:
             if buffer.mask and not crowded and (bits := 6 * nbytes + 12 * model.launch) < cost:
                 cost, way, survey = bits, "bits", None
             elif spills:
-                hidden = self._overlap >= model.transfer * nbytes and nbytes <= self._window
+                overlaps = nbytes <= moment.window and buffer.device not in self._blocking
+                hidden = overlaps and self._overlap >= model.transfer * nbytes
                 rate = model.hidden_transfer if hidden else model.transfer
                 if (moved := rate * nbytes + 10 * model.launch) < cost:
                     cost, way, survey = moved, "spill", None

@@ -28,7 +28,7 @@ class Evictor:
         self._store, self._packer, self._roots = store, packer, roots
         self._budget, self._spill = budget, spill
         spills = frozenset() if spill is None else spill._sources()
-        self._planner = Planner(spills, packer.window)
+        self._planner = Planner(spills, frozenset() if spill is None else spill._blocking())
         self._remembered: dict[tuple[int, float], list[Move]] = {}
         self._stream: object = None
         self._planned, self._advise_at = False, 0
@@ -44,8 +44,15 @@ class Evictor:
 
     def limit(self) -> float:
         """Return the budget, less room for transfers once anything may be moved."""
+        return math.inf if self._budget is None else self._budget - self.transfer_room()
+
+    def transfer_room(self) -> int:
         moves = self._spill is not None or self._packer.moves_in_background
-        return math.inf if self._budget is None else self._budget - self._packer.window * moves
+        return self._packer.window if moves else 0
+
+    def fit_window(self, room: int) -> None:
+        """Transfers may take a share of the `room` that a peak leaves, as of a budget."""
+        self._packer.widest = max(room if self._budget is None else min(room, self._budget), 0) // 8
 
     def is_at_home(self) -> bool:
         """Whether this is the block's stream. From another, a copy or a checksum would race."""
@@ -76,6 +83,11 @@ class Evictor:
         store = self._store
         if not self.is_at_home():
             return False
+        if self._packer.land(nbytes):
+            return True
+        if self._spill is not None and not again:
+            # A tensor frees nothing until it has arrived, so those for the next call start now.
+            nbytes += self._packer.window // 2
         key = store.fingerprint + again, -nbytes
         moves = self._remembered.get(key)
         if moves is None or (moves and not self._carry_out(moves)):
@@ -99,6 +111,7 @@ class Evictor:
             (modes.sequence_number(), -1) if node is None else (node, store.backward)
         )
         moment = Moment(needed, store.limit, position, backward, self._packer.bits_held)
+        moment = moment._replace(window=self._packer.widest)
         if room is not None:
             left = max(store.held - needed, store.held // 2)
             moment = moment._replace(limit=left, room=room, again=again)
@@ -120,7 +133,7 @@ class Evictor:
                     if not self._packer.put_away(value, policy):
                         value.fix()  # or it would be chosen again and again
                         explain(value, f"{policy_name(policy)} does not apply")
-                progress = True
+                progress, store.limit = True, self.limit()  # The window may have grown.
         return progress
 
     def enforce(self) -> None:

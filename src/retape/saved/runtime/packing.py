@@ -1,6 +1,7 @@
 """Calling policies: packing a storage, moving it in the background, and bringing it back."""
 
 import bisect
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from retape.saved.policies.bits import BITS
 from retape.saved.policies.offload import Offload
 from retape.saved.runtime.engine import Charge, Storage, Store, Value
 
-_LARGEST_WINDOW = 64 * 2**20
+_USUAL_WINDOW = 64 * 2**20
 _LOOKAHEAD = 16
 _ALIGNMENT = 64
 """What every allocator of torch provides. Memory from NumPy may have less."""
@@ -39,8 +40,9 @@ class Packed:
 class Packer:
     def __init__(self, store: Store, budget: int | None) -> None:
         self._store = store
-        self.window = _LARGEST_WINDOW if budget is None else min(_LARGEST_WINDOW, budget // 8)
-        """How many bytes may be on their way to or from slower memory."""
+        self.widest = math.inf if budget is None else budget // 8
+        """The most that a limit can spare for the window."""
+        self._largest_moved = 0
         self._movers: dict[int, Any] = {}
         """The policies that have moved something in the background."""
         self._masks: set[int] = set()
@@ -50,6 +52,19 @@ class Packer:
         """The position and id of each value that can be prefetched, in order."""
         self._incoming: list[int] = []
         self._tidy_at = 0
+
+    @property
+    def window(self) -> int:
+        """How many bytes may be on their way. One transfer hides only while a second can start."""
+        return int(min(self.widest, max(_USUAL_WINDOW, 2 * self._largest_moved)))
+
+    def land(self, nbytes: int) -> bool:
+        """Wait until outgoing transfers have freed `nbytes`. Return whether any were under way."""
+        for policy in self._movers.values():
+            if isinstance(policy, Offload) and (under_way := policy._outgoing_bytes()):
+                policy.wait(max(under_way - nbytes, 0))
+                return True
+        return False
 
     @property
     def moves_in_background(self) -> bool:
@@ -63,6 +78,7 @@ class Packer:
             return None
         if hasattr(policy, "wait"):
             self._movers[id(policy)] = policy
+            self._largest_moved = max(self._largest_moved, layout.nbytes)
             policy.wait(self.window)
         return Packed(policy, payload, layout, self._store.reserve(_size(policy, payload, info)))
 

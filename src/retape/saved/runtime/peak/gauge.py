@@ -34,7 +34,7 @@ class Gauge:
         self._meter: meters.Meter
         self._needs: dict[int, Need] = {}
         self._weights: list[weakref.ref[torch.Tensor]] = []
-        self.limit = 0
+        self.limit = self._ceiling = 0
         self._coming = 0
         """The gradients that backward has yet to make."""
         self._most = 0
@@ -68,8 +68,15 @@ class Gauge:
             )
         waiting = {id(w): w for w in weights if w.requires_grad and w.is_leaf and w.grad is None}
         self._coming = sum(w.numel() * w.itemsize for w in waiting.values() if not is_lazy(w))
-        dial.ceiling = self.limit - int(meter.margin * max(self.limit - level, 0))
+        self._ceiling = self.limit - int(meter.margin * max(self.limit - level, 0))
+        # By the power of two, so that the plan of one step serves the next.
+        self._evictor.fit_window(1 << (max(self.limit - level - self._coming, 1).bit_length() - 1))
+        self._leave_room_for_transfers()
         dial.begin_block()
+
+    def _leave_room_for_transfers(self) -> None:
+        """What comes back from slower memory is not announced to the dial."""
+        self.dial.ceiling = self._ceiling - self._evictor.transfer_room()
 
     def before_operator(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> None:
         if (need := self._needs.get(key := hash(_signature(op, args, kwargs)))) is None:
@@ -93,6 +100,7 @@ class Gauge:
     def begin_backward(self) -> None:
         """Gradients or optimizer state may have come or gone since the block began."""
         self.dial.in_backward, self.dial.lasting = True, self._meter.uncounted(self.weights())
+        self._leave_room_for_transfers()  # The window may have grown.
 
     def free(self, nbytes: int) -> bool:
         if self._evictor.free(nbytes, self._coming):

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from retape._core.errors import RetapeError, UsageError
+from retape._core.errors import RetapeError
+from retape.integrations._callbacks import pause_checkpointing, tape_or_default
 from retape.saved.attach import close_block, open_block
 from retape.saved.report import summary
 from retape.saved.tape import Tape
@@ -31,11 +32,7 @@ class TapeCallback(Callback):
     """
 
     def __init__(self, tape: Tape | None = None) -> None:
-        if tape is not None and not isinstance(tape, Tape):
-            raise UsageError(
-                f'TapeCallback takes a Tape, such as Tape(peak="20GiB"), or nothing, not {tape!r}.'
-            )
-        self.tape = Tape(peak="auto") if tape is None else tape
+        self.tape = tape_or_default(tape)
         self._takes_over = tape is None
         self._is_open = False
         self._restore = ExitStack()
@@ -45,16 +42,8 @@ class TapeCallback(Callback):
         self._abandon()
         open_block(self.tape, pl_module)
         self._is_open, self._first_step = True, trainer.global_step
-        for module in pl_module.modules() if self._takes_over else ():
-            if getattr(module, "gradient_checkpointing", False) is True:
-                self._switch_off(module, "gradient_checkpointing")
-                # Checkpointing suppresses the cache, which would pin every key and value.
-                self._switch_off(getattr(module, "config", None), "use_cache")
-
-    def _switch_off(self, owner: object, flag: str) -> None:
-        if getattr(owner, flag, False):
-            setattr(owner, flag, False)
-            self._restore.callback(setattr, owner, flag, True)
+        if self._takes_over:
+            pause_checkpointing(pl_module, self._restore)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         # Under manual optimization and L-BFGS, more forward passes may follow in this batch.
@@ -62,9 +51,10 @@ class TapeCallback(Callback):
         if pl_module.automatic_optimization and not repeats:
             self._close()
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer | None = None, *_: Any) -> None:
         self._close()
-        self._log(trainer)
+        if trainer is not None:
+            self._log(trainer)
 
     def _log(self, trainer: Trainer) -> None:
         """Go to the loggers directly, so that a report is made only for a step that is logged."""

@@ -17,6 +17,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from retape._core.errors import UsageError
+from retape.integrations._callbacks import pause_checkpointing, tape_or_default
 from retape.saved.attach import DATA_PARALLEL, Attachment, _wants_block, close_block, open_block
 from retape.saved.report import summary
 from retape.saved.tape import Tape
@@ -46,11 +47,7 @@ class TapeCallback(TrainerCallback):
     """
 
     def __init__(self, tape: Tape | None = None) -> None:
-        if tape is not None and not isinstance(tape, Tape):
-            raise UsageError(
-                f'TapeCallback takes a Tape, such as Tape(peak="20GiB"), or nothing, not {tape!r}.'
-            )
-        self.tape = Tape(peak="auto") if tape is None else tape
+        self.tape = tape_or_default(tape)
         self._takes_over = tape is None
         self._undo = ExitStack()
 
@@ -97,11 +94,8 @@ class TapeCallback(TrainerCallback):
         if not _wants_block(self.tape):
             return compute_loss(*args, **kwargs)
         with ExitStack() as stack:
-            for module in model.modules() if takes_over else ():
-                if getattr(module, "gradient_checkpointing", False) is True:
-                    _switch_off(stack, module, "gradient_checkpointing")
-                    # Checkpointing suppresses the cache, which would pin every key and value.
-                    _switch_off(stack, getattr(module, "config", None), "use_cache")
+            if takes_over:
+                pause_checkpointing(model, stack)
             open_block(self.tape, model)
             stack.push(lambda _, error, __: close_block(self.tape, error))
             return compute_loss(*args, **kwargs)
@@ -131,9 +125,3 @@ def _wrap(undo: ExitStack, trainer: Trainer, name: str, wrapper: Callable[..., A
     else:
         undo.callback(vars(trainer).pop, name, None)
     setattr(trainer, name, functools.wraps(method)(functools.partial(wrapper, method)))
-
-
-def _switch_off(undo: ExitStack, owner: object, flag: str) -> None:
-    if getattr(owner, flag, False):
-        setattr(owner, flag, False)
-        undo.callback(setattr, owner, flag, True)

@@ -1,16 +1,21 @@
 #!/usr/bin/env bash
-# Installs a wheel, then the committed tree through git, and uses each from outside the checkout.
+# Installs a wheel, then the committed tree through git, and uses each from outside the checkout,
+# with a compiler and without.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
+small=(--batch-size 1 --seq-len 64 --steps 1 --budget 50%)
+
 try() {
     rm -rf env cache
     "${PYTHON:-python3}" -m venv env
     env/bin/pip install --quiet -c "$root/constraints.txt" "$1"
-    env/bin/retape profile --batch-size 1 --seq-len 64 --steps 1 --budget 50% | grep bit-identical
+    RETAPE_CACHE_DIR=$work/cache env/bin/retape profile "${small[@]}" >out
+    grep bit-identical out
+    grep "native recorder" out
     RETAPE_CACHE_DIR=$work/cache env/bin/python - <<'PY'
 import warnings
 
@@ -26,6 +31,10 @@ out.backward()
 assert w.grad == 2
 print("cut builds")
 PY
+    # With nothing on the path there is no compiler, and with a new cache no earlier build.
+    PATH=$work/env/bin CXX= RETAPE_CACHE_DIR=$work/empty retape profile "${small[@]}" >out 2>&1
+    grep bit-identical out
+    grep -i "python recorder" out
 }
 
 "${PYTHON:-python3}" -m pip wheel --quiet --no-deps -w wheels "$root"

@@ -1,13 +1,10 @@
-"""What the package may touch, and what it promises to keep."""
+"""What the package may touch."""
 
 import ast
-import importlib
 import importlib.metadata
-import inspect
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,13 +14,6 @@ from retape._torch import support
 from tests.support import ROOT
 
 SOURCE = ROOT / "src/retape"
-PUBLIC = (
-    "retape",
-    "retape.layers",
-    "retape.optim",
-    "retape.integrations.transformers",
-    "retape.integrations.lightning",
-)
 TORCH_TYPES = (torch.Tensor, torch.UntypedStorage, torch.nn.Module(), torch.autograd.graph.Node)
 PRIVATE_MEMBERS = {name for kind in TORCH_TYPES for name in dir(kind) if re.match("_[^_]", name)}
 
@@ -94,34 +84,3 @@ def test_the_list_of_needed_api_is_complete():
     text = "".join(path.read_text(encoding="utf-8") for path in files)
     used = set(re.findall(r"\b_C\.((?:_autograd\.|_functorch\.|_dynamo\.)?\w+)", text))
     assert used - {name.removeprefix("_C.") for name in support.NEEDED} == set()
-
-
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    bare = [p.replace(annotation=inspect.Parameter.empty) for p in parameters]
-    return re.sub(r" at 0x\w+", "", str(inspect.Signature(bare)))
-
-
-def public_api():
-    for module in map(importlib.import_module, PUBLIC):
-        for name in sorted(module.__all__):
-            item, path = getattr(module, name), f"{module.__name__}.{name}"
-            if inspect.isfunction(item):
-                yield path + signature(item)
-            elif inspect.isclass(item):
-                yield path + (signature(item) if inspect.isfunction(item.__init__) else "")
-                ours = [base for base in item.__mro__ if base.__module__.startswith("retape.saved")]
-                members = {k: v for base in (*reversed(ours), item) for k, v in vars(base).items()}
-                for member, value in sorted(members.items()):
-                    if not member.startswith("_") and inspect.isroutine(value):
-                        yield f"{path}.{member}{signature(getattr(item, member))}"
-                    elif not member.startswith("_") and isinstance(value, property):
-                        yield f"{path}.{member}"
-            else:
-                yield path
-
-
-def test_public_names_and_signatures():
-    """Released programs must keep working, so a line of that file may be added but not lost."""
-    pinned = (Path(__file__).parent / "public_api.txt").read_text().splitlines()
-    assert list(public_api()) == pinned

@@ -1,6 +1,6 @@
 """Peak memory against step time: the tape beside plain PyTorch and checkpointing.
 
-For each peer the tape also runs at a budget whose measured peak is no higher than that peer's.
+The tape runs under budgets, and with each peer's measured peak as `peak=`.
 """
 
 import argparse
@@ -71,35 +71,37 @@ class Comparison:
         self.add(name, step, kind="peer", replayed_flops=counter.total)
 
     def add_compiled(self) -> None:
-        torch._functorch.config.activation_memory_budget = 0.5
-        compiled = dataclasses.replace(self.workload, loss=torch.compile(self.workload.loss))
-        compiled.step()
-        self.add("compile, 0.5", compiled.step, kind="peer", replayed_flops=None)
+        """Add the whole model under the compiler's own budget, and compiled blocks under a tape."""
+        compile_block = functools.cache(functools.partial(torch.compile, dynamic=False))
 
-    def add_tape(self, name: str, budget: int, spill: str | None = None) -> dict:
-        tape = retape.Tape(budget=budget, spill=spill)
-        step = functools.partial(self.workload.step, tape)
-        row = self.add(name, step, kind="spill" if spill else "tape", budget=budget)
+        def blocks(tape: retape.Tape | None = None) -> None:
+            with workloads.wrapped(self.workload.model, compile_block):
+                self.workload.step(tape)
+
+        torch._dynamo.config.recompile_limit = 64  # ResNet's blocks differ in shape
+        whole = dataclasses.replace(self.workload, loss=torch.compile(self.workload.loss))
+        blocks()
+        with torch._functorch.config.patch(activation_memory_budget=0.5):
+            whole.step()
+        self.add("compile, 0.5", whole.step, kind="peer", replayed_flops=None)
+        self.add("compiled blocks", blocks, kind="compiled", replayed_flops=None)
+        self.expected = [gradient.clone() for gradient in self.workload.gradients()]
+        for peer in ("compile, 0.5", "checkpoint"):
+            self.match(peer, "compiled", blocks)
+
+    def add_budget(self, name: str, budget: int) -> None:
+        tape = retape.Tape(budget=budget)
+        row = self.add(name, functools.partial(self.workload.step, tape), kind="budget")
         row["replayed_flops"] = tape.report().replayed_flops
-        return row
 
-    def match(self, peer: str, spill: str | None = None) -> None:
-        """Find a budget whose peak is at most that of `peer`, or else give that peak as `peak=`."""
-        target, half = self.rows[peer]["peak_bytes"], self.rows["tape 50%"]
-        budget = target - (half["peak_bytes"] - half["budget"])
-        name, model = f"{'spill' if spill else 'tape'} at {peer}", self.workload.model
-        for _ in range(3):
-            over = self.add_tape(name, budget, spill)["peak_bytes"] - target
-            if over <= 0:
-                return
-            if over > target // 20:
-                break  # the loss's tensor was dropped, and no smaller budget will help
-            budget -= over + MIB
+    def match(self, peer: str, kind: str = "tape", run: Callable | None = None, **options) -> None:
+        """Give a tape the peak of `peer`."""
+        model = self.workload.model
         fixed = sum(lasting_bytes(model, self.workload.device).values())
-        tape = retape.Tape(peak=fixed + target, model=model, spill=spill)
-        step = functools.partial(self.workload.step, tape)
+        tape = retape.Tape(peak=fixed + self.rows[peer]["peak_bytes"], model=model, **options)
+        step = functools.partial(run or self.workload.step, tape)
         step()
-        row = self.add(name, step, kind="spill" if spill else "tape")
+        row = self.add(f"{kind} at {peer}", step, kind=kind)
         row["replayed_flops"] = tape.report().replayed_flops
 
     def time(self, rounds: int) -> list[dict]:
@@ -117,29 +119,28 @@ def compare(name: str, options: argparse.Namespace) -> dict:
     comparison.add("plain again", workload.step, kind="noise", replayed_flops=0)
     comparison.add_peer("checkpoint", workloads.checkpointed)
     comparison.add_peer("every second", workloads.checkpointed, every=2)
-    if options.compile:
-        comparison.add_compiled()
-    comparison.add_tape("tape, unreached", 2 * comparison.saved)
+    comparison.add_budget("budget, unreached", 2 * comparison.saved)
     for share in sorted({50, *options.shares}, reverse=True):
-        comparison.add_tape(f"tape {share}%", comparison.saved * share // 100)
+        comparison.add_budget(f"budget, {share}%", comparison.saved * share // 100)
     for peer in ("every second", "checkpoint"):
         comparison.match(peer)
     if options.more:
         comparison.add_peer("selective", workloads.selective)
         comparison.match("selective")
-        comparison.match("checkpoint", "disk" if options.device == "cpu" else "cpu")
+        comparison.match("checkpoint", "spill", spill="disk" if options.device == "cpu" else "cpu")
+    if options.compile:
+        comparison.add_compiled()  # last: the rows after it are compared with compiled blocks
     rows = comparison.time(options.rounds)
     return {"model": name, "batch": workload.batch, "saved_bytes": comparison.saved, "rows": rows}
 
 
 def print_table(result: dict) -> None:
     print(f"\n{result['model']}, {result['batch']}: {result['saved_bytes'] / MIB:.0f} MiB saved\n")
-    print("| contender | budget, MiB | peak, MiB | time (quartiles) | replayed GFLOP | gradients |")
-    print("|---|--:|--:|---|--:|---|")
+    print("| contender | peak, MiB | time (quartiles) | replayed GFLOP | gradients |")
+    print("|---|--:|---|--:|---|")
     for row in result["rows"]:
         cells = [
             row["name"],
-            f"{row['budget'] / MIB:.0f}" if "budget" in row else "",
             f"{row['peak_bytes'] / MIB:.0f}",
             f"{row['time']:.3f} ({row['time_low']:.3f}-{row['time_high']:.3f})",
             "" if row["replayed_flops"] is None else f"{row['replayed_flops'] / 1e9:.0f}",

@@ -5,17 +5,22 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 MARKERS = {"plain": "s", "checkpoint": "^", "every second": "v", "selective": "D"}
+CURVES = (
+    ("tape", "retape", "o-C0"),
+    ("compiled", "retape, compiled blocks", "o--C9"),
+    ("spill", "retape, spill", "*C2"),
+)
 
 
 def draw(results: list[dict], path: Path) -> None:
-    columns = min(len(results), 3)
+    columns = min(len(results), 2)
     lines = -(-len(results) // columns)
-    figure = Figure(figsize=(3.7 * columns, 3 * lines + 0.5), layout="constrained")
+    figure = Figure(figsize=(4.6 * columns, 3 * lines + 0.5), layout="constrained")
     legend = {}
     for index, result in enumerate(results, 1):
         axes = figure.add_subplot(lines, columns, index)
         rows = sorted(result["rows"], key=lambda row: row["peak_bytes"])
-        for kind, label, style in (("tape", "retape", "o-C0"), ("spill", "retape, spill", "*C2")):
+        for kind, label, style in CURVES:
             _series(axes, [row for row in rows if row["kind"] == kind], label, style)
         for row in rows:
             if row["kind"] == "peer":
@@ -26,7 +31,7 @@ def draw(results: list[dict], path: Path) -> None:
         axes.grid(alpha=0.25)
         handles, labels = axes.get_legend_handles_labels()
         legend |= dict(zip(labels, handles, strict=True))
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=2 * columns)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=columns + 1)
     figure.savefig(path, dpi=100)
 
 

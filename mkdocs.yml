@@ -19,7 +19,8 @@ plugins:
 nav:
   - Overview: index.md
   - Saved tensors:
-      - Memory budget: budget.md
+      - Memory limits: budget.md
+      - Moving from checkpointing: from-checkpointing.md
       - Names, hooks and rules: naming.md
       - The profile command: profile.md
       - Long contexts: long-context.md

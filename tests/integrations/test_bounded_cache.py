@@ -139,6 +139,18 @@ def test_a_sliding_window_that_fits_the_cache_loses_nothing():
     assert_close(outcome(loss, model), outcome(model(ids, labels=ids).loss, model))
 
 
+def test_a_sliding_window_that_the_model_ignores():
+    ids = text(model := build(sliding_window=6))
+    expected = outcome(model(ids, labels=ids, use_cache=False).loss, model)
+    assert_close(outcome(loss_with(model, ids, size=32), model), expected)
+
+
+def test_a_loss_function_that_is_not_called_is_a_warning():
+    (model := build()).loss_function = lambda logits, **_: logits.sum()
+    with pytest.warns(RetapeWarning, match="loss_function of its own"):
+        loss_with(model)
+
+
 def test_small_keys_picks_the_largest_norms_of_each_head():
     norms = torch.tensor([[[9.0, 1, 5, 2, 4, 9], [9, 5, 1, 4, 2, 9]]])
     leaving = KeepSmallKeys(sinks=1, recent=1)(norms[..., None], None, 2)
@@ -262,6 +274,7 @@ def test_many_chunks_under_autocast_are_not_summed_in_half_precision():
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "phi"], ids=["plain", "tied", "biased"])
 @pytest.mark.parametrize("way", ["chunked", "taped", "sliced"])
+@pytest.mark.filterwarnings("ignore:A backward pass with create_graph=True is running after")
 def test_second_derivative(way, name):
     model = build(name, "eager").double()
     ids = text(model, 12)

@@ -153,6 +153,18 @@ def test_an_exception_closes_the_block(kind):
     assert all(module.taped)
 
 
+def test_a_closure_that_runs_again_without_the_tape_is_a_warning():
+    class Twice(torch.optim.SGD):
+        def step(self, closure):
+            closure()
+            return super().step(closure)
+
+    module = Module()
+    module.configure_optimizers = lambda: Twice(module.parameters(), lr=0.1)
+    with pytest.warns(RetapeWarning, match="only the first run"):
+        fit(module, TapeCallback())
+
+
 def test_a_budget_that_cannot_be_met_stops_training_before_the_update():
     module = Module()
     with pytest.raises(BudgetError):

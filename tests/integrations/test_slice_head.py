@@ -24,6 +24,7 @@ from tests.integrations.test_bounded_cache import (
 from tests.saved.oracle import assert_identical
 
 slice_head = pytest.importorskip("retape.integrations.transformers").slice_head
+Head = pytest.importorskip("retape.integrations.transformers.head").Head
 
 
 def check(model, ids=None, **options):
@@ -66,6 +67,23 @@ def test_a_head_that_does_more_than_its_class(change):
     model = build()
     HEAD_CHANGES[change](model.lm_head)
     check(model)
+
+
+def test_a_batch_with_no_label_has_a_zero_gradient():
+    ids = text(model := build())
+    with slice_head(model):
+        loss, *gradients = outcome(model(ids, labels=torch.full_like(ids, -100)).loss, model)
+    assert loss.isnan() and not any(gradient.any() for gradient in gradients)
+
+
+def test_a_half_precision_head_does_not_add_its_blocks_one_by_one():
+    model = build().bfloat16()
+    hidden, targets = torch.randn(4096, 32).bfloat16(), torch.randint(VOCABULARY, (4096,))
+    exact = model.lm_head.weight.detach().float().requires_grad_()
+    F.cross_entropy(hidden.float() @ exact.T, targets, reduction="sum").backward()
+    (sliced := Head(model)).rows = 8
+    sliced.total_loss(hidden, targets).backward()
+    assert (model.lm_head.weight.grad - exact.grad).norm() < 0.01 * exact.grad.norm()
 
 
 def test_gradient_checkpointing():
@@ -151,6 +169,20 @@ class Halved(transformers.LlamaForCausalLM):
         return self.loss_function(logits, labels, VOCABULARY)
 
 
+class Masked(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        logits = self.lm_head(self.model(input_ids)[0])
+        logits = logits.masked_fill(torch.arange(VOCABULARY) == 0, -torch.inf)
+        return self.loss_function(logits, labels, VOCABULARY)
+
+
+class Regularised(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        out = super().forward(input_ids, labels=labels)
+        out.loss = out.loss + out.logits.square().mean()
+        return out
+
+
 class Inline(transformers.LlamaForCausalLM):
     def forward(self, input_ids, labels=None):
         return F.cross_entropy(self.lm_head(self.model(input_ids)[0]).mT, labels)
@@ -162,6 +194,8 @@ class Inline(transformers.LlamaForCausalLM):
         (with_own_loss, "ForCausalLMLoss"),
         (lambda model: Inline(model.config), "ForCausalLMLoss"),
         (lambda model: Halved(model.config), "other logits"),
+        (lambda model: Masked(model.config), "other logits"),
+        (lambda model: Regularised(model.config), "z-loss"),
         (lambda model: model.model, "no output embedding"),
         (torch.nn.DataParallel, "one process per device"),
     ],
@@ -169,7 +203,7 @@ class Inline(transformers.LlamaForCausalLM):
 def test_what_cannot_be_right_is_refused(change, message):
     ids = text(base := build())
     with pytest.raises(RetapeError, match=message), slice_head(model := change(base)):
-        model(ids, labels=ids)
+        model(ids, labels=ids).loss.backward()
     assert not base.lm_head._forward_pre_hooks
 
 

@@ -229,3 +229,11 @@ def test_a_convolution_on_a_gpu_is_replayed_only_under_flags_that_fix_it(
     with torch.backends.cudnn.flags(**flags):
         args = (x, x, None, [1], [0], [1], transposed, [0], 1)
         assert is_repeatable(op, torch.device("cuda"), args, {}) == expected
+
+
+@pytest.mark.parametrize(("hip", "expected"), [(None, True), ("7.0", False)])
+def test_rocm_does_not_repeat_a_convolution_in_float16(hip, expected, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    op, x = describe(torch.ops.aten.convolution.default), torch.ones(1).half()
+    args = (x, x, None, [1], [0], [1], False, [0], 1)
+    assert is_repeatable(op, torch.device("cuda"), args, {}) == expected

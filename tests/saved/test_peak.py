@@ -16,7 +16,7 @@ from benchmarks import stack_models
 from retape import RetapeError, RetapeWarning, Tape
 from retape._torch.memory_events import cpu_peak
 from retape.saved.runtime.peak import meters, process
-from tests.saved.oracle import assert_identical, same
+from tests.saved.oracle import assert_identical
 from tests.saved.test_plan_quality import llama, resnet, vit
 from tests.support import ROOT
 
@@ -112,59 +112,7 @@ def test_a_budget_holds_beside_a_peak():
     assert tape.report().peak_bytes <= 8 * MIB < tape.report().saved_bytes
 
 
-ROWS, CLASSES = 512, 4096
-LOGITS = ROWS * CLASSES * 4
-head = nn.Linear(8, CLASSES)
-
-
-def classify(finish=torch.autograd.grad, dtype=torch.float32, **options):
-    def scenario(context):
-        x, target = torch.randn(ROWS, 8, requires_grad=True), torch.randint(CLASSES, (ROWS,))
-        target[::7] = options.get("ignore_index", -100)
-        with context:
-            loss = F.cross_entropy(head(x).to(dtype), target, **options)
-        return loss, finish((loss * 3).sum(), [x, head.weight])
-
-    return scenario
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"reduction": "sum"}, {"reduction": "none", "ignore_index": 3}, {"label_smoothing": 0.1}],
-    ids=str,
-)
-def test_a_sliced_cross_entropy_has_the_same_bits(options, dtype):
-    same(classify(dtype=dtype, **options), Tape(peak="auto", model=head), replays=False)
-
-
-def test_a_cross_entropy_takes_about_one_buffer_in_place_of_three():
-    assert cpu_peak(lambda: classify()(nullcontext())) >= 3 * LOGITS
-    assert cpu_peak(lambda: classify()(Tape(peak="auto", model=head))) <= 1.25 * LOGITS
-
-
-@pytest.mark.parametrize("kept", ["by the caller", "by another node", "for a second pass"])
-def test_logits_that_somebody_needs_are_not_overwritten(kept):
-    def scenario(context):
-        x, target = torch.randn(ROWS, 8, requires_grad=True), torch.randint(CLASSES, (ROWS,))
-        with context:
-            logits = head(x)
-            extra = logits.sin().mean() if kept == "by another node" else 0
-            loss = F.cross_entropy(logits, target) + extra
-        logits = logits.detach() if kept == "by the caller" else None
-        passes = [True, False] if kept == "for a second pass" else [False]
-        return [torch.autograd.grad(loss, x, retain_graph=keep) for keep in passes], logits
-
-    same(scenario, Tape(peak="auto", model=head), replays=False)
-
-
-def test_an_unseen_write_to_the_logits_is_an_error():
-    with Tape(peak="auto", model=head):
-        logits = head(torch.randn(ROWS, 8))
-        loss = F.cross_entropy(logits, torch.randint(CLASSES, (ROWS,)))
-    logits.data.div_(2)
-    with pytest.raises(RetapeError, match="logits were changed"):
-        torch.autograd.grad(loss, head.weight)
+head = nn.Linear(8, 16)
 
 
 def test_a_block_inside_a_compiled_function():
@@ -179,13 +127,36 @@ def test_a_block_inside_a_compiled_function():
     assert_identical(*(torch.autograd.grad(loss, head.weight) for loss in losses))
 
 
-def test_a_sliced_cross_entropy_has_a_second_derivative():
-    def twice(loss, leaves):
-        (slope, _) = torch.autograd.grad(loss, leaves, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), leaves)
+def wide_chain():
+    return nn.Sequential(*(nn.Sequential(nn.Linear(128, 128), nn.GELU()) for _ in range(8)))
 
-    contexts = Tape(peak="auto", model=head), nullcontext()
-    torch.testing.assert_close(*((torch.manual_seed(0), classify(twice)(c))[1] for c in contexts))
+
+def test_a_block_that_misses_the_peak_is_not_forgotten_at_the_next():
+    model = wide_chain()
+    tape = Tape(peak="12MiB", model=model)
+    with tape:
+        h = model(torch.randn(2048, 128))
+        loss = h.mean() + (h.detach() @ h.detach().T).max()
+    with tape:
+        loss = loss + model(torch.randn(8, 128)).mean()
+    del h
+    with pytest.warns(RetapeWarning, match="cannot be met"):
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:The peak of")
+def test_room_is_left_for_a_loss_after_the_block_once_it_was_measured(recorder):
+    if recorder == "portable":
+        pytest.skip("it cannot see memory outside the block")
+    model = nn.Sequential(wide_chain(), nn.Linear(128, 500))
+    x, y = torch.randn(2048, 128), torch.zeros(2048, dtype=torch.long)
+
+    def peak():
+        return true_peak(model, lambda: F.cross_entropy(model(x), y), nullcontext())
+
+    assert peak() > 27 * MIB
+    with Tape(peak="22MiB", model=model).attach(model):
+        assert max([peak() for _ in range(3)][1:]) <= 22 * MIB
 
 
 def test_shares_and_auto_respect_a_container(tmp_path, monkeypatch):

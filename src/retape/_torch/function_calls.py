@@ -1,8 +1,9 @@
-"""Standing between a program and two of torch's functions, while a block is open.
+"""Standing between a program and three of torch's functions, while a block is open.
 
 These are the tape's only patches. Nothing else sees a custom Function's call with its Python
-arguments, or a cross-entropy before it has been split into kernels. They are process-wide, so they
-count their users, and on any other thread they hand straight on.
+arguments, a `backward()` inside that call, or a cross-entropy before it has been split into
+kernels. They are process-wide, so they count their users, and on any other thread they hand
+straight on.
 """
 
 import functools
@@ -20,6 +21,8 @@ from retape._torch.wrappers import compile_callees_only
 
 _C: Any = torch._C
 _Function: Any = torch.autograd.function._SingleLevelFunction
+_autograd: Any = torch.autograd
+_real_backward = _autograd._engine_run_backward
 _real_apply = vars(_C._FunctionBase)["apply"]
 _public_apply = vars(torch.autograd.Function)["apply"]
 _SHORTCUT = not isinstance(_public_apply, classmethod)
@@ -34,6 +37,7 @@ _pop_hooks = _C._autograd._pop_saved_tensors_default_hooks
 class Handler(Protocol):
     def apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
     def cross_entropy(self, *args: Any, **kwargs: Any) -> torch.Tensor: ...
+    def before_accumulating(self) -> None: ...
 
 
 _handlers: dict[int, Handler] = {}
@@ -45,6 +49,7 @@ def install(handler: Handler, losses: bool) -> None:
     with _lock:
         _handlers[threading.get_ident()] = handler
         _Function.apply = classmethod(_apply)
+        _autograd._engine_run_backward = _run_backward
         if _SHORTCUT:
             setattr(torch.autograd.Function, "apply", classmethod(_apply))  # noqa: B010
         if losses:
@@ -66,6 +71,7 @@ def uninstall(handler: Handler) -> None:
             del _handlers[thread]
         if not _handlers:
             _C._nn.cross_entropy_loss = stock_cross_entropy
+            _autograd._engine_run_backward = _real_backward
             if _SHORTCUT:
                 setattr(torch.autograd.Function, "apply", _public_apply)  # noqa: B010
             if "apply" in vars(_Function):
@@ -81,6 +87,13 @@ def real_apply(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     handler = _handlers.get(threading.get_ident())
     return (real_apply if handler is None else handler.apply)(function, args, kwargs)
+
+
+@compile_callees_only
+def _run_backward(*args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("accumulate_grad") and (handler := _handlers.get(threading.get_ident())):
+        handler.before_accumulating()
+    return _real_backward(*args, **kwargs)
 
 
 @compile_callees_only

@@ -10,7 +10,7 @@ _PATHS = """
     _C._autograd._push_saved_tensors_default_hooks _C._autograd._unsafe_set_version_counter
     _C._functorch.is_legacy_batchedtensor _C._nn _C._set_fwd_grad_enabled
     _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS _ops._higher_order_ops
-    autograd.graph._engine_run_backward
+    autograd._engine_run_backward autograd.graph._engine_run_backward
     autograd.function._SingleLevelFunction utils.hooks.RemovableHandle.next_id
     Tensor._version _C.DisableTorchFunctionSubclass _C.DispatchKey _C.DispatchKeySet
     _C._DisableFuncTorch _C._DisableTorchDispatch _C._ForceDispatchKeyGuard _C._FunctionBase

@@ -32,6 +32,12 @@ def called_module() -> torch.nn.Module | None:
     return module
 
 
+def is_compiled(function: object) -> bool:
+    """Whether `torch.compile` returned it. `torch.compiler.disable` sets the first name too."""
+    disabled = getattr(function, "_torchdynamo_disable", False)
+    return hasattr(function, "_torchdynamo_orig_callable") and not disabled
+
+
 def is_jit_tracing() -> bool:
     return torch._C._get_tracing_state() is not None
 

@@ -28,7 +28,8 @@ def decide(result: Result) -> Answer:
     if asked and not result.budgets and all(plain <= (run.limit or 0) for run in asked):
         return Answer([*lines, "No setting is needed at this batch size."], None)
     needed = [run for run in asked if result.fits(run) and plain > (run.limit or 0)]
-    useful = [run for run in result.taped if run in needed or _saves(result, run)]
+    wanted = [run for run in result.taped if run not in asked or plain > (run.limit or 0)]
+    useful = [run for run in wanted if run in needed or _saves(result, run)]
     if not useful:
         return Answer([*lines, *_nothing_helps(result)], None)
     best = _best(result, useful)

@@ -49,6 +49,11 @@ class TapeCallback(Callback):
         # Under manual optimization and L-BFGS, more forward passes may follow in this batch.
         repeats = any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers)
         if pl_module.automatic_optimization and not repeats:
+            if not self._is_open:
+                self.tape._runtime.warn_once(
+                    "The optimizer ran training_step again in one batch, and only the first run "
+                    "was under the tape. Use manual optimization, where the tape covers them all."
+                )
             self._close()
 
     def on_train_batch_end(self, trainer: Trainer | None = None, *_: Any) -> None:

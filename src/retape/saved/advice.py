@@ -8,6 +8,7 @@ from retape._core.sizes import format_size, size_at_least
 from retape.saved.errors import BudgetError
 from retape.saved.report.summary import module_pattern
 from retape.saved.report.tally import Tally
+from retape.saved.runtime.engine import THE_LOSS
 from retape.saved.runtime.owner import Runtime
 from retape.saved.runtime.peak.gauge import Gauge
 from retape.saved.runtime.peak.meters import lasting_bytes
@@ -63,6 +64,8 @@ class Adviser:
         """Operators since the last backward pass, and replays in this block's earlier passes."""
         self._graph_ops = self._usable = 0
         self._tally = Tally()
+        self._missed = ""
+        """The warning for a block that exceeded the peak, which the next block would forget."""
 
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._given:
@@ -73,6 +76,7 @@ class Adviser:
         store, self._tally = runtime.store, tally
         self._recorded += store.forward_ops
         self._replayed = store.replays
+        self._note_peak(runtime.gauge)
         if runtime.budget is not None and runtime.evictor.has_planned():
             self._usable = runtime.evictor.usable_budget() + runtime.evictor.kept_bytes()
         hooks = Counter({k: n for k, n in tally.unmanaged.items() if k.startswith("hooks")})
@@ -89,9 +93,10 @@ class Adviser:
             )
 
     def after_backward(self, runtime: Runtime) -> None:
-        store, gauge = runtime.store, runtime.gauge
-        if gauge is not None and gauge.device is not None and gauge.dial.highest > gauge.limit:
-            self._warn("peak", "" if "peak" in self._given else self._floor(gauge))
+        store = runtime.store
+        self._note_peak(runtime.gauge)
+        if self._missed:
+            self._warn("peak", self._missed)
         if store.open:
             return
         self._graph_ops, self._recorded = self._recorded or self._graph_ops, 0
@@ -107,6 +112,12 @@ class Adviser:
                 "about one. Or give peak=, which never thrashes.",
             )
 
+    def _note_peak(self, gauge: Gauge | None) -> None:
+        if gauge is None or gauge.device is None or "peak" in self._given:
+            return
+        if gauge.dial.highest > gauge.limit:
+            self._missed = self._floor(gauge)
+
     def _floor(self, gauge: Gauge) -> str:
         assert gauge.device is not None
         parts = lasting_bytes(gauge.weights(), gauge.device)
@@ -116,12 +127,14 @@ class Adviser:
         made_of = ", ".join(f"{name} {format_size(n)}" for name, n in parts.items() if n)
         during = gauge.dial.during
         place = "your own code" if during is None else f"{during[1]} ({during[0]})"
+        outside = during is None or during[1] == THE_LOSS
         kept = _largest_kept(self._tally, "where replays start")
         return (
             f"The peak of {format_size(gauge.limit)} cannot be met. The step took "
             f"{format_size(gauge.dial.highest)}, in {place}: {made_of}, and "
             f"{format_size(rest)} of gradients and of tensors in use. Training goes on at that "
             "floor. To lower it, take a smaller batch or give spill=."
+            + (" If the loss is computed after the block, move it inside." if outside else "")
             + (f" Most of what was kept: {kept}." if kept else "")
         )
 

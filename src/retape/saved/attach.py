@@ -41,6 +41,12 @@ def is_data_parallel(model: torch.nn.Module | None) -> bool:
     return isinstance(model, torch.nn.DataParallel) and len(model.device_ids) > 1
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    call = call_stack.call_override(module)
+    compiled = call.compiled if isinstance(call, _Call) else call
+    return compiled is not None or wrappers.is_compiled(vars(module).get("forward"))
+
+
 class Attachment:
     """What `Tape.attach` returns. `remove()` undoes it, and so does leaving it as a context."""
 

@@ -51,8 +51,11 @@ class Dial {
   }
 
   void end_forward() {
-    const int64_t need = store_.saves_made == saves_ ? latest_need_ + trailing_ : 0;
-    expect({"backward", py::str("the loss")}, need, measure());
+    const Kind kind{"backward", py::str("the loss")};
+    const int64_t need = latest_need_ + trailing_;
+    Ratio& ratio = ratio_of(kind, need);
+    if (ratio.seen < 0 && store_.saves_made != saves_) ratio.expected = 0;
+    expect(kind, need, measure());
   }
 
   void before_node(int64_t position) {

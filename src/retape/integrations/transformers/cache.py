@@ -9,6 +9,8 @@ itself. Keys carry their true positions, which were applied before they arrived.
 import inspect
 import itertools
 import traceback
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -68,6 +70,17 @@ class BoundedCache(Cache):
         evict = KeepRecent() if evict is None else evict
         windows = enumerate(_windows(config))
         super().__init__(layers=[_Layer(index, size, evict, window) for index, window in windows])
+        self._trusts_config = bool(getattr(config.get_text_config(decoder=True), "layer_types", 0))
+
+    def get_mask_sizes(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """A config may carry a `sliding_window` that its model ignores. The mask shows that."""
+        if not self._trusts_config and any(self.is_sliding):
+            if any(frame.f_code.co_name == "create_causal_mask" for frame in _masking_frames()):
+                for layer in self.layers:
+                    assert isinstance(layer, _Layer)
+                    layer.slide(None)
+            self._trusts_config = True
+        return super().get_mask_sizes(*args, **kwargs)
 
 
 class _Layer(DynamicLayer):
@@ -75,10 +88,12 @@ class _Layer(DynamicLayer):
 
     def __init__(self, index: int, size: int, evict: Eviction, window: int | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self.index, self.size, self.window = index, size, window
-        self.is_sliding = window is not None
-        self.evict = KeepRecent(sinks=0) if self.is_sliding else evict
-        self.seen = 0
+        self.index, self.size, self._rule, self.seen = index, size, evict, 0
+        self.slide(window)
+
+    def slide(self, window: int | None) -> None:
+        self.window, self.is_sliding = window, window is not None
+        self.evict = KeepRecent(sinks=0) if self.is_sliding else self._rule
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
@@ -150,12 +165,15 @@ class _Layer(DynamicLayer):
         )
 
 
-def _mask_being_built() -> object:
-    """Return the padding mask of the call that asks for sizes. It does not pass that to a cache."""
-    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 8):
+def _masking_frames() -> Iterator[FrameType]:
+    """Yield the calls of transformers that ask for sizes. They tell a cache nothing else."""
+    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 10):
         if frame.f_globals.get("__name__") == "transformers.masking_utils":
-            return frame.f_locals.get("attention_mask")
-    return None
+            yield frame
+
+
+def _mask_being_built() -> object:
+    return next((frame.f_locals.get("attention_mask") for frame in _masking_frames()), None)
 
 
 def _check_padding(mask: object) -> None:

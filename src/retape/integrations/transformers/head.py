@@ -1,9 +1,8 @@
 """The language-model head and its cross-entropy, a few rows of logits at a time."""
 
 import itertools
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +14,8 @@ from retape._torch.module_hooks import runs_class_forward_only
 Tensor = torch.Tensor
 IGNORED = -100
 _LOGITS_AT_ONCE = 2**23
+_SUMMED_AT_ONCE = 8
+"""Half-precision gradients of the blocks are added in a tree this wide, to bound the rounding."""
 
 
 class Head:
@@ -22,15 +23,18 @@ class Head:
 
     def __init__(self, model: Any) -> None:
         self.name = type(model).__name__
-        self.layer: Callable[[Tensor], Tensor] = model.get_output_embeddings()
+        self.layer: Any = model.get_output_embeddings()
         config = model.config.get_text_config(decoder=True)
         self.rows = max(_LOGITS_AT_ONCE // config.vocab_size, 64)
         self.factor = getattr(config, "logit_scale", None) or 1
         self.divisor = getattr(config, "logits_scaling", None) or 1
         self.cap = getattr(config, "final_logit_softcapping", None)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.layer(hidden)
+    def logits(self, hidden: Tensor, *weights: Tensor) -> Tensor:
+        """`weights` stand for those of a plain linear layer."""
+        if hidden.shape[-1] != getattr(self.layer, "in_features", hidden.shape[-1]):
+            raise self._other_logits()
+        logits = F.linear(hidden, *weights) if weights else self.layer(hidden)
         if self.factor != 1:
             logits = logits * self.factor
         if self.divisor != 1:
@@ -46,10 +50,15 @@ class Head:
         """Refuse a model whose own `logits` for the last token are not those from `probe`."""
         theirs = logits[:, -1:].detach().to(ours.device)
         if ours.shape == theirs.shape:
-            tolerance = max(4 * torch.finfo(ours.dtype).eps, 1e-5) * theirs.abs().max()
+            # A logit that one side masks must not widen the tolerance.
+            scale = torch.minimum(ours.abs(), theirs.abs()).nan_to_num(0, 0).max()
+            tolerance = max(4 * torch.finfo(ours.dtype).eps, 1e-5) * scale
             if not ((ours - theirs).abs() > tolerance).any():
                 return
-        raise UsageError(
+        raise self._other_logits()
+
+    def _other_logits(self) -> UsageError:
+        return UsageError(
             f"The logits of {self.name} are not its output embedding applied to its decoder's "
             "output, so a loss in slices would train on other logits than the model's. If the head "
             "has dropout, turn it off. Otherwise compute the loss from the model's own logits."
@@ -59,12 +68,15 @@ class Head:
         """Return the summed cross-entropy of the tokens of `hidden`."""
         layer, hidden = self.layer, hidden.flatten(0, -2)
         targets = targets.flatten().to(hidden.device)
-        if (
-            hasattr(F, "linear_cross_entropy")
-            and type(layer) is torch.nn.Linear
+        plain = (
+            type(layer) is torch.nn.Linear
             and runs_class_forward_only(layer)
+            and (layer.weight.device, layer.in_features) == (hidden.device, hidden.shape[1])
+        )
+        if (
+            plain
+            and hasattr(F, "linear_cross_entropy")
             and (self.factor, self.divisor, self.cap) == (1, 1, None)
-            and layer.weight.device == hidden.device
             # In half precision torch's version would round each token's loss.
             and hidden.dtype == layer.weight.dtype in (torch.float32, torch.float64)
             and not torch.is_autocast_enabled(hidden.device.type)
@@ -82,16 +94,25 @@ class Head:
                 reduction="none",
                 options=options,
             )
-            total: Tensor = _Sum.apply(losses, targets, hidden, layer.weight, layer.bias)
-            return total
-        blocks = zip(hidden.split(self.rows), targets.split(self.rows), strict=True)
+            inputs = hidden, layer.weight, layer.bias
+            return cast(Tensor, _Sum.apply(losses, targets, *inputs))  # type: ignore[no-untyped-call]
+        blocks = list(zip(hidden.split(self.rows), targets.split(self.rows), strict=True))
+        narrow = plain and layer.weight.itemsize < 4
         # Blocks that shared one cast of the weight would sum its gradient in half precision.
         with present_autocast(hidden.device, cache_enabled=False):
-            losses = [checkpoint(self._block_loss, *block, use_reentrant=False) for block in blocks]
-        return torch.stack(losses).sum()
+            return self._sum(blocks, list(layer.parameters()) if narrow else [])
 
-    def _block_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = self.logits(hidden)
+    def _sum(self, blocks: list[tuple[Tensor, Tensor]], weights: list[Tensor]) -> Tensor:
+        if len(blocks) == 1:
+            loss: Tensor = checkpoint(self._block_loss, *blocks[0], *weights, use_reentrant=False)
+            return loss
+        size = -(-len(blocks) // _SUMMED_AT_ONCE) if weights else 1
+        aliases = [weight.view_as(weight) for weight in weights]
+        parts = (blocks[start : start + size] for start in range(0, len(blocks), size))
+        return torch.stack([self._sum(part, aliases) for part in parts]).sum()
+
+    def _block_loss(self, hidden: Tensor, targets: Tensor, *weights: Tensor) -> Tensor:
+        logits = self.logits(hidden, *weights)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return F.cross_entropy(logits, targets.to(logits.device), reduction="sum")
 
@@ -115,7 +136,7 @@ class _Sum(torch.autograd.Function):
             return grad.expand(ctx.shape), None, None, None, None
         targets, *saved = ctx.saved_tensors
         # Aliases, because a tied weight is also in the history of the hidden states.
-        inputs = [x if x is None else x.view_as(x) for x in saved]
+        inputs: list[Any] = [x if x is None else x.view_as(x) for x in saved]
         needed = ctx.needs_input_grad[2:]
         total = F.cross_entropy(F.linear(*inputs), targets, reduction="sum")
         wanted = list(itertools.compress(inputs, needed))
@@ -130,7 +151,10 @@ def next_tokens(labels: Tensor, ignored: int = IGNORED) -> Tensor:
 
 def per_label(total: Tensor, targets: Tensor, count: Tensor | int | None) -> Tensor:
     """Return `total` over `count`, by default the number of targets that are not ignored."""
-    count = (targets != IGNORED).sum() if count is None else count
+    if count is None:
+        # With no label the stock loss is NaN, and its gradient zero.
+        found = (targets != IGNORED).sum().to(total.device)
+        return total / found.clamp(min=1) + torch.where(found == 0, torch.nan, 0).to(total.dtype)
     return total / (count.to(total.device) if isinstance(count, Tensor) else count)
 
 

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutput
 
 from retape._core.counts import whole_number
@@ -208,6 +209,13 @@ def _check_config(causal: Any, length: int, chunk_size: int) -> None:
             f"The text has {length} tokens, and {type(causal).__name__} has a table of only "
             f"{limit} positions. Split the text, or use a model with rotary positions."
         )
+    if vars(causal).get("_loss_function", ForCausalLMLoss) is not ForCausalLMLoss:
+        warnings.warn(
+            "The model was given a loss_function of its own, which chunked_loss does not call. It "
+            "returns the plain cross-entropy.",
+            RetapeWarning,
+            stacklevel=3,
+        )
     if getattr(config, "output_router_logits", False):
         warnings.warn(
             "config.output_router_logits asks for the experts' load-balancing loss, which "
@@ -217,7 +225,7 @@ def _check_config(causal: Any, length: int, chunk_size: int) -> None:
         )
     by_layer_type = [part for part in (rotary or {}).values() if isinstance(part, dict)]
     for settings in by_layer_type or [rotary or {}]:
-        kind = settings.get("rope_type")
+        kind = settings.get("rope_type", "default")
         starts = {"dynamic": limit, "longrope": settings.get("original_max_position_embeddings")}
         if (start := starts.get(kind)) and length > max(start, chunk_size):
             warnings.warn(

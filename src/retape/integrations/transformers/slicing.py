@@ -29,7 +29,8 @@ def slice_head(model: torch.nn.Module) -> "SlicedHead":
     This applies to calls with `labels`, in training mode or with gradients on. Their output has
     `logits=None`, and their loss and gradients are the usual ones to rounding, not bit for bit.
     Other calls, such as generation and a `Trainer`'s evaluation, are unchanged.
-    `num_items_in_batch`, `shift_labels`, `ignore_index` and auxiliary losses work as usual.
+    `num_items_in_batch`, `shift_labels`, `ignore_index` and a router's loss work as usual. Another
+    term of the loss that reads the logits, such as a z-loss, is an error in backward.
 
     Args:
         model: A causal language model of transformers, or a peft or DDP wrapper around one. Its
@@ -123,9 +124,19 @@ def _sliced_call(causal: Any, call: Callable[[], Any]) -> Any:
         causal.loss_function = usual
     if not loss.done:
         raise _own_loss(causal)
+    if loss.logits is not None and loss.logits.requires_grad:
+        loss.logits.register_hook(functools.partial(_refuse_gradient, loss.head.name))
     if isinstance(out, tuple):
         return tuple(None if item is loss.logits else item for item in out)
     return dataclasses.replace(out, logits=None)
+
+
+def _refuse_gradient(name: str, grad: Tensor | None) -> None:
+    if grad is not None:
+        raise UsageError(
+            f"A term of the loss of {name}, such as a z-loss, reads the logits. Under slice_head "
+            "it would see only the last token's. Turn that term off, or train without slice_head."
+        )
 
 
 class _Loss:

@@ -36,7 +36,7 @@ class TapeCallback(TrainerCallback):
 
     Args:
         tape: The default is `Tape(peak="auto")`, which also takes over from gradient checkpointing,
-            unless the trainer compiles the model. A tape that is given leaves checkpointing on,
+            unless the whole model is compiled. A tape that is given leaves checkpointing on,
             and warns if that leaves it little to manage.
 
     Example:
@@ -69,7 +69,6 @@ class TapeCallback(TrainerCallback):
         _wrapped[id(trainer)] = undo
         _wrap(undo, trainer, "log", self._log)
         if self.tape._peak is not None:
-            # A compiled model is one recipe, so there checkpointing divides it and the tape cannot.
             takes_over = self._takes_over and not args.torch_compile
             _wrap(undo, trainer, "compute_loss", functools.partial(self._loss, model, takes_over))
 

@@ -108,7 +108,8 @@ class Checker:
         deferred = self._deferred.copy()
         for device in {found.device for found, _, _ in deferred}:
             here = [check for check in deferred if check[0].device == device]
-            if not torch.equal(*(_joined([check[side] for check in here]) for side in (0, 1))):
+            sides = [check[0] for check in here], [check[1] for check in here]
+            if not torch.equal(*map(_joined, sides)):
                 why = next(why for found, expected, why in here if not found.equal(expected))
                 self._failure = f"{why()} Discard the gradients of this backward pass."
                 self._deferred = []

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 
 from retape._torch import function_calls
 from retape._torch.storage import kind_of, tensors_using
+from retape.saved.errors import RestoreError
 
 Tensor = torch.Tensor
 _LEAST_BYTES = 2**22
@@ -21,6 +22,8 @@ _ALIGNMENT = 64
 """Slices start at multiples of this many bytes, so that each row keeps its alignment."""
 _SLICES, _LEAST_SLICE = 64, 2**18
 _REDUCTIONS = "none", "mean", "sum"
+_NO_CLASS = -(2**63)
+_READ_AGAIN = "Under peak= its backward reads them again. Change a clone, or do it after backward."
 
 
 def in_slices(logits: Any, target: Any, *options: Any) -> Tensor | None:
@@ -40,7 +43,10 @@ def in_slices(logits: Any, target: Any, *options: Any) -> Tensor | None:
         if not logits.is_cpu:
             return None  # there, autocast leaves the softmax narrow and widens its result
         logits = logits.float()
-    picked = SlicedCrossEntropy.apply(logits, target, ignored)  # type: ignore[no-untyped-call]
+    classes = target.masked_fill(target == ignored, 0)
+    # Made out here, or its recipe would keep the logits from being overwritten.
+    zero = torch.zeros((), dtype=logits.dtype, device=logits.device)
+    picked, _ = SlicedCrossEntropy.apply(logits, classes, zero)  # type: ignore[no-untyped-call]
     # The stock reduction, over one column: the same sum in the same order.
     column = torch.where(target == ignored, -1, 0)
     return F.nll_loss(picked, column, ignore_index=-1, reduction=_REDUCTIONS[reduction])
@@ -54,39 +60,53 @@ def _slices(logits: Tensor) -> list[slice]:
 
 
 class SlicedCrossEntropy(torch.autograd.Function):
-    """Returns the log-probability of each row's target, as one column."""
+    """Returns the log-probability of each row's class, as one column, and a stand-in for them all.
+
+    The stand-in takes no memory. A second derivative sends its gradient there, so that the two are
+    added before the softmax's backward, as they are for the stock loss.
+    """
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, ignored: int) -> Tensor:
-        ctx.save_for_backward(logits, target)
-        ctx.ignored = ignored
+    def forward(ctx: Any, logits: Tensor, classes: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
         with function_calls.unwatched():
             losses = [
                 F.nll_loss(
                     logits[rows].log_softmax(1),
-                    target[rows],
-                    ignore_index=ignored,
+                    classes[rows],
+                    ignore_index=_NO_CLASS,
                     reduction="none",
                 )
                 for rows in _slices(logits)
             ]
         ctx.picked = picked = torch.cat(losses).neg().unsqueeze(1)
-        return picked.clone()
+        stand_in = zero.expand(logits.shape)
+        ctx.save_for_backward(logits, classes, stand_in)
+        ctx.set_materialize_grads(False)
+        return picked.clone(), stand_in
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        logits, target = ctx.saved_tensors
-        classes = target.masked_fill(target == ctx.ignored, 0).unsqueeze(1)
-
+    def backward(ctx: Any, grad: Tensor | None, of_all: Tensor | None) -> tuple[Any, ...]:
+        if grad is None and of_all is None:
+            return None, None, None
+        try:
+            logits, classes, stand_in = ctx.saved_tensors
+        except RestoreError as error:
+            raise RestoreError(f"{error} They are cross_entropy's logits. {_READ_AGAIN}") from None
+        classes = classes.unsqueeze(1)
         runtime, picked = getattr(function_calls.packed_in(ctx, 0), "owner", None), []
 
         def of_rows(rows: slice) -> Tensor:
-            spread = grad.new_zeros(logits[rows].shape).scatter_(1, classes[rows], grad[rows])
-            log_probabilities = logits[rows].log_softmax(1)
-            picked.append(log_probabilities.detach().gather(1, classes[rows]))
+            spread: Any = None if of_all is None else of_all[rows]
+            if grad is not None:
+                own = grad.new_zeros(logits[rows].shape).scatter_(1, classes[rows], grad[rows])
+                spread = own if spread is None else spread + own
+            log_probabilities = logits.detach()[rows].log_softmax(1)
+            picked.append(log_probabilities.gather(1, classes[rows]))
+            if torch.is_grad_enabled():
+                log_probabilities = _Valued.apply(stand_in, [log_probabilities])  # type: ignore[no-untyped-call]
             return function_calls.cross_entropy_backward(spread, log_probabilities)
 
-        if torch.is_grad_enabled() or kind_of(grad) is None:
+        if torch.is_grad_enabled() or any(g is not None and not kind_of(g) for g in (grad, of_all)):
             result = of_rows(slice(None))
         else:
             result = logits.data if _is_spare(ctx, logits) else torch.empty_like(logits)
@@ -94,18 +114,27 @@ class SlicedCrossEntropy(torch.autograd.Function):
                 result[rows] = of_rows(rows)
         if runtime is not None:
             # The stock loss does not read the logits again, so a write to them must not go unseen.
-            skipped = (target == ctx.ignored).unsqueeze(1)
-            pair = (
-                x.masked_fill(skipped, 0).view(torch.uint8) for x in (torch.cat(picked), ctx.picked)
-            )
+            pair = (x.view(torch.uint8) for x in (torch.cat(picked), ctx.picked))
             runtime.checker.check(*pair, _changed)
         return result, None, None
 
 
+class _Valued(torch.autograd.Function):
+    """Gives a tensor the history of its stand-in."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, box: list[Tensor]) -> Tensor:
+        return box[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
 def _changed() -> str:
     return (
-        "The logits were changed, through .data or NumPy, after cross_entropy had read them. Under "
-        "peak= its backward reads them again. Change a clone, or do it after backward."
+        "The logits were changed, through .data or NumPy, after cross_entropy had read them. "
+        + _READ_AGAIN
     )
 
 

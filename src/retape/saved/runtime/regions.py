@@ -5,8 +5,8 @@ call can, as under checkpointing. What makes that safe:
 
 1. An argument that the call overwrites becomes one of its results. Writes by operators are seen.
    Those through a pointer are found by checksum, on the first calls with each signature.
-2. A call that writes to any other memory from outside, runs a collective or draws from a generator
-   of its own gets no recipe.
+2. A call that writes to any other memory from outside, changes a `.grad`, runs a collective or
+   draws from a generator of its own gets no recipe.
 3. Its backward may overwrite what it is handed, so recipes that need such a tensor get a copy.
 4. Python side effects cannot be seen, so these recipes are latent: a last resort under a budget.
 
@@ -81,6 +81,8 @@ class Region:
     hidden: bool = False
     foreign: list[weakref.ref[Storage]] = field(default_factory=list)
     """Memory that it wrote and was not seen to make. What is gone by its end was a temporary."""
+    gradients: list[tuple[Tensor, Tensor | None]] = field(default_factory=list)
+    """The weights among its arguments, each with the `.grad` that it had."""
     wraps_operator: bool = False
     """`torch.library` made this Function, around a custom operator that is a recipe itself."""
 
@@ -133,6 +135,10 @@ class Regions:
             return loss
         return function_calls.stock_cross_entropy(*args, **kwargs)
 
+    def before_accumulating(self) -> None:
+        if self.running is not None:
+            self.running.obstacle = "calls backward()"
+
     def _is_managed(self) -> bool:
         store = self._store
         if not store.open or store.busy or not torch.is_grad_enabled() or store.is_quiet():
@@ -176,6 +182,10 @@ class Regions:
         """Return what stands for one argument."""
         if isinstance(item, torch.Generator):
             region.obstacle = "draws from a generator of its own"
+        if isinstance(item, torch.nn.Parameter):
+            region.gradients.append((item, item.grad))
+        elif isinstance(item, torch.nn.Module):
+            region.gradients += ((weight, weight.grad) for weight in item.parameters())
         if not isinstance(item, Tensor):
             region.signature.append(item if type(item) in _OPTIONS else None)
             return item
@@ -219,6 +229,8 @@ class Regions:
                 self._claim_allocations(region)
             elif any(reference() is not None for reference in region.foreign):
                 region.obstacle = "writes to memory from outside"
+            elif any(weight.grad is not grad for weight, grad in region.gradients):
+                region.obstacle = "sets a .grad"
             if store.records and not region.wraps_operator:
                 changed = self._find_writes(region)
                 dirty = [region.tensors[index] for index in changed]

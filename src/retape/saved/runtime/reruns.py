@@ -138,7 +138,9 @@ def _dressed(argument: Argument, tensor: Tensor, overwritten: bool) -> Tensor:
     """Make `tensor` look like the argument that it stands for."""
     parameter = argument.parameter
     if parameter is not None and parameter.untyped_storage() is tensor.untyped_storage():
-        return parameter
+        if parameter.requires_grad == argument.requires_grad:
+            return parameter
+        argument = argument._replace(attributes=vars(parameter))  # frozen or thawed since
     if argument.kind is not Tensor:
         tensor = tensor.as_subclass(argument.kind).detach()
     if argument.requires_grad and overwritten:

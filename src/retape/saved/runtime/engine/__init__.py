@@ -16,7 +16,7 @@ import torch
 from retape._core.errors import RetapeWarning
 from retape._core.layout import Layout
 from retape.saved.runtime.engine import saving
-from retape.saved.runtime.engine.dial import Counter
+from retape.saved.runtime.engine.dial import THE_LOSS, Counter
 from retape.saved.runtime.engine.graph import Charge, Recipe, Saves, Storage, Value, View
 from retape.saved.runtime.engine.handles import Handle
 from retape.saved.runtime.engine.saving import Store
@@ -24,6 +24,7 @@ from retape.saved.trace import Buffer, Entry, Op
 
 __all__ = [
     "PORTABLE",
+    "THE_LOSS",
     "Charge",
     "Counter",
     "Engine",

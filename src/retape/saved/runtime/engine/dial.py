@@ -21,6 +21,9 @@ from retape.saved.runtime.engine.timeline import Timeline
 Kind = tuple[str, str, str]
 """The pass, the name of the call, and for a backward node the name of the one that follows it."""
 
+THE_LOSS = "the loss"
+"""Whatever runs from the end of the block until backward first unpacks."""
+
 _UNMEASURED = 1.5
 """The ratio to assume until one has been measured."""
 _UNMEASURED_OPAQUE = 4.0
@@ -109,9 +112,11 @@ class Dial:
         self._note_node(name, backward)
 
     def end_forward(self) -> None:
-        unannounced = self._store.saves_made == self._saves
-        need = unannounced * (self._latest[1] + self._trailing)
-        self._expect(("backward", "the loss", ""), need, self._measure())
+        kind, need = ("backward", THE_LOSS, ""), self._latest[1] + self._trailing
+        ratio = self._ratio(kind, need)
+        if ratio.seen < 0 and self._store.saves_made != self._saves:
+            ratio.expected = 0  # The last node will announce itself, and the rest is unknown.
+        self._expect(kind, need, self._measure())
 
     def before_node(self, position: int) -> None:
         nodes = self._nodes

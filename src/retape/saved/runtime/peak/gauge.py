@@ -94,7 +94,8 @@ class Gauge:
         made = (
             item for item in results if isinstance(item, torch.Tensor) and id(item) not in given
         )
-        written = sum(part.nbytes for tensor in made for part in inner_tensors(tensor))
+        parts = (part for tensor in made for part in inner_tensors(tensor))
+        written = sum(min(part.nbytes, part.untyped_storage().nbytes()) for part in parts)
         self.dial.after_function(name, needs.of_tensors(name, inputs, written, True).backward)
 
     def begin_backward(self) -> None:

@@ -273,7 +273,7 @@ def test_a_planted_replay_fault_is_caught(plant, checked, monkeypatch):
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="a device gets a copy of NumPy's memory")
 def test_without_the_checksum_an_unseen_write_would_be_a_wrong_gradient(monkeypatch):
-    case = Case(Program(((("one hot", 4),),), "refill"), ("recompute",), None)
+    case = Case(Program(((("one hot", 4), ("weigh", 0)),), "refill"), ("recompute",), None)
     assert check(case) == "caught"
     monkeypatch.setattr(checksum.Checker, "check", lambda *args: None)
     assert _fails(case)

@@ -15,6 +15,7 @@ from torch import nn
 from benchmarks import stack_models
 from retape import RetapeError, RetapeWarning, Tape
 from retape._torch.memory_events import cpu_peak
+from retape._torch.operator_events import no_operator_events
 from retape.saved.runtime.peak import meters, process
 from tests.saved.oracle import assert_identical
 from tests.saved.test_plan_quality import llama, resnet, vit
@@ -42,7 +43,7 @@ def true_peak(model, loss, context, accumulate=False, optimizer=None):
             value = loss()
         value.backward()
 
-    return fixed + cpu_peak(step)
+    return fixed + cpu_peak(no_operator_events()(step))
 
 
 def floor_of(model, loss, accumulate):

@@ -52,6 +52,7 @@ class Comparison:
         self.expected: list[torch.Tensor] = []
         self.steps: dict[str, Callable[[], None]] = {}
         self.rows: dict[str, dict] = {}
+        self.tapes: dict[str, retape.Tape] = {}
 
     def add(self, name: str, step: Callable[[], None], **facts) -> dict:
         peak = peak_bytes(step, self.workload.device)
@@ -90,9 +91,8 @@ class Comparison:
             self.match(peer, "compiled", blocks)
 
     def add_budget(self, name: str, budget: int) -> None:
-        tape = retape.Tape(budget=budget)
-        row = self.add(name, functools.partial(self.workload.step, tape), kind="budget")
-        row["replayed_flops"] = tape.report().replayed_flops
+        tape = self.tapes[name] = retape.Tape(budget=budget)
+        self.add(name, functools.partial(self.workload.step, tape), kind="budget")
 
     def match(self, peer: str, kind: str = "tape", run: Callable | None = None, **options) -> None:
         """Give a tape the peak of `peer`."""
@@ -101,11 +101,13 @@ class Comparison:
         tape = retape.Tape(peak=fixed + self.rows[peer]["peak_bytes"], model=model, **options)
         step = functools.partial(run or self.workload.step, tape)
         step()
-        row = self.add(f"{kind} at {peer}", step, kind=kind)
-        row["replayed_flops"] = tape.report().replayed_flops
+        self.add(name := f"{kind} at {peer}", step, kind=kind)
+        self.tapes[name] = tape
 
     def time(self, rounds: int) -> list[dict]:
         seconds = interleave(self.steps, rounds, warmup=0)  # measuring the peak warmed each up
+        for name, tape in self.tapes.items():
+            self.rows[name]["replayed_flops"] = tape.report().replayed_flops
         for name, row in self.rows.items():
             row["seconds"] = seconds[name]
             row["time"], row["time_low"], row["time_high"] = ratio(seconds[name], seconds["plain"])

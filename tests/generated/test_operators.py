@@ -22,6 +22,7 @@ PARTS = 12
 VARIANTS = ["real", "complex", "autocast", "inside", "constant"]
 # Under the Python recorder, which warns. docs/operators.md gives the reason.
 DIFFERENT = {
+    "autocast": ("linalg.pinv",),
     "constant": ("linalg.svdvals", "linalg.eigvalsh", "linalg.cond", "linalg.norm", "norm.nuc"),
 }
 

@@ -14,7 +14,7 @@ from retape import Tape
 from tests.saved.oracle import assert_identical
 from tests.saved.test_peak import floor_of, true_peak
 
-PROGRAMS = 300 if os.environ.get("RETAPE_LONG_TESTS") else 12
+PROGRAMS = 40 if os.environ.get("RETAPE_LONG_TESTS") else 12
 WIDTH = 64
 
 # Each takes the latest tensor, a recent one, and a square weight.

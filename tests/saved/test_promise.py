@@ -209,8 +209,9 @@ def _product_under_other_hooks(w):
         lambda w: torch.linalg.svdvals(w.detach()),
         lambda w: torch.linalg.eigvalsh(w.detach()),
         _product_under_other_hooks,
+        torch.autocast("cpu")(torch.pinverse),
     ],
-    ids=["svdvals", "eigvalsh", "prod"],
+    ids=["svdvals", "eigvalsh", "prod", "pinverse"],
 )
 def test_a_function_that_a_dispatch_mode_diverts_is_the_same_or_a_warning(function, recorder):
     w = torch.randn(6, 6, requires_grad=True)

@@ -147,7 +147,10 @@ class Dial {
       level = lasting + counter->read().first;
     }
     if (function_) function_->level -= before - level;
-    if ((untidy_ += estimate) > kTidyEvery) untidy_ = 0, store_.ask("tidy");
+    if ((untidy_ += estimate) > kTidyEvery) {
+      untidy_ = 0;
+      store_.ask("tidy", wanted + ceiling);
+    }
     running_ = {&ratio, estimate, level, node};
   }
 

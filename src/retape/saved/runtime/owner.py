@@ -128,9 +128,9 @@ class Runtime:
     def free(self, nbytes: int) -> bool:
         return self.gauge is not None and self.gauge.free(nbytes)
 
-    def tidy(self) -> None:
+    def tidy(self, coming: int) -> None:
         if self.gauge is not None:
-            self.gauge.tidy()
+            self.gauge.tidy(coming)
 
     def device_checksum(self, storage: Storage) -> torch.Tensor:
         with self.working():

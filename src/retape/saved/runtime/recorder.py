@@ -139,7 +139,8 @@ class Recorder:
         elif op.is_self_contained and not (args and _involves_complex(args[0])):
             out = op.call(*args, **kwargs)
         else:
-            with as_outside(op.counts_own_writes, op.inherits_autocast):
+            unknown = op.base == detours.WITHOUT_AUTOCAST and self.runtime.engine.native is None
+            with as_outside(op.counts_own_writes, () if unknown else op.inherits_autocast):
                 out = op.call(*args, **kwargs)
 
         for step in steps:

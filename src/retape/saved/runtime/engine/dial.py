@@ -169,7 +169,7 @@ class Dial:
         self._untidy += estimate
         if self._untidy > _TIDY_EVERY:
             self._untidy = 0
-            owner.tidy()
+            owner.tidy(int(estimate * ratio.expected))
         self._running = _Call(ratio, estimate, level, node)
 
     def _ratio(self, kind: Kind, estimate: int) -> _Ratio:

@@ -112,8 +112,8 @@ class Gauge:
         again = holds and store.replays < _MOST_PASSES * store.forward_ops
         return again and self._evictor.free(nbytes, 0, again=True)
 
-    def tidy(self) -> None:
-        self._meter.tidy(max(self._most, self.dial.highest))
+    def tidy(self, coming: int) -> None:
+        self._meter.tidy(max(self._most, self.dial.highest), coming)
 
 
 def _signature(op: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:

@@ -81,8 +81,8 @@ class Meter(Protocol):
     def reachable(self, level: int, most: int) -> int:
         """Return the `level` now plus what could safely be added. Steps have taken up to `most`."""
 
-    def tidy(self, most: int) -> None:
-        """Called after every few tens of megabytes of allocations."""
+    def tidy(self, most: int, coming: int) -> None:
+        """Called after every few tens of megabytes, before a call that will take `coming` bytes."""
 
 
 class HostMeter:
@@ -120,8 +120,8 @@ class HostMeter:
         free = process.free_memory() + min(self._heap.idle(level), max(most - level, 0))
         return level + int(_FREE_SHARE_OF_HOST * free)
 
-    def tidy(self, most: int) -> None:
-        self._heap.tidy(most)
+    def tidy(self, most: int, coming: int) -> None:
+        self._heap.tidy(most, coming)
 
 
 class DeviceCounter:
@@ -166,7 +166,7 @@ class DeviceMeter:
         usable = min(free + self._module.memory_reserved(self._device), total * share(self._device))
         return int(level + _FREE_SHARE * (usable - level))
 
-    def tidy(self, most: int) -> None:
+    def tidy(self, most: int, coming: int) -> None:
         pass
 
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import psutil
 
-_MOST_GROWTH = 1.12
+_MOST_GROWTH = 1.06
 """Of the process, over that of its tensors, before freed memory is handed back to the system."""
-_SLACK = 32 * 2**20
+_SLACK = 16 * 2**20
+_ALWAYS_MAPPED = 32 * 2**20
+"""The highest that glibc raises its threshold for mapping a block."""
 _M_MMAP_THRESHOLD = -3
 _CGROUPS = (
     ("", "memory.max", "memory.current", "inactive_file"),
@@ -106,12 +108,13 @@ class Heap:
             return 0
         return max(resident() - self._overhead - tensors, 0)
 
-    def tidy(self, most: int) -> None:
+    def tidy(self, most: int, coming: int) -> None:
         """Hand freed memory back if the process has outgrown the `most` that its tensors took."""
         if _glibc() is None or self._overhead is None:
             return
         allowed = self._overhead + self._first + _MOST_GROWTH * (most - self._first) + _SLACK
-        if self._process.memory_info().rss > allowed:
+        # A very large block gets a mapping of its own, on top of what the heap keeps.
+        if self._process.memory_info().rss + coming * (coming >= _ALWAYS_MAPPED) > allowed:
             _glibc().malloc_trim(0)
             # What is still too much is not the heap's, and must not cause a trim at every call.
             self._overhead += max(self._process.memory_info().rss + _SLACK - int(allowed), 0)

@@ -209,7 +209,7 @@ def _product_under_other_hooks(w):
         lambda w: torch.linalg.svdvals(w.detach()),
         lambda w: torch.linalg.eigvalsh(w.detach()),
         _product_under_other_hooks,
-        torch.autocast("cpu")(torch.pinverse),
+        lambda w: torch.autocast("cpu")(torch.pinverse)(w.detach()),
     ],
     ids=["svdvals", "eigvalsh", "prod", "pinverse"],
 )

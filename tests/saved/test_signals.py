@@ -20,7 +20,9 @@ from torch import nn
 import retape
 from retape import Recompute, Rule, Tape
 from retape._core.tags import active
-from tests.saved.oracle import assert_identical, reseed
+from retape.saved.plan.planner import Planner
+from retape.saved.runtime.engine import graph
+from tests.saved.oracle import assert_identical, reseed, same
 
 SIGNALS = 400 if os.environ.get("RETAPE_LONG_TESTS") else 15
 
@@ -108,7 +110,7 @@ def test_interrupts_at_random_moments(way, alarm, device):
     context = tape = {
         "peak": lambda: Tape(peak="1B", model=model),
         "rules": lambda: Tape(Rule(Boxed(), tag="hidden"), Rule(Recompute())),
-    }.get(way, lambda: Tape(budget=1200))()
+    }.get(way, lambda: Tape(budget=2200))()  # with room for what a traceback keeps half recorded
     if way == "attached":
         context, _ = nullcontext(), tape.attach(model)
     elif way == "hooks":
@@ -140,3 +142,44 @@ def test_interrupts_at_random_moments(way, alarm, device):
     del kept
     step(context, [])
     assert tape.held_bytes == 0
+
+
+def test_a_lost_callback_does_not_confuse_two_storages(monkeypatch):
+    monkeypatch.setattr(graph.Link, "cut", lambda link: None)
+
+    def scenario(context):
+        h = w = torch.randn(8, requires_grad=True)
+        with context:
+            for step in range(20):
+                h = ((h + 1) * 2 * torch.tensor([float(step)] * 8)).sin()
+        return torch.autograd.grad(h.sum(), w)
+
+    same(scenario)
+
+
+def test_a_lost_finalizer_does_not_use_up_the_budget(monkeypatch):
+    tape, w = Tape(budget=1024), torch.randn(64, requires_grad=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(graph.Value, "__del__", lambda value: None)
+        with tape:
+            loss = (w + 1).sin().sum()
+        del loss
+    with tape:
+        (w + 1).sin().sum().backward()
+    assert tape.held_bytes == 0
+
+
+def test_an_interrupted_plan_does_not_use_up_the_budget(monkeypatch):
+    tape, w, kept = Tape(budget=1024), torch.randn(64, requires_grad=True), []
+
+    def forward():
+        kept.append(w)
+        with tape:
+            for _ in range(12):
+                kept[-1] = (kept[-1] + 1).sin()
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Planner, "learn", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        forward()
+    forward()
+    assert tape.report().held_bytes > 512

@@ -8,6 +8,7 @@ import math
 
 from retape._torch import modes
 from retape.saved.plan import Moment, Move, Planner, comfortable_room
+from retape.saved.plan.planner import Way
 from retape.saved.policies.base import policy_name
 from retape.saved.policies.bits import BITS
 from retape.saved.policies.offload import Offload
@@ -32,6 +33,8 @@ class Evictor:
         self._remembered: dict[tuple[int, float], list[Move]] = {}
         self._stream: object = None
         self._planned, self._advise_at = False, 0
+        self._unfinished: int | None = None
+        """From a plan until its moves are made, the first id of its block."""
         self.floor = 0
         """The most that could not be evicted in this forward pass, if that was over the budget."""
         self.released = 0
@@ -41,6 +44,7 @@ class Evictor:
     def begin_block(self) -> None:
         self.floor = self.released = 0
         self._stream = modes.current_stream()
+        self._evict_the_interrupted()
 
     def limit(self) -> float:
         """Return the budget, less room for transfers once anything may be moved."""
@@ -105,6 +109,7 @@ class Evictor:
     def _plan(self, needed: float, room: float | None = None, again: bool = False) -> list[Move]:
         """Return moves whose ids count from the block's start. A peak gives backward's `room`."""
         store, node = self._store, self._store.node
+        self._unfinished = store.first_id
         self._planner.learn(News(*store.news()))
         self._planned = True
         position, backward = (
@@ -116,7 +121,19 @@ class Evictor:
             left = max(store.held - needed, store.held // 2)
             moment = moment._replace(limit=left, room=room, again=again)
         first = store.first_id
-        return [Move(name - first, way) for name, way in self._planner.choose(moment)]
+        moves = [Move(name - first, way) for name, way in self._planner.choose(moment)]
+        self._unfinished = first if moves else None
+        return moves
+
+    def _evict_the_interrupted(self) -> None:
+        """After Ctrl-C in a plan, the planner may have lost sight of that block's values."""
+        store = self._store
+        if self._unfinished is not None:
+            found = filter(None, map(store.evictable, range(self._unfinished, store.first_id)))
+            ways: dict[int, Way] = {
+                v.id: "bits" if v.recipe is None else "drop" for v in found if v.recipe or v.mask
+            }
+            self._carry_out([Move(name - store.first_id, way) for name, way in ways.items()])
 
     def _carry_out(self, moves: list[Move]) -> bool:
         store, progress = self._store, False
@@ -134,6 +151,7 @@ class Evictor:
                         value.fix()  # or it would be chosen again and again
                         explain(value, f"{policy_name(policy)} does not apply")
                 progress, store.limit = True, self.limit()  # The window may have grown.
+        self._unfinished = None
         return progress
 
     def enforce(self) -> None:
@@ -164,7 +182,9 @@ class Evictor:
 
     def usable_budget(self) -> int:
         """Return about what the live graphs need beyond their floor, to be replayed only once."""
+        self._unfinished = self._store.first_id
         self._planner.learn(News(*self._store.news()))
+        self._unfinished = None
         return comfortable_room(self._planner.trace)
 
     def kept_bytes(self) -> int:

@@ -25,6 +25,7 @@ class Census:
         self.replay_seconds = 0.0
         self._timeline = Timeline()
         journal = self.journal
+        journal.audit()
         journal.first_id, journal.fingerprint = journal.next_id, journal.held
 
     @property

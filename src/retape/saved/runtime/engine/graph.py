@@ -68,6 +68,15 @@ class Journal:
     gone: list[int] = field(default_factory=list)
     loose: list[weakref.ref[Value]] = field(default_factory=list)
     """Values whose link may have to be cut when the epoch ends."""
+    charges: weakref.WeakSet[Charge] = field(default_factory=weakref.WeakSet)
+    audited_at: int = 0
+
+    def audit(self) -> None:
+        """Count `held` anew, since Ctrl-C can cut a `__del__` short. The cost is amortised."""
+        if 8 * (self.next_id - self.audited_at) >= len(self.values) + len(self.charges):
+            self.audited_at, charges = self.next_id, list(self.charges)
+            values = [v for ref in list(self.values.values()) if (v := ref()) and v.charged]
+            self.held = sum(c.nbytes for c in charges) + sum(v.nbytes for v in values)
 
     def new_id(self) -> int:
         self.next_id += 1
@@ -80,11 +89,12 @@ class Journal:
 class Charge:
     """Bytes that count for as long as this object lives."""
 
-    __slots__ = ("journal", "nbytes")
+    __slots__ = ("__weakref__", "journal", "nbytes")
 
     def __init__(self, journal: Journal, nbytes: int) -> None:
         self.journal, self.nbytes = journal, nbytes
         journal.held += nbytes
+        journal.charges.add(self)
 
     def __del__(self) -> None:
         self.journal.held -= self.nbytes

@@ -116,7 +116,11 @@ class Values(Census):
 
     def find(self, storage: Storage) -> Value | None:
         link = self.journal.links.get(id(storage))
-        return None if link is None else link.value()
+        value = None if link is None else link.value()
+        if link is not None and value is not None and link() is not storage:
+            value.unlink()  # Ctrl-C cut the link's callback short, and the id has been reused.
+            return None
+        return value
 
     def link(self, value: Value, storage: Storage) -> None:
         if (previous := self.find(storage)) is not None:

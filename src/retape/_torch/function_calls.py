@@ -22,7 +22,6 @@ from retape._torch.wrappers import compile_callees_only
 _C: Any = torch._C
 _Function: Any = torch.autograd.function._SingleLevelFunction
 _autograd: Any = torch.autograd
-_real_backward = _autograd._engine_run_backward
 _real_apply = vars(_C._FunctionBase)["apply"]
 _public_apply = vars(torch.autograd.Function)["apply"]
 _SHORTCUT = not isinstance(_public_apply, classmethod)
@@ -49,7 +48,8 @@ def install(handler: Handler, losses: bool) -> None:
     with _lock:
         _handlers[threading.get_ident()] = handler
         _Function.apply = classmethod(_apply)
-        _autograd._engine_run_backward = _run_backward
+        if not isinstance(_autograd._engine_run_backward, _Backward):
+            _autograd._engine_run_backward = _Backward(_autograd._engine_run_backward)
         if _SHORTCUT:
             setattr(torch.autograd.Function, "apply", classmethod(_apply))  # noqa: B010
         if losses:
@@ -71,7 +71,8 @@ def uninstall(handler: Handler) -> None:
             del _handlers[thread]
         if not _handlers:
             _C._nn.cross_entropy_loss = stock_cross_entropy
-            _autograd._engine_run_backward = _real_backward
+            if isinstance(_autograd._engine_run_backward, _Backward):
+                _autograd._engine_run_backward = _autograd._engine_run_backward.inner
             if _SHORTCUT:
                 setattr(torch.autograd.Function, "apply", _public_apply)  # noqa: B010
             if "apply" in vars(_Function):
@@ -89,11 +90,17 @@ def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return (real_apply if handler is None else handler.apply)(function, args, kwargs)
 
 
-@compile_callees_only
-def _run_backward(*args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("accumulate_grad") and (handler := _handlers.get(threading.get_ident())):
-        handler.before_accumulating()
-    return _real_backward(*args, **kwargs)
+class _Backward:
+    """Wraps whatever runs backward at the time, which may be another library's patch."""
+
+    def __init__(self, inner: Callable[..., Any]) -> None:
+        self.inner = inner
+
+    @compile_callees_only
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("accumulate_grad") and (handler := _handlers.get(threading.get_ident())):
+            handler.before_accumulating()
+        return self.inner(*args, **kwargs)
 
 
 @compile_callees_only

@@ -57,6 +57,16 @@ def test_logits_that_somebody_needs_are_not_overwritten(kept):
     same(scenario, Tape(peak="auto", model=head), replays=False)
 
 
+def test_logits_that_are_held_by_their_storage_are_not_overwritten():
+    with Tape(peak="auto", model=head):
+        logits = head(torch.randn(ROWS, 8))
+        loss = F.cross_entropy(logits, torch.randint(CLASSES, (ROWS,)))
+    storage, expected = logits.untyped_storage(), logits.detach().clone()
+    del logits
+    torch.autograd.grad(loss, head.weight)
+    assert torch.equal(torch.empty(0).set_(storage).view_as(expected), expected)
+
+
 def test_an_unseen_write_to_the_logits_is_an_error():
     with Tape(peak="auto", model=head):
         logits = head(torch.randn(ROWS, 8))

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -67,6 +68,13 @@ def inner_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 def tensors_using(storage: torch.UntypedStorage) -> int:
     """Count the tensors that would keep the memory of `storage` alive without this object."""
     return _use_count(storage._cdata) - 1
+
+
+def is_sole_user(tensor: torch.Tensor) -> bool:
+    """Whether nothing else leads to the memory of `tensor`: no tensor, and no storage object."""
+    unshared = torch.empty(0, device="cpu")
+    own, least = (sys.getrefcount(x.untyped_storage()) for x in (tensor, unshared))
+    return own <= least and tensors_using(tensor.untyped_storage()) == 1
 
 
 def memory_at(address: int, nbytes: int) -> memoryview:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 from retape._torch import function_calls
-from retape._torch.storage import kind_of, tensors_using
+from retape._torch.storage import is_sole_user, kind_of
 from retape.saved.errors import RestoreError
 
 Tensor = torch.Tensor
@@ -146,5 +146,4 @@ def _is_spare(ctx: Any, logits: Tensor) -> bool:
         return False
     del saves
     handle.hand_over(None)
-    storage = logits.untyped_storage()
-    return tensors_using(storage) == 1 and storage.resizable()
+    return is_sole_user(logits) and logits.untyped_storage().resizable()

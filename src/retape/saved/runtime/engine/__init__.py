@@ -17,8 +17,9 @@ from retape._core.errors import RetapeWarning
 from retape._core.layout import Layout
 from retape.saved.runtime.engine import saving
 from retape.saved.runtime.engine.dial import THE_LOSS, Counter
-from retape.saved.runtime.engine.graph import Charge, Recipe, Saves, Storage, Value, View
+from retape.saved.runtime.engine.graph import Recipe, Saves, Storage, Value, View
 from retape.saved.runtime.engine.handles import Handle
+from retape.saved.runtime.engine.journal import Charge
 from retape.saved.runtime.engine.saving import Store
 from retape.saved.trace import Buffer, Entry, Op
 

@@ -2,7 +2,8 @@
 
 import weakref
 
-from retape.saved.runtime.engine.graph import Journal, Record, Value
+from retape.saved.runtime.engine.graph import Record, Value
+from retape.saved.runtime.engine.journal import Journal
 from retape.saved.runtime.engine.timeline import Timeline
 from retape.saved.trace import Buffer, Entry, Op
 from retape.saved.trace.facts import Fate

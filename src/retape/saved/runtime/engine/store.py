@@ -30,8 +30,9 @@ from retape._torch.storage import (
 )
 from retape.saved.runtime.engine.census import Census
 from retape.saved.runtime.engine.dial import Dial
-from retape.saved.runtime.engine.graph import Charge, Link, Recipe, Storage, Value
+from retape.saved.runtime.engine.graph import Link, Recipe, Storage, Value
 from retape.saved.runtime.engine.handles import Handle
+from retape.saved.runtime.engine.journal import Charge
 
 _YOUNG = 12
 _OLD_PER_POLL = 4

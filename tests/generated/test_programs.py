@@ -25,6 +25,7 @@ from tests.generated.programs import (
     RISKY,
     UNSEEN,
     UNVERSIONED,
+    WRITES,
     Machine,
     Program,
 )
@@ -97,13 +98,19 @@ def generate(rng):
     return Case(program, tuple(rules), budget, spill, as_on_a_device, has_company)
 
 
+@dataclass(frozen=True)
+class Advice:
+    minimum: int
+    usable: int
+
+
 def observe(program, context):
     """Return the trace, and the message of the error that ended it, if any."""
     machine = Machine(program, DEVICE)
     try:
         machine.run(context)
     except retape.BudgetError as error:
-        return machine.trace, error.minimum
+        return machine.trace, Advice(error.minimum, error.usable)
     except RuntimeError as error:
         # The engine's queue keeps the nodes of a failed pass until it next runs.
         torch.zeros((), requires_grad=True, device=DEVICE).sin().backward()
@@ -145,7 +152,11 @@ def _compare(program, rules, budget, spill):
     # may one that turns to its last resorts later than the pass that gave the minimum did.
     resorts = "one hot", "without gradients", *(n for n in INSTRUCTIONS if "function" in n)
     simple = len(program.blocks) == 1 and not program.uses("gradient now", "penalty")
-    for _ in range(2 + 2 * program.uses(*resorts) if simple else 12):
+    tries = 2 + 2 * program.uses(*resorts) if simple else 12
+    # Giving up the copy of an overwritten input is such a resort, and the advised budget covers it.
+    writes, advised = simple and program.uses(*WRITES), None
+    for attempt in range(tries + writes):
+        budget = max(budget, advised) if attempt == tries else budget
         to = "disk" if spill and budget is not None else None
         tape = Tape(
             *(RULES[name]() for name in rules),
@@ -155,11 +166,11 @@ def _compare(program, rules, budget, spill):
             model=peak and _NO_WEIGHTS,
         )
         found, error = observe(program, tape)
-        if not isinstance(error, int):
+        if not isinstance(error, Advice):
             break
-        assert error > budget and not must_fit
-        budget = error
-    assert not isinstance(error, int), "the suggested minimum was not enough"
+        assert error.minimum > budget and not must_fit
+        budget, advised = error.minimum, advised or error.usable
+    assert not isinstance(error, Advice), "the suggested budget was not enough"
     # Plain autograd, in the other thread, makes a cycle of a save overwritten by its result.
     leaks = program.uses("thread") and program.uses(*RISKY)
     assert leaks or not tape.held_bytes, "the graphs are gone, and the tape still holds something"
@@ -170,7 +181,7 @@ def _compare(program, rules, budget, spill):
         return "undone" if error is None else "refused"
     assert_same(found, expected)
     if error is not None and ("checksum" in error or "modified in place" in error):
-        assert program.uses(*UNSEEN), error
+        assert program.uses(*UNSEEN) or "inplace operation" in (refusal or ""), error
         return "caught"
     assert (error is None) == (refusal is None), f"{error} / {refusal}"
     assert len(found) == len(expected), f"{error} / {refusal}"
@@ -228,6 +239,19 @@ def test_programs_match_plain_pytorch():
             raise AssertionError(shrink(case)) from error
     print(dict(outcomes))
     assert outcomes["replayed"] > COUNT // 4 and outcomes["caught"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "budget"),
+    [
+        ((("weigh", 0), ("checkpoint", 17), ("replace data", 34)), None),
+        ((("read, quiet add_", 9), ("dropout", 35), ("input", 30), ("mul_", 42)), 0),
+        ((("linear", 6), ("copy_", 39), ("replace data", 36), ("penalty", 56)), 300),
+    ],
+    ids=["checkpoint's input", "minimum too low", "cycle"],
+)
+def test_programs_that_are_seldom_generated(steps, budget):
+    assert check(Case(Program((steps,)), (), budget)) in ("kept", "replayed", "refused")
 
 
 def _wrong_operator(monkeypatch):

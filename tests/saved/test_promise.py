@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from retape import (
     Keep,
@@ -99,6 +100,18 @@ def test_replacing_the_data_of_a_tensor_that_hooks_saved_too():
         h.data = h.data.sign()
         del h
     assert torch.autograd.grad(loss, w)[0].tolist() == [2, -2] and other.requires_grad
+
+
+@pytest.mark.parametrize("make", [Tape, evict_all])
+def test_replacing_the_data_of_the_input_of_a_checkpoint(make):
+    def scenario(context):
+        w = torch.tensor([0.5, -2], requires_grad=True)
+        with context:
+            y = checkpoint(torch.square, h := w * 1, use_reentrant=False)
+            h.data = h.data.sign()
+        return torch.autograd.grad(y.sum(), w)
+
+    same(scenario, make(), replays=False)
 
 
 def test_a_write_to_an_input_that_was_read_only_without_gradients():

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+_DEEPEST_HOOK = 8
 
 
 def current_module(names: Mapping[int, str]) -> str | None:
@@ -23,6 +24,18 @@ def current_module(names: Mapping[int, str]) -> str | None:
                 return name
         frame = frame.f_back
     return None
+
+
+def is_checkpoint_saving() -> bool:
+    """Whether the running pack hook has an input of `checkpoint`, which is saved with no node."""
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(_DEEPEST_HOOK):
+        if frame is None:
+            break
+        if frame.f_code.co_name == "save_inputs":
+            return frame.f_globals.get("__name__") == "torch.utils.checkpoint"
+        frame = frame.f_back
+    return False
 
 
 def call_override(module: torch.nn.Module) -> Callable[..., Any] | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from retape._torch import extension, modes
-from retape._torch.call_stack import MODULE_CALL
+from retape._torch.call_stack import MODULE_CALL, is_checkpoint_saving
 from retape._torch.operators import describe_aten
 
 _C: Any = torch._C
@@ -24,6 +24,7 @@ def load(**rows: type) -> ModuleType:
             module_call=MODULE_CALL,
             push_mode=_C._push_on_torch_dispatch_stack,
             pop_mode=_C._pop_torch_dispatch_stack,
+            is_checkpoint=is_checkpoint_saving,
         )
     except RuntimeError as error:
         raise extension.Unavailable(f"{error}. Import that library in another process.") from error

@@ -9,7 +9,7 @@ class BudgetError(RetapeError):
     Attributes:
         minimum: The least budget that it would meet, in bytes. Backward may then replay a great
             deal. Later blocks that share the graph may need more. Rarely, so may the same pass,
-            if it replays Functions or computes a large tensor from a small input.
+            if it replays Functions, writes in place or computes a large tensor from a small input.
         usable: A budget at which backward replays about one forward pass.
 
     Example:

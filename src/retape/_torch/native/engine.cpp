@@ -393,9 +393,9 @@ PYBIND11_MODULE(retape_engine, module) {
   module.attr("unpack") = steal(PyCFunction_New(&kUnpackHook, nullptr));
   module.def("configure", [](py::kwargs given) {
     if (!python) register_key();
-    python =
-        new Python{given["layout"],    given["op"],        given["buffer"], given["entry"],
-                   given["describe"],  given["parameter"], given["tensor"], given["module_call"],
-                   given["push_mode"], given["pop_mode"]};
+    python = new Python{given["layout"],   given["op"],           given["buffer"],
+                        given["entry"],    given["describe"],     given["parameter"],
+                        given["tensor"],   given["module_call"],  given["push_mode"],
+                        given["pop_mode"], given["is_checkpoint"]};
   });
 }

@@ -301,6 +301,8 @@ struct Original {
     return swapped;
   }
 
+  bool is_spare() const { return strong.ref_count() == 1 || version_of(unwrap(strong)) != version; }
+
   void weaken() {
     if (!strong || is_swapped()) return;
     if (strong.ref_count() > 1) weak = py::weakref(strong);
@@ -325,7 +327,7 @@ struct Saves {
   void weaken(bool all) {
     for (size_t i = originals.size(); i-- > 0;) {
       auto original = originals[i].lock();
-      if (original && original->strong && (all || original->strong.ref_count() == 1)) {
+      if (original && original->strong && (all || original->is_spare())) {
         original->weaken();
       }
       if (!original || !original->strong || original->swapped) {

@@ -44,6 +44,12 @@ inline void watch_original(Handle& handle, py::handle object) {
   originals.push_back(handle.original);
 }
 
+// Whether the newest node made the tensor that `handle` saves.
+inline bool is_newest(const Handle& handle, py::handle object) {
+  const auto* node = torch::autograd::impl::grad_fn_unsafe(unwrap(object));
+  return node && int64_t(node->sequence_nr()) + 1 >= handle.position;
+}
+
 // Make `handle` one of the saves of the value that the plain tensor `object` views.
 inline void bind_save(Store& store, const Ptr<Handle>& handle, py::handle object, bool is_output) {
   const at::Tensor& tensor = unwrap(object);
@@ -76,8 +82,7 @@ inline void bind_save(Store& store, const Ptr<Handle>& handle, py::handle object
   if (record->views.size() < 8) record->views.emplace_back(handle->names, handle->layout);
   handle->record = record, store.module = handle->module;
   store.latest.push_back(handle);
-  const auto* node = torch::autograd::impl::grad_fn_unsafe(tensor);
-  if (!is_output && !(node && int64_t(node->sequence_nr()) + 1 >= handle->position)) {
+  if (!is_output) {
     watch_original(*handle, object);
     if (value->outside) store.recent.push_back(value);
   }
@@ -120,6 +125,7 @@ inline py::object pack(Store& store, py::handle object, bool is_output, bool for
     // Autograd saves a result before the recorder has seen it.
     store.unbound.emplace_back(handle, py::reinterpret_borrow<py::object>(object));
   } else {
+    is_output = is_output || (is_newest(*handle, object) && !python->is_checkpoint().cast<bool>());
     bind_save(store, handle, object, is_output);
     announce(store, handle);
   }

@@ -22,7 +22,7 @@ using c10::DispatchKeySet;
 // The Python classes and functions that `configure` was given. They are never freed.
 struct Python {
   py::object layout, op, buffer, entry, describe, parameter, tensor, module_call;
-  py::object push_mode, pop_mode;
+  py::object push_mode, pop_mode, is_checkpoint;
 };
 inline Python* python = nullptr;
 

@@ -159,7 +159,7 @@ class Watched {
       store_.in_operator = false;
       for (const auto& [handle, tensor] : std::exchange(store_.unbound, {})) {
         if (handle.use_count() == 1) continue;
-        bind_save(store_, handle, tensor, false);
+        bind_save(store_, handle, tensor, is_newest(*handle, tensor));
         announce(store_, handle);
       }
     };

@@ -33,6 +33,6 @@ class Original:
 
     def weaken(self, even_if_used: bool) -> None:
         if self.strong is not None and not self.is_swapped():
-            self.strong = None
-            if not even_if_used:
+            written, self.strong = version(self.strong) != self.version, None
+            if not (even_if_used or written):
                 self.strong = self.weak()

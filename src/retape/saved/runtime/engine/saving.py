@@ -10,7 +10,7 @@ import torch
 from retape._core.layout import layout_of
 from retape._torch import modes
 from retape._torch.aliases import trainable_leaf
-from retape._torch.call_stack import current_module
+from retape._torch.call_stack import current_module, is_checkpoint_saving
 from retape._torch.saved_slots import node_number, node_of
 from retape._torch.storage import kind_of, version, version_watch, with_counter_of
 from retape.saved.runtime.engine.graph import Saves, Storage, Value
@@ -108,7 +108,8 @@ class Store(Values):
         handle.record, self.module = record, handle.module
         self._latest.append(weakref.ref(handle))
         node = node_of(tensor)
-        if not is_output and (node is None or node_number(node) + 1 < handle.position):
+        is_newest = node is not None and node_number(node) + 1 >= handle.position
+        if not is_output and (not is_newest or is_checkpoint_saving()):
             handle.original = _original(saves, tensor, layout, handle.version)
             if value.outside:
                 # It may be pending since an earlier block. The original must be let go of when

@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.testing import assert_close
 
 from retape import RetapeError, RetapeWarning, capture_layers
+from retape.optim import KFAC
 from tests.layers.oracle import backward_passes, example_gradients
 from tests.zoo import ZOO, Net
 
@@ -49,6 +51,56 @@ def test_a_hook_on_a_parameter(name, hook, device):
     else:
         with pytest.raises(RetapeError, match=f"{title}' do not add up.*Its hook"):
             layers.per_example_norms(losses)
+
+
+def add_prehook(parameter, hook):
+    """Return the node, whose hooks last only as long as it does."""
+    node = get_gradient_edge(parameter).node
+    node.register_prehook(lambda grads: None if (new := hook(grads[0])) is None else (new,))
+    return node
+
+
+@pytest.mark.parametrize("hook", [*LINEAR, *CURVED])
+@pytest.mark.parametrize("name", ["mlp", "einsum_envelope", "lstm", "weight_used_outside"])
+def test_a_prehook_on_the_node_that_accumulates(name, hook, device):
+    case = warmed(name, device)
+    title, parameter = next(case.model.named_parameters())
+    parameter.register_hook(lambda g: 2 * g.flip(-1))
+    _node = add_prehook(parameter, (LINEAR | CURVED)[hook])
+    with capture_layers(case.model) as layers:
+        losses = case.per_example()
+    if hook in CURVED:
+        with pytest.raises(RetapeError, match=f"{title}' do not add up.*Its hook"):
+            layers.per_example_norms(losses)
+        return
+    for row, loss in zip(layers.per_example_grad(losses)[title], losses, strict=True):
+        parameter.grad = None
+        loss.backward(retain_graph=True)
+        assert_close(row, parameter.grad, rtol=1e-4, atol=1e-5)
+
+
+def test_kfac_warns_of_a_prehook_that_changes_the_gradient(device):
+    case = ZOO["mlp"](device)
+    with capture_layers(case.model) as layers:
+        losses = case.per_example()
+    add_prehook(case.model[0].weight, LINEAR["watch"])
+    KFAC(case.model).update_curvature(layers, losses)
+    add_prehook(case.model[0].weight, LINEAR["mask"])
+    with pytest.warns(RetapeWarning, match="'0.weight' changes its gradient"):
+        KFAC(case.model).update_curvature(layers, losses)
+
+
+def test_hooks_that_come_after_accumulation_wait_for_backward(device):
+    case, calls = ZOO["mlp"](device), []
+    with capture_layers(case.model) as layers:
+        losses = case.per_example()
+    weight = case.model[0].weight
+    weight.register_post_accumulate_grad_hook(lambda p: calls.append(p.grad.clone()))
+    get_gradient_edge(weight).node.register_hook(lambda *_: calls.append(weight.grad.clone()))
+    total = layers.per_example_grad(losses)["0.weight"].sum(0)
+    assert not calls
+    losses.sum().backward()
+    assert_close(calls, [total, total])
 
 
 def test_a_hook_on_a_parameter_costs_no_backward_passes(device):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
 from retape._core.errors import RetapeError, UsageError
@@ -26,6 +27,7 @@ class Analysis(NamedTuple):
     unruled: list[Tensor]
     claimed: set[int]  # parameters with a rule, even if it does not explain all their uses
     traced: set[int]  # parameters whose bindings were read from the graph
+    accumulators: dict[int, Node]
     wrappers: list[DistributedDataParallel]  # for `unnoticed_by`
 
 
@@ -70,7 +72,9 @@ def analyse(recorder: Recorder, per_example: Tensor, parameters: Sequence[Tensor
     traced = {id(p) for binding in more for p in parameters_of(binding.piece)}
     left = [p for p in parameters if id(p) in unruled and id(p) not in traced]
     records = found.records + [binding.record for binding in more]
-    return Analysis(records, bindings + more, left, claimed, traced, found.wrappers)
+    return Analysis(
+        records, bindings + more, left, claimed, traced, found.accumulators, found.wrappers
+    )
 
 
 def check_whole(parameters: Iterable[Tensor]) -> None:

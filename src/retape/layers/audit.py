@@ -25,6 +25,7 @@ class Audit:
     records: list[Record] = field(default_factory=list)
     explained: set[tuple[Record, int]] = field(default_factory=set)
     unexplained: set[int] = field(default_factory=set)
+    accumulators: dict[int, Node] = field(default_factory=dict)
     has_functions: bool = False
     synchronized: bool = False  # backward mixes in the gradients of other processes
     wrappers: list[DistributedDataParallel] = field(default_factory=list)  # that watch backward
@@ -81,6 +82,7 @@ def audit(recorder: Recorder, loss: Tensor) -> Audit:
                 result.wrappers.append(wrapper)
         elif not following and hasattr(node, "variable"):
             leaf = id(node.variable)
+            result.accumulators[leaf] = node
             claimants = [record for record in inside if leaf in claims[record]]
             if len(claimants) == 1:
                 result.explained.add((claimants[0], leaf))

@@ -116,7 +116,8 @@ class Capture:
 
         They are exact for any model, and add up to what `per_example.sum().backward()` would add
         to `.grad`, hooks included. A hook under which they cannot, such as one that normalizes, is
-        an error. An unused parameter gets zeros. Each parameter takes the first way that applies:
+        an error. Hooks that come after accumulation, such as DDP's, are not run. An unused
+        parameter gets zeros. Each parameter takes the first way that applies:
 
         1. Its layer rule, if that accounts for all its uses and each row serves one example.
         2. The graph, if all its uses are matrix products or lookups (a recurrent cell, `x @ w`, a

@@ -13,6 +13,7 @@ from retape.layers import shares
 from retape.layers.analysis import analyse, full_precision
 from retape.layers.audit import unnoticed_by
 from retape.layers.fallback import fallback_gradients
+from retape.layers.hooks import Hook, hooks_of
 from retape.layers.pieces import Lookup, parameters_of
 from retape.layers.probe import probe, probe_weights, rounding, tolerance
 from retape.layers.record import Record, explaining_freed_graph, pull_back, uniform, widened
@@ -36,7 +37,9 @@ def map_shares(
     Rules serve where each row provably belongs to one example, and the fallback elsewhere. Only one
     parameter's gradients are formed at a time. Backward passes carry `scale`.
     """
-    records, bindings, unruled, *_, wrappers = analyse(recorder, per_example, parameters)
+    records, bindings, unruled, *_, accumulators, wrappers = analyse(
+        recorder, per_example, parameters
+    )
     batch, noise = len(per_example), rounding(per_example, records)
     with (
         recorder.paused(),
@@ -74,18 +77,18 @@ def map_shares(
                 share = share if scale == 1 else shares.scaled(share, 1 / scale)
             else:
                 continue
-            if key not in looped and module_calls.has_gradient_hooks(p):
-                share = _through_hooks(recorder, p, share)
+            if hooks := hooks_of(p, accumulators.get(key), on_tensor=key not in looped):
+                share = _through_hooks(recorder, p, hooks, share)
             results[key] = function(p, share)
         return results
 
 
-def _through_hooks(recorder: Recorder, parameter: Tensor, share: Share) -> Share:
+def _through_hooks(recorder: Recorder, parameter: Tensor, hooks: Hook, share: Share) -> Share:
     """Apply the parameter's hooks to each example's gradient, as backward would."""
 
     def hooked(gradient: Tensor) -> Tensor:
         given = shares.shaped(gradient, parameter).to(parameter.dtype, copy=True)
-        return shares.flat(module_calls.run_gradient_hooks(parameter, given)).to(gradient)
+        return shares.flat(hooks(given)).to(gradient)
 
     total = shares.weighted_sum(share, torch.ones(shares.examples(share)))
     total = shares.flat(shares.shaped(total, parameter).to(parameter.dtype)).to(total)
@@ -94,7 +97,7 @@ def _through_hooks(recorder: Recorder, parameter: Tensor, share: Share) -> Share
     rows = torch.stack([hooked(row) for row in shares.dense(share)])
     size = torch.maximum(torch.linalg.vector_norm(rows), torch.linalg.vector_norm(expected))
     if torch.linalg.vector_norm(rows.sum(0) - expected) > tolerance([parameter.dtype]) * size:
-        raise _not_additive(recorder, parameter)
+        raise _not_additive(recorder, parameter, own=True)
     return rows
 
 
@@ -120,13 +123,13 @@ def _check_sums(
         total, rows = widened(totals.get(id(p), torch.zeros_like(p))) / scale, gradients[id(p)]
         size = max(floor / abs(scale), *(float(torch.linalg.vector_norm(t)) for t in (rows, total)))
         if torch.linalg.vector_norm(rows.sum(0) - total) > noise * size:
-            raise _not_additive(recorder, p)
+            raise _not_additive(recorder, p, own=module_calls.has_gradient_hooks(p))
 
 
-def _not_additive(recorder: Recorder, parameter: Tensor) -> RetapeError:
-    cause = "A hook on an activation, or the backward of an autograd.Function,"
-    if module_calls.has_gradient_hooks(parameter):
-        cause = "Its hook"
+def _not_additive(recorder: Recorder, parameter: Tensor, own: bool) -> RetapeError:
+    cause = (
+        "Its hook" if own else "A hook on an activation, or the backward of an autograd.Function,"
+    )
     return RetapeError(
         f"The examples' gradients of {recorder.name_of(parameter)!r} do not add up to the gradient "
         f"of their summed loss. {cause} changes gradients in a way that is not linear, as "

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from retape._core.errors import RetapeError, RetapeWarning
-from retape._torch.module_calls import has_gradient_hooks, run_gradient_hooks
 from retape.layers.analysis import analyse, full_precision
 from retape.layers.audit import unnoticed_by
 from retape.layers.fallback import fallback_gradients
+from retape.layers.hooks import hooks_of
 from retape.layers.pieces import ScaleShift, parameters_of
 from retape.layers.probe import Finding, probe, proven_layouts, rounding
 from retape.layers.record import (
@@ -55,7 +56,7 @@ def measure(
     pass that the caller wants run anyway; it comes last, since it frees the graph.
     """
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    records, bindings, unruled, claimed, traced, wrappers = analyse(
+    records, bindings, unruled, claimed, traced, accumulators, wrappers = analyse(
         recorder, per_example, trainable
     )
     batch, index = len(per_example), {id(p): i for i, p in enumerate(parameters)}
@@ -74,7 +75,7 @@ def measure(
                 noise = rounding(per_example, records)
                 found = probe(recorder, per_example, bindings, plain, scale, noise)
                 found = [finding for finding in found if finding.judged]
-                _warn_of_hooks(recorder, found, scale)
+                _warn_of_hooks(recorder, found, accumulators, scale)
                 known = layouts | {f.binding.key: f.use.layout for f in found}
                 lasting = _lasting(found, per_example, lambda p: options(index[id(p)]))
                 layouts.update((f.binding.key, f.use.layout) for f in lasting)
@@ -145,15 +146,20 @@ def _lasting(
     return [f for f in findings if len(per_example) == 1 or lasts(f.binding, f.use)]
 
 
-def _warn_of_hooks(recorder: Recorder, findings: Sequence[Finding], scale: float) -> None:
+def _warn_of_hooks(
+    recorder: Recorder, findings: Sequence[Finding], accumulators: Mapping[int, Node], scale: float
+) -> None:
     """Blocks are measured at the layers, which a hook on a parameter comes after."""
-    parts: dict[Tensor, list[Tensor]] = defaultdict(list)
+    uses: dict[Tensor, list[Use]] = defaultdict(list)
     for finding in findings:
-        for parameter in filter(has_gradient_hooks, parameters_of(finding.use.piece)):
-            parts[parameter].append(example_gradients(finding.use, parameter, 1))
-    for parameter, own in parts.items():
+        for parameter in parameters_of(finding.use.piece):
+            uses[parameter].append(finding.use)
+    for parameter in uses:
+        if (hooks := hooks_of(parameter, accumulators.get(id(parameter)))) is None:
+            continue
+        own = [example_gradients(use, parameter, 1) for use in uses[parameter]]
         gradient = (torch.cat(own).sum(0) / scale).to(parameter.dtype)
-        hooked = run_gradient_hooks(parameter, gradient.clone())
+        hooked = hooks(gradient.clone())
         if gradient.isfinite().all() and not torch.equal(hooked, gradient):
             warnings.warn(
                 f"A hook on {recorder.name_of(parameter)!r} changes its gradient, but its "

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 from retape import RetapeError, capture_layers
 from retape.optim import KFAC, SR
 from tests.optim.helpers import feed, saved
+from tests.zoo import Net
 
 FIXTURES = Path(__file__).parent / "fixtures"
 KINDS = {"kfac_v1": KFAC, "kfac_v2": KFAC, "sr_v1": SR}
@@ -40,9 +41,7 @@ def test_every_format_still_loads(name, device):
     stored, model, opt = opened(name, device)
     opt.load_state_dict(stored["optimizer"])
     assert stored["optimizer"]["curvature"]["version"] == int(name[-1])
-    feed(model, opt, stored["tokens"])
-    opt.step()
-    assert_close(model.state_dict(), stored["next_model"], rtol=1e-4, atol=1e-5)
+    assert_resumes(stored, model, opt)
 
 
 def paths(node, path=()):
@@ -105,12 +104,126 @@ def test_one_side_of_each_block_in_another_precision(name):
     stored, model, opt = opened(name)
     for path in paths(stored["optimizer"]):
         if path[-1] == "input":
-            parent = functools.reduce(operator.getitem, path[:-1], stored["optimizer"])
+            parent = at(stored["optimizer"], path[:-1])
             parent["input"] = parent["input"].double()
     opt.load_state_dict(stored["optimizer"])
+    assert_resumes(stored, model, opt)
+
+
+def at(state, path):
+    return functools.reduce(operator.getitem, path, state)
+
+
+def assert_refused(opt, state, message):
+    before = saved(opt)
+    with pytest.raises(RetapeError, match=message):
+        opt.load_state_dict(state)
+    assert saved(opt) == before
+
+
+def assert_resumes(stored, model, opt):
     feed(model, opt, stored["tokens"])
     opt.step()
     assert_close(model.state_dict(), stored["next_model"], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["kfac_v1", "kfac_v2"])
+@pytest.mark.parametrize("damage", ["overflow", "sign"])
+def test_values_that_no_gradients_give(name, damage):
+    stored, _, opt = opened(name)
+    good = stored["optimizer"]
+    chosen = [p for p in paths(good) if torch.is_tensor(at(good, p)) and at(good, p).numel()]
+    if damage == "sign":  # momentum and eigenvectors have either sign
+        chosen = [p for p in chosen if p[0] != "state"]
+        chosen = [p for p in chosen if p[-2] != "spectrum" or p[-1] == "moments"]
+    assert chosen
+    for path in chosen:
+        state, old = copy.deepcopy(good), at(good, path)
+        new = -old - 1e-3 if damage == "sign" else old.double() + 1e300
+        at(state, path[:-1])[path[-1]] = new
+        assert_refused(opt, state, f"'{path[-1]}'] should be")
+
+
+def test_a_square_that_rounding_left_below_zero_loads_as_zero():
+    stored, _, opt = opened("kfac_v2")
+    path = next(p for p in paths(stored["optimizer"]) if p[-2:] == ("factors", "diagonal"))
+    factor = at(stored["optimizer"], path)
+    factor[0] = -1e-7 * factor[1:].max()
+    opt.load_state_dict(stored["optimizer"])
+    assert torch.equal(at(opt.state_dict(), path), factor.clamp_min(0))
+
+
+def test_rival_blocks_cannot_have_seen_more_examples_than_there_were():
+    stored, _, opt = opened("kfac_v1")
+    pending = stored["optimizer"]["curvature"]["pending"]
+    entry = next(entry for entry in pending if entry["form"]["sharing"] == "expand")
+    pending.append(entry | {"form": entry["form"] | {"sharing": "reduce"}})
+    assert_refused(opt, stored["optimizer"], "each example once")
+
+
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(False, torch.tensor(False), pytest.param(10**400, id="huge")),
+        *(torch.ones((), device="meta"), torch.ones(1, 1), torch.ones(1).to_sparse()),
+    ],
+)
+def test_an_option_that_is_no_usable_number(name, value):
+    stored, model, opt = opened(name)
+    stored["optimizer"]["param_groups"][0]["lr"] = value
+    assert_refused(opt, stored["optimizer"], "`lr` must be")
+    with pytest.raises(RetapeError, match="`lr` must be"):
+        KINDS[name](model, lr=value)
+
+
+def test_a_later_option_in_format_1_is_checked_too():
+    stored, _, opt = opened("kfac_v1")
+    stored["optimizer"]["param_groups"][0]["eigenvalue_correction"] = "no"
+    assert_refused(opt, stored["optimizer"], "`eigenvalue_correction` must be")
+
+
+def test_options_of_one_element_move_a_scalar_parameter_as_numbers_do():
+    def trained(wrap):
+        torch.manual_seed(0)
+        model = Net(lambda net, x: x * net.gain, gain=nn.Parameter(torch.tensor(2.0)))
+        opt = KFAC(model, momentum=wrap(0.5), weight_decay=wrap(0.25))
+        feed(model, opt, torch.randn(4, 3))
+        opt.step()
+        return model.gain
+
+    assert_close(trained(lambda x: torch.tensor([x])), trained(float))
+    assert_close(trained(lambda x: False), trained(lambda x: 0))
+
+
+def test_momentum_is_loaded_into_memory_of_its_own():
+    results, shared = [], torch.ones(())
+    for expanded in (False, True):
+        stored, model, opt = opened("kfac_v2")
+        assert stored["optimizer"]["state"]
+        for own in stored["optimizer"]["state"].values():
+            buffer = shared.expand_as(own["momentum_buffer"])
+            own["momentum_buffer"] = buffer if expanded else buffer.clone()
+        opt.load_state_dict(stored["optimizer"])
+        opt.step()
+        feed(model, opt, stored["tokens"])
+        opt.step()
+        results.append(model.state_dict())
+    assert_close(*results, rtol=0, atol=0)
+    assert shared == 1
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_what_the_hooks_of_loading_leave_is_checked_and_loaded(name):
+    stored, model, opt = opened(name)
+    with opt.register_load_state_dict_pre_hook(lambda _, s: s | {"state": {0: None}}):
+        assert_refused(opt, stored["optimizer"], "'state'")
+    seen = []
+    opt.register_load_state_dict_pre_hook(lambda _, state: state["wrapped"])
+    opt.register_load_state_dict_post_hook(lambda opt: seen.append(saved(opt)))
+    opt.load_state_dict({"wrapped": stored["optimizer"]})
+    assert seen == [saved(opt)]
+    assert_resumes(stored, model, opt)
 
 
 @pytest.mark.parametrize("state", [None, [], {"curvature": 3}])

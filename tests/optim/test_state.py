@@ -4,8 +4,9 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
-from retape import RetapeError
+from retape import RetapeError, capture_layers
 from retape.optim import KFAC, SR
 from retape.optim.gram import gram
 from tests.optim.helpers import feed, same, saved, train
@@ -43,6 +44,30 @@ def test_resume_bit_for_bit_between_two_batches_of_a_step(name, dtype, kind, opt
         go_on(*pair)
     same(resumed, model, rtol=0, atol=0)
     same(copied[0], model, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::retape.RetapeWarning")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"eigenvalue_correction": True}, {"max_factor_size": 2, "sharing": "reduce"}],
+)
+@pytest.mark.parametrize("name", ["mlp", "embedding", "tied_embedding", "conv_batchnorm", "lstm"])
+def test_every_state_on_the_way_loads_unchanged(name, options, device):
+    case = ZOO[name](device)
+    opt, fresh = KFAC(case.model, momentum=0.5, **options), KFAC(case.model)
+
+    def tensors(opt):
+        return [x for x in tree_leaves(opt.state_dict()) if torch.is_tensor(x)]
+
+    for step in range(6):
+        if step % 2:
+            opt.step()
+        else:
+            with capture_layers(case.model) as layers:
+                losses = case.per_example() * 1e-4**step
+            opt.backward(layers, losses)
+        fresh.load_state_dict(opt.state_dict())
+        torch.testing.assert_close(tensors(fresh), tensors(opt), rtol=0, atol=0)
 
 
 def test_foreign_state_is_refused(device):

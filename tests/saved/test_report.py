@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import retape
 
 FIXTURES = Path(__file__).parent / "fixtures"
+TOTALS = ("saved_bytes", "held_bytes")
 TENSOR = 64 * 32 * 4
 MARKUP = '<script>document.title="x"</script>[bold]&"'
 
@@ -102,10 +103,23 @@ def places(data, path=()):
     """Yield the path of each value in a report. Of a long list, the ends are enough."""
     keys = data if isinstance(data, dict) else {0, len(data) - 1} if data else ()
     for key in keys:
-        if path or key not in ("saved_bytes", "held_bytes"):  # totals, which are not read back
-            yield (*path, key)
-            if isinstance(data[key], dict | list):
-                yield from places(data[key], (*path, key))
+        yield (*path, key)
+        if isinstance(data[key], dict | list):
+            yield from places(data[key], (*path, key))
+
+
+def with_true_totals(data):
+    return data | {key: sum(row[key] for row in data["rows"]) for key in TOTALS}
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_rows_that_contradict_the_totals_are_refused(version):
+    data = stored(version)
+    first, *rest = data["rows"]
+    changed = [[first | {key: first[key] + 1}, *rest] for key in TOTALS]
+    for rows in ([], rest, [first, first, *rest], *changed):
+        with pytest.raises(retape.RetapeError, match=r"_bytes is \d+, but its rows add up to"):
+            retape.Report.from_dict(data | {"rows": rows})
 
 
 def accepted_types(path, value):
@@ -147,7 +161,7 @@ def test_whatever_opens_can_be_shown(seed):
             owner = owner[key]
         if type(owner[path[-1]]) is int and path != ("version",):
             owner[path[-1]] = rng.choice([0, 1, 2**20, 2**60])
-    report = retape.Report.from_dict(data)
+    report = retape.Report.from_dict(with_true_totals(data))
     assert "Memory peaked" in str(report) and "Memory peaked" in report.to_html()
 
 
@@ -165,6 +179,7 @@ JSON = st.recursive(
 def check_any_damage(draws):
     data = stored(draws.draw(st.sampled_from([1, 2])))
     del data["timeline"][4:], data.get("memory_timeline", [])[4:], data["rows"][2:]
+    data = with_true_totals(data)
     for _ in range(draws.draw(st.integers(1, 3))):
         owner, (*path, last) = data, draws.draw(st.sampled_from(list(places(data))))
         for key in path:

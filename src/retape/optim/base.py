@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,6 +54,27 @@ class NaturalGradient(torch.optim.Optimizer):
         """Return torch's entries, less the empty ones that merely reading `state` creates."""
         usual = super().state_dict()
         return usual | {"state": {index: own for index, own in usual["state"].items() if own}}
+
+    def _load(self, state_dict: Any, restore: Callable[..., tuple[Any, dict[int, Any]]]) -> None:
+        """Load as torch does. `restore` checks the state, and returns the curvature and "state".
+
+        It runs after the user's pre-hooks, and the curvature is in place before their post-hooks.
+        """
+        restored = []
+
+        def check(_: object, given: dict[str, Any]) -> dict[str, Any]:
+            curvature, state = restore(given, self.param_groups, self.defaults)
+            restored.append(curvature)
+            return {**given, "state": state}
+
+        def install(_: object) -> None:
+            self._curvature = restored.pop()
+
+        with (
+            self.register_load_state_dict_pre_hook(check),
+            self.register_load_state_dict_post_hook(install, prepend=True),
+        ):
+            super().load_state_dict(dict(state_dict) if isinstance(state_dict, Mapping) else {})
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("_model", "_process_group", "_curvature")

@@ -84,7 +84,7 @@ class KFAC(NaturalGradient):
         process_group: "torch.distributed.ProcessGroup | Literal['auto'] | None" = "auto",
         eigenvalue_correction: bool = False,
     ) -> None:
-        self._curvature = Curvature()
+        self._curvature: Curvature = Curvature()
         defaults = {
             "lr": lr,
             "damping": damping,
@@ -305,7 +305,7 @@ class KFAC(NaturalGradient):
             directions.update(zip(members, results, strict=True))
         flat = {index: grad for index, grad in gradients.items() if index not in directions}
         self._warn_if_moving(flat)
-        return directions | {i: widened(grad) / groups[i]["damping"] for i, grad in flat.items()}
+        return directions | {i: widened(g) / float(groups[i]["damping"]) for i, g in flat.items()}
 
     def _move(self, p: Tensor, direction: Tensor, group: dict[str, Any], length: float) -> None:
         lr = float(group["lr"])
@@ -315,9 +315,9 @@ class KFAC(NaturalGradient):
             state = self.state[p]
             if "momentum_buffer" not in state:
                 state["momentum_buffer"] = torch.zeros_like(p)
-            direction = state["momentum_buffer"].mul_(group["momentum"]).add_(direction)
+            direction = state["momentum_buffer"].mul_(float(group["momentum"])).add_(direction)
         if group["weight_decay"]:
-            p.mul_(1 - lr * group["weight_decay"])
+            p.mul_(1 - lr * float(group["weight_decay"]))
         p.add_(direction, alpha=-lr)
 
     def curvature(self, damping: float = 0.0, scale: float = 1.0) -> CurvatureOperator:
@@ -395,9 +395,7 @@ class KFAC(NaturalGradient):
         Args:
             state_dict: from `KFAC.state_dict()`, on a model with parameters of the same shapes.
         """
-        curvature = restore(state_dict, self.param_groups, self.defaults)
-        super().load_state_dict(state_dict)
-        self._curvature = curvature
+        self._load(state_dict, restore)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

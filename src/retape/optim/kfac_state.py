@@ -5,6 +5,7 @@ the pending sum "moments", and the option in each parameter group.
 """
 
 import dataclasses
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -15,13 +16,14 @@ from retape.layers.uses import Layout
 from retape.optim.blocks import Estimate
 from retape.optim.curvature import Curvature
 from retape.optim.form import NONE, Form
-from retape.optim.gram import packed_length
+from retape.optim.gram import diagonal, packed_diagonal, packed_length
 from retape.optim.statistics import Sums
 from retape.optim.stored import WIDE, Stored, check_groups, open_state
 
 VERSION = 2
 _SINCE_2 = ("spectrum", "spectrum_mass", "eigenvalue_correction")
 _FLOATS = (*WIDE, torch.float16, torch.bfloat16)
+_ROUNDING = 1e-6  # how far below zero a mean of squares may be, relative to the largest
 
 Shapes = dict[str, Sequence[int]]
 
@@ -49,13 +51,17 @@ def dump(curvature: Curvature, parameters: Sequence[Tensor]) -> dict[str, Any]:
 
 def restore(
     state_dict: object, groups: Sequence[Mapping[str, Any]], options: Collection[str]
-) -> Curvature:
-    """Check all of a state_dict. Invert `dump` onto the parameters' devices and precisions."""
+) -> tuple[Curvature, dict[int, Any]]:
+    """Check all of a state_dict. Invert `dump` onto the parameters' devices and precisions.
+
+    Also return a copy of the entry "state", whose tensors torch would adopt and write to.
+    """
     stored, version = open_state(state_dict, "K-FAC", [1, VERSION], groups)
     stored.having(["version", "shapes", "estimates", "pending", "examples", "updates", "layouts"])
     absent = _SINCE_2 if version == 1 else ()
-    check_groups(Stored(state_dict), groups, [name for name in options if name not in absent])
+    check_groups(Stored(state_dict), groups, options, absent)
     parameters = [parameter for group in groups for parameter in group["params"]]
+    momenta = {}
     for key, state in Stored(state_dict)["state"].entries():
         p = parameters[key.integer(0, len(parameters) - 1)]
         # Format 1 may hold empty entries, which lose nothing where there is no momentum.
@@ -63,7 +69,10 @@ def restore(
             g["momentum"] for g in Stored(state_dict)["param_groups"].value
         )
         if not (idle and isinstance(state.value, Mapping) and not state.value):
-            state.having(["momentum_buffer"])["momentum_buffer"].tensor(p.shape, _FLOATS, p.device)
+            buffer = state.having(["momentum_buffer"])["momentum_buffer"]
+            momenta[key.value] = {
+                "momentum_buffer": buffer.tensor(p.shape, _FLOATS, p.device, p.dtype)
+            }
 
     estimates = [_estimate(entry, parameters, absent) for entry in stored["estimates"].items()]
     members = [index for estimate in estimates for index in estimate.form.members]
@@ -75,8 +84,13 @@ def restore(
     pending = dict(_pending(entry, parameters, rotated, examples) for entry in entries)
     if len(pending) < len(entries):
         stored["pending"].refuse("a list with at most one entry for each form")
+    seen: Counter[int] = Counter()
+    for form, sums in pending.items():
+        seen.update(dict.fromkeys(form.members, sums.counts["examples"]))
+    if max(seen.values(), default=0) > examples:
+        stored["pending"].refuse("a list that counts each example once for each parameter")
     layouts = {key.of_type(str): _layout(entry) for key, entry in stored["layouts"].entries()}
-    return Curvature(estimates, pending, examples, stored["updates"].integer(), layouts)
+    return Curvature(estimates, pending, examples, stored["updates"].integer(), layouts), momenta
 
 
 def _layout(stored: Stored) -> Layout | None:
@@ -113,8 +127,18 @@ def _form(stored: Stored, parameters: Sequence[Tensor]) -> Form:
 def _tensors(stored: Stored, shapes: Shapes, parameter: Tensor) -> dict[str, Tensor]:
     stored.having(shapes)
     dtype = torch.promote_types(parameter.dtype, torch.float32)
-    found = {name: stored[name].tensor(shapes[name], WIDE, parameter.device) for name in shapes}
-    return {name: tensor.to(dtype) for name, tensor in found.items()}
+    return {
+        name: stored[name].tensor(shapes[name], WIDE, parameter.device, dtype) for name in shapes
+    }
+
+
+def _check_squares(stored: Stored, views: Sequence[Tensor]) -> None:
+    """Expect no negative entry in these views of a copy, and clear any that rounding explains."""
+    for view in views:
+        if (view < 0).any():
+            if view.min() < -_ROUNDING * view.max():
+                stored.refuse("free of negative second moments")
+            view.clamp_min_(0)
 
 
 def _moments_shape(form: Form) -> list[int]:
@@ -139,7 +163,7 @@ def _estimate(stored: Stored, parameters: Sequence[Tensor], absent: Collection[s
     damping = stored["damping"].number()
     if not damping and (absent or not bases):
         stored["damping"].refuse("positive")
-    return Estimate(
+    estimate = Estimate(
         form,
         _tensors(stored["factors"], factors, owner),
         stored["note"].of_type(str),
@@ -151,6 +175,12 @@ def _estimate(stored: Stored, parameters: Sequence[Tensor], absent: Collection[s
         {} if absent else _tensors(stored["spectrum"], {} if damping else bases, owner),
         0.0 if absent else stored["spectrum_mass"].number(),
     )
+    for field in ("factors", "inverses"):
+        for name, tensor in getattr(estimate, field).items():
+            _check_squares(stored[field][name], [diagonal(tensor) if bases else tensor])
+    if estimate.spectrum:
+        _check_squares(stored["spectrum"]["moments"], [estimate.spectrum["moments"]])
+    return estimate
 
 
 def _pending(
@@ -160,14 +190,20 @@ def _pending(
     owner = parameters[form.members[0]]
     shapes: Shapes = {"diagonal": owner.shape} if form.kind == "diagonal" else {}
     counts = {"examples": stored["counts"]["examples"].integer(1, examples)}
+    packed: dict[str, int] = {}  # the widths of dense factors
     for prefix, side in form.sides() if form.kind == "kronecker" else ():
         inputs = packed_length(side.inputs, side.dense_input, side.bias != NONE)
         shapes[prefix + "input"] = [side.groups, inputs]
         shapes[prefix + "output"] = [side.groups, packed_length(side.outputs, side.dense_output)]
         counts[prefix + "rows"] = stored["counts"][prefix + "rows"].integer()
+        packed |= {prefix + "input": side.inputs} if side.dense_input else {}
+        packed |= {prefix + "output": side.outputs} if side.dense_output else {}
     stored["counts"].having(counts)
     if form in rotated:
         shapes["moments"] = _moments_shape(form)
-    return form, Sums(
-        _tensors(stored["tensors"], shapes, owner), counts, stored["note"].of_type(str)
-    )
+    tensors = _tensors(stored["tensors"], shapes, owner)
+    tensors |= {name: tensors[name].contiguous() for name in packed}
+    for name, tensor in tensors.items():
+        squares = packed_diagonal(tensor, packed[name]) if name in packed else [tensor]
+        _check_squares(stored["tensors"][name], squares)
+    return form, Sums(tensors, counts, stored["note"].of_type(str))

@@ -65,7 +65,7 @@ class SR(NaturalGradient):
         center: bool = True,
         process_group: "torch.distributed.ProcessGroup | Literal['auto'] | None" = "auto",
     ) -> None:
-        self._curvature = Memory()
+        self._curvature: Memory = Memory()
         defaults = {
             "lr": lr,
             "damping": damping,
@@ -209,9 +209,7 @@ class SR(NaturalGradient):
         Args:
             state_dict: from `SR.state_dict()`, on a model with parameters of the same shapes.
         """
-        memory = restore(state_dict, self.param_groups, self.defaults)
-        super().load_state_dict(state_dict)
-        self._curvature = memory
+        self._load(state_dict, restore)
 
 
 def _kept(parameter: Tensor, share: Share) -> Share:

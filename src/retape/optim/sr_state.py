@@ -48,8 +48,8 @@ def dump(memory: Memory, parameters: Sequence[Tensor]) -> dict[str, Any]:
 
 def restore(
     state_dict: object, groups: Sequence[Mapping[str, Any]], options: Collection[str]
-) -> Memory:
-    """Check all of a state_dict, and invert `dump` onto the parameters' devices."""
+) -> tuple[Memory, dict[int, Any]]:
+    """Check all of a state_dict. Invert `dump` onto the parameters' devices, and add "state"."""
     stored, _ = open_state(state_dict, "SR", [VERSION], groups)
     stored.having(["version", "shapes", "previous", "batches"])
     check_groups(Stored(state_dict), groups, options)
@@ -71,7 +71,7 @@ def restore(
         imaginary = batch["imaginary"].among([False, True] if follows_real else [False])
         found = {i: _share(entry, examples, p) for i, entry, p in present(batch["gradients"])}
         batches.append(Rows(examples, imaginary, found))
-    return Memory(tuple(batches), previous)
+    return Memory(tuple(batches), previous), {}
 
 
 def _elements(parameter: Tensor) -> int:

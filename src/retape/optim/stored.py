@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from retape._core.errors import UsageError
-from retape.optim.options import check_options
+from retape.optim.options import check_options, is_plain_tensor
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class Stored:
 
     def refuse(self, expected: str) -> NoReturn:
         value = self.value
-        if isinstance(value, Tensor):
+        if is_plain_tensor(value):
             found = f"a {value.dtype} tensor of shape {tuple(value.shape)}"
         else:
             found = f"a dict of {list(value)}" if isinstance(value, Mapping) else repr(value)
@@ -81,19 +81,26 @@ class Stored:
         return self.value  # type: ignore[no-any-return]
 
     def tensor(
-        self, shape: Sequence[int | None], dtypes: Collection[torch.dtype], device: torch.device
+        self,
+        shape: Sequence[int | None],
+        dtypes: Collection[torch.dtype],
+        device: torch.device,
+        cast: torch.dtype | None = None,
     ) -> Tensor:
-        """Expect a finite tensor, and return a copy on `device`. None stands for any size."""
+        """Expect a tensor, and return a copy on `device`, which is finite even after any `cast`.
+
+        In `shape`, None stands for any size.
+        """
         value = self.value
-        plain = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta
-        if not plain or value.dtype not in dtypes:
-            self.refuse(f"a tensor of {' or '.join(map(str, dtypes))}")
+        if not is_plain_tensor(value) or value.dtype not in dtypes:
+            self.refuse(f"a dense tensor of {' or '.join(map(str, dtypes))}")
         sizes = zip(shape, value.shape, strict=False)
         if value.dim() != len(shape) or any(wanted not in (None, size) for wanted, size in sizes):
             self.refuse(f"of shape {tuple(shape)}")
-        if not value.isfinite().all():
-            self.refuse("free of NaN and infinity")
-        return value.detach().to(device, copy=True)  # type: ignore[no-any-return]
+        copy: Tensor = value.detach().to(device, cast, copy=True)
+        if not copy.isfinite().all():
+            self.refuse(f"free of NaN and infinity in {copy.dtype}")
+        return copy
 
 
 WIDE = (torch.float32, torch.float64)
@@ -124,7 +131,10 @@ def open_state(
 
 
 def check_groups(
-    state: Stored, groups: Sequence[Mapping[str, Any]], options: Collection[str]
+    state: Stored,
+    groups: Sequence[Mapping[str, Any]],
+    options: Collection[str],
+    optional: Collection[str] = (),
 ) -> None:
     """Check the entry "param_groups", which torch loads without a look."""
     first = 0
@@ -133,4 +143,5 @@ def check_groups(
         for index, entry in enumerate(stored["params"].items(size), first):
             entry.among([index])
         first += size
-        check_options(stored.path, options, stored.value)
+        names = [name for name in options if name in stored.value or name not in optional]
+        check_options(stored.path, names, stored.value)

@@ -120,6 +120,13 @@ class Figures:
                 f"{found!r}). If a newer retape wrote it, upgrade."
             )
         report: F = _read(cls, data, "report", _ADDED_IN_2 if found == 1 else ())
+        for name in Total._fields:
+            if type(total := data.get(name)) is not int or total != getattr(report, name):
+                what = f"{total!r:.40}" if name in data else "missing"
+                raise UsageError(
+                    f"The report is incomplete or damaged: report.{name} is {what}, but its rows "
+                    f"add up to {getattr(report, name)}."
+                )
         return report
 
 

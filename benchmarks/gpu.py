@@ -2,7 +2,8 @@
 
 It uses the torch that is installed, downloads nothing, stops within ten minutes, and writes the
 card, the versions and the results to one file. Each stage is a process of its own, so that a crash
-or a hang on the device still leaves that file. Run it as a module.
+or a hang on the device still leaves that file. Run it as a module. The exit status is 1 after a
+failure, and 3 if nothing failed but time ran out for some tests.
 """
 
 import argparse
@@ -15,21 +16,42 @@ import sys
 import time
 import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-NEEDED = ("torch", "numpy", "transformers", "pytest", "hypothesis", "rich", "xxhash", "psutil")
-SECONDS = {"describe": 180, "benchmark": 180, "all": 570}
-"""The first stage also builds the C++. The tests get what the others leave."""
+NEEDED = (
+    *("torch", "numpy", "scipy", "transformers", "rich", "xxhash", "psutil"),
+    *("pytest", "hypothesis", "expecttest"),
+)
+SECONDS = {"build": 240, "describe": 60, "benchmark": 180, "all": 570}
+"""The tests get what the other stages leave."""
+PASSED, FAILED, UNFINISHED = 0, 1, 3
+VERDICTS = {
+    FAILED: "Something failed",
+    UNFINISHED: "Nothing failed, but time ran out for some tests",
+    PASSED: "All passed",
+}
+"""Worst first."""
 TESTS = [
     *("tests/saved/test_devices.py", "tests/generated/test_programs.py", "tests/saved"),
-    *("tests/together", "tests/graph", "tests/layers", "tests/optim", "tests/custom"),
+    *("tests/together", "tests/generated/test_operators.py", "tests/graph", "tests/layers"),
+    *("tests/optim", "tests/custom"),
 ]
 """Most telling first, in case time runs out."""
 MODELS = ("Llama", "GPT-2", "ViT", "ResNet")
 
 
-def describe(options: argparse.Namespace) -> bool:
+def build_extension(options: argparse.Namespace) -> int:
+    from retape._torch import extension
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(extension.load, extension.PARTS))
+    print(f"Built {' and '.join(extension.PARTS.values())}.")
+    return PASSED
+
+
+def describe(options: argparse.Namespace) -> int:
     import torch
     import transformers
 
@@ -50,7 +72,7 @@ def describe(options: argparse.Namespace) -> bool:
         "Python": f"{platform.python_version()} on {platform.platform()}",
     }
     print("\n".join(f"- {name}: {value}" for name, value in facts.items()))
-    return True
+    return PASSED
 
 
 def build(name: str, options: argparse.Namespace):
@@ -92,8 +114,8 @@ def build(name: str, options: argparse.Namespace):
     return Workload(name, " x ".join(map(str, data.shape)), model.to(device).train(), loss, device)
 
 
-def compare(name: str, options: argparse.Namespace) -> bool:
-    """Print one model's rows, and return whether the tape's gradients were right."""
+def compare(name: str, options: argparse.Namespace) -> list[str]:
+    """Print one model's rows, and return what the tape got wrong."""
     import torch
 
     import retape
@@ -112,7 +134,7 @@ def compare(name: str, options: argparse.Namespace) -> bool:
     def gradients() -> torch.Tensor:
         return torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.grad is not None])
 
-    steps, peaks, errors = {}, {}, {}
+    steps, peaks, errors, limits = {}, {}, {}, {}
 
     def measure(label: str, step) -> None:
         step()
@@ -128,10 +150,9 @@ def compare(name: str, options: argparse.Namespace) -> bool:
     for every, label in ((2, "every second block"), (1, "every block")):
         measure(rival := f"checkpoint {label}", functools.partial(checkpointed, every))
         tape = retape.Tape(peak=sum(fixed_bytes(workload).values()) + peaks[rival], model=model)
-        measure(f"tape at the peak of {label}", functools.partial(workload.step, tape))
+        measure(ours := f"tape at the peak of {label}", functools.partial(workload.step, tape))
+        limits[ours] = peaks[rival]
     seconds = interleave(steps, 1 if options.quick else 7, warmup=0)
-    # Backward kernels that add with atomics differ from run to run, with or without a tape.
-    noise = max(error for label, error in errors.items() if not label.startswith("tape"))
     for label in steps:
         cells = [
             f"{name}, {workload.batch}",
@@ -142,10 +163,23 @@ def compare(name: str, options: argparse.Namespace) -> bool:
             f"{errors[label]:.1e}" if errors[label] else "identical",
         ]
         print(f"| {' | '.join(cells)} |", flush=True)
-    return all(error <= 4 * noise for error in errors.values())
+    return faults(errors, peaks, limits)
 
 
-def benchmark(options: argparse.Namespace) -> bool:
+def faults(errors: dict[str, float], peaks: dict[str, int], limits: dict[str, int]) -> list[str]:
+    found = [
+        f"THE PEAK EXCEEDS ITS LIMIT by {peaks[label] - limit:,} bytes in {label!r}."
+        for label, limit in limits.items()
+        if peaks[label] > limit
+    ]
+    # Backward kernels that add with atomics differ from run to run, with or without a tape.
+    noise = max(error for label, error in errors.items() if not label.startswith("tape"))
+    if not all(error <= 4 * noise for error in errors.values()):
+        found.append("THE GRADIENTS DIFFER by more than plain steps do.")
+    return found
+
+
+def benchmark(options: argparse.Namespace) -> int:
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -157,13 +191,19 @@ def benchmark(options: argparse.Namespace) -> bool:
     for name in MODELS:
         with warnings.catch_warnings(record=True) as caught:
             try:
-                if not compare(name, options):
-                    failures.append(f"{name}: THE GRADIENTS DIFFER by more than plain steps do.")
+                failures += [f"{name}: {fault}" for fault in compare(name, options)]
             except Exception:
                 failures.append(f"{name} failed:\n\n```\n{traceback.format_exc()}```")
         notes += [f"{name}: {w.message}" for w in caught if w.category.__name__ == "RetapeWarning"]
     print("", *failures, *notes, sep="\n\n")
-    return not failures
+    return FAILED if failures else PASSED
+
+
+def takes_a_device(item) -> bool:
+    reasons = [mark.kwargs.get("reason") for mark in item.iter_markers("skipif")]
+    return (
+        "device" in item.fixturenames or hasattr(item.module, "DEVICE") or "needs a GPU" in reasons
+    )
 
 
 class OnTheDevice:
@@ -171,9 +211,10 @@ class OnTheDevice:
 
     def __init__(self, seconds: float) -> None:
         self.deadline = time.monotonic() + seconds
+        self.ran_out = False
 
     def pytest_collection_modifyitems(self, items: list) -> None:
-        chosen = [i for i in items if "device" in i.fixturenames or hasattr(i.module, "DEVICE")]
+        chosen = list(filter(takes_a_device, items))
         rank = {
             item: (
                 "portable" in item.name,
@@ -185,26 +226,33 @@ class OnTheDevice:
 
     def pytest_runtest_setup(self) -> None:
         if time.monotonic() > self.deadline:
+            self.ran_out = True
             sys.modules["pytest"].skip("out of time")
 
 
-def test(options: argparse.Namespace) -> bool:
+def test(options: argparse.Namespace) -> int:
     import pytest
 
     os.environ["RETAPE_TEST_DEVICE"] = options.device
     paths = TESTS[:1] if options.quick else TESTS[1:]
     flags = ["-q", "-rfEs", "--tb=short", "--show-capture=no", "--continue-on-collection-errors"]
     print("```", flush=True)
-    status = pytest.main([*flags, *paths], plugins=[OnTheDevice(options.seconds - 45)])
+    plugin = OnTheDevice(options.seconds - 45)
+    status = pytest.main([*flags, *paths], plugins=[plugin])
     print("```")
-    return status == 0
+    return FAILED if status else UNFINISHED if plugin.ran_out else PASSED
 
 
-STAGES = {"describe": describe, "benchmark": benchmark, "test": test}
-TITLES = {"describe": "Machine", "benchmark": "Against checkpointing", "test": "Tests"}
+STAGES = {"build": build_extension, "describe": describe, "benchmark": benchmark, "test": test}
+TITLES = {
+    "build": "C++",
+    "describe": "Machine",
+    "benchmark": "Against checkpointing",
+    "test": "Tests",
+}
 
 
-def run_stage(stage: str, options: argparse.Namespace, seconds: float) -> tuple[str, bool]:
+def run_stage(stage: str, options: argparse.Namespace, seconds: float) -> tuple[str, int]:
     command = [sys.executable, "-u", "-m", "benchmarks.gpu", "--stage", stage]
     command += ["--device", options.device, "--seconds", str(seconds), *["--quick"] * options.quick]
     paths = [str(ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -218,11 +266,12 @@ def run_stage(stage: str, options: argparse.Namespace, seconds: float) -> tuple[
             command, cwd=ROOT, env=os.environ | settings, capture_output=True, timeout=seconds
         )
     except subprocess.TimeoutExpired as error:
-        return f"{(error.stdout or b'').decode()}\n\nStopped after {seconds:.0f} s.", False
+        return f"{(error.stdout or b'').decode()}\n\nStopped after {seconds:.0f} s.", FAILED
     text = result.stdout.decode()
-    if result.returncode and result.stderr:
+    status = result.returncode if result.returncode in VERDICTS else FAILED
+    if status == FAILED and result.stderr:
         text += f"\nExit status {result.returncode}.\n\n```\n{result.stderr.decode()[-4000:]}\n```"
-    return text, not result.returncode
+    return text, status
 
 
 def main() -> int:
@@ -234,7 +283,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.stage:
-        return not STAGES[options.stage](options)
+        return STAGES[options.stage](options)
 
     deadline = time.monotonic() + SECONDS["all"]
     if missing := [name for name in NEEDED if importlib.util.find_spec(name) is None]:
@@ -246,15 +295,19 @@ def main() -> int:
             parser.error("this torch sees no accelerator. To try it, give --device cpu --quick.")
         options.device = accelerator.type
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    sections, passed = [f"# retape on {options.device}"], True
+    sections, statuses = [f"# retape on {options.device}"], set()
     for stage in STAGES:
         print(f"## {TITLES[stage]}\n", flush=True)
-        text, fine = run_stage(stage, options, SECONDS.get(stage, deadline - time.monotonic()))
+        text, status = run_stage(stage, options, SECONDS.get(stage, deadline - time.monotonic()))
         print(text, flush=True)
-        sections, passed = [*sections, f"## {TITLES[stage]}", text.strip()], passed and fine
+        if stage == "build" and status == FAILED:
+            os.environ["RETAPE_NO_EXTENSION"] = "1"  # or each later stage would try again
+        statuses.add(status)
+        sections += [f"## {TITLES[stage]}", text.strip()]
         options.output.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
-    print(f"{'All passed' if passed else 'Something failed'}. The results are in {options.output}.")
-    return not passed
+    status = next(status for status in VERDICTS if status in statuses)
+    print(f"{VERDICTS[status]}. The results are in {options.output}.")
+    return status
 
 
 if __name__ == "__main__":

@@ -219,6 +219,53 @@ def test_a_saved_parameter_keeps_its_attributes():
     same(through(layer), Tape(budget=4 * UNIT))
 
 
+def scaled_by(find_scale):
+    """Return a Function of `x` and `w` whose backward finds its scale through the saved `w`."""
+
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.save_for_backward(w)
+            return x * w * 0.25
+
+        @staticmethod
+        def backward(ctx, grad):
+            (w,) = ctx.saved_tensors
+            return grad * w * find_scale(w), None
+
+    return Scaled.apply
+
+
+class Quarter(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    scale = 0.25
+
+
+@pytest.mark.parametrize("rules", [(), (Rule(Keep()),)], ids=["no rule", "a rule"])
+@pytest.mark.parametrize("by", ["parameter", "leaf", "class", "base"])
+def test_backward_can_tell_which_tensor_was_saved(by, rules):
+    x, base = torch.ones(4, requires_grad=True), torch.ones(4)
+    base.scale = 0.25
+    w, find_scale = {
+        "parameter": (nn.Parameter(torch.ones(4)), lambda saved: 0.25 if saved is w else 1),
+        "leaf": (torch.ones(4, requires_grad=True), lambda saved: {w: 0.25}.get(saved, 1)),
+        "class": (torch.ones(4).as_subclass(Quarter), lambda saved: getattr(saved, "scale", 1)),
+        "base": (base[:], lambda saved: getattr(saved._base, "scale", 1)),
+    }[by]
+    with Tape(*rules):
+        loss = scaled_by(find_scale)(x, w).exp().log().sum()
+    assert torch.autograd.grad(loss, x)[0].tolist() == pytest.approx([0.25] * 4)
+
+
+def test_an_attribute_that_comes_after_the_save_is_a_warning():
+    x, w = torch.ones(4, requires_grad=True), torch.ones(4)
+    with Tape():
+        loss = scaled_by(lambda saved: getattr(saved, "scale", 1))(x, w).sum()
+    w.scale = 0.25
+    with pytest.warns(RetapeWarning, match="attributes after Scaled had saved it"):
+        loss.backward()
+
+
 def test_an_argument_that_leads_to_the_graph_makes_no_cycle(no_gc):
     class Notes(torch.autograd.Function):
         @staticmethod

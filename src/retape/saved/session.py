@@ -111,6 +111,10 @@ class Session:
         finally:
             self._hooks, store.module_names, store.detailed, store.notifies = previous
 
+    def wants_weights(self) -> bool:
+        """Whether a hook or a rule asks to see saved weights."""
+        return self._hooks is not None or self._offers_parameters
+
     def begin_backward(self) -> None:
         if self.store.differentiable:
             self._second_order = True  # that pass is one more part of the forward pass

@@ -24,8 +24,9 @@ import torch
 
 from retape._core.layout import layout_of
 from retape._torch import function_calls, modes
+from retape._torch.aliases import trainable_leaf
 from retape._torch.operators import Operator
-from retape._torch.storage import kind_of
+from retape._torch.storage import kind_of, parameter_of
 from retape._torch.wrappers import compile_callees_only
 from retape.saved.runtime import losses
 from retape.saved.runtime.ambient import Ambient
@@ -237,17 +238,23 @@ class Regions:
                 with store.working():
                     self._enter_results(region, changed, results_of(outputs, saved, dirty))
             for slot, tensor in zip(slots, saved, strict=True):
-                # Unpacking makes a new object, which would have lost these attributes.
-                is_parameter = isinstance(tensor, torch.nn.Parameter)
-                if vars(tensor) and not is_parameter:
-                    self._unmanaged[f"saves of {region.name} that have attributes"] += 1
-                elif not is_parameter or (store.notifies and not vars(tensor)):
-                    # The hook is handed a detached copy, and lives as long as the save does.
-                    slot.register_hooks(functools.partial(_pack, store.pack, [tensor]), _unpack)
+                self._manage(region, slot, tensor)
             if node is None and any(getattr(item, "grad_fn", None) for item in outputs):
                 self._unmanaged[f"calls of {region.name} that write to a view"] += 1
             if self._runtime.gauge is not None and not region.wraps_operator:
                 self._runtime.gauge.after_function(region.name, region.tensors, [*outputs, *saved])
+
+    def _manage(self, region: Region, slot: Any, tensor: Tensor) -> None:
+        """Take over one save, unless backward may need the very object. Unpacking makes another."""
+        block = self._runtime.block
+        is_weight = parameter_of(tensor) is not None or trainable_leaf(tensor) is not None
+        if _is_marked(tensor) or _is_marked(tensor._base):
+            if not is_weight:
+                self._unmanaged[f"saves of {region.name} that have attributes"] += 1
+        elif not is_weight or (block is not None and block.wants_weights()):
+            # The hook is handed a detached copy, and lives as long as the save does.
+            pack = functools.partial(_pack, self._store.pack, [tensor])
+            slot.register_hooks(pack, functools.partial(_unpack, region.name, weakref.ref(tensor)))
 
     def _claim_allocations(self, region: Region) -> None:
         """Inductor allocates unseen. All that compiled code can reach besides is its arguments."""
@@ -327,15 +334,28 @@ class Regions:
             recipe.makes(value, position)
 
 
+def _is_marked(tensor: Tensor | None) -> bool:
+    """Whether `tensor` has attributes, or a class that may give it some."""
+    if tensor is None:
+        return False
+    is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter) or kind_of(tensor) is None
+    return bool(vars(tensor)) or not is_ordinary
+
+
 @modes.never_compile
 def _pack(pack: Any, box: list[Tensor], _: Tensor) -> Any:
     return pack(box.pop())
 
 
 @modes.never_compile
-def _unpack(handle: Handle) -> Tensor:
+def _unpack(name: str, original: weakref.ref[Tensor], handle: Handle) -> Tensor:
     """Unpack for a Function's backward, which may use the tensor as its scratch space."""
     runtime: Runtime = handle.owner
+    if _is_marked(original()):
+        runtime.warn_once(
+            f"A tensor was given attributes after {name} had saved it. Under a tape, backward gets "
+            "it without them. Set them before the call, or on ctx."
+        )
     tensor = runtime.engine.unpack(handle)
     if (saves := handle.saves) is not None and saves.is_spent(runtime.store.backward):
         value = saves.value

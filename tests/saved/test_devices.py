@@ -120,6 +120,15 @@ def test_no_step_is_taken_on_a_gradient_whose_check_failed(way, accelerator, dev
     assert torch.equal(model.weight, before)
 
 
+def test_no_gradient_leaves_for_other_ranks_before_its_check(accelerator, device, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    model, x = nn.Linear(8, 8).to(device), torch.randn(64, 8, device=device)
+    with pytest.raises(RetapeError, match="checksum"):
+        spoilt_loss(model, Tape(budget=0), x).backward()
+    assert model.weight.grad is None
+
+
 def test_a_failure_that_a_hook_swallows_still_ends_the_pass(accelerator, device):
     model, x = nn.Linear(8, 8).to(device), torch.randn(64, 8, device=device)
     optimizer = torch.optim.SGD(model.parameters())

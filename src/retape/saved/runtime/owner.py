@@ -4,6 +4,7 @@ The engine handles the common case alone. Whatever takes a decision, a policy or
 for by calling a method here, by name.
 """
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol
 
 import torch
+import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from retape._core.errors import RetapeError, RetapeWarning
@@ -41,6 +43,7 @@ class Block(Protocol):
     def saved_as_is(self, handle: Handle, managed: bool) -> None: ...
     def meet(self, hook: object, delegates: bool) -> None: ...
     def begin_backward(self) -> None: ...
+    def wants_weights(self) -> bool: ...
 
 
 class StepWatcher(Protocol):
@@ -140,8 +143,7 @@ class Runtime:
 
     def begin_backward(self) -> None:
         self.refuse_capture()
-        model = self.model
-        self.checker.begin_pass(lambda: (net := model()) is not None and has_gradient_hooks(net))
+        self.checker.begin_pass(functools.partial(_may_use_gradients_early, self.model))
         if self.block is not None:
             self.block.begin_backward()
         else:
@@ -251,6 +253,13 @@ class Runtime:
                 self.evictor.make_room()
             # An optimizer that steps inside backward must not get ahead of the verdict.
             self.checker.finish()
+
+
+def _may_use_gradients_early(model: Callable[[], torch.nn.Module | None]) -> bool:
+    """Whether a hook, or another rank, may be handed a gradient before backward has ended."""
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        return True
+    return (net := model()) is not None and has_gradient_hooks(net)
 
 
 _guarded: weakref.WeakSet[Runtime] = weakref.WeakSet()

@@ -2,7 +2,7 @@
 
 import weakref
 
-from retape.saved.runtime.engine.graph import Record, Value
+from retape.saved.runtime.engine.graph import Link, Record, Value
 from retape.saved.runtime.engine.journal import Journal
 from retape.saved.runtime.engine.timeline import Timeline
 from retape.saved.trace import Buffer, Entry, Op
@@ -11,7 +11,7 @@ from retape.saved.trace.facts import Fate
 
 class Census:
     def __init__(self) -> None:
-        self.journal = Journal()
+        self.journal: Journal[Value, Link] = Journal()
         self.saves_made = 0
         self._records: list[Record] = []
         self.begin_block()

@@ -75,7 +75,7 @@ class Record:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Value(Referable):
-    journal: Journal
+    journal: Journal[Value, Link]
     id: int
     layout: Layout
     nbytes: int
@@ -288,7 +288,7 @@ class Recipe(Referable):
         *("parents", "quiet_depth", "told"),
     )
 
-    def __init__(self, journal: Journal, action: Any) -> None:
+    def __init__(self, journal: Journal[Value, Link], action: Any) -> None:
         self.journal, self.told, self.id = journal, False, journal.new_id()
         self.action = action
         self.op: Operator | None = action.op

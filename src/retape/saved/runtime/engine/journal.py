@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, Generic, Protocol, TypeVar
 
-if TYPE_CHECKING:
-    from retape.saved.runtime.engine.graph import Link, Value
+
+class Counted(Protocol):
+    charged: bool
+    nbytes: int
+
+
+V = TypeVar("V", bound=Counted)
+L = TypeVar("L")
 
 
 @dataclass(eq=False)
-class Journal:
+class Journal(Generic[V, L]):
     """What a store shares with its values, which may outlive it."""
 
     held: int = 0
@@ -22,11 +28,11 @@ class Journal:
     """Of all that has happened since that block began. Equal steps give equal fingerprints."""
     eager: bool = False
     """Latent recipes count as recipes."""
-    values: dict[int, weakref.ref[Value]] = field(default_factory=dict)
-    links: dict[int, Link] = field(default_factory=dict)
+    values: dict[int, weakref.ref[V]] = field(default_factory=dict)
+    links: dict[int, L] = field(default_factory=dict)
     changed: set[int] = field(default_factory=set)
     gone: list[int] = field(default_factory=list)
-    loose: list[weakref.ref[Value]] = field(default_factory=list)
+    loose: list[weakref.ref[V]] = field(default_factory=list)
     """Values whose link may have to be cut when the epoch ends."""
     charges: weakref.WeakSet[Charge] = field(default_factory=weakref.WeakSet)
     audited_at: int = 0
@@ -51,7 +57,7 @@ class Charge:
 
     __slots__ = ("__weakref__", "journal", "nbytes")
 
-    def __init__(self, journal: Journal, nbytes: int) -> None:
+    def __init__(self, journal: Journal[Any, Any], nbytes: int) -> None:
         self.journal, self.nbytes = journal, nbytes
         journal.held += nbytes
         journal.charges.add(self)

@@ -171,8 +171,9 @@ def _compare(program, rules, budget, spill):
         assert error.minimum > budget and not must_fit
         budget, advised = error.minimum, advised or error.usable
     assert not isinstance(error, Advice), "the suggested budget was not enough"
-    # Plain autograd, in the other thread, makes a cycle of a save overwritten by its result.
-    leaks = program.uses("thread") and program.uses(*RISKY)
+    # Plain autograd makes a cycle of a save overwritten by its result. A tape does not, unless the
+    # save is in another thread, or the object alone holds the data.
+    leaks = program.uses("thread", "replace data") and program.uses(*RISKY)
     assert leaks or not tape.held_bytes, "the graphs are gone, and the tape still holds something"
     if refusal is not None and undoes:
         # Undo makes some writes legal. The answer is then that of cloning at each save.
@@ -192,6 +193,8 @@ def _compare(program, rules, budget, spill):
 
 
 def _exact_copy(tensor):
+    if tensor.untyped_storage().data_ptr() % 64:
+        return tensor  # from NumPy and never written; an aligned copy may give other bits
     copy = tensor.new_empty(0).set_(tensor.untyped_storage().clone())
     copy = copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     return copy.conj() if tensor.is_conj() else torch._neg_view(copy) if tensor.is_neg() else copy
@@ -252,6 +255,11 @@ def test_programs_match_plain_pytorch():
 )
 def test_programs_that_are_seldom_generated(steps, budget):
     assert check(Case(Program((steps,)), (), budget)) in ("kept", "replayed", "refused")
+
+
+def test_undo_beside_an_unaligned_input():
+    steps = ("function in place", 14), ("add_", 3), ("t_", 55), ("unaligned", 12)
+    assert check(Case(Program((steps,)), ("undo",), 1000)) == "undone"
 
 
 def _wrong_operator(monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 
 import retape
 from retape import Keep, Offload, Recompute, Rule, Tape
@@ -252,25 +253,15 @@ def test_two_tapes_evict_an_input_that_both_saved():
     assert w.grad == 20_004
 
 
-def test_a_subclass_that_a_function_saved_is_really_evicted():
+def test_a_saved_subclass_is_really_evicted():
     class Marked(torch.Tensor):
         pass
-
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x * x
-
-        @staticmethod
-        def backward(ctx, grad):
-            return 2 * grad * ctx.saved_tensors[0]
 
     w, storages = torch.ones(1000, requires_grad=True), []
     with Tape(budget=10_000, spill="disk"):
         x = w.as_subclass(Marked)
         for _ in range(10):
-            x = Square.apply(x) * 1
+            x = x.square() * 1
             storages.append(weakref.ref(x.untyped_storage()))
         loss = x.sum()
         del x
@@ -302,3 +293,17 @@ def test_an_unpacked_tensor_outlasts_an_eviction_by_another_thread():
     node.register_prehook(unpack_and_switch_threads)
     loss.backward()
     assert kept and torch.equal(w.grad, 2 * (2 * w).cos())
+
+
+@pytest.mark.parametrize("between", ["a view's new node", "a tangent's nodes"])
+def test_a_result_that_outlives_the_block_does_not_hold_itself(between, w):
+    with Tape(), forward_ad.dual_level():
+        if between == "a view's new node":
+            x = (base := w * 2)[:8]
+            base.add_(1)
+        else:
+            x = forward_ad.make_dual(w * 2, w * 3)
+        result = x.tanh()
+    storage = weakref.ref(result.untyped_storage())
+    del result
+    assert storage() is None

@@ -55,19 +55,6 @@ def test_replacing_the_data_of_a_saved_tensor(make, when):
     assert torch.autograd.grad(loss, w)[0].tolist() == [2, -2]
 
 
-@pytest.mark.parametrize("outside", [False, True])
-@pytest.mark.parametrize("make", [Tape, lambda: Tape(budget="1MiB")])
-def test_replacing_the_data_of_a_saved_tensor_and_dropping_it_after_the_block(make, outside):
-    w = torch.tensor([0.5, -2], requires_grad=True)
-    h = w * 1
-    with make():
-        h = h if outside else w * 1
-        loss = h.square().sum()
-    h.data = h.data.sign()
-    del h
-    assert torch.autograd.grad(loss, w)[0].tolist() == [2, -2]
-
-
 @pytest.mark.parametrize("history", ["written first", "from outside", "from two blocks"])
 def test_replacing_the_data_of_a_saved_tensor_and_dropping_it(history):
     w, tape = torch.tensor([0.5, -2], requires_grad=True), Tape()

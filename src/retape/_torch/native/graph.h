@@ -308,13 +308,6 @@ struct Original {
     if (strong.ref_count() > 1) weak = py::weakref(strong);
     strong = py::object();
   }
-
-  bool strengthen() {
-    py::object tensor = get();
-    if (swapped || tensor.is_none() || version_of(unwrap(tensor)) != version) return false;
-    strong = std::move(tensor);
-    return true;
-  }
 };
 
 struct Saves {
@@ -340,14 +333,6 @@ struct Saves {
       if (!original || !original->strong || original->swapped) {
         originals.erase(originals.begin() + i);
       }
-    }
-  }
-
-  void keep_those_in_use() {
-    const auto before = originals;
-    weaken(true);
-    for (const auto& weak : before) {
-      if (auto known = weak.lock(); known && known->strengthen()) originals.push_back(weak);
     }
   }
 };

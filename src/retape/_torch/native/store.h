@@ -315,7 +315,7 @@ struct Store {
       for (const auto& weak : std::exchange(recent, {})) {
         auto value = weak.lock();
         if (!value) continue;
-        if (auto saves = value->saves.lock()) saves->keep_those_in_use();
+        if (auto saves = value->saves.lock()) saves->weaken(true);
         if (value->pending && value->storage && !value->parameter) {
           const bool used = value->storage.is_used();
           if (!used) value->unlink();

@@ -379,12 +379,6 @@ class Saves(Referable):
                     left.append(reference)
         self.originals = tuple(reversed(left))
 
-    def keep_those_in_use(self) -> None:
-        """Like `weaken(False)`, but two originals of one object do not keep each other."""
-        before = self.originals
-        self.weaken(True)
-        self.originals = tuple(ref for ref in before if (known := ref()) and known.strengthen())
-
     def is_spent(self, backward: int) -> bool:
         """Whether backward pass number `backward` has unpacked each of these saves."""
         return self.last_pass == backward and self.unpacked >= self.count

@@ -36,10 +36,3 @@ class Original:
             written, self.strong = version(self.strong) != self.version, None
             if not (even_if_used or written):
                 self.strong = self.weak()
-
-    def strengthen(self) -> bool:
-        """Hold the object again if it lives and is unchanged, and say if so."""
-        if self.swapped or (tensor := self.weak()) is None or version(tensor) != self.version:
-            return False
-        self.strong = tensor
-        return True

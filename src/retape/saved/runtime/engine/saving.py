@@ -112,7 +112,8 @@ class Store(Values):
         if not is_output and (not is_newest or is_checkpoint_saving()):
             handle.original = _original(saves, tensor, layout, handle.version)
             if value.outside:
-                # It may be pending since an earlier block, and needs a look when this one ends.
+                # It may be pending since an earlier block. The original must be let go of when
+                # this one ends, or another tape would take the reference for its owner's.
                 self._recent.append(weakref.ref(value))
         return handle
 

@@ -315,8 +315,8 @@ class Values(Census):
             for reference in recent:
                 if (value := reference()) is None:
                     continue
-                if (saves := value.saved()) is not None and saves.originals:
-                    saves.keep_those_in_use()
+                if (saves := value.saved()) is not None:
+                    saves.weaken(True)
                 if value.pending and value.storage is not None and not value.parameter:
                     if not (used := tensors_using(value.storage) > 0):
                         value.unlink()

@@ -65,9 +65,10 @@ def forward(w, storages):
 @pytest.fixture
 def w(device):
     w = torch.randn(256, device=device, requires_grad=True)
-    with evict_all():  # fills the caches of constants
-        loss = forward(w, [])
-    torch.autograd.grad(loss, w)
+    for name in ("recompute", "hooks"):  # these fill the caches of constants
+        with CONTEXTS[name]():
+            loss = forward(w, [])
+        torch.autograd.grad(loss, w)
     return w
 
 

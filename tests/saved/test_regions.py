@@ -257,6 +257,13 @@ def test_backward_can_tell_which_tensor_was_saved(by, rules):
     assert torch.autograd.grad(loss, x)[0].tolist() == pytest.approx([0.25] * 4)
 
 
+def test_a_saved_subclass_is_reported_as_unmanaged():
+    x, w = torch.ones(4, requires_grad=True), torch.ones(4).as_subclass(Quarter)
+    with Tape() as tape:
+        scaled_by(lambda saved: saved.scale)(x, w)
+    assert tape.report().unmanaged == {"saves of Scaled that have attributes": 1}
+
+
 def test_an_attribute_that_comes_after_the_save_is_a_warning():
     x, w = torch.ones(4, requires_grad=True), torch.ones(4)
     with Tape():

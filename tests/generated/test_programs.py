@@ -9,7 +9,7 @@ import random
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 
 import pytest
@@ -114,6 +114,9 @@ def observe(program, context):
     except RuntimeError as error:
         # The engine's queue keeps the nodes of a failed pass until it next runs.
         torch.zeros((), requires_grad=True, device=DEVICE).sin().backward()
+        # Checks that the pass left unanswered would fail a later program's optimizer step.
+        with suppress(retape.RetapeError):
+            checksum.finish_all()
         return machine.trace, str(error)
     return machine.trace, None
 

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import json
 import os
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 
@@ -110,8 +111,16 @@ class Comparison:
             self.rows[name]["replayed_flops"] = tape.report().replayed_flops
         for name, row in self.rows.items():
             row["seconds"] = seconds[name]
-            row["time"], row["time_low"], row["time_high"] = ratio(seconds[name], seconds["plain"])
-        return list(self.rows.values())
+        return with_ratios(list(self.rows.values()))
+
+
+def with_ratios(rows: list[dict]) -> list[dict]:
+    """Relate each time to the mean of its round's two plain steps, whose noise all rows share."""
+    plain = [row["seconds"] for row in rows if row["name"].startswith("plain")]
+    baseline = list(map(statistics.fmean, zip(*plain, strict=True)))
+    for row in rows:
+        row["time"], row["time_low"], row["time_high"] = ratio(row["seconds"], baseline)
+    return rows
 
 
 def compare(name: str, options: argparse.Namespace) -> dict:

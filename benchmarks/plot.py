@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-MARKERS = {"plain": "s", "checkpoint": "^", "every second": "v", "selective": "D"}
+MARKERS = {"checkpoint": "^", "every second": "v", "selective": "D"}
 CURVES = (
     ("tape", "retape", "o-C0"),
     ("compiled", "retape, compiled blocks", "o--C9"),
@@ -22,10 +22,10 @@ def draw(results: list[dict], path: Path) -> None:
         rows = sorted(result["rows"], key=lambda row: row["peak_bytes"])
         for kind, label, style in CURVES:
             _series(axes, [row for row in rows if row["kind"] == kind], label, style)
+        _series(axes, [row for row in rows if row["name"].startswith("plain")], "plain", "sk")
         for row in rows:
-            if row["kind"] == "peer":
-                colour = "k" if row["name"] == "plain" else "C3"
-                _series(axes, [row], row["name"], MARKERS.get(row["name"], "X") + colour)
+            if row["kind"] == "peer" and row["name"] != "plain":
+                _series(axes, [row], row["name"], MARKERS.get(row["name"], "X") + "C3")
         axes.set_title(f"{result['model']}, {result['batch']}", fontsize=10)
         axes.set(xlabel="peak, MiB", ylabel="time / plain", xlim=(0, None))
         axes.grid(alpha=0.25)

@@ -25,6 +25,7 @@ import torch
 from retape._core.layout import layout_of
 from retape._torch import function_calls, modes
 from retape._torch.aliases import trainable_leaf
+from retape._torch.edges import base_of
 from retape._torch.operators import Operator
 from retape._torch.storage import kind_of, parameter_of
 from retape._torch.wrappers import compile_callees_only
@@ -248,7 +249,7 @@ class Regions:
         """Take over one save, unless backward may need the very object. Unpacking makes another."""
         block = self._runtime.block
         is_weight = parameter_of(tensor) is not None or trainable_leaf(tensor) is not None
-        if _is_marked(tensor) or _is_marked(tensor._base):
+        if _is_marked(tensor) or _is_marked(base_of(tensor)):
             if not is_weight:
                 self._unmanaged[f"saves of {region.name} that have attributes"] += 1
         elif not is_weight or (block is not None and block.wants_weights()):

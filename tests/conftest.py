@@ -28,6 +28,9 @@ def device():
 def recorder(request, monkeypatch):
     """Run a test on the C++ engine, and as on a machine with no compiler, after the warning."""
     if request.param == "portable":
+        is_slow = request.node.get_closest_marker("slow_when_portable")
+        if is_slow and not os.environ.get("RETAPE_LONG_TESTS"):
+            pytest.skip("slow on the Python recorder; make test-long runs it")
         monkeypatch.setattr(engine, "_load", lambda: (engine.PORTABLE, []))
     assert (engine.best().native is None) == (request.param == "portable")
     return request.param

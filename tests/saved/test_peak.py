@@ -1,7 +1,6 @@
 """`peak=`, held against the profiler's record of the allocator."""
 
 import copy
-import os
 import random
 import subprocess
 import sys
@@ -51,11 +50,16 @@ def floor_of(model, loss, accumulate):
         return true_peak(model, loss, Tape(peak=1, model=model), accumulate)
 
 
-@pytest.mark.parametrize("accumulate", [False, True], ids=["from none", "accumulating"])
-@pytest.mark.parametrize("build", [llama, vit, resnet])
+slow = pytest.mark.slow_when_portable
+
+
+@pytest.mark.parametrize(
+    "accumulate", [False, pytest.param(True, marks=slow)], ids=["from none", "accumulating"]
+)
+@pytest.mark.parametrize(
+    "build", [pytest.param(llama, marks=slow), pytest.param(vit, marks=slow), resnet]
+)
 def test_no_step_exceeds_the_peak_and_the_room_is_used(build, accumulate, recorder):
-    if recorder == "portable" and accumulate and not os.environ.get("RETAPE_LONG_TESTS"):
-        pytest.skip("slow under the profiler; make test-long runs it")
     model, loss = build()
     true_peak(model, loss, nullcontext())
     plain = true_peak(model, loss, nullcontext(), accumulate)
@@ -72,6 +76,7 @@ def test_no_step_exceeds_the_peak_and_the_room_is_used(build, accumulate, record
         assert recorder != "native" or abs(tape.report().memory_peak - peaks[2]) < 0.01 * limit
 
 
+@slow
 def test_the_peak_holds_when_lengths_change_and_an_optimizer_makes_its_state(recorder):
     model = stack_models._llama(64, 6)
     optimizer, lengths = torch.optim.Adam(model.parameters()), random.Random(0)

@@ -337,6 +337,7 @@ def at_checkpointings_peak(stack, recorder):
     assert target < 0.7 * plain
 
 
+@pytest.mark.slow_when_portable
 @pytest.mark.parametrize("name", sorted(set(stack_models.STACKS) - {"compiled"}))
 def test_a_stack_goes_as_low_as_checkpointing(name, recorder):
     pytest.importorskip(

@@ -55,8 +55,10 @@ bench-stacks: $(VENV)/.dev
 gpu:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
+# The programs get fresh processes: the Python recorder is slow in a heap that other tests fragmented.
 test-long:
-	RETAPE_LONG_TESTS=1 RETAPE_PROGRAMS=20000 $(MAKE) pytest
+	RETAPE_LONG_TESTS=1 $(MAKE) pytest
+	RETAPE_PROGRAMS=20000 $(MAKE) pytest ARGS=tests/generated/test_programs.py
 
 # The suite against another torch, in an environment of its own: make test-torch TORCH=2.11.0
 test-torch:

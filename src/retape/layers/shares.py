@@ -120,7 +120,10 @@ def squared_norms(share: Share) -> Tensor:
     products = elements * (1 + sum(t.right.shape[2] for t in share if not t.one_hot))
     if positions**2 * sides < products and (norms := _factored_norms(share)) is not None:
         return norms
-    return torch.cat([squared_norms(dense(some)) for some in _chunks(share, elements)])
+    norms = first.right.new_empty(examples(share))
+    for chosen in _chunks(share, elements):
+        norms[chosen] = squared_norms(dense(_examples(share, chosen)))
+    return norms
 
 
 def sum_of_squares(share: Share) -> Tensor:
@@ -131,7 +134,7 @@ def sum_of_squares(share: Share) -> Tensor:
     if positions == 1 == len(share):
         left = first.left if first.one_hot else first.left.square()
         return dense([_as_one(Outer(left, first.right.square(), first.height))])[0]
-    sums = (sum_of_squares(dense(some)) for some in _chunks(share, elements))
+    sums = (sum_of_squares(dense(_examples(share, some))) for some in _chunks(share, elements))
     return functools.reduce(torch.add, sums)
 
 
@@ -196,22 +199,26 @@ def _products(a: Outer, b: Outer) -> Tensor:
 
 def _factored_norms(terms: list[Outer]) -> Tensor | None:
     """Return the squared norms from the sides alone, or None if that loses too many digits."""
-    norms, apart = [], []
-    for some in _chunks(terms, _sizes(terms)[0] ** 2):
+    squares, apart = (terms[0].right.new_empty(examples(terms)) for _ in range(2))
+    for chosen in _chunks(terms, _sizes(terms)[0] ** 2):
+        some = _examples(terms, chosen)
         pairs = [(a is b, _products(a, b)) for a in some for b in some]
         own = [products.diagonal(dim1=2, dim2=3).sum((1, 2)) for same, products in pairs if same]
-        norms.append(torch.stack([products.sum((1, 2, 3)) for _, products in pairs]).sum(0))
-        apart.append(torch.stack(own).sum(0))
-    squares = torch.cat(norms)
-    floor = _MARGIN * torch.finfo(squares.dtype).eps * torch.cat(apart)
+        squares[chosen] = torch.stack([products.sum((1, 2, 3)) for _, products in pairs]).sum(0)
+        apart[chosen] = torch.stack(own).sum(0)
+    floor = _MARGIN * torch.finfo(squares.dtype).eps * apart
     return None if (squares < floor).any() else squares
 
 
-def _chunks(terms: list[Outer], size: int) -> Iterator[list[Outer]]:
-    """Yield as many examples at a time as fit, if each takes `size` elements for each group."""
+def _chunks(terms: list[Outer], size: int) -> Iterator[slice]:
+    """Yield as many examples at a time as fit, if each takes `size` elements for each group.
+
+    A result that is kept from each chunk splits the heap block that the next would reuse, and the
+    process then grows by every chunk. So callers write into a tensor that they made beforehand.
+    """
     step = max(1, _CHUNK_ELEMENTS // max(terms[0].right.shape[1] * size, 1))
     for start in range(0, examples(terms), step):
-        yield _examples(terms, slice(start, start + step))
+        yield slice(start, start + step)
 
 
 def _sizes(terms: list[Outer]) -> tuple[int, int, int]:

@@ -10,10 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 from retape._core.errors import UsageError
 from retape._torch.module_hooks import runs_class_forward_only
+from retape.saved.runtime.peak import process
 
 Tensor = torch.Tensor
 IGNORED = -100
 _LOGITS_AT_ONCE = 2**23
+_HEAP_GROWTH = 2**28
 _SUMMED_AT_ONCE = 8
 """Half-precision gradients of the blocks are added in a tree this wide, to bound the rounding."""
 
@@ -29,6 +31,7 @@ class Head:
         self.factor = getattr(config, "logit_scale", None) or 1
         self.divisor = getattr(config, "logits_scaling", None) or 1
         self.cap = getattr(config, "final_logit_softcapping", None)
+        self._growth = process.Growth(_HEAP_GROWTH)
 
     def logits(self, hidden: Tensor, *weights: Tensor) -> Tensor:
         """`weights` stand for those of a plain linear layer."""
@@ -112,6 +115,9 @@ class Head:
         return torch.stack([self._sum(part, aliases) for part in parts]).sum()
 
     def _block_loss(self, hidden: Tensor, targets: Tensor, *weights: Tensor) -> Tensor:
+        if hidden.is_cpu and not torch.compiler.is_compiling():
+            # What a block leaves behind splits the heap that its logits had, so no later ones fit.
+            self._growth.bound()
         logits = self.logits(hidden, *weights)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return F.cross_entropy(logits, targets.to(logits.device), reduction="sum")

@@ -69,16 +69,16 @@ class SlicedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, classes: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
         with function_calls.unwatched():
-            losses = [
-                F.nll_loss(
+            # A result kept from each slice would split the heap block that the next can reuse.
+            losses = logits.new_empty(len(logits))
+            for rows in _slices(logits):
+                losses[rows] = F.nll_loss(
                     logits[rows].log_softmax(1),
                     classes[rows],
                     ignore_index=_NO_CLASS,
                     reduction="none",
                 )
-                for rows in _slices(logits)
-            ]
-        ctx.picked = picked = torch.cat(losses).neg().unsqueeze(1)
+        ctx.picked = picked = losses.neg().unsqueeze(1)
         stand_in = zero.expand(logits.shape)
         ctx.save_for_backward(logits, classes, stand_in)
         ctx.set_materialize_grads(False)
@@ -93,7 +93,8 @@ class SlicedCrossEntropy(torch.autograd.Function):
         except RestoreError as error:
             raise RestoreError(f"{error} They are cross_entropy's logits. {_READ_AGAIN}") from None
         classes = classes.unsqueeze(1)
-        runtime, picked = getattr(function_calls.packed_in(ctx, 0), "owner", None), []
+        runtime = getattr(function_calls.packed_in(ctx, 0), "owner", None)
+        picked = torch.empty_like(ctx.picked)
 
         def of_rows(rows: slice) -> Tensor:
             spread: Any = None if of_all is None else of_all[rows]
@@ -101,7 +102,7 @@ class SlicedCrossEntropy(torch.autograd.Function):
                 own = grad.new_zeros(logits[rows].shape).scatter_(1, classes[rows], grad[rows])
                 spread = own if spread is None else spread + own
             log_probabilities = logits.detach()[rows].log_softmax(1)
-            picked.append(log_probabilities.gather(1, classes[rows]))
+            picked[rows] = log_probabilities.gather(1, classes[rows])
             if torch.is_grad_enabled():
                 log_probabilities = _Valued.apply(stand_in, [log_probabilities])  # type: ignore[no-untyped-call]
             return function_calls.cross_entropy_backward(spread, log_probabilities)
@@ -114,7 +115,7 @@ class SlicedCrossEntropy(torch.autograd.Function):
                 result[rows] = of_rows(rows)
         if runtime is not None:
             # The stock loss does not read the logits again, so a write to them must not go unseen.
-            pair = (x.view(torch.uint8) for x in (torch.cat(picked), ctx.picked))
+            pair = (x.view(torch.uint8) for x in (picked, ctx.picked))
             runtime.checker.check(*pair, _changed)
         return result, None, None
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import platform
 from pathlib import Path
 from typing import Any
@@ -118,6 +119,21 @@ class Heap:
             _glibc().malloc_trim(0)
             # What is still too much is not the heap's, and must not cause a trim at every call.
             self._overhead += max(self._process.memory_info().rss + _SLACK - int(allowed), 0)
+
+
+class Growth:
+    """Hands freed memory back whenever the process has grown by `allowed` bytes, with no tape."""
+
+    def __init__(self, allowed: int) -> None:
+        self._allowed, self._lowest = allowed, math.inf
+
+    def bound(self) -> None:
+        if _glibc() is None:
+            return
+        self._lowest = min(self._lowest, now := resident())
+        if now > self._lowest + self._allowed:
+            _glibc().malloc_trim(0)
+            self._lowest = resident()
 
 
 class HeapCounter:

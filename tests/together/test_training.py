@@ -3,15 +3,16 @@
 import contextlib
 import copy
 import gc
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 from torch.testing import assert_close
 
 import retape
+from retape.saved.runtime.peak.process import HeapCounter
 from tests.together.loop import (
     LONG,
     Recurrent,
@@ -81,9 +82,11 @@ def test_memory_stays_flat_without_gc(around_loop, device, no_gc):
                 state = train_chunk(model, opt, window, model.batch(1), state)
             if step in (warm_up - 1, warm_up + steps - 1):
                 objects = sum(not issubclass(type(o), uncounted) for o in gc.get_objects())
-                marks.append((psutil.Process().memory_info().rss, objects, tape.held_bytes))
-    rss, objects, held = (last - first for first, last in zip(*marks, strict=True))
-    print(f"{steps} steps: {rss:+} bytes of RSS, {objects:+} objects")
+                # RSS would also grow when pages that earlier tests freed are used again.
+                heap, blocks = HeapCounter._in_use(), sys.getallocatedblocks()
+                marks.append((heap, blocks, objects, tape.held_bytes))
+    heap, blocks, objects, held = (last - first for first, last in zip(*marks, strict=True))
+    print(f"{steps} steps: {heap:+} bytes of heap, {blocks:+} blocks, {objects:+} objects")
     assert state.isfinite().all()
-    assert rss < 4 * 2**20 and held == 0
-    assert objects < steps / 2  # whatever leaks in each step shows here long before it does in RSS
+    assert heap < 4 * 2**20 and held == 0
+    assert objects < steps / 2 and (blocks < steps / 2 or not LONG)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from retape.saved.runtime import engine
-from tests.support import DEVICE
+from tests.support import DEVICE, LONG
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 torch.set_num_threads(1)
@@ -29,7 +29,7 @@ def recorder(request, monkeypatch):
     """Run a test on the C++ engine, and as on a machine with no compiler, after the warning."""
     if request.param == "portable":
         is_slow = request.node.get_closest_marker("slow_when_portable")
-        if is_slow and not os.environ.get("RETAPE_LONG_TESTS"):
+        if is_slow and not LONG:
             pytest.skip("slow on the Python recorder; make test-long runs it")
         monkeypatch.setattr(engine, "_load", lambda: (engine.PORTABLE, []))
     assert (engine.best().native is None) == (request.param == "portable")

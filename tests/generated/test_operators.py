@@ -4,7 +4,6 @@ A twelfth of them by default; all with RETAPE_LONG_TESTS=1.
 """
 
 import itertools
-import os
 import warnings
 from contextlib import nullcontext
 
@@ -14,9 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from retape import Recompute, Rule, Tape
 from tests.saved.oracle import assert_identical, reseed
-from tests.support import DEVICE
+from tests.support import DEVICE, LONG
 
-LONG = bool(os.environ.get("RETAPE_LONG_TESTS"))
 SAMPLES = 6 if LONG else 2
 PARTS = 12
 VARIANTS = ["real", "complex", "autocast", "inside", "constant"]

@@ -1,6 +1,5 @@
 """A peak holds, from the first step on, for random programs whose tensors are large."""
 
-import os
 import random
 from contextlib import nullcontext
 
@@ -13,8 +12,9 @@ from benchmarks.fused import Gate, Norm
 from retape import Tape
 from tests.saved.oracle import assert_identical
 from tests.saved.test_peak import floor_of, true_peak
+from tests.support import LONG
 
-PROGRAMS = 40 if os.environ.get("RETAPE_LONG_TESTS") else 12
+PROGRAMS = 40 if LONG else 12
 WIDTH = 64
 
 # Each takes the latest tensor, a recent one, and a square weight.

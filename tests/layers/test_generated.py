@@ -3,7 +3,6 @@
 RETAPE_LONG_TESTS=1 runs 600 of them.
 """
 
-import os
 import random
 
 import pytest
@@ -16,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from retape import capture_layers
 from retape.optim import KFAC, SR
 from tests.layers.oracle import flat, jacobian
+from tests.support import LONG
 from tests.zoo import Net
 
 WIDTH = 4  # often the batch size or the length too, so that shapes give nothing away
@@ -111,7 +111,7 @@ def build(chance, device):
     return net
 
 
-@pytest.mark.parametrize("seed", range(600 if os.environ.get("RETAPE_LONG_TESTS") else 30))
+@pytest.mark.parametrize("seed", range(600 if LONG else 30))
 def test_program(seed, device):
     chance = random.Random(seed)
     net = build(chance, device)

@@ -4,7 +4,6 @@ import copy
 import functools
 import math
 import operator
-import os
 from pathlib import Path
 
 import pytest
@@ -17,11 +16,12 @@ from torch.testing import assert_close
 from retape import RetapeError, capture_layers
 from retape.optim import KFAC, SR
 from tests.optim.helpers import feed, saved
+from tests.support import LONG
 from tests.zoo import Net
 
 FIXTURES = Path(__file__).parent / "fixtures"
 KINDS = {"kfac_v1": KFAC, "kfac_v2": KFAC, "sr_v1": SR}
-EXAMPLES = 10_000 if os.environ.get("RETAPE_LONG_TESTS") else 400
+EXAMPLES = 10_000 if LONG else 400
 JUNK = [None, True, -7, -2.5, math.nan, "text", [], [3, 3], {}, {"key": 1}, torch.ones(2, 7)]
 
 

@@ -1,13 +1,12 @@
 """The script behind `make gpu`, tried on the CPU, so that no card finds it broken."""
 
-import os
 import subprocess
 import sys
 
 import pytest
 
 from benchmarks import gpu
-from tests.support import ROOT
+from tests.support import LONG, ROOT
 
 
 def test_tests_that_need_a_gpu_are_selected():
@@ -51,7 +50,7 @@ def test_the_verdict_is_the_worst_stages(
     assert verdict in capsys.readouterr().out
 
 
-@pytest.mark.skipif(not os.environ.get("RETAPE_LONG_TESTS"), reason="make test-long runs it")
+@pytest.mark.skipif(not LONG, reason="make test-long runs it")
 def test_a_quick_run_writes_its_report(tmp_path):
     options = ["--device=cpu", "--quick", f"--output={tmp_path / 'gpu.md'}"]
     subprocess.run([sys.executable, "-m", "benchmarks.gpu", *options], cwd=ROOT, check=True)

@@ -3,7 +3,6 @@
 RETAPE_LONG_TESTS=1 sends 2,000 to each recorder.
 """
 
-import os
 import random
 import signal
 import sys
@@ -23,8 +22,9 @@ from retape._core.tags import active
 from retape.saved.plan.planner import Planner
 from retape.saved.runtime.engine import graph
 from tests.saved.oracle import assert_identical, reseed, same
+from tests.support import LONG
 
-SIGNALS = 400 if os.environ.get("RETAPE_LONG_TESTS") else 15
+SIGNALS = 400 if LONG else 15
 
 
 class Noisy(torch.autograd.Function):

@@ -26,10 +26,8 @@ def head():
 
 def loss():
     logits = torch.randn(2048, 49152, requires_grad=True)
-    classes, tape = (
-        torch.randint(49152, (2048,)),
-        retape.Tape(peak="100GiB", model=torch.nn.Identity()),
-    )
+    classes = torch.randint(49152, (2048,))
+    tape = retape.Tape(peak="100GiB", model=torch.nn.Identity())
 
     def job(rows=2048):
         with tape:

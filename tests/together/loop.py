@@ -1,14 +1,11 @@
 """A recurrent model that is trained with all four parts at once, and its plain PyTorch twin."""
 
-import os
-
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import retape
 
-LONG = bool(os.environ.get("RETAPE_LONG_TESTS"))
 LR, DAMPING = 0.02, 0.1
 
 

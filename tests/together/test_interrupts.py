@@ -19,8 +19,8 @@ import retape
 from retape._core.tags import active
 from retape.custom.frame import running
 from tests.layers.oracle import hook_tables
+from tests.support import LONG
 from tests.together.loop import (
-    LONG,
     Recurrent,
     optimizer,
     recomputing,

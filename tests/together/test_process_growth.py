@@ -1,16 +1,15 @@
 """Working in pieces must save the process's memory too, and glibc's heap splits easily."""
 
-import os
 import platform
 import subprocess
 import sys
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import LONG, ROOT
 
 
-@pytest.mark.skipif(not os.environ.get("RETAPE_LONG_TESTS"), reason="make test-long runs it")
+@pytest.mark.skipif(not LONG, reason="make test-long runs it")
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="is about glibc's allocator")
 @pytest.mark.parametrize(
     ("job", "most_mib"),

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import retape
 from retape.saved.runtime.peak.process import HeapCounter
+from tests.support import LONG
 from tests.together.loop import (
-    LONG,
     Recurrent,
     optimizer,
     recomputing,

@@ -16,15 +16,15 @@ import torch
 import transformers
 import workloads
 from plot import draw
+from retape._torch.arithmetic import flops
 from timing import interleave, ratio
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import retape
-from retape._torch.arithmetic import flops
 from retape._torch.modes import backward_id
 from retape._torch.operators import describe
 from retape.cli.measure import Workload, peak_bytes
-from retape.saved.runtime.peak.meters import lasting_bytes
+from retape.saved.memory.meters import lasting_bytes
 
 MIB = 2**20
 

@@ -11,57 +11,81 @@ from collections.abc import Callable
 
 import torch
 import transformers
+from heap import heap_in_use
 from timing import interleave, ratio
 from workloads import checkpointed, wrapped
 
 import retape
-from retape.saved.runtime.peak.process import HeapCounter
+from retape._torch.memory_events import cpu_peak
+
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 64, "num_hidden_layers": 30}
 
 
-def host_bound(rounds: int) -> None:
-    """SmolLM2's thirty layers at a width of 32, on 16 tokens or on a new number each round."""
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 64}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(num_hidden_layers=30, **sizes, **heads)
-    model = transformers.LlamaForCausalLM(config)
+def tiny_models() -> dict[str, torch.nn.Module]:
+    """Thirty layers at a width of 32. BERT has its usual dropout."""
+    llama = transformers.LlamaConfig(
+        **SIZES, num_attention_heads=4, num_key_value_heads=2, use_cache=False
+    )
+    bert = transformers.BertConfig(**SIZES, num_attention_heads=4, use_cache=False)
+    return {
+        "Llama": transformers.LlamaForCausalLM(llama),
+        "BERT": transformers.BertForMaskedLM(bert),
+    }
+
+
+def host_bound(name: str, model: torch.nn.Module, rounds: int) -> None:
+    """On 16 tokens, or on a new number each round."""
 
     def step(context=None, length: int = 16) -> None:
         tokens = torch.arange(length)[None] % 64
         with context or contextlib.nullcontext():
-            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+            loss = model(input_ids=tokens, labels=tokens).loss
         loss.backward()
 
     def with_checkpoints(length: int = 16) -> None:
         with wrapped(model, checkpointed):
             step(length=length)
 
-    def half(length: int) -> retape.Tape:
+    def half_the_saves(length: int) -> Callable:
         step(survey := retape.Tape(), length)
-        return retape.Tape(budget=survey.report().saved_bytes // 2)
+        return taped(budget=survey.report().saved_bytes // 2)
+
+    def half_the_peak(length: int) -> Callable:
+        """Half of what a step takes above the weights and their gradients."""
+        lasting = 2 * sum(weight.nbytes for weight in model.parameters())
+        return taped(peak=lasting + cpu_peak(lambda: step(length=length)) // 2, model=model)
 
     def growing(run: Callable) -> Callable[[], None]:
         lengths = itertools.count(8)
         return lambda: run(length=next(lengths))
 
-    def taped(tape: retape.Tape) -> Callable:
-        return functools.partial(step, tape)
+    def taped(**options) -> Callable:
+        return functools.partial(step, retape.Tape(**options))
 
+    step()
     same = {
         "plain": step,
         "plain again": step,
         "checkpointing": with_checkpoints,
-        "tape, budget unreached": taped(retape.Tape(budget="1GiB")),
-        "tape, half the saved bytes": taped(half(16)),
-        'tape, peak="auto"': taped(retape.Tape(peak="auto", model=model)),
+        "tape, budget unreached": taped(budget="1GiB"),
+        'tape, peak="auto"': taped(peak="auto", model=model),
+        "tape, half the saved bytes": half_the_saves(16),
+        "tape, half the peak": half_the_peak(16),
     }
-    # Half of what the middle length saves.
-    runs = {"plain": step, "checkpointing": with_checkpoints, "tape": taped(half(8 + rounds // 2))}
-    print("| lengths | contender | time (quartiles) |\n|---|---|---|")
+    middle = 8 + rounds // 2
+    runs = {
+        "plain": step,
+        "checkpointing": with_checkpoints,
+        'tape, peak="auto"': taped(peak="auto", model=model),
+        "tape, half the saved bytes": half_the_saves(middle),
+        "tape, half the peak": half_the_peak(middle),
+    }
     for label, steps in (("same", same), ("new", {k: growing(run) for k, run in runs.items()})):
         seconds = interleave(steps, rounds, warmup=2)
-        for name, times in seconds.items():
+        for contender, times in list(seconds.items())[1:]:
             middle, low, high = ratio(times, seconds["plain"])
-            print(f"| {label} | {name} | {middle:.2f} ({low:.2f}-{high:.2f}) |", flush=True)
+            figure = f"{middle:.2f} ({low:.2f}-{high:.2f})"
+            print(f"| {name} | {label} | {contender} | {figure} |", flush=True)
 
 
 def chain(tape, ops: int, blocks: int, backward: bool = True) -> tuple:
@@ -81,8 +105,8 @@ def bookkeeping(tape, ops: int, blocks: int) -> int:
     """Return the heap that a live graph takes, less its saved tensors."""
     ballast = chain(retape.Tape(budget="1GiB"), 80000, 1, backward=False)  # takes up spare blocks
     gc.collect()
-    counter, graph = HeapCounter(), chain(tape, ops, blocks, backward=False)
-    return counter.read()[0] - tape.held_bytes - len(graph[1]) * ballast[0].nbytes
+    before, graph = heap_in_use(), chain(tape, ops, blocks, backward=False)
+    return heap_in_use() - before - tape.held_bytes - len(graph[1]) * ballast[0].nbytes
 
 
 def growth(rounds: int) -> None:
@@ -106,7 +130,9 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("error", retape.RetapeWarning)
-    host_bound(options.rounds)
+    print("| model | lengths | contender | time (quartiles) |\n|---|---|---|---|")
+    for name, model in tiny_models().items():
+        host_bound(name, model, options.rounds)
     growth(max(options.rounds // 10, 1))
 
 

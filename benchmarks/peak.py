@@ -23,7 +23,7 @@ from timing import interleave, ratio
 
 import retape
 from retape.cli.measure import Workload, peak_bytes
-from retape.saved.runtime.peak.meters import lasting_bytes
+from retape.saved.memory.meters import lasting_bytes
 
 CPU, MIB = torch.device("cpu"), 2**20
 SMALL = {"vit": (4, None), "resnet50": (4, None), "distilgpt2": (1, 512), "smollm2": (1, 384)}

@@ -15,7 +15,7 @@ import retape
 from benchmarks.stack_models import STACKS
 from benchmarks.timing import interleave, ratio
 from retape.cli.measure import Workload, peak_bytes
-from retape.saved.runtime.peak.meters import lasting_bytes
+from retape.saved.memory.meters import lasting_bytes
 
 CPU = torch.device("cpu")
 

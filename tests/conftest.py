@@ -5,8 +5,9 @@ import sys
 import pytest
 import torch
 
-from retape.saved.runtime import engine
-from tests.support import DEVICE, LONG
+from retape._torch.extension import Unavailable
+from retape.saved import backends, store
+from tests.support import DEVICE
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 torch.set_num_threads(1)
@@ -24,16 +25,12 @@ def device():
     return DEVICE
 
 
-@pytest.fixture(params=["native", "portable"])
-def recorder(request, monkeypatch):
-    """Run a test on the C++ engine, and as on a machine with no compiler, after the warning."""
-    if request.param == "portable":
-        is_slow = request.node.get_closest_marker("slow_when_portable")
-        if is_slow and not LONG:
-            pytest.skip("slow on the Python recorder; make test-long runs it")
-        monkeypatch.setattr(engine, "_load", lambda: (engine.PORTABLE, []))
-    assert (engine.best().native is None) == (request.param == "portable")
-    return request.param
+@pytest.fixture
+def without_engine(monkeypatch):
+    """As on a machine with no compiler, after the warning."""
+    missing = Unavailable("this test runs without it.")
+    monkeypatch.setattr(store, "load_engine", lambda: missing)
+    monkeypatch.setattr(backends, "_reported", {missing})
 
 
 @pytest.fixture

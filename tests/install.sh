@@ -15,7 +15,7 @@ try() {
     env/bin/pip install --quiet -c "$root/constraints.txt" "$1"
     RETAPE_CACHE_DIR=$work/cache env/bin/retape profile "${small[@]}" >out
     grep bit-identical out
-    grep "native recorder" out
+    grep "with the C++ engine" out
     RETAPE_CACHE_DIR=$work/cache env/bin/python - <<'PY'
 import warnings
 
@@ -34,7 +34,7 @@ PY
     # With nothing on the path there is no compiler, and with a new cache no earlier build.
     PATH=$work/env/bin CXX= RETAPE_CACHE_DIR=$work/empty retape profile "${small[@]}" >out 2>&1
     grep bit-identical out
-    grep -i "python recorder" out
+    grep "without the C++ engine" out
 }
 
 "${PYTHON:-python3}" -m pip wheel --quiet --no-deps -w wheels "$root"

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from retape.saved.runtime import checksum
+from retape.saved.memory import checksum
 
 _DEPTH = 62
 """The last of these is past MAX_DEPTH in torch/csrc/autograd/engine.h, and runs the real pass."""
@@ -61,6 +61,6 @@ def as_on_a_device():
     """Backward runs on another thread, and checksums are tensors that are compared when it ends."""
     with (
         mock.patch.object(torch.autograd, "_engine_run_backward", _on_the_pool),
-        mock.patch.object(checksum, "HOST", "none"),
+        mock.patch.object(checksum, "HASHES_ON_HOST", False),
     ):
         yield

@@ -171,9 +171,12 @@ def test_a_model_that_cannot_be_checkpointed_is_still_profiled(capsys, factories
     assert data["runs"][1]["identical"]
 
 
-def test_it_names_the_recorder(capsys, factories, recorder):
+@pytest.mark.parametrize("how", ["with", "without"])
+def test_it_says_whether_there_is_an_engine(capsys, factories, how, request):
+    if how == "without":
+        request.getfixturevalue("without_engine")
     _, out, _ = profile(capsys, "my_models:heavy", "--steps", "1", "--budget", "1MB")
-    assert f"the {'native' if recorder == 'native' else 'Python'} recorder" in out
+    assert f"{how} the C++ engine" in out
 
 
 def test_escape_sequences_do_not_reach_the_terminal(capsys, factories):

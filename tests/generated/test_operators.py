@@ -18,11 +18,6 @@ from tests.support import DEVICE, LONG
 SAMPLES = 6 if LONG else 2
 PARTS = 12
 VARIANTS = ["real", "complex", "autocast", "inside", "constant"]
-# Under the Python recorder, which warns. docs/operators.md gives the reason.
-DIFFERENT = {
-    "autocast": ("linalg.pinv",),
-    "constant": ("linalg.svdvals", "linalg.eigvalsh", "linalg.cond", "linalg.norm", "norm.nuc"),
-}
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +87,7 @@ def compare(op, dtype, variant):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("part", range(PARTS if LONG else 1))
-def test_gradients_are_the_same(operators, part, variant, recorder):
+def test_gradients_are_the_same(operators, part, variant):
     dtype = torch.complex64 if variant == "complex" else torch.float32
     chosen = [op for op in operators if dtype in op.supported_backward_dtypes(DEVICE.type)]
     chosen, failures, replays = chosen[part::PARTS], {}, []
@@ -102,9 +97,7 @@ def test_gradients_are_the_same(operators, part, variant, recorder):
             for outcome in compare(op, dtype, variant):
                 if isinstance(outcome, int):
                     replays.append(outcome)
-                elif recorder == "native" or not op.full_name.startswith(
-                    DIFFERENT.get(variant, ())
-                ):
+                else:
                     failures[op.full_name] = " ".join(str(outcome).split())[:260]
     print(f"{len(chosen)} operators, {len(replays)} calls, {sum(map(bool, replays))} with replays")
     assert not failures, "\n".join(f"{name}: {why}" for name, why in failures.items())

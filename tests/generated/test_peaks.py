@@ -53,9 +53,7 @@ def program(seed):
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
-def test_no_step_exceeds_the_peak(seed, recorder):
-    if recorder != "native":
-        pytest.skip("the Python recorder cannot see inside a call")
+def test_no_step_exceeds_the_peak(seed):
     model, loss, share = program(seed)
     plain = true_peak(model, loss, nullcontext())
     expected = [weight.grad for weight in model]

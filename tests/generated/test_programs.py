@@ -17,7 +17,8 @@ import torch
 
 import retape
 from retape import Keep, Offload, Recompute, Rule, Tape, Undo
-from retape.saved.runtime import ambient, calls, checksum, regions, reruns, roots
+from retape.saved.memory import checksum
+from retape.saved.record import regions, reruns
 from tests.generated.programs import (
     INSTRUCTIONS,
     ORDERS,
@@ -29,7 +30,7 @@ from tests.generated.programs import (
     Machine,
     Program,
 )
-from tests.saved.oracle import SavedBytes, as_bytes, assert_identical
+from tests.saved.oracle import InReplays, SavedBytes, as_bytes, assert_identical
 from tests.support import DEVICE
 from tests.threads import as_on_a_device
 
@@ -247,6 +248,17 @@ def test_programs_match_plain_pytorch():
     assert outcomes["replayed"] > COUNT // 4 and outcomes["caught"]
 
 
+def test_programs_match_plain_pytorch_without_the_engine(without_engine):
+    outcomes = Counter()
+    for case in cases(COUNT // 2):
+        try:
+            outcomes[check(case)] += 1
+        except Exception as error:
+            raise AssertionError(shrink(case)) from error
+    print(dict(outcomes))
+    assert outcomes["kept"] > COUNT // 8 and outcomes["undone"] and not outcomes["replayed"]
+
+
 @pytest.mark.parametrize(
     ("steps", "budget"),
     [
@@ -260,23 +272,31 @@ def test_programs_that_are_seldom_generated(steps, budget):
     assert check(Case(Program((steps,)), (), budget)) in ("kept", "replayed", "refused")
 
 
+def test_undo_does_not_excuse_an_operator_that_overwrites_its_own_save():
+    steps = ("mul_", 24), ("mul_", 34), ("tag", 24), ("index_add_", 43)
+    assert check(Case(Program((steps,)), ("undo tagged",), 600)) == "refused"
+
+
 def test_undo_beside_an_unaligned_input():
     steps = ("function in place", 14), ("add_", 3), ("t_", 55), ("unaligned", 12)
     assert check(Case(Program((steps,)), ("undo",), 1000)) == "undone"
 
 
+def _spoil_replays_of(monkeypatch, *names):
+    run = torch.autograd._engine_run_backward
+
+    def spoil(func, out):
+        return out.mul_(1.01) if func.overloadpacket.__name__ in names else out
+
+    def backward(*args, **kwargs):
+        with InReplays(spoil):
+            return run(*args, **kwargs)
+
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", backward)
+
+
 def _wrong_operator(monkeypatch):
-    run = calls.Call.run
-
-    def off_by_a_little(call, read):
-        outputs = run(call, read)
-        return [outputs[0] * 1.01] if call.op.name in ("aten.add", "aten.add_") else outputs
-
-    monkeypatch.setattr(calls.Call, "run", off_by_a_little)
-
-
-def _unpreserved_input(monkeypatch):
-    monkeypatch.setattr(roots.Roots, "preserve", lambda self, root: None)
+    _spoil_replays_of(monkeypatch, "add", "add_")
 
 
 def _unseen_overwrite(monkeypatch):
@@ -284,7 +304,7 @@ def _unseen_overwrite(monkeypatch):
 
 
 def _other_random_numbers(monkeypatch):
-    monkeypatch.setattr(ambient, "rewound", lambda states: torch.random.fork_rng([]))
+    _spoil_replays_of(monkeypatch, "rand_like", "randn_like", "rand", "randn")
 
 
 def _wrong_region(monkeypatch):
@@ -295,7 +315,7 @@ def _wrong_region(monkeypatch):
 @pytest.mark.parametrize("checked", [True, False], ids=["checksum", "no checksum"])
 @pytest.mark.parametrize(
     "plant",
-    [_wrong_operator, _unpreserved_input, _unseen_overwrite, _other_random_numbers, _wrong_region],
+    [_wrong_operator, _unseen_overwrite, _other_random_numbers, _wrong_region],
 )
 def test_a_planted_replay_fault_is_caught(plant, checked, monkeypatch):
     plant(monkeypatch)

@@ -11,6 +11,7 @@ import torch
 from tests.support import ROOT
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+WHICH_ACTION = re.compile(r'^assert .*by\("action"\).*$', re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
@@ -28,8 +29,14 @@ def like_a_script(tmp_path, monkeypatch):
     [page for page in PAGES if BLOCK.search(page.read_text(encoding="utf-8"))],
     ids=lambda page: str(page.relative_to(ROOT)),
 )
-def test_page(page, monkeypatch):
+@pytest.mark.parametrize("engine", [True, False], ids=["engine", "fallback"])
+def test_page(page, engine, monkeypatch, request):
     text, module = page.read_text(encoding="utf-8"), types.ModuleType("guide")
+    if not engine:
+        if not re.search(r"Tape\b|saved_tensors_hooks|chunked_loss", text):
+            pytest.skip("it uses no tape")
+        request.getfixturevalue("without_engine")
+        text = WHICH_ACTION.sub("", text)
     monkeypatch.setitem(sys.modules, "guide", module)
     for block in BLOCK.finditer(text):
         lines_before = "\n" * text.count("\n", 0, block.start(1))

@@ -8,11 +8,6 @@ from tests.threads import as_on_a_device
 
 
 @pytest.fixture(autouse=True)
-def on_both_recorders(recorder):
-    pass
-
-
-@pytest.fixture(autouse=True)
 def simulated_device():
     """RETAPE_SIMULATE_DEVICE=1 runs these tests with what the CPU can show of an accelerator."""
     with as_on_a_device() if os.environ.get("RETAPE_SIMULATE_DEVICE") else nullcontext():

@@ -4,9 +4,11 @@ import weakref
 from contextlib import nullcontext
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from retape import Recompute, Rule, Tape
 from retape._core import pytree
+from retape.saved import backend
 from tests.support import DEVICE
 
 
@@ -28,6 +30,19 @@ class SavedBytes(torch.autograd.graph.saved_tensors_hooks):
     def __enter__(self):
         super().__enter__()
         return self
+
+
+class InReplays(TorchDispatchMode):
+    """Passes the result of each operator that a tape runs through `change(operator, result)`."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **kwargs or {})
+        stores = (getattr(found, "store", None) for found in backend._following)
+        return self.change(func, out) if any(s is not None and s.is_busy for s in stores) else out
 
 
 def reseed():

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from retape import RetapeError, SavedInfo, Tape
-from retape.saved.policies.bits import BITS
-from retape.saved.runtime import checksum
+from retape.saved.memory import checksum
+from retape.saved.memory.bits import BITS
 from tests.saved.oracle import assert_identical, evict_all, same
 
 
@@ -12,7 +12,7 @@ from tests.saved.oracle import assert_identical, evict_all, same
 def of(request):
     if request.param == "as on an accelerator":
         request.getfixturevalue("deferred")
-    runtime = Tape()._runtime
+    runtime = Tape()._backend
 
     def checksum_of(tensor):
         found = runtime.store.checksum(tensor.untyped_storage())
@@ -56,7 +56,7 @@ def test_a_checksum_of_nothing(of, device):
 @pytest.fixture
 def deferred(monkeypatch):
     """As on an accelerator, where the answers are read once per backward pass."""
-    monkeypatch.setattr(checksum, "HOST", "none")
+    monkeypatch.setattr(checksum, "HASHES_ON_HOST", False)
 
 
 @pytest.mark.parametrize("use", ["backward", "attribute"])
@@ -89,7 +89,7 @@ def test_bits_are_lossless(dtype, values, shape, device):
     mask = torch.tensor(values, dtype=dtype)[torch.randint(2, shape)].clone().to(device)
     packed = BITS.pack(mask, SavedInfo())
     back = BITS.unpack(packed)
-    assert packed.bits.nbytes == -(-mask.numel() // 8)
+    assert BITS.nbytes(packed) == -(-mask.numel() // 8) + 2 * dtype.itemsize
     assert back.shape == shape
     assert torch.equal(back.reshape(-1).view(torch.uint8), mask.reshape(-1).view(torch.uint8))
 

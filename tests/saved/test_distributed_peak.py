@@ -17,11 +17,6 @@ pytestmark = [
 ]
 
 
-@pytest.fixture
-def on_both_recorders():
-    """Replaces the fixture of this folder, which cannot reach into other processes."""
-
-
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("torchrun")

@@ -16,9 +16,7 @@ from retape import Keep, Offload, Recompute, Rule, Tape
 from retape._core.tags import active
 from retape._torch import modes
 from retape.saved.plan.segments import Segments
-from retape.saved.runtime import calls
-from retape.saved.runtime.engine import Recipe, Value
-from tests.saved.oracle import assert_identical, evict_all, same
+from tests.saved.oracle import InReplays, assert_identical, evict_all, same
 
 pytestmark = pytest.mark.usefixtures("no_gc")
 
@@ -42,13 +40,12 @@ CONTEXTS = {
 
 
 def census():
-    kinds = (Value, Recipe, torch.Tensor)
-    return sum(issubclass(type(item), kinds) for item in gc.get_objects())
+    return sum(issubclass(type(item), torch.Tensor) for item in gc.get_objects())
 
 
 @pytest.fixture
 def leftovers():
-    """Return how many values, recipes and tensors have been made since, and are still alive."""
+    """Return how many tensors have been made since, and are still alive."""
     gc.freeze()
     yield census
     gc.unfreeze()
@@ -92,7 +89,7 @@ def test_a_graph_takes_everything_with_it(name, end, w, leftovers):
     assert not any(reference() for reference in storages)
     assert leftovers() == (end == "backward")
     assert getattr(context, "held_bytes", 0) == 0
-    assert not isinstance(context, Tape) or len(context._runtime.store) == 0
+    assert not isinstance(context, Tape) or len(context._backend.store) == 0
 
 
 def test_a_tape_and_its_model_are_freed(device):
@@ -100,7 +97,7 @@ def test_a_tape_and_its_model_are_freed(device):
     tape = Tape(budget=0, model=model)
     with tape:
         loss = model(torch.ones(4, device=device)).sum()
-    references = [weakref.ref(item) for item in (tape, tape._runtime, model, model[0].weight)]
+    references = [weakref.ref(item) for item in (tape, tape._backend, model, model[0].weight)]
     del tape
     loss.backward()
     del loss, model
@@ -130,9 +127,8 @@ class Failing(Clone):
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 @pytest.mark.parametrize("where", ["forward", "where", "pack", "unpack", "replay"])
-def test_an_exception_leaves_nothing_behind(where, error, w, leftovers, tmp_path, monkeypatch):
-    policy, storages, run = Failing(where, error), [], calls.Call.run
-    monkeypatch.setattr(calls.Call, "run", lambda *args: policy.maybe("replay") or run(*args))
+def test_an_exception_leaves_nothing_behind(where, error, w, leftovers, tmp_path):
+    policy, storages = Failing(where, error), []
     tape = Tape(
         Rule(Offload("disk", directory=tmp_path), producer="aten.tanh"),
         Rule(policy, producer="aten.relu", where=lambda info: not policy.maybe("where")),
@@ -147,7 +143,8 @@ def test_an_exception_leaves_nothing_behind(where, error, w, leftovers, tmp_path
                 policy.maybe("forward")
         state = torch.get_rng_state()
         try:
-            return torch.autograd.grad(loss, w)
+            with InReplays(lambda func, out: policy.maybe("replay") or out):
+                return torch.autograd.grad(loss, w)
         finally:
             assert torch.equal(torch.get_rng_state(), state)
 
@@ -173,7 +170,7 @@ def test_a_carried_state_does_not_chain_old_steps(name, one_block, w, leftovers)
                 h = (cell(h.detach()) + torch.randn_like(h)).sin()
             h.sum().backward()
             if step in (49, 199):
-                sizes.append((leftovers(), tape.held_bytes, len(tape._runtime.store)))
+                sizes.append((leftovers(), tape.held_bytes, len(tape._backend.store)))
     assert all(late <= early + 8 for early, late in zip(*sizes, strict=True))
     assert tape.report().replayed_ops
 

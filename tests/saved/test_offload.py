@@ -93,7 +93,7 @@ def test_retained_graph_and_second_derivative(policy, device):
 
 
 def test_peak_memory_falls(policy, monkeypatch):
-    monkeypatch.setattr("retape.saved.runtime.packing._USUAL_WINDOW", 2**19)
+    monkeypatch.setattr("retape.saved.memory.packing._USUAL_WINDOW", 2**19)
     x = torch.randn(2**16, requires_grad=True)
 
     def step(tape):
@@ -250,11 +250,6 @@ def test_a_folder_in_memory_is_a_warning(policy, tmp_path, monkeypatch):
     with pytest.warns(RetapeWarning, match="file system in memory"):
         policy.pack(torch.ones(4), SavedInfo())
     policy.pack(torch.ones(4), SavedInfo())
-
-
-def test_a_device_without_streams_is_a_warning():
-    with pytest.warns(RetapeWarning, match="stay where they are"):
-        assert Offload("cpu").pack(torch.ones(4, device="meta"), SavedInfo()) is NotImplemented
 
 
 def test_a_directory_that_has_gone_is_an_error(policy, tmp_path):

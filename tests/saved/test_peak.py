@@ -15,7 +15,7 @@ from benchmarks import stack_models
 from retape import RetapeError, RetapeWarning, Tape
 from retape._torch.memory_events import cpu_peak
 from retape._torch.operator_events import no_operator_events
-from retape.saved.runtime.peak import meters, process
+from retape.saved.memory import process
 from tests.saved.oracle import assert_identical
 from tests.saved.test_plan_quality import llama, resnet, vit
 from tests.support import ROOT
@@ -50,16 +50,9 @@ def floor_of(model, loss, accumulate):
         return true_peak(model, loss, Tape(peak=1, model=model), accumulate)
 
 
-slow = pytest.mark.slow_when_portable
-
-
-@pytest.mark.parametrize(
-    "accumulate", [False, pytest.param(True, marks=slow)], ids=["from none", "accumulating"]
-)
-@pytest.mark.parametrize(
-    "build", [pytest.param(llama, marks=slow), pytest.param(vit, marks=slow), resnet]
-)
-def test_no_step_exceeds_the_peak_and_the_room_is_used(build, accumulate, recorder):
+@pytest.mark.parametrize("accumulate", [False, True], ids=["from none", "accumulating"])
+@pytest.mark.parametrize("build", [llama, vit, resnet])
+def test_no_step_exceeds_the_peak_and_the_room_is_used(build, accumulate):
     model, loss = build()
     true_peak(model, loss, nullcontext())
     plain = true_peak(model, loss, nullcontext(), accumulate)
@@ -72,12 +65,11 @@ def test_no_step_exceeds_the_peak_and_the_room_is_used(build, accumulate, record
         peaks = [true_peak(model, loss, tape, accumulate) for _ in range(3)]
         assert_identical([p.grad for p in model.parameters()], expected)
         assert max(peaks) <= limit
-        assert peaks[2] - fixed >= (0.9 if recorder == "native" else 0.4) * (limit - fixed)
-        assert recorder != "native" or abs(tape.report().memory_peak - peaks[2]) < 0.01 * limit
+        assert peaks[2] - fixed >= 0.9 * (limit - fixed)
+        assert abs(tape.report().memory_peak - peaks[2]) < 0.01 * limit
 
 
-@slow
-def test_the_peak_holds_when_lengths_change_and_an_optimizer_makes_its_state(recorder):
+def test_the_peak_holds_when_lengths_change_and_an_optimizer_makes_its_state():
     model = stack_models._llama(64, 6)
     optimizer, lengths = torch.optim.Adam(model.parameters()), random.Random(0)
     limit = 4 * size(model.parameters()) + 5 * MIB
@@ -94,10 +86,10 @@ def test_the_peak_holds_when_lengths_change_and_an_optimizer_makes_its_state(rec
     assert replays
 
 
-def test_nothing_is_dropped_that_would_have_fitted(recorder):
+def test_nothing_is_dropped_that_would_have_fitted():
     model, loss = llama()
     plain = true_peak(model, loss, nullcontext())
-    tape = Tape(peak=int(plain * (1.02 if recorder == "native" else 1.6)), model=model)
+    tape = Tape(peak=int(plain * 1.02), model=model)
     for _ in range(2):
         true_peak(model, loss, tape)
     assert tape.report().replayed_ops == 0
@@ -150,10 +142,7 @@ def test_a_block_that_misses_the_peak_is_not_forgotten_at_the_next():
         loss.backward()
 
 
-@pytest.mark.filterwarnings("ignore:The peak of")
-def test_room_is_left_for_a_loss_after_the_block_once_it_was_measured(recorder):
-    if recorder == "portable":
-        pytest.skip("it cannot see memory outside the block")
+def test_the_peak_holds_through_a_loss_after_the_block():
     model = nn.Sequential(wide_chain(), nn.Linear(128, 500))
     x, y = torch.randn(2048, 128), torch.zeros(2048, dtype=torch.long)
 
@@ -162,7 +151,7 @@ def test_room_is_left_for_a_loss_after_the_block_once_it_was_measured(recorder):
 
     assert peak() > 27 * MIB
     with Tape(peak="22MiB", model=model).attach(model):
-        assert max([peak() for _ in range(3)][1:]) <= 22 * MIB
+        assert max(peak() for _ in range(3)) <= 22 * MIB
 
 
 def test_shares_and_auto_respect_a_container(tmp_path, monkeypatch):
@@ -183,23 +172,10 @@ def test_shares_and_auto_respect_a_container(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
-def test_auto_trains_where_plain_pytorch_runs_out_of_memory(recorder):
-    if recorder == "native":
-        command = [sys.executable, str(ROOT / "examples/memory_cap.py"), "--quick"]
-        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        assert "plain PyTorch: out of memory" in output and 'peak="auto": trained' in output
-
-
-def test_an_accelerators_high_water_mark_is_bounded_without_a_reset(monkeypatch):
-    readings = iter([(100, 500, 1000), (120, 500, 1060), (130, 700, 1700), (90, 700, 2900)])
-
-    def stats(device):
-        figures = zip(("current", "peak", "allocated"), next(readings), strict=True)
-        return {"allocated_bytes": {"all": dict(figures)}}
-
-    monkeypatch.setattr(torch.cpu, "memory_stats_as_nested_dict", stats, raising=False)
-    counter = meters.DeviceCounter(torch.device("cpu"))
-    assert [counter.read() for _ in range(4)][1:] == [(120, 160), (130, 700), (90, 700)]
+def test_auto_trains_where_plain_pytorch_runs_out_of_memory():
+    command = [sys.executable, str(ROOT / "examples/memory_cap.py"), "--quick"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "plain PyTorch: out of memory" in output and 'peak="auto": trained' in output
 
 
 @pytest.mark.parametrize(

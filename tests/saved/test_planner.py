@@ -79,7 +79,7 @@ def test_what_cannot_go_stays(state):
 
 
 def test_other_ways_out():
-    script = Script(spills=frozenset({"cpu"}))
+    script = Script(spill="disk")
     mask, opaque = script.add(made=False, mask=True), script.add(made=False)
     cheap, costly = script.add(), script.add(name="aten.mm", flops=10**10)
     ways = dict(script.free(4 * MIB))
@@ -136,26 +136,26 @@ def test_comfortable_room_grows_with_the_root_of_a_chain():
 
 
 def test_a_checkpoint_that_must_not_be_dropped_is_spilled():
-    for spills, expected in ((frozenset(), []), (frozenset({"cpu"}), ["spill"])):
-        script = Script(spills=spills)
+    for spill, expected in ((None, []), ("disk", ["spill"])):
+        script = Script(spill=spill)
         script.add(restored=True)
         assert [way for _, way in script.free(1, room=MIB)] == expected
 
 
 def test_many_buffers_are_spilled_by_one_choice():
-    script = Script(spills=frozenset({"cpu"}))
+    script = Script(spill="disk")
     for _ in range(100):
         script.add(made=False)
     assert len(script.planner.choose(Moment(50 * MIB, 100 * MIB))) == 50
 
 
 @pytest.mark.parametrize(
-    ("blocking", "window", "way"),
-    [((), 64 * MIB, "spill"), ((), 63 * MIB, "drop"), (("cuda",), 64 * MIB, "drop")],
+    ("spill", "window", "way"),
+    [("cpu", 64 * MIB, "spill"), ("cpu", 63 * MIB, "drop"), ("disk", 64 * MIB, "drop")],
     ids=["hidden", "wider than the window", "the host waits"],
 )
-def test_a_transfer_is_cheap_only_if_it_can_be_hidden(blocking, window, way):
-    script = Script(spills=frozenset({"cuda"}), blocking=frozenset(blocking))
+def test_a_transfer_is_cheap_only_if_it_can_be_hidden(spill, window, way):
+    script = Script(spill=spill)
     script.add(name="aten.mm", flops=10**13, saved=False)
     script.add(name="aten.mm", flops=3 * 10**10, nbytes=64 * MIB, device="cuda")
     assert [move.way for move in script.free(1, 2**30, window=window)] == [way]

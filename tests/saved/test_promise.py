@@ -1,6 +1,6 @@
 """Rare programs that must give the same gradients as plain PyTorch, or an error that says why."""
 
-import gc
+import functools
 import itertools
 import sys
 import warnings
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.heap import heap_in_use
 from retape import (
     Keep,
     Quantize,
@@ -22,8 +23,7 @@ from retape import (
     Tape,
     saved_tensors_hooks,
 )
-from retape._torch import generators
-from retape.saved.runtime import draws, engine
+from retape.saved import backends, store
 from tests.saved.oracle import assert_identical, evict_all, same
 
 
@@ -166,13 +166,16 @@ def test_a_random_tensor_without_data():
         assert torch.randn(3, device="meta").is_meta
 
 
-def test_generator_states_are_restored_exactly_from_one_table():
-    follower, states = generators.Follower(), []
-    for count in [3, 700, 0, 1, 623, 624, 5000, 17] * 3:
-        torch.randn(count, dtype=torch.float64 if count % 2 else torch.float32)
-        states.append((state := torch.get_rng_state(), follower.shorten(state)))
-    assert all(torch.equal(short.expand(), state) for state, short in states)
-    assert len({id(short.anchor) for _, short in states}) == 1
+def test_draws_of_any_length_are_repeated_exactly():
+    def scenario(context):
+        w = torch.ones((), requires_grad=True)
+        with context:
+            counts = [3, 700, 0, 1, 623, 624, 5000, 17, 20_000] * 3
+            draws = (torch.randn(n, dtype=torch.float64 if n % 2 else None) for n in counts)
+            loss = sum((w * noise).sum() for noise in draws)
+        return torch.autograd.grad(loss, w), torch.get_rng_state()
+
+    assert same(scenario).report().held_bytes == 0
 
 
 def test_a_float_that_arithmetic_made_is_rounded_down():
@@ -226,40 +229,39 @@ def _product_under_other_hooks(w):
     ],
     ids=["svdvals", "eigvalsh", "prod", "pinverse"],
 )
-def test_a_function_that_a_dispatch_mode_diverts_is_the_same_or_a_warning(function, recorder):
+@pytest.mark.parametrize("engine", [True, False], ids=["engine", "fallback"])
+def test_a_function_that_a_dispatch_mode_would_divert_keeps_its_bits(function, engine, request):
+    if not engine:
+        request.getfixturevalue("without_engine")
     w = torch.randn(6, 6, requires_grad=True)
     expected = function(w)
-    if recorder == "native":
-        with evict_all() as tape:
+    for context in evict_all(), saved_tensors_hooks(lambda x, info: x, lambda x: x):
+        with context:
             found = function(w)
         assert_identical(found, expected)
-    else:
-        with pytest.warns(RetapeWarning, match="another route"), evict_all() as tape:
-            function(w)
-    with warnings.catch_warnings(), Tape():
-        warnings.simplefilter("error")
-        torch.linalg.svdvals(w).cumprod(0)
-    assert tape.report().forward_ops
 
 
 def test_a_thousand_random_draws_keep_little_beside_the_budget():
-    w, tape = torch.ones(64, requires_grad=True), Tape(budget="64KiB")
+    w = torch.ones(64, requires_grad=True)
 
-    def states():
-        kept = (item.state for item in gc.get_objects() if type(item) is draws.Draw)
-        parts = {id(part): part for state in kept for part in state if type(part) is bytes}
-        return sum(map(len, parts.values()))
-
-    def scenario(context):
+    def rollout(context, noise):
         with context:
             h = w
             for _ in range(1000):
-                h = (h + torch.randn(64)).tanh()
-        # Whole states would take 5 MiB.
-        assert context is not tape or 0 < states() < 2**17
-        return torch.autograd.grad(h.sum(), w)
+                h = (h + noise(64)).tanh()
+        return h
 
-    assert same(scenario, tape).report().peak_bytes <= 2**16
+    def heap_taken(noise):
+        before = heap_in_use()
+        graph = rollout(Tape(budget="64KiB"), noise)
+        return heap_in_use() - before + 0 * graph.numel()
+
+    heap_taken(torch.ones)  # this fills the pools of small objects
+    # Whole states of the generator would take 2.4 MiB.
+    assert heap_taken(torch.randn) - heap_taken(torch.ones) < 2**19
+    tape = Tape(budget="64KiB")
+    same(lambda context: torch.autograd.grad(rollout(context, torch.randn).sum(), w), tape)
+    assert tape.report().peak_bytes <= 2**16
 
 
 def test_an_attached_cell_takes_the_same_work_for_each_call():
@@ -292,15 +294,14 @@ def test_a_higher_order_operator_inside_a_block():
 
 
 def test_without_the_extension_there_is_one_warning(monkeypatch):
-    monkeypatch.undo()
     monkeypatch.setenv("RETAPE_NO_EXTENSION", "1")
-    monkeypatch.setattr(engine, "_load", engine.functools.cache(engine._load.__wrapped__))
+    monkeypatch.setattr(store, "load_engine", functools.cache(store.load_engine.__wrapped__))
     with pytest.warns(RetapeWarning, match="slower.*Unset it") as caught:
-        tape = Tape(Rule(Recompute()))
+        Tape(Rule(Recompute()))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         Tape()
-    assert caught[0].filename == __file__ and tape._runtime.engine is engine.PORTABLE
+    assert caught[0].filename == __file__ and not backends.has_engine()
 
 
 def test_a_step_like_the_last_needs_no_planning(monkeypatch):

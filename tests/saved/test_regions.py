@@ -18,7 +18,7 @@ import retape
 from benchmarks import fused, stack_models
 from retape import BudgetError, Keep, RetapeError, RetapeWarning, Rule, Tape
 from retape.cli.measure import Workload, peak_bytes
-from retape.saved.runtime.peak.meters import lasting_bytes
+from retape.saved.memory.meters import lasting_bytes
 from tests.saved.oracle import SavedBytes, assert_identical, same
 from tests.zoo import Net
 
@@ -320,7 +320,7 @@ def test_the_patches_last_only_as_long_as_a_block():
     assert state() == before and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
 
 
-def at_checkpointings_peak(stack, recorder):
+def at_checkpointings_peak(stack):
     workload = Workload("", "", stack.model, stack.loss, CPU)
     workload.step()
     with stack.checkpointed():
@@ -333,24 +333,23 @@ def at_checkpointings_peak(stack, recorder):
         warnings.filterwarnings("ignore", "The peak of")
         found = [peak_bytes(lambda: workload.step(tape), CPU) for _ in range(2)]
     assert workload.has_gradients(expected)
-    assert max(found) <= 1.05 * target if recorder == "native" else found[1] <= 1.35 * target
+    assert max(found) <= 1.05 * target
     assert target < 0.7 * plain
 
 
-@pytest.mark.slow_when_portable
 @pytest.mark.parametrize("name", sorted(set(stack_models.STACKS) - {"compiled"}))
-def test_a_stack_goes_as_low_as_checkpointing(name, recorder):
+def test_a_stack_goes_as_low_as_checkpointing(name):
     pytest.importorskip(
         {"qlora": "bitsandbytes", "unet": "diffusers", "dit": "diffusers"}.get(name, "torch")
     )
-    at_checkpointings_peak(stack_models.STACKS[name](32, 8, 64), recorder)
+    at_checkpointings_peak(stack_models.STACKS[name](32, 8, 64))
 
 
-def test_compiled_blocks_go_as_low_as_checkpointing(recorder):
-    at_checkpointings_peak(stack_models.compiled(32, 8, 64, "aot_eager"), recorder)
+def test_compiled_blocks_go_as_low_as_checkpointing():
+    at_checkpointings_peak(stack_models.compiled(32, 8, 64, "aot_eager"))
 
 
-def test_compiled_code_that_allocates_unseen_is_replayed(recorder):
+def test_compiled_code_that_allocates_unseen_is_replayed():
     from torch._dynamo.backends.common import aot_autograd
 
     def like_inductor(graph, inputs):
@@ -390,7 +389,7 @@ def test_a_frozen_teacher_leaves_no_history_behind(no_gc):
                 x = x.logcumsumexp(0).sin() + x
                 storages.append(weakref.ref(x.untyped_storage()))
         loss = (w * x).sum()
-    assert tape.held_bytes == x.nbytes and len(tape._runtime.store) <= 2 and loss.requires_grad
+    assert tape.held_bytes == x.nbytes and len(tape._backend.store) <= 2 and loss.requires_grad
 
 
 def test_frozen_blocks_that_are_swapped_out_between_forward_and_backward(no_gc):

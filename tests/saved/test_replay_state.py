@@ -325,7 +325,7 @@ def test_checkpoint(reentrant, inside, device):
     assert reentrant or any("checkpoint" in name for name in tape.report().unmanaged)
 
 
-def test_a_compiled_module_stays_compiled(recorder, device):
+def test_a_compiled_module_stays_compiled(device):
     from torch._dynamo.backends.common import aot_autograd
 
     compilations, runs = [], []
@@ -342,8 +342,8 @@ def test_a_compiled_module_stays_compiled(recorder, device):
         torch.manual_seed(0)
         results.append(scenario(context))
     assert_identical(results[:3], results[1:])
-    # Guards see the native recorder's dispatch key, so taped and plain calls compile once each.
-    assert (len(compilations), len(runs)) == (2 if recorder == "native" else 1, 4)
+    # Guards see the recorder's dispatch key, so taped and plain calls compile once each.
+    assert (len(compilations), len(runs)) == (2, 4)
     assert tape.report().replayed_ops
 
 

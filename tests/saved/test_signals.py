@@ -1,6 +1,6 @@
 """Real signals, at random moments of a step, leave the thread as it was and the tape usable.
 
-RETAPE_LONG_TESTS=1 sends 2,000 to each recorder.
+RETAPE_LONG_TESTS=1 sends 2,000.
 """
 
 import random
@@ -20,8 +20,7 @@ import retape
 from retape import Recompute, Rule, Tape
 from retape._core.tags import active
 from retape.saved.plan.planner import Planner
-from retape.saved.runtime.engine import graph
-from tests.saved.oracle import assert_identical, reseed, same
+from tests.saved.oracle import assert_identical, reseed
 from tests.support import LONG
 
 SIGNALS = 400 if LONG else 15
@@ -141,31 +140,6 @@ def test_interrupts_at_random_moments(way, alarm, device):
         assert tape.report().replayed_ops and thread_state() == before, where
     del kept
     step(context, [])
-    assert tape.held_bytes == 0
-
-
-def test_a_lost_callback_does_not_confuse_two_storages(monkeypatch):
-    monkeypatch.setattr(graph.Link, "cut", lambda link: None)
-
-    def scenario(context):
-        h = w = torch.randn(8, requires_grad=True)
-        with context:
-            for step in range(20):
-                h = ((h + 1) * 2 * torch.tensor([float(step)] * 8)).sin()
-        return torch.autograd.grad(h.sum(), w)
-
-    same(scenario)
-
-
-def test_a_lost_finalizer_does_not_use_up_the_budget(monkeypatch):
-    tape, w = Tape(budget=1024), torch.randn(64, requires_grad=True)
-    with monkeypatch.context() as patch:
-        patch.setattr(graph.Value, "__del__", lambda value: None)
-        with tape:
-            loss = (w + 1).sin().sum()
-        del loss
-    with tape:
-        (w + 1).sin().sum().backward()
     assert tape.held_bytes == 0
 
 

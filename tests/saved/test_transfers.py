@@ -11,7 +11,7 @@ from retape.saved.policies import disk
 
 
 def test_a_tensor_above_the_usual_window_is_prefetched(tmp_path, monkeypatch):
-    monkeypatch.setattr("retape.saved.runtime.packing._USUAL_WINDOW", 16)
+    monkeypatch.setattr("retape.saved.memory.packing._USUAL_WINDOW", 16)
     early, prefetch = [], disk.File.prefetch
     monkeypatch.setattr(disk.File, "prefetch", lambda file: (early.append(file), prefetch(file)))
     h = x = torch.randn(64, requires_grad=True)

@@ -12,7 +12,7 @@ import pytest
 from torch.testing import assert_close
 
 import retape
-from retape.saved.runtime.peak.process import HeapCounter
+from benchmarks.heap import heap_in_use
 from tests.support import LONG
 from tests.together.loop import (
     Recurrent,
@@ -83,7 +83,7 @@ def test_memory_stays_flat_without_gc(around_loop, device, no_gc):
             if step in (warm_up - 1, warm_up + steps - 1):
                 objects = sum(not issubclass(type(o), uncounted) for o in gc.get_objects())
                 # RSS would also grow when pages that earlier tests freed are used again.
-                heap, blocks = HeapCounter._in_use(), sys.getallocatedblocks()
+                heap, blocks = heap_in_use(), sys.getallocatedblocks()
                 marks.append((heap, blocks, objects, tape.held_bytes))
     heap, blocks, objects, held = (last - first for first, last in zip(*marks, strict=True))
     print(f"{steps} steps: {heap:+} bytes of heap, {blocks:+} blocks, {objects:+} objects")

@@ -22,7 +22,7 @@ import torch
 _NATIVE = Path(__file__).with_name("native")
 _TORCH = Path(torch.__file__).parent
 
-PARTS = {"engine": "the tape's recorder", "edges": "the graph edits of cut()"}
+PARTS = {"engine": "the tape's engine", "edges": "the graph edits of cut()"}
 """Each is built alone, so that nobody waits for a part that they do not use."""
 
 

@@ -17,6 +17,7 @@ import torch
 
 from retape._torch.interrupts import Steps, finally_, scope
 from retape._torch.modes import WATCH_KEY
+from retape._torch.storage import kind_of
 from retape._torch.wrappers import compile_callees_only
 
 _C: Any = torch._C
@@ -184,3 +185,13 @@ def replays_cuda_graphs() -> bool:
 def cross_entropy_backward(grad: torch.Tensor, log_probabilities: torch.Tensor) -> torch.Tensor:
     dtype = log_probabilities.dtype
     return torch._log_softmax_backward_data(grad, log_probabilities, 1, dtype)
+
+
+def has_attributes(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` or its base has attributes, or a class that may give it some."""
+    for candidate in (tensor, tensor._base):
+        if candidate is not None:
+            is_ordinary = type(candidate) in (torch.Tensor, torch.nn.Parameter)
+            if vars(candidate) or not (is_ordinary or kind_of(candidate) is None):
+                return True
+    return False

@@ -1,29 +1,24 @@
 """Loads the tape's C++ engine, and makes room for its dispatch key."""
 
 from types import ModuleType
-from typing import Any
 
 import torch
 
 from retape._torch import extension, modes
 from retape._torch.call_stack import MODULE_CALL, is_checkpoint_saving
-from retape._torch.operators import describe_aten
-
-_C: Any = torch._C
+from retape._torch.operators import describe
 
 
-def load(**rows: type) -> ModuleType:
-    """`rows` are the named tuples that the engine fills."""
+def load(**types: type) -> ModuleType:
+    """`types` are the named tuples and enums that the engine hands out."""
     module = extension.load("engine")
     try:
         module.configure(
-            **rows,
-            describe=describe_aten,
+            **types,
+            describe=describe,
             parameter=torch.nn.Parameter,
             tensor=torch.Tensor,
             module_call=MODULE_CALL,
-            push_mode=_C._push_on_torch_dispatch_stack,
-            pop_mode=_C._pop_torch_dispatch_stack,
             is_checkpoint=is_checkpoint_saving,
         )
     except RuntimeError as error:

@@ -4,9 +4,8 @@ Replay is by allow-list: an operator that is not known to be a pure function of 
 every output byte defined, is opaque.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, auto
 from typing import Any
 
 import torch
@@ -19,7 +18,8 @@ def _names(text: str) -> frozenset[str]:
 MATMUL = _names("mm bmm addmm baddbmm addbmm mv addmv dot _addmm_activation")
 ATTENTION = _names(
     "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention "
-    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
+    "_scaled_dot_product_fused_attention_overrideable"
 )
 EMPTY = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 
@@ -28,6 +28,7 @@ _BATCH_NORM = _names("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 _WRITES_STATISTICS = _BATCH_NORM | _names(
     "batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts"
 )
+_STATISTICS = ("running_mean", "running_var")
 _SHAPE_ONLY = _names(
     "zeros_like ones_like full_like new_zeros new_ones new_full rand_like randn_like randint_like"
 )
@@ -115,16 +116,15 @@ _LAST_RESORT = _names("_grouped_mm mkldnn_rnn_layer")
 INDEX_WRITES = _names("index_copy index_put _index_put_impl _unsafe_index_put put")
 _COMMUNICATION = _names("c10d _c10d_functional c10d_functional _c10d_functional_autograd _dtensor")
 _COMMUNICATION |= _names("symm_mem fsdp")
+_TORCHS_OWN = ("aten", "torch_nn")
 # Their other outputs are padded, or are workspace.
-_FIRST_OUTPUT_ONLY = (ATTENTION - {"_scaled_dot_product_flash_attention_for_cpu"}) | {
-    "cudnn_batch_norm",
-    "miopen_batch_norm",
-    "_embedding_bag",
-    "_ctc_loss",
-}
-# These return their input's storage, though their schema has no alias.
-_UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
-_ROCM = torch.version.hip is not None
+_FIRST_OUTPUT_ONLY = _names("cudnn_batch_norm miopen_batch_norm _embedding_bag _ctc_loss") | (
+    ATTENTION - {"_scaled_dot_product_flash_attention_for_cpu"}
+)
+# `torch.use_deterministic_algorithms` gives these a fixed order on an accelerator.
+_ORDERED_IF_ASKED = _names(
+    "cumsum scatter scatter_add index_add index_copy index_put _index_put_impl"
+)
 # What Undo() follows, besides writes.
 _UPDATES = _names(
     "index_copy index_add scatter scatter_add scatter_reduce index_put _index_put_impl "
@@ -132,23 +132,60 @@ _UPDATES = _names(
 )
 
 
+# The engine has the members of these enums in the same order, in native/operators.h.
+
+
+class Repeatable(IntEnum):
+    """When a call gives the same bits again on an accelerator. On the CPU, all but NEVER do."""
+
+    NEVER = 0
+    ALWAYS = auto()
+    ON_CPU = auto()
+    IF_ORDERED = auto()
+    IF_STABLE = auto()
+    PRODUCT = auto()
+    CONVOLUTION = auto()
+
+
 class Copies(IntEnum):
     """When the result is a cast, scaled, padded or repeated copy of one tensor."""
 
     NEVER = 0
-    ALWAYS = 1
-    IF_BY_A_NUMBER = 2
-    IF_ALL_THE_SAME = 3
+    ALWAYS = auto()
+    IF_BY_A_NUMBER = auto()
+    IF_ALL_THE_SAME = auto()
 
 
 class Product(IntEnum):
     """Which formula counts the arithmetic."""
 
     NONE = 0
-    MATMUL = 1
-    SUMMED_MATMUL = 2
-    CONVOLUTION = 3
-    ATTENTION = 4
+    MATMUL = auto()
+    SUMMED_MATMUL = auto()
+    CONVOLUTION = auto()
+    ATTENTION = auto()
+
+
+class Special(IntEnum):
+    """The operators that the recorder has a case for."""
+
+    NONE = 0
+    EMPTY = auto()
+    BERNOULLI = auto()
+    INDEX_COPY = auto()
+    INDEX_PUT = auto()
+    PUT = auto()
+    BATCH_NORM = auto()
+    RECURRENCE = auto()
+    RESIZE = auto()
+    RESHAPE = auto()
+    """Raises the version, and leaves the data alone."""
+    GATHER_PARAMETERS = auto()
+    EARLY_GRADIENTS = auto()
+    """Computes gradients ahead of backward. The engine accumulates into such a tensor in place
+    only if nothing else holds its storage."""
+    COLLECTIVE = auto()
+    RECORD_STREAM = auto()
 
 
 _COPIES = {
@@ -162,174 +199,130 @@ _PRODUCTS = {
     "addbmm": Product.SUMMED_MATMUL,
     "convolution": Product.CONVOLUTION,
 }
+_SPECIAL = {
+    **dict.fromkeys(EMPTY, Special.EMPTY),
+    **dict.fromkeys(_names("index_put _index_put_impl _unsafe_index_put"), Special.INDEX_PUT),
+    **dict.fromkeys(_names("resize resize_as"), Special.RESIZE),
+    "bernoulli": Special.BERNOULLI,
+    "index_copy": Special.INDEX_COPY,
+    "put": Special.PUT,
+    "native_batch_norm": Special.BATCH_NORM,
+    "mkldnn_rnn_layer": Special.RECURRENCE,
+    "_linear_cross_entropy_batch_chunked": Special.EARLY_GRADIENTS,
+    "record_stream": Special.RECORD_STREAM,
+}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Operator:
     """One overload, analysed once."""
 
-    call: Callable[..., Any]
     name: str
     """As users write it: "aten.add_"."""
-    base: str = ""
-    """An ATen name without the in-place underscore: "add"."""
-    arguments: tuple[str, ...] = ()
-    writes: tuple[str, ...] = ()
-    is_view: bool = False
-    reshapes_in_place: bool = False
-    """Bumps the version counter and leaves the data alone."""
-    replayable: bool = False
-    only_reads: bool = False
-    """Changes neither the data nor the shape of an argument."""
-    quick: bool = False
-    """Only reads, and has no special case in the recorder, so C++ can record it. Most are."""
-    quick_if_untrusted: bool = False
-    """Inside a custom Function, where nothing is recorded, C++ need not show it to Python."""
-    asks_off_cpu: bool = False
-    """On an accelerator, whether it is repeatable depends on flags or arguments."""
-    lowered_inside: bool = False
-    """Its kernel calls operators that autocast may lower, so it is not replayed from there."""
-    conditional: bool = False
-    """`repeatability` has to be asked about each call."""
-    communicates: bool = False
-    last_resort: bool = False
-    """Running it again may fail or have side effects, so a budget puts that off."""
-    first_output_only: bool = False
-    shape_only: bool = False
+    base: str
+    """An ATen name without the in-place underscore: "add". Empty for other libraries."""
+    writes: tuple[int, ...]
+    """The places of the arguments that it writes to."""
+    statistics: tuple[int, ...]
+    """The places of running statistics, which it writes to in training."""
+    repeatable: Repeatable
+    copies: Copies
+    product: Product
+    special: Special
+    seeded: bool
+    with_generator: str | None
+    """The overload that takes the same arguments and a generator, which may be this one."""
+    shape_only: bool
     """Reads its first argument's shape and not its elements."""
-    fills: bool = False
-    seeded: bool = False
-    dropout: int = -1
-    """The position of the rate without which it draws nothing, if it has one."""
-    writes_statistics: bool = False
-    counts_own_writes: bool = False
-    """Version counters rise inside its kernel, if at all, not after it. So with `_foreach_add_`."""
-    inherits_autocast: tuple[str, ...] = ()
-    """The autocast keys that have no rule for it, and stay on for what its kernel calls."""
-    gathers_parameters: bool = False
-    returns_gradients: bool = False
-    """Computes gradients ahead of backward. Once Python has seen such a tensor's storage, the
-    engine no longer dares to accumulate into it in place, which costs a copy."""
-    product: Product = Product.NONE
-    copies: Copies = Copies.NEVER
-    keeps_two_values: bool = False
+    fills: bool
+    """Writes every element of its first argument, and reads none."""
+    first_output_only: bool
+    last_resort: bool
+    """Running it again may fail or have side effects, so a budget puts that off."""
+    lowered_inside: bool
+    """Its kernel calls operators that autocast may lower, so it is not replayed from there."""
+    keeps_two_values: bool
     """Its copy of a mask is a mask."""
-    updates: bool = False
-
-    @property
-    def is_self_contained(self) -> bool:
-        """Its kernel needs no part of the dispatcher that is off inside a mode."""
-        return self.replayable and bool(self.base) and not self.lowered_inside
-
-    def argument(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Return the named argument of a call, or None where it was left out."""
-        if name not in self.arguments:
-            return None
-        position = self.arguments.index(name)
-        return args[position] if position < len(args) else kwargs.get(name)
+    updates: bool
+    """It makes the next state of a buffer, without writing to the old one."""
+    pointwise: bool
 
 
-# By id: hashing an overload runs Python code. The entry keeps its overload alive.
-_known: dict[int, tuple[Operator, Any]] = {}
-
-
-def describe(func: Any) -> Operator:
-    try:
-        return _known[id(func)][0]
-    except KeyError:
-        _known[id(func)] = _analyse(func), func
-        return _known[id(func)][0]
-
-
-def describe_aten(name: str, overload: str) -> Operator | None:
-    """Describe an operator as the dispatcher names it, or return None if Python has no name."""
-    func = getattr(getattr(torch.ops.aten, name, None), overload or "default", None)
-    return None if func is None else describe(func)
-
-
-def _analyse(func: Any) -> Operator:
-    if not isinstance(func, torch._ops.OpOverload):
-        return Operator(func, f"higher_order.{func.name()}")
-    schema, tags, short = func._schema, func.tags, func.overloadpacket.__name__
-    base = short.removesuffix("_") if func.namespace == "aten" else ""
-    writes = tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
-    if func.namespace == "c10d" and short.endswith("_") and not writes:
-        writes = (schema.arguments[0].name,)  # the collectives' schemas do not say so
-    reshapes = torch.Tag.inplace_view in tags and not base.startswith("resize")
-    if base:
-        listed = base in _PURE or base in PURE_ON_CPU or base in INDEX_WRITES
-        pure = listed or torch.Tag.pointwise in tags
-    else:
-        # Its schema is all that is known of a custom operator.
-        pure = not writes and func.namespace not in _COMMUNICATION | {"prim", "profiler"}
-    asks_off_cpu = base in PURE_ON_CPU or base == "convolution" or (base in MATMUL and _ROCM)
-    replayable = (
-        pure
-        and writes in ((), ("self",))
-        and not base.startswith("_foreach")
-        and torch.Tag.nondeterministic_bitwise not in tags
-    )
-    seeded = torch.Tag.nondeterministic_seeded in tags
-    arguments = tuple(a.name for a in schema.arguments)
-    dropout = arguments.index("dropout_p") if base in ATTENTION else -1
-    only_reads = not (writes or reshapes or base in _WRITES_STATISTICS)
-    special = (seeded and dropout < 0) or base in EMPTY | INDEX_WRITES | _LAST_RESORT
+def describe(qualified: str, overload: str) -> Operator:
+    """Describe an operator as the dispatcher names it, such as "aten::add_" and "Tensor"."""
+    namespace, short = qualified.split("::")
+    packet = getattr(getattr(torch.ops, namespace), short)
+    func = getattr(packet, overload or "default")
+    base = short.removesuffix("_") if namespace == "aten" else ""
+    special = _special(namespace, short, func.tags)
+    arguments = func._schema.arguments
+    writes = [i for i, arg in enumerate(arguments) if arg.alias_info and arg.alias_info.is_write]
+    if namespace == "c10d" and short.endswith("_") and not writes:
+        writes = [0]  # the schemas of collectives do not say so
+    statistics = [i for i, arg in enumerate(arguments) if arg.name in _STATISTICS]
+    seeded = torch.Tag.nondeterministic_seeded in func.tags
     return Operator(
-        call=func._op if base else func,
-        name=f"{func.namespace}.{short}",
+        name=f"{namespace}.{short}",
         base=base,
-        arguments=arguments,
-        writes=() if reshapes else writes,
-        is_view=(func.is_view and not writes) or base in _UNDECLARED_VIEWS,
-        reshapes_in_place=reshapes,
-        replayable=replayable,
-        only_reads=only_reads,
-        quick=only_reads and not special,
-        quick_if_untrusted=only_reads and "generator" not in arguments,
-        asks_off_cpu=asks_off_cpu,
-        conditional=asks_off_cpu or base in INDEX_WRITES or base in _LOWERED_INSIDE,
-        last_resort=not base or base in _LAST_RESORT,
-        communicates=func.namespace in _COMMUNICATION,
-        lowered_inside=base in _LOWERED_INSIDE,
-        first_output_only=base in _FIRST_OUTPUT_ONLY,
-        shape_only=base in _SHAPE_ONLY,
-        fills=base in _FILLS,
-        seeded=seeded,
-        dropout=dropout,
-        writes_statistics=base in _WRITES_STATISTICS,
-        counts_own_writes=bool(writes) and not _has_kernel(func, "ADInplaceOrView"),
-        inherits_autocast=_inherited_autocast(func, base),
-        gathers_parameters=func.namespace == "fsdp" and short == "split_with_sizes_copy",
-        returns_gradients=short == "_linear_cross_entropy_batch_chunked",
-        product=_PRODUCTS.get(base, Product.NONE),
+        writes=() if special is Special.RESHAPE else tuple(writes),
+        statistics=tuple(statistics) if base in _WRITES_STATISTICS else (),
+        repeatable=_repeatable(namespace, base, func.tags, writes),
         copies=_COPIES.get(base, Copies.NEVER),
+        product=_PRODUCTS.get(base, Product.NONE),
+        special=special,
+        seeded=seeded,
+        with_generator=_with_generator(packet, func) if seeded and base else None,
+        shape_only=base in _SHAPE_ONLY or (base in EMPTY and arguments[0].name == "self"),
+        fills=base in _FILLS,
+        first_output_only=base in _FIRST_OUTPUT_ONLY,
+        last_resort=not base or base in _LAST_RESORT,
+        lowered_inside=base in _LOWERED_INSIDE,
         keeps_two_values=base in ("clone", "_to_copy", "mul", "div"),
         updates=base in _UPDATES,
+        pointwise=torch.Tag.pointwise in func.tags,
     )
 
 
-def _inherited_autocast(func: Any, base: str) -> tuple[str, ...]:
-    if base == "_trilinear":
-        func = torch.ops.aten.bilinear.default
-    elif (base and base not in _LOWERED_INSIDE) or func.namespace in ("prim", "profiler"):
-        return ()
-    keys = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS")
-    return tuple(key for key in keys if not _has_kernel(func, key))
+def _special(namespace: str, short: str, tags: list[torch.Tag]) -> Special:
+    if namespace == "fsdp" and short == "split_with_sizes_copy":
+        return Special.GATHER_PARAMETERS
+    if namespace in _COMMUNICATION:
+        return Special.COLLECTIVE
+    if short.removesuffix("_") in _SPECIAL:
+        return _SPECIAL[short.removesuffix("_")] if namespace in _TORCHS_OWN else Special.NONE
+    return Special.RESHAPE if torch.Tag.inplace_view in tags else Special.NONE
 
 
-def _has_kernel(func: Any, key: str) -> bool:
-    name = func.name()
-    registered = torch._C._dispatch_has_kernel(name)
-    return registered and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+def _repeatable(namespace: str, base: str, tags: list[torch.Tag], writes: list[int]) -> Repeatable:
+    if torch.Tag.nondeterministic_bitwise in tags or base.startswith("_foreach"):
+        return Repeatable.NEVER
+    if not base:
+        # Its schema is all that is known of a custom operator.
+        pure = not writes and namespace not in _COMMUNICATION | {"prim", "profiler"}
+        return Repeatable.ALWAYS if pure else Repeatable.NEVER
+    if writes not in ([], [0]):
+        return Repeatable.NEVER
+    if base in _ORDERED_IF_ASKED:
+        return Repeatable.IF_ORDERED
+    if base == "sort":
+        return Repeatable.IF_STABLE
+    if base in PURE_ON_CPU or base in INDEX_WRITES:
+        return Repeatable.ON_CPU
+    if base in MATMUL:
+        return Repeatable.PRODUCT
+    if base == "convolution":
+        return Repeatable.CONVOLUTION
+    listed = base in _PURE or base in EMPTY or torch.Tag.pointwise in tags
+    return Repeatable.ALWAYS if listed else Repeatable.NEVER
 
 
-def with_generator(op: Operator) -> Operator | None:
-    """Return the overload of `op` that takes the same arguments and a generator, if any."""
-    if "generator" in op.arguments:
-        return op
-    packet = getattr(torch.ops.aten, op.base)
-    for overload in packet.overloads():
-        twin = describe(getattr(packet, overload))
-        if "generator" in twin.arguments and set(twin.arguments) - {"generator"} == {*op.arguments}:
-            return twin
+def _with_generator(packet: Any, func: Any) -> str | None:
+    def typed(overload: Any) -> set[tuple[str, str]]:
+        return {(argument.name, str(argument.type)) for argument in overload._schema.arguments}
+
+    for name in packet.overloads():
+        arguments = typed(getattr(packet, name))
+        others = {argument for argument in arguments if argument[0] != "generator"}
+        if others != arguments and typed(func) in (arguments, others):
+            return "" if name == "default" else str(name)
     return None

@@ -14,7 +14,7 @@ _C: Any = torch._C
 _Key = _C.DispatchKey
 _use_count: Callable[[int], int] = _C._storage_Use_Count
 _COUNTS_WRITES = _Key.ADInplaceOrView
-DEVICES = ("cpu", "cuda", "xpu", "mps")
+_WITHOUT_MEMORY = ("meta", "xla", "lazy")
 
 
 class Kind(NamedTuple):
@@ -36,10 +36,12 @@ def kind_of(tensor: torch.Tensor) -> Kind | None:
     except KeyError:
         keys = _keys_of(tensor)
     kind = None
-    if tensor.device.type in DEVICES:
+    if tensor.device.type not in _WITHOUT_MEMORY:
         plain = _C.DispatchKeySet(_Key.ADInplaceOrView).add(_Key.Conjugate).add(_Key.Negative)
+        backend = _C._dispatch_key_for_device(tensor.device.type)
         for prefix in ("", "Autograd", "Autocast"):
-            plain = plain.add(_C._parse_dispatch_key(prefix + tensor.device.type.upper()))
+            key = _C._parse_dispatch_key(prefix + backend)
+            plain = plain if key is None else plain.add(key)
         if (keys | plain).raw_repr() == plain.raw_repr():
             kind = Kind(tensor.is_conj(), tensor.is_neg(), not tensor.is_inference())
     _kinds[keys.raw_repr()] = kind

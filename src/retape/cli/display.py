@@ -36,10 +36,9 @@ def show(console: Console, result: Result, answer: Answer) -> None:
     def say(*lines: str, style: str = "") -> None:
         console.print(Text("\n".join(map(printable, lines)), style=style))
 
-    workload, recorder = result.workload, "native" if result.recorder == "native" else "Python"
-    say(
-        f"{workload.name}: {workload.batch}, on {workload.device}, with the {recorder} recorder", ""
-    )
+    workload = result.workload
+    engine = "with the C++ engine" if result.recorder == "native" else "without the C++ engine"
+    say(f"{workload.name}: {workload.batch}, on {workload.device}, {engine}", "")
     say(*answer.lines, style="bold")
     console.print(_table(result))
     say(*_makeup(result), *_remarks(result), "", "What plain PyTorch saves for backward:")

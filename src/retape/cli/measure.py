@@ -14,7 +14,7 @@ import torch
 
 from retape._core.errors import UsageError
 from retape._torch.memory_events import cpu_peak
-from retape.saved.runtime.peak.meters import lasting_bytes
+from retape.saved.memory.meters import lasting_bytes
 
 
 @dataclass(frozen=True)

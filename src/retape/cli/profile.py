@@ -13,7 +13,7 @@ from retape.cli import checkpointing
 from retape.cli.measure import Workload, fixed_bytes, peak_bytes, seconds
 from retape.cli.result import Result, Run
 from retape.saved import BudgetError, Tape
-from retape.saved.runtime import engine
+from retape.saved.backends import has_engine
 
 
 def run(
@@ -55,7 +55,7 @@ def run(
     result = Result(
         workload,
         spill,
-        recorder="python" if engine.best().native is None else "native",
+        recorder="native" if has_engine() else "python",
         saved=saved,
         fixed=fixed,
         plain=plain,

@@ -50,16 +50,15 @@ class TapeCallback(Callback):
         repeats = any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers)
         if pl_module.automatic_optimization and not repeats:
             if not self._is_open:
-                self.tape._runtime.warn_once(
+                self.tape._backend.warn_once(
                     "The optimizer ran training_step again in one batch, and only the first run "
                     "was under the tape. Use manual optimization, where the tape covers them all."
                 )
             self._close()
 
-    def on_train_batch_end(self, trainer: Trainer | None = None, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._close()
-        if trainer is not None:
-            self._log(trainer)
+        self._log(trainer)
 
     def _log(self, trainer: Trainer) -> None:
         """Go to the loggers directly, so that a report is made only for a step that is logged."""

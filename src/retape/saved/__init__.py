@@ -3,10 +3,10 @@
 from retape.saved.errors import BudgetError
 from retape.saved.hooks import saved_tensors_hooks
 from retape.saved.info import SavedInfo
-from retape.saved.inverse.rebuild import rebuild
 from retape.saved.policies.base import Keep, Recompute, Undo
 from retape.saved.policies.lossy import Cast, Quantize
 from retape.saved.policies.offload import Offload
+from retape.saved.rebuild import rebuild
 from retape.saved.report import Report
 from retape.saved.rules import Rule
 from retape.saved.tape import Tape

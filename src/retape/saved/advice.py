@@ -6,12 +6,12 @@ from collections import Counter
 from retape._core.errors import RetapeWarning
 from retape._core.sizes import format_size, size_at_least
 from retape.saved.errors import BudgetError
+from retape.saved.memory.meters import lasting_bytes
+from retape.saved.memory.peak import DeviceLimit
 from retape.saved.report.summary import module_pattern
 from retape.saved.report.tally import Tally
-from retape.saved.runtime.engine import THE_LOSS
-from retape.saved.runtime.owner import Runtime
-from retape.saved.runtime.peak.gauge import Gauge
-from retape.saved.runtime.peak.meters import lasting_bytes
+from retape.saved.rules import Matcher
+from retape.saved.runtime import Runtime
 
 _MOST_PASSES = 3
 _FEWEST_OPS = 200
@@ -40,10 +40,11 @@ def _largest_kept(tally: Tally, unexplained: str = "cannot be recomputed") -> st
 
 def refuse_budget(runtime: Runtime, tally: Tally, floor: int, second_order: bool) -> None:
     """`floor` bytes could not be evicted."""
-    minimum, spill, largest = floor + runtime.evictor.released, runtime.spill, _largest_kept(tally)
+    minimum, largest = floor + runtime.evictor.released, _largest_kept(tally)
+    budget, spill = runtime.settings.budget, runtime.settings.spill
     usable = minimum + runtime.evictor.usable_budget()
     message = (
-        f"The budget of {format_size(runtime.budget or 0)} cannot be met: {format_size(floor)} "
+        f"The budget of {format_size(budget or 0)} cannot be met: {format_size(floor)} "
         f"cannot be evicted{', mostly ' if largest else ''}{largest}. "
         f'Use budget="{size_at_least(usable)}" or more'
         + ("" if spill is not None and spill.to == "disk" else ', or spill="disk"')
@@ -72,15 +73,15 @@ class Adviser:
             self._given.add(topic)
             warnings.warn(message, RetapeWarning, stacklevel=4)
 
-    def after_block(self, runtime: Runtime, tally: Tally, checkpoints: int) -> None:
-        store, self._tally = runtime.store, tally
+    def after_block(self, runtime: Runtime, tally: Tally) -> None:
+        store, self._tally, checkpoints = runtime.store, tally, tally.checkpoints
         self._recorded += store.forward_ops
         self._replayed = store.replays
-        self._note_peak(runtime.gauge)
-        if runtime.budget is not None and runtime.evictor.has_planned():
+        self._note_peak(runtime)
+        if runtime.settings.budget is not None and runtime.evictor.has_planned():
             self._usable = runtime.evictor.usable_budget() + runtime.evictor.kept_bytes()
         hooks = Counter({k: n for k, n in tally.unmanaged.items() if k.startswith("hooks")})
-        if runtime.is_limited and (checkpoints or 2 * hooks.total() > store.forward_ops):
+        if runtime.settings.is_limited and (checkpoints or 2 * hooks.total() > store.forward_ops):
             taker = (
                 "reentrant checkpointing" if checkpoints else f"the {hooks.most_common(1)[0][0]}"
             )
@@ -93,55 +94,49 @@ class Adviser:
             )
 
     def after_backward(self, runtime: Runtime) -> None:
-        store = runtime.store
-        self._note_peak(runtime.gauge)
+        store, budget = runtime.store, runtime.settings.budget
+        self._note_peak(runtime)
         if self._missed:
             self._warn("peak", self._missed)
-        if store.open:
+        if store.is_open:
             return
         self._graph_ops, self._recorded = self._recorded or self._graph_ops, 0
         replays, self._replayed = store.replays - self._replayed, store.replays
-        if runtime.budget is not None and replays > _MOST_PASSES * max(
-            self._graph_ops, _FEWEST_OPS
-        ):
+        if budget is not None and replays > _MOST_PASSES * max(self._graph_ops, _FEWEST_OPS):
             self._warn(
                 "thrashing",
-                f"At a budget of {format_size(runtime.budget)}, backward replayed "
+                f"At a budget of {format_size(budget)}, backward replayed "
                 f"{replays / self._graph_ops:.0f} times the forward pass. With "
-                f'budget="{size_at_least(max(self._usable, 2 * runtime.budget))}" it would replay '
+                f'budget="{size_at_least(max(self._usable, 2 * budget))}" it would replay '
                 "about one. Or give peak=, which never thrashes.",
             )
 
-    def _note_peak(self, gauge: Gauge | None) -> None:
-        if gauge is None or gauge.device is None or "peak" in self._given:
-            return
-        if gauge.dial.highest > gauge.limit:
-            self._missed = self._floor(gauge)
+    def _note_peak(self, runtime: Runtime) -> None:
+        found = None if runtime.peak is None or "peak" in self._given else runtime.peak.fullest()
+        if found is not None and found.limiter.highest > found.limit:
+            self._missed = self._floor(runtime, found)
 
-    def _floor(self, gauge: Gauge) -> str:
-        assert gauge.device is not None
-        parts = lasting_bytes(gauge.weights(), gauge.device)
+    def _floor(self, runtime: Runtime, found: DeviceLimit) -> str:
+        highest, (held, call, during) = found.limiter.highest, found.limiter.shortfall
+        parts = lasting_bytes(runtime.model(), found.device)
         del parts["gradients"]  # how many of them there were at that moment is not known
-        parts["saved tensors"] = gauge.dial.held_then
-        rest = gauge.dial.highest - sum(parts.values())
+        parts["saved tensors"] = held
+        rest = highest - sum(parts.values())
         made_of = ", ".join(f"{name} {format_size(n)}" for name, n in parts.items() if n)
-        during = gauge.dial.during
-        place = "your own code" if during is None else f"{during[1]} ({during[0]})"
-        outside = during is None or during[1] == THE_LOSS
+        place = f"{call} ({during})" if call else "your own code"
         kept = _largest_kept(self._tally, "where replays start")
         return (
-            f"The peak of {format_size(gauge.limit)} cannot be met. The step took "
-            f"{format_size(gauge.dial.highest)}, in {place}: {made_of}, and "
+            f"The peak of {format_size(found.limit)} cannot be met. The step took "
+            f"{format_size(highest)}, in {place}: {made_of}, and "
             f"{format_size(rest)} of gradients and of tensors in use. Training goes on at that "
             "floor. To lower it, take a smaller batch or give spill=."
-            + (" If the loss is computed after the block, move it inside." if outside else "")
+            + (" If the loss is computed after the block, move it inside." if not call else "")
             + (f" Most of what was kept: {kept}." if kept else "")
         )
 
 
-def warn_unused(runtime: Runtime, tally: Tally, stacklevel: int = 3) -> None:
+def warn_unused(matcher: Matcher, tally: Tally, stacklevel: int = 3) -> None:
     """Warn of each rule and tag that matched nothing, unless the block saved nothing at all."""
-    matcher = runtime.matcher
     idle = [rule for rank, rule in enumerate(matcher.rules) if rank not in matcher.matched]
     tags = matcher.tags_set - matcher.tags_used
     if not (idle or tags) or not tally.rows():

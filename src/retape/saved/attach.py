@@ -15,15 +15,15 @@ import torch
 from retape._core.errors import RetapeError, UsageError
 from retape._core.tags import active
 from retape._torch import call_stack, modes, wrappers
-from retape.saved.runtime.owner import Runtime
-from retape.saved.session import Session, hooks_name
+from retape.saved.backend import Backend, Block
+from retape.saved.info import hooks_name
 
 
 class Tape(Protocol):
     """What is needed here of `retape.Tape`."""
 
     _model: torch.nn.Module | None
-    _runtime: Runtime
+    _backend: Backend
     _blocks_opened: int
 
     def _open(self, model: torch.nn.Module | None) -> None: ...
@@ -60,8 +60,8 @@ class Attachment:
         self._tape, self._model, self._removed = tape, weakref.ref(model), False
         self._idle: weakref.WeakKeyDictionary[object, tuple[int, int]] = weakref.WeakKeyDictionary()
         """For each optimizer, the tape's count of blocks, and the steps taken at that count."""
-        tape._runtime.step_watchers.add(self)
-        tape._runtime.guard_parameters()
+        tape._backend.step_watchers.add(self)
+        tape._backend.follow_optimizers()
         self._install()
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -78,7 +78,7 @@ class Attachment:
             steps += any(id(p) in trained for group in groups for p in group["params"])
         self._idle[optimizer] = blocks, steps
         if steps == 2:
-            tape._runtime.warn_once(
+            tape._backend.warn_once(
                 f"{_UNTAPED}: it has been trained for two steps that the tape did not see. It "
                 "covers `model(...)`, but not `model.forward(...)`, and not a call from a compiled "
                 "function or module. Attach to the outermost module, or use `with tape:`.",
@@ -144,7 +144,7 @@ class _Call:
         if _wants_block(tape):
             return call, model
         if (taker := _taker(tape)) is not None:
-            tape._runtime.warn_once(
+            tape._backend.warn_once(
                 f"{_UNTAPED}, because it is called {taker}. Turn that off, since the tape does the "
                 "job of checkpointing and offloading, or remove the tape.",
                 _UNTAPED,
@@ -163,9 +163,9 @@ class _Call:
 def _wants_block(tape: Tape) -> bool:
     if not torch.is_grad_enabled() or modes.backward_id() != -1 or wrappers.is_jit_tracing():
         return False
-    session, hook = active.listener, modes.top_pack_hook()
-    if isinstance(session, Session):
-        return session.runtime is not tape._runtime and hook is session.pack
+    block, hook = active.listener, modes.top_pack_hook()
+    if isinstance(block, Block):
+        return block.backend is not tape._backend and hook is block.pack
     # Saves under other hooks stay theirs. A checkpoint pairs them by number with those of its
     # second run, so taking some away would hand backward the wrong tensors.
     return hook is None
@@ -173,8 +173,8 @@ def _wants_block(tape: Tape) -> bool:
 
 def _taker(tape: Tape) -> str | None:
     """Say what keeps from the tape the saves of a call that gets no block, if it makes any."""
-    session, hook = active.listener, modes.top_pack_hook()
-    is_inside = isinstance(session, Session) and session.runtime is tape._runtime
+    block, hook = active.listener, modes.top_pack_hook()
+    is_inside = isinstance(block, Block) and block.backend is tape._backend
     if is_inside or not torch.is_grad_enabled() or wrappers.is_jit_tracing():
         return None
     if modes.backward_id() != -1:

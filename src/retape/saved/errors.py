@@ -1,5 +1,7 @@
 """What can go wrong with saved tensors."""
 
+import torch
+
 from retape._core.errors import RetapeError
 
 
@@ -29,6 +31,12 @@ class BudgetError(RetapeError):
 
 class RestoreError(RetapeError):
     """A saved tensor cannot be given back as it was. `restore` adds which one."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Such an error is never wrapped, since a search for the batch size looks for it."""
+    on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def exclusion_advice(name: str) -> str:

@@ -13,11 +13,10 @@ from retape._core.errors import UsageError
 from retape._core.tags import active
 from retape._torch.interrupts import Scope, Steps, scope, watched
 from retape.saved.advice import warn_unused
-from retape.saved.info import SavedInfo
-from retape.saved.runtime.engine import PORTABLE
-from retape.saved.runtime.notes import Hooks
-from retape.saved.runtime.owner import Runtime
-from retape.saved.session import Session, module_names
+from retape.saved.backend import Block, Settings
+from retape.saved.backends import new_backend
+from retape.saved.info import Hooks, SavedInfo
+from retape.saved.tape import check_model
 
 
 class saved_tensors_hooks(ContextDecorator):
@@ -90,16 +89,16 @@ class saved_tensors_hooks(ContextDecorator):
 
 @scope
 def _block(own: Hooks, model: torch.nn.Module | None) -> Steps:
-    names, session = module_names(model), active.listener
-    if isinstance(session, Session):
-        with session.autograd_hooks(), session.hooked(own, names):
+    check_model(model)
+    block = active.listener
+    if isinstance(block, Block):
+        with block.autograd_hooks(), block.hooked(own, model):
             yield
         return
-    # Hooks need Python for every save and operator, so C++ would gain them nothing.
-    session = Session(Runtime(PORTABLE), model, is_tape=False)
-    with session.running(), session.hooked(own, names):
+    block = new_backend(Settings(), stacklevel=4).new_block(model, is_tape=False)
+    with block.running(), block.hooked(own, None):
         yield
-    warn_unused(session.runtime, session.tally, stacklevel=5)
+    warn_unused(block.backend.matcher, block.tally, stacklevel=5)
 
 
 def _accepts(function: Callable[..., Any], count: int) -> bool:

@@ -1,16 +1,14 @@
 """What hooks, rules and policies are told about a saved tensor."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from retape._core.layout import Layout
 
 Tags = dict[str, dict[str, Any]]
-
-_LONGEST_COPY_CHAIN = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,21 +54,26 @@ class SavedInfo:
         return next(reversed(self.tags), None)
 
 
-class Names:
-    """The tags on one generation of a storage. It outlives the data, and holds none."""
+class Hooks(NamedTuple):
+    """A user's pair of hooks."""
 
-    entries: tuple[tuple[Layout, str, dict[str, Any]], ...] = ()
-    source: "tuple[Names, Layout] | None" = None
-    depth = 0
+    pack: Callable[[torch.Tensor, SavedInfo], Any]
+    unpack: Callable[[Any], torch.Tensor]
 
-    def copies(self, source: "Names", layout: Layout) -> None:
-        """Note that this is a copy of a view of `source`. A long chain forgets its start."""
-        if source.depth >= _LONGEST_COPY_CHAIN:
-            source.source, source.depth = None, 0
-        self.source, self.depth = (source, layout), source.depth + 1
 
-    def has_tags(self) -> bool:
-        return bool(self.entries) or (self.source is not None and self.source[0].has_tags())
+def hooks_name(hook: object) -> str:
+    return f"hooks of {getattr(hook, '__module__', None) or type(hook).__name__}"
+
+
+class Names(Protocol):
+    """The tags on one storage between two writes. They outlive its data."""
+
+    @property
+    def entries(self) -> tuple[tuple[Layout, str, dict[str, Any]], ...]: ...
+
+    @property
+    def source(self) -> "tuple[Names, Layout] | None":
+        """The view that it is a copy of."""
 
 
 def tags_on(names: Names | None, layout: Layout | None) -> Tags:

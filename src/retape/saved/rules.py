@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from retape._core.errors import UsageError
 from retape._core.sizes import parse_size
-from retape._torch.call_stack import current_module
 from retape.saved.info import SavedInfo
-from retape.saved.policies.base import Keep, Policy, Recompute, Undo, check_policy
+from retape.saved.policies.base import Keep, Policy, Recompute, Undo, check_policy, is_lossless
 from retape.saved.policies.offload import Offload
 
 Pattern = str | Sequence[str] | None
+S = TypeVar("S")
 _PATTERNS = ("tag", "module", "producer", "consumer", "slot", "consumer_tag")
 
 
@@ -116,10 +116,10 @@ class Matcher:
         self.tags_set: set[str] = set()
         self.tags_used: set[str] = set()
 
-    def excludes(self, producer: str, modules: Mapping[int, str]) -> bool:
+    def excludes(self, producer: str, running_module: Callable[[], str | None]) -> bool:
         """Whether a Keep rule names this Function or custom operator, or the running module."""
         for rank, rule in self._exclusions:
-            module = current_module(modules) if rule.module is not None else None
+            module = running_module() if rule.module is not None else None
             if _matches(rule, SavedInfo(producer=producer, module=module)):
                 self.matched.add(rank)
                 return True
@@ -131,6 +131,24 @@ class Matcher:
                 self.matched.add(rank)
                 return Match(rank, rule.policy, not any_matches(rule.tag, info.tags))
         return None
+
+
+def split_matches(
+    matcher: Matcher, saves: Iterable[tuple[S, SavedInfo]]
+) -> tuple[tuple[Match, SavedInfo] | None, list[tuple[S, Policy, SavedInfo]]]:
+    """Match the saves of one storage. Return the rule for all of it, and those for single saves.
+
+    A lossless policy takes the whole storage, and the earliest such rule wins. Any other policy
+    takes single saves, and only in its absence.
+    """
+    exact, single = [], []
+    for save, info in saves:
+        match = matcher.first(info)
+        if match is not None and is_lossless(match.policy):
+            exact.append((match, info))
+        elif match is not None:
+            single.append((save, match.policy, info))
+    return min(exact, key=lambda pair: pair[0].rank, default=None), single
 
 
 def asks_for_consumer(rule: Rule) -> bool:

@@ -13,15 +13,14 @@ from retape._core.sizes import parse_peak, parse_size
 from retape._core.tags import active
 from retape._torch.interrupts import Scope, watched
 from retape._torch.modes import never_compile
-from retape.saved.advice import Adviser, warn_unused
+from retape.saved.advice import warn_unused
 from retape.saved.attach import DATA_PARALLEL, Attachment, is_data_parallel
+from retape.saved.backend import Block, Settings
+from retape.saved.backends import new_backend
 from retape.saved.policies.offload import Offload
 from retape.saved.report import Report
 from retape.saved.report.tally import Tally
 from retape.saved.rules import Rule
-from retape.saved.runtime import engine
-from retape.saved.runtime.owner import Runtime
-from retape.saved.session import Session, module_names
 
 
 class Tape:
@@ -65,18 +64,18 @@ class Tape:
                     f"Tape's positional arguments are rules, not {type(rule).__name__}. Write "
                     'Tape(Rule(policy, ...), budget="1GiB", model=model).'
                 )
-        module_names(model)
+        check_model(model)
         if spill is not None and budget is None and peak is None:
             raise UsageError("spill= says where to move tensors, so give budget= or peak= too.")
-        limits = (
+        settings = Settings(
+            rules,
             None if budget is None else parse_size(budget, "budget"),
             spill if spill is None or isinstance(spill, Offload) else Offload(spill),
             None if peak is None else parse_peak(peak),
         )
         self._model, self._peak = model, peak
-        self._runtime = Runtime(engine.best(stacklevel=2), rules, *limits)
-        self._adviser = Adviser()
-        self._runtime.after_backward = self._adviser.after_backward
+        self._backend = new_backend(settings, stacklevel=2)
+        self._lock = threading.RLock()
         self._block: Scope | None = None
         self._thread = self._blocks_opened = 0
         self._tally: Tally | None = None
@@ -84,16 +83,12 @@ class Tape:
     @property
     def budget(self) -> int | None:
         """The budget in bytes."""
-        return self._runtime.budget
+        return self._backend.settings.budget
 
     @property
     def held_bytes(self) -> int:
         """What the tape holds at this moment, over all its live graphs."""
-        store = self._runtime.store
-        with store.lock:
-            if not store.open:
-                store.sweep(True)  # the owner of an input may have let go since the block
-            return store.held
+        return self._backend.held_bytes()
 
     def __enter__(self) -> Tape:
         self._open(self._model)
@@ -101,31 +96,31 @@ class Tape:
 
     @never_compile
     def _open(self, model: torch.nn.Module | None) -> None:
-        runtime, listener = self._runtime, active.listener
-        while isinstance(listener, Session):
+        backend, listener = self._backend, active.listener
+        while isinstance(listener, Block):
             if listener.is_tape:
                 raise RetapeError(
                     "Tapes do not nest, and one is already active. Give all the rules to one Tape, "
                     "or use saved_tensors_hooks for a part of the forward pass."
                 )
             listener = listener.outer
-        if model is None and any(rule.module is not None for rule in runtime.matcher.rules):
+        if model is None and any(rule.module is not None for rule in backend.settings.rules):
             raise UsageError("A rule matches by module, so the tape needs Tape(..., model=model).")
         if is_data_parallel(model):
-            runtime.warn_once(DATA_PARALLEL)
-        session = Session(runtime, model, is_tape=True)
-        block = session.running()
-        with runtime.store.lock:
+            backend.warn_once(DATA_PARALLEL)
+        block = backend.new_block(model, is_tape=True)
+        running = block.running()
+        with self._lock:
             if self._block is not None and not self._block.is_over:
                 raise RetapeError("This Tape is active in another thread. Use one for each thread.")
-            runtime.guard_parameters()
-            self._tally, self._regions = session.tally, session.regions
+            backend.follow_optimizers()
+            self._tally = block.tally
             self._blocks_opened += 1
-            self._thread, self._block = threading.get_ident(), block
+            self._thread, self._block = threading.get_ident(), running
             try:
-                block.enter_for(self)
+                running.enter_for(self)
             except BaseException:
-                block.leave(failed=True)
+                running.leave(failed=True)
                 raise
 
     @watched
@@ -139,8 +134,8 @@ class Tape:
         if block is not None and not block.is_over and self._thread == threading.get_ident():
             block.leave(failed=kind is not None)
             if kind is None and self._tally is not None:
-                warn_unused(self._runtime, self._tally)
-                self._adviser.after_block(self._runtime, self._tally, self._regions.checkpoints)
+                warn_unused(self._backend.matcher, self._tally)
+                self._backend.after_block(self._tally)
 
     def attach(self, model: torch.nn.Module) -> Attachment:
         """Run every call of `model` in grad mode under this tape, until `.remove()` on the result.
@@ -155,44 +150,24 @@ class Tape:
         """Describe the latest block, and the backward passes since it began."""
         if self._tally is None:
             raise RetapeError("There is nothing to report yet. Run a forward pass in `with tape:`.")
-        store, gauge = self._runtime.store, self._runtime.gauge
-        with store.lock:
-            return Report(
-                rows=self._tally.rows(store.entries(False)),
-                budget=self.budget,
-                peak_bytes=store.peak,
-                forward_ops=store.forward_ops,
-                replayed_ops=store.replays,
-                replayed_flops=store.replay_flops,
-                replay_seconds=store.replay_seconds,
-                unmanaged=dict(self._tally.unmanaged),
-                timeline=tuple((max(held, 0), backward) for held, backward in store.timeline),
-                memory_limit=None if gauge is None else gauge.limit,
-                memory_timeline=() if gauge is None else tuple(gauge.dial.timeline),
-            )
+        return self._backend.report(self._tally)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or pickle has the same settings, and none of the saved tensors."""
-        runtime = self._runtime
-        return _revive, (
-            runtime.matcher.rules,
-            runtime.budget,
-            self._model,
-            runtime.spill,
-            self._peak,
-        )
+        rules, budget, spill, _ = self._backend.settings
+        return _revive, (rules, budget, self._model, spill, self._peak)
 
     def __repr__(self) -> str:
-        settings = {
-            "budget": self._runtime.budget,
-            "spill": self._runtime.spill,
-            "peak": self._peak,
-        }
+        rules, budget, spill, _ = self._backend.settings
+        settings = {"budget": budget, "spill": spill, "peak": self._peak}
         given = [f"{name}={value!r}" for name, value in settings.items() if value is not None]
-        return f"Tape({', '.join([*map(repr, self._runtime.matcher.rules), *given])})"
+        return f"Tape({', '.join([*map(repr, rules), *given])})"
 
 
-def _revive(
-    rules: tuple[Rule, ...], budget: int | None, model: Any, spill: Any, peak: Any = None
-) -> Tape:
+def check_model(model: object) -> None:
+    if model is not None and not isinstance(model, torch.nn.Module):
+        raise UsageError(f"model= takes a torch.nn.Module, not {type(model).__name__}.")
+
+
+def _revive(rules: tuple[Rule, ...], budget: int | None, model: Any, spill: Any, peak: Any) -> Tape:
     return Tape(*rules, budget=budget, model=model, spill=spill, peak=peak)

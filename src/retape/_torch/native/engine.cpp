@@ -1,54 +1,47 @@
-// The native engine as a Python module, with the interface of saved/runtime/engine.
+// The engine as a Python module. saved/store.py declares and explains all of it.
 
-#include "watch.h"
+#include "bits.h"
+#include "commands.h"
+#include "report.h"
 
 namespace retape {
 namespace {
 
-#define FIELD(Class, name) def_readwrite(#name, &Class::name)
-#define READ(Class, name) def_readonly(#name, &Class::name)
-#define METHOD(Class, name) def(#name, &Class::name)
-
-// Python cannot make these objects, only get them from a store.
+// Python cannot make these objects or set their fields.
 template <class T>
 using Class = py::class_<T, Ptr<T>>;
 
-py::object device_object(c10::Device device) {
-  return steal(THPDevice_New(device));
+// Turns the errors of torch's C++ into those that Python knows from torch.
+void translate(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(error);
+  } catch (const python_error&) {
+    torch::translate_exception_to_python(error);
+  }
 }
 
-template <class Sequence>
-py::list as_list(const Sequence& items) {
-  py::list list;
-  for (const auto& item : items) list.append(item);
-  return list;
+c10::Storage storage_in(py::handle object) {
+  return torch::createStorage(object.ptr());
 }
 
-void bind_graph(py::module_& module) {
-  Class<Charge>(module, "Charge").READ(Charge, nbytes);
+std::vector<at::Tensor> tensors_in(py::iterable objects) {
+  std::vector<at::Tensor> tensors;
+  for (py::handle object : objects) tensors.push_back(unwrap(object));
+  return tensors;
+}
+
+void bind_values(py::module_& module) {
+  Class<Charge>(module, "Charge").def_readonly("nbytes", &Charge::nbytes);
+  Class<Ambient>(module, "Ambient");
+  Class<Model>(module, "Model");
 
   Class<Names>(module, "Names")
-      .FIELD(Names, entries)
-      .def_property_readonly("source",
-                             [](Names& names) -> py::object {
-                               if (!names.source) return py::none();
-                               return py::make_tuple(names.source,
-                                                     names.source_layout->to_python());
-                             })
-      .def("copies", [](Names& names, Ptr<Names> source, py::tuple layout) {
-        names.copies(source, Layout::from(layout));
-      });
-
-  Class<Record>(module, "Record")
-      .READ(Record, module)
-      .FIELD(Record, producer)
-      .FIELD(Record, reason)
-      .FIELD(Record, packed_by)
-      .FIELD(Record, packed_bytes)
-      .FIELD(Record, unread)
-      .def("tagged_views", &tagged_views)
-      .def("add_view", [](Record& record, Ptr<Names> names, py::tuple layout) {
-        record.views.emplace_back(names, Layout::from(layout));
+      .def_readonly("entries", &Names::entries)
+      .def_property_readonly("source", [](Names& names) -> py::object {
+        if (!names.source) return py::none();
+        return py::make_tuple(names.source, names.source_layout->to_python());
       });
 
   Class<Entries>(module, "Entries")
@@ -60,152 +53,72 @@ void bind_graph(py::module_& module) {
       });
 
   Class<Value>(module, "Value")
-      .READ(Value, id)
-      .READ(Value, nbytes)
-      .READ(Value, epoch)
-      .READ(Value, recipe)
-      .READ(Value, latent)
-      .READ(Value, names)
-      .READ(Value, pins)
-      .READ(Value, restored)
-      .READ(Value, pending)
-      .READ(Value, charged)
-      .READ(Value, packed)
-      .READ(Value, record)
-      .FIELD(Value, producer)
-      .FIELD(Value, cause)
-      .FIELD(Value, outside)
-      .FIELD(Value, parameter)
-      .FIELD(Value, gathered)
-      .FIELD(Value, mask)
-      .FIELD(Value, opaque)
-      .FIELD(Value, undefined)
-      .FIELD(Value, unchecked)
-      .FIELD(Value, inexact)
-      .FIELD(Value, policy)
-      .FIELD(Value, lineage)
-      .FIELD(Value, anchor)
-      .FIELD(Value, anchored)
-      .FIELD(Value, rebuilt_from_it)
-      .FIELD(Value, version)
-      .FIELD(Value, checksum)
+      .def_readonly("id", &Value::id)
+      .def_readonly("nbytes", &Value::nbytes)
+      .def_readonly("recipe", &Value::recipe)
       .def_property_readonly("layout", [](Value& v) { return v.layout->to_python(); })
-      .def_property_readonly("device", [](Value& v) { return device_object(v.device); })
-      .def_property_readonly("storage", [](Value& v) { return v.storage.object(); })
-      .def("live_storage", [](Value& v) { return v.live_storage().object(); })
-      .def("saved", [](Value& v) { return v.saves.lock(); })
-      .def("dependents",
-           [](Value& v) {
-             py::list found;
-             v.any_reader([&](auto& reader) { return found.append(reader), false; });
-             return found;
-           })
-      .METHOD(Value, named)
-      .METHOD(Value, is_linked)
-      .METHOD(Value, is_read)
-      .METHOD(Value, is_inverted)
-      .METHOD(Value, charge)
-      .METHOD(Value, release)
-      .METHOD(Value, sever)
-      .METHOD(Value, unlink)
-      .def("demote",
-           [](Value& v) {
-             if (v.recipe) v.latent = std::move(v.recipe), v.touch();
-           })
-      .def("fix", [](Value& v) { v.fixed = true, v.touch(); })
-      .def("unwatch", [](Value& v) { v.watch.reset(), v.owner = py::object(), v.swapped = false; })
-      .def("keep", [](Value& v, py::handle storage) { v.storage = Held::from(storage), v.touch(); })
-      .def("set_packed", [](Value& v, py::object packed) { v.packed = packed, v.touch(); })
-      .def("take_saves", [](Value& v) { return std::exchange(v.saves, {}).lock(); });
+      .def_property_readonly("device", [](Value& v) { return wrap(v.device); })
+      .def_property_readonly("origin", [](Value& v) { return python->origin(int(v.origin())); })
+      .def_property_readonly("residence",
+                             [](Value& v) { return python->residence(int(v.residence())); })
+      .def_property_readonly("storage", [](Value& v) { return v.live_storage().object(); })
+      .def_property_readonly("packed", [](Value& v) { return or_none(v.packed); })
+      .def_property_readonly("policy", [](Value& v) { return or_none(v.rule.policy); })
+      .def_property_readonly("checksum", [](Value& v) { return or_none(v.check.checksum); })
+      .def_property_readonly("producer", [](Value& v) { return or_none(v.label.producer); })
+      .def_property_readonly("names", [](Value& v) { return v.names(); })
+      .def_property_readonly("place",
+                             [](Value& v) -> py::tuple {
+                               const auto& record = v.label.record;
+                               if (!record) return py::make_tuple(py::none(), py::tuple());
+                               return py::make_tuple(or_none(record->module),
+                                                     tagged_views(*record));
+                             })
+      .def_property_readonly("save_count",
+                             [](Value& v) { return v.is_saved() ? v.saves.lock()->count : 0; })
+      .def_property_readonly("position",
+                             [](Value& v) { return v.is_saved() ? v.saves.lock()->position : -1; })
+      .def_property_readonly("readers", &Value::live_readers)
+      .def_property_readonly("is_mask", &Value::is_mask)
+      .def_property_readonly("is_defined",
+                             [](Value& v) { return v.contents != Contents::kUninitialised; })
+      .def_property_readonly("is_inverted", &Value::is_inverted)
+      .def_property_readonly("is_buffer_state",
+                             [](Value& v) { return v.inverse.chain && v.inverse.chain->is_buffer; })
+      .def_property_readonly("drifts", [](Value& v) { return v.inverse.drifts; })
+      .def_property_readonly("chain_length", [](Value& v) { return v.inverse.longest; });
 
   Class<Recipe>(module, "Recipe")
-      .READ(Recipe, id)
-      .READ(Recipe, action)
-      .READ(Recipe, op)
-      .READ(Recipe, name)
-      .READ(Recipe, inverse)
-      .READ(Recipe, is_latent)
-      .READ(Recipe, due)
-      .FIELD(Recipe, quiet_depth)
-      .def_property_readonly("parents", [](Recipe& recipe) { return as_list(recipe.parents); })
-      .METHOD(Recipe, makes)
-      .def("results", [](Recipe& recipe) { return as_list(recipe.results()); })
-      .def("first_input", [](Recipe& recipe) -> py::object {
-        if (!recipe.call) return recipe.action.attr("views")[py::int_(0)];
-        const auto& slot = recipe.call->slots[0];
-        return py::make_tuple(recipe.parents[slot.parent], slot.layout->to_python());
-      });
-
-  Class<Saves>(module, "Saves")
-      .READ(Saves, value)
-      .READ(Saves, count)
-      .READ(Saves, position)
-      .FIELD(Saves, frozen)
-      .FIELD(Saves, unresolved)
-      .METHOD(Saves, is_spent)
-      .def("follow", [](Ptr<Saves> saves, Ptr<Value> value) {
-        saves->weaken(true);
-        saves->value = value, value->saves = saves, value->touch();
-      });
+      .def_readonly("name", &Recipe::name)
+      .def_readonly("inverse", &Recipe::inverse)
+      .def_property_readonly("action", [](Recipe& r) { return or_none(r.action); })
+      .def_property_readonly("first_layout", [](Recipe& r) { return r.first_layout->to_python(); })
+      .def_property_readonly("parents",
+                             [](Recipe& r) { return Values(r.parents.begin(), r.parents.end()); });
 
   Class<Handle>(module, "Handle")
-      .READ(Handle, owner)
-      .READ(Handle, version)
-      .READ(Handle, position)
-      .READ(Handle, saves)
-      .def_property_readonly("tensor", &Handle::held_tensor)
-      .READ(Handle, packed)
-      .READ(Handle, record)
-      .READ(Handle, names)
-      .READ(Handle, module)
-      .READ(Handle, producer)
-      .READ(Handle, is_parameter)
-      .READ(Handle, is_leaf)
-      .READ(Handle, is_mask)
-      .FIELD(Handle, notes)
-      .def_property_readonly("device", [](Handle& h) { return device_object(h.device); })
+      .def_readonly("listener", &Handle::listener)
+      .def_readonly("version", &Handle::version)
+      .def_readonly("names", &Handle::names)
+      .def_readonly("is_parameter", &Handle::is_parameter)
+      .def_readonly("is_leaf", &Handle::is_leaf)
+      .def_readonly("is_mask", &Handle::is_mask)
+      .def_property_readonly("value", [](Handle& h) { return h.saves ? h.saves->value : nullptr; })
+      .def_property_readonly("tensor", [](Handle& h) { return or_none(h.held_tensor()); })
+      .def_property_readonly("packed", [](Handle& h) { return or_none(h.packed); })
+      .def_property_readonly("notes", [](Handle& h) { return or_none(h.notes); })
+      .def_property_readonly("module", [](Handle& h) { return or_none(h.module); })
+      .def_property_readonly("producer", [](Handle& h) { return or_none(h.producer); })
+      .def_property_readonly("device", [](Handle& h) { return wrap(h.device); })
       .def_property_readonly(
-          "layout", [](Handle& h) { return h.layout ? h.layout->to_python() : py::none(); })
-      .def("hand_over", [](Handle& h, py::object packed) {
-        if (h.original) h.original = make<Original>(*h.original), h.original->weaken();
-        h.leave(), h.tensor = py::none(), h.weights = Held(), h.packed = packed;
-      });
-}
-
-Ptr<Recipe> new_recipe(Store& store, py::object action) {
-  auto recipe = make<Recipe>(store.journal);
-  for (py::handle view : action.attr("views")) recipe->reads(view[py::int_(0)].cast<Ptr<Value>>());
-  recipe->action = action, recipe->op = action.attr("op"), recipe->name = action.attr("name");
-  recipe->inverse = action.attr("inverse").cast<bool>();
-  recipe->exact = action.attr("exact").cast<bool>();
-  recipe->is_latent = action.attr("latent").cast<bool>();
-  recipe->overwrites = action.attr("overwrites").cast<Value*>();
-  std::tie(recipe->flops, recipe->read, recipe->written) =
-      action.attr("work").cast<std::tuple<int64_t, int64_t, int64_t>>();
-  recipe->depth += recipe->flops ? 100 : 1;
-  store.journal->note(py::hash(recipe->name), recipe->flops);
-  return recipe;
-}
-
-Ptr<Value> value_by_id(Store& store, int64_t id) {
-  auto found = store.journal->values.find(id);
-  return found == store.journal->values.end() ? nullptr : found->second->shared_from_this();
-}
-
-// It keeps the store alive.
-py::object capsule_of(const Ptr<Store>& store) {
-  py::object capsule = steal(PyCapsule_New(store.get(), nullptr, [](PyObject* self) {
-    delete static_cast<Ptr<Store>*>(PyCapsule_GetContext(self));
-  }));
-  PyCapsule_SetContext(capsule.ptr(), new Ptr<Store>(store));
-  return capsule;
+          "layout", [](Handle& h) { return h.layout ? h.layout->to_python() : py::none(); });
 }
 
 // The two hooks are bare C functions, because they run for every save.
 PyObject* pack_hook(PyObject* self, PyObject* tensor) {
   HANDLE_TH_ERRORS
-  auto* store = static_cast<Store*>(PyCapsule_GetPointer(self, nullptr));
-  return pack(*store, tensor, false, false).release().ptr();
+  auto* store = static_cast<Ptr<Store>*>(PyCapsule_GetPointer(self, nullptr));
+  return pack(**store, tensor, false).release().ptr();
   END_HANDLE_TH_ERRORS
 }
 
@@ -218,168 +131,225 @@ PyObject* unpack_hook(PyObject*, PyObject* packed) {
 PyMethodDef kPackHook{"pack", pack_hook, METH_O, nullptr};
 PyMethodDef kUnpackHook{"unpack", unpack_hook, METH_O, nullptr};
 
+py::tuple hooks_of(const Ptr<Store>& store) {
+  py::object capsule = steal(PyCapsule_New(new Ptr<Store>(store), nullptr, [](PyObject* self) {
+    delete static_cast<Ptr<Store>*>(PyCapsule_GetPointer(self, nullptr));
+  }));
+  return py::make_tuple(steal(PyCFunction_New(&kPackHook, capsule.ptr())),
+                        steal(PyCFunction_New(&kUnpackHook, nullptr)));
+}
+
 // As C functions, its entry and exit cannot be cut short by Ctrl-C.
-struct WorkingBlock {
+struct Scope {
   Ptr<Store> store;
+  bool works;
   std::optional<Locked> locked;
   std::optional<Working> working;
 };
 
-void bind_store(py::module_& module) {
-  py::class_<Lock>(module, "Lock")
-      .def("__enter__", &Lock::lock)
-      .def("__exit__", [](Lock& lock, py::args) { lock.unlock(); });
-
-  py::class_<WorkingBlock>(module, "Working")
-      .def("__enter__",
-           [](WorkingBlock& b) { b.locked.emplace(b.store->lock), b.working.emplace(*b.store); })
-      .def("__exit__", [](WorkingBlock& b, py::args) { b.working.reset(), b.locked.reset(); });
-
-  auto storage = [](py::handle object) { return torch::createStorage(object.ptr()); };
-  Class<Store>(module, "Store")
-      .def(py::init<py::handle, std::string>())
-      .READ(Store, lock)
-      .READ(Store, open)
-      .READ(Store, epoch)
-      .READ(Store, backward)
-      .READ(Store, differentiable)
-      .READ(Store, node)
-      .READ(Store, in_use)
-      .READ(Store, saves_made)
-      .READ(Store, module)
-      .READ(Store, forward_ops)
-      .READ(Store, replays)
-      .READ(Store, replay_flops)
-      .READ(Store, replay_seconds)
-      .READ(Store, peak)
-      .FIELD(Store, limit)
-      .READ(Store, busy)
-      .FIELD(Store, records)
-      .FIELD(Store, detailed)
-      .FIELD(Store, undoes)
-      .FIELD(Store, notifies)
-      .FIELD(Store, prefetches)
-      .FIELD(Store, sharded)
-      .FIELD(Store, function_depth)
-      .FIELD(Store, module_names)
-      .def_property_readonly("timeline", [](Store& s) { return s.timeline.points; })
-      .def(
-          "make_dial", [](Store& s) { return s.dial = std::make_shared<Dial>(s); },
-          py::keep_alive<0, 1>())
-      .def_property_readonly("held", [](Store& s) { return s.journal->held; })
-      .def_property_readonly("fingerprint", [](Store& s) { return s.journal->fingerprint; })
-      .def_property_readonly("first_id", [](Store& s) { return s.journal->first_id; })
-      .def_property_readonly("next_id", [](Store& s) { return s.journal->next_id; })
-      .def_property_readonly("eager", [](Store& s) { return s.journal->eager; })
-      .def("__len__", [](Store& s) { return s.journal->values.size(); })
-      .METHOD(Store, excess)
-      .METHOD(Store, is_quiet)
-      .METHOD(Store, drop)
-      .METHOD(Store, schedule)
-      .METHOD(Store, sweep)
-      .METHOD(Store, poll)
-      .METHOD(Store, settle_all)
-      .METHOD(Store, end_epoch)
-      .METHOD(Store, tick)
-      .METHOD(Store, enter_node)
-      .METHOD(Store, news)
-      .METHOD(Store, entries)
-      .METHOD(Store, open_record)
-      .METHOD(Store, sample)
-      .METHOD(Store, begin_block)
-      .def("working", [](Ptr<Store> s) { return new WorkingBlock{s}; })
-      .def("value", &value_by_id)
-      .def("recipe", &new_recipe)
+void bind_queries(Class<Store>& store) {
+  store.def_readonly("is_open", &Store::open)
+      .def_readonly("is_busy", &Store::busy)
+      .def_readonly("budget", &Store::budget)
+      .def_readonly("in_use", &Store::in_use)
+      .def_readonly("backward", &Store::backward)
+      .def_readonly("differentiable", &Store::differentiable)
+      .def_readonly("node", &Store::node)
+      .def_property_readonly("held", [](Store& s) { return s.ledger->held; })
+      .def_property_readonly("fingerprint", [](Store& s) { return s.ledger->fingerprint; })
+      .def_property_readonly("first_id", [](Store& s) { return s.ledger->first_id; })
+      .def_property_readonly("next_id", [](Store& s) { return s.ledger->next_id; })
+      .def_property_readonly("uses_latent", [](Store& s) { return s.ledger->uses_latent; })
+      .def_property_readonly("in_plain_backward", &Store::in_plain_backward)
+      .def_property_readonly("in_operator", [](Store&) { return in_progress != nullptr; })
+      .def_property_readonly("forward_ops", [](Store& s) { return s.stats.forward_ops; })
+      .def_property_readonly("replays", [](Store& s) { return s.stats.replays; })
+      .def_property_readonly("replay_flops", [](Store& s) { return s.stats.replay_flops; })
+      .def_property_readonly("replay_seconds", [](Store& s) { return s.stats.replay_seconds; })
+      .def_property_readonly("peak", [](Store& s) { return s.stats.peak; })
+      .def_property_readonly("timeline", [](Store& s) { return s.stats.timeline.points; })
+      .def_property_readonly("latest_module", [](Store& s) { return or_none(s.latest_module); })
+      .def("__len__", [](Store& s) { return s.ledger->values.size(); })
+      .def("running_module", [](Store& s) { return or_none(running_module(s)); })
+      .def("value", &Store::by_id)
       .def("evictable",
            [](Store& s, int64_t id) {
-             auto value = value_by_id(s, id);
-             return value && Store::is_evictable(*value) ? value : nullptr;
+             auto value = s.by_id(id);
+             return value && value->is_evictable() ? value : nullptr;
            })
-      .def("reserve", [](Store& s, int64_t n) { return std::make_shared<Charge>(s.journal, n); })
-      .def("find",
-           [=](Store& s, py::handle m) { return s.find(storage(m).unsafeGetStorageImpl()); })
-      .def("identify", [](Store& s, py::handle tensor) { return s.identify(unwrap(tensor)); })
-      .def("begin",
-           [=](Store& s, py::handle memory, py::tuple layout) {
-             return s.begin(storage(memory).unsafeGetStorageImpl(), Layout::from(layout));
-           })
-      .def("succeed",
-           [=](Store& s, Ptr<Value> old, py::handle memory, py::tuple layout) {
-             return s.succeed(old, storage(memory), Layout::from(layout));
-           })
-      .def("hold", [=](Store& s, Ptr<Value> v, py::handle memory) { s.hold(v, storage(memory)); })
-      .def("depend_on", [](Store& s, Ptr<Value> v, py::handle t) { s.depend_on(v, unwrap(t)); })
+      .def("is_spent",
+           [](Store& s, Value& v) { return !v.is_saved() || v.saves.lock()->is_spent(s.backward); })
+      .def("is_needed_as_it_is", [](Store&, Value& v) { return is_needed_as_it_is(v); })
+      .def("waiting_saves", [](Store&, Value& v) { return waiting_saves(v); })
+      .def("tagged_source", [](Store&, Ptr<Value> v) { return tagged_source(v); })
       .def("checksum", [](Store& s, py::handle memory) { return s.checksum(Held::from(memory)); })
-      .def("latest_saves",
+      .def("entries", &entries_of);
+}
+
+void bind_block(Class<Store>& store) {
+  store.def("locked", [](Ptr<Store> s) { return new Scope{s, false}; })
+      .def("working", [](Ptr<Store> s) { return new Scope{s, true}; })
+      .def("hooks", &hooks_of)
+      .def("set_options",
+           [](Store& s, py::tuple o) {
+             s.options = {o[0].cast<bool>(), o[1].cast<bool>(), o[2].cast<bool>(),
+                          o[3].cast<bool>(), o[4].cast<Ptr<Model>>()};
+           })
+      .def("set_budget", [](Store& s, double nbytes) { s.budget = nbytes; })
+      .def("set_prefetching", [](Store& s, bool on) { s.prefetches = on; })
+      .def("begin_block", &Store::begin_block)
+      .def("open",
+           [](Store& s, py::object hook, py::handle device) {
+             open_block(s, hook,
+                        device.is_none() ? std::nullopt : std::optional(unwrap_device(device)));
+           })
+      .def("close", &close_block)
+      .def("end_epoch", &Store::end_epoch)
+      .def("end_forward",
            [](Store& s) {
-             py::list found;
-             for (const auto& weak : s.latest) {
-               if (auto handle = weak.lock()) found.append(handle);
-             }
-             return found;
+             end_forward(s);
+             s.sample(s.ledger->held, false);
            })
-      .def("make_eager",
-           [](Store& s) {
-             s.journal->eager = true;
-             std::vector<Ptr<Value>> found;
-             for (const auto& [id, value] : s.journal->values) {
-               if (!value->latent) continue;
-               value->recipe = std::move(value->latent), value->touch();
-               found.push_back(value->shared_from_this());
-             }
-             std::sort(found.begin(), found.end(), [](auto& a, auto& b) { return a->id < b->id; });
-             return found;
+      .def("end_backward", &end_backward)
+      .def("stop_watching", &stop_watching)
+      .def("poll", [](Store& s) { s.poll(true); })
+      .def("take_changes", &take_changes)
+      .def("identify", [](Store& s, py::handle tensor) { return s.identify(unwrap(tensor)); })
+      .def("pack", [](Store& s, py::handle tensor) { return pack(s, tensor, true); })
+      .def("unpack", [](Store&, Ptr<Handle> handle) { return unpack(handle); })
+      .def("hold_part", &hold_part)
+      .def("before_update", [](Store& s, py::iterable ws) { before_update(s, tensors_in(ws)); });
+}
+
+void bind_keeping(Class<Store>& store) {
+  store
+      .def("tag", [](Store& s, py::handle t, py::str name, py::dict fields,
+                     bool anchor) { return tag(s, unwrap(t), name, fields, anchor); })
+      .def("assign", [](Store& s, Ptr<Value> v, int treatment,
+                        py::object policy) { assign(v, Treatment(treatment), policy); })
+      .def("settle_again",
+           [](Store& s, Ptr<Value> v) {
+             if (v->is_charged()) s.settle(v, false);
            })
-      .def("fetch",
-           [](Store& s, Ptr<Value> value) {
-             HANDLE_TH_ERRORS
-             return fetch(s, value).object();
-             END_HANDLE_TH_ERRORS_PYBIND
+      .def("mark_resolved",
+           [](Store&, Value& v) {
+             if (auto saves = v.saves.lock()) saves->waiting.clear();
            })
-      .def(
-          "pack",
-          [](Store& s, py::handle tensor, bool is_output) {
-            return pack(s, tensor, is_output, true);
-          },
-          py::arg("tensor"), py::arg("is_output") = false)
-      .def("hook",
-           [](Ptr<Store> s) { return steal(PyCFunction_New(&kPackHook, capsule_of(s).ptr())); })
-      .def("start",
-           [](Ptr<Store> s, py::object mode, py::object hook) {
-             s->mode = mode, s->own_hook = hook, s->open = true;
-             set_current(capsule_of(s));
+      .def("explain",
+           [](Store&, Value& v, py::str reason) {
+             if (v.label.record) v.label.record->reason = reason;
            })
-      .def("stop", [](Store& s) {
-        if (current_store() == &s) set_current(py::none());
-        s.open = false, s.mode = s.own_hook = py::none();
+      .def("fix",
+           [](Store&, Value& v) {
+             v.rule.fixed = true;
+             v.mark_changed();
+           })
+      .def("drop", &Store::drop)
+      .def("reserve", [](Store& s, int64_t n) { return std::make_shared<Charge>(s.ledger, n); })
+      .def("replace_by_packed", &replace_by_packed)
+      .def("forget_packed", &forget_packed)
+      .def("hand_over", [](Store&, Ptr<Handle> h, py::object packed, py::object by,
+                           int64_t nbytes) { hand_over(h, packed, by, nbytes); })
+      .def("release_spare_roots", &release_spare_roots)
+      .def("use_latent_recipes", &use_latent_recipes);
+}
+
+void bind_inverses(Class<Store>& store) {
+  store.def("own", [](Store& s, py::handle t, Value& of) { return own(s, unwrap(t), of); })
+      .def("keep_as_root", [](Store& s, py::handle t) { keep_as_root(s, unwrap(t)); })
+      .def("seal", [](Store& s, Value& v,
+                      py::handle memory) { v.check.checksum = s.checksum(Held::from(memory)); })
+      .def("invert", &invert)
+      .def("join_chain", &join_chain)
+      .def("follow_state", [](Store& s, Ptr<Value> old, py::handle memory) {
+        return follow_state(s, old, storage_in(memory));
       });
 }
 
-void bind_dial(py::module_& module) {
-  Class<Counter>(module, "Counter").METHOD(Counter, read);
-  py::class_<HostCounter, Counter, Ptr<HostCounter>>(module, "HostCounter")
-      .def(py::init<>())
-      .METHOD(HostCounter, counts);
-  py::class_<DeviceCounter, Counter, Ptr<DeviceCounter>>(module, "DeviceCounter")
-      .def(py::init([](py::handle device) {
-        return new DeviceCounter(reinterpret_cast<THPDevice*>(device.ptr())->device);
-      }));
+void bind_regions(Class<Store>& store) {
+  store.def("before_call", &Store::before_call)
+      .def("capture_ambient",
+           [](Store&, const Values& arguments) {
+             std::vector<c10::Device> devices;
+             for (const auto& value : arguments) devices.push_back(value->device);
+             return std::make_shared<Ambient>(devices);
+           })
+      .def("before_write", &before_write)
+      .def("enter_region",
+           [](Store& s, Values arguments) { s.region = {s.ledger->next_id, std::move(arguments)}; })
+      .def("leave_region", &leave_region)
+      .def("note_write",
+           [](Store& s, Ptr<Value> old, py::handle t, py::str by, py::object backup) {
+             return note_write(s, old, unwrap(t), by, backup);
+           })
+      .def("claim_result",
+           [](Store& s, py::handle t, int64_t first_id, py::str producer, py::str cause) {
+             return claim_result(s, unwrap(t), first_id, producer, cause);
+           })
+      .def("record_region", &record_region)
+      .def("protect_from_backward", &protect_from_backward);
+}
 
-  Class<Dial>(module, "Dial")
-      .FIELD(Dial, counter)
-      .FIELD(Dial, lasting)
-      .FIELD(Dial, ceiling)
-      .FIELD(Dial, in_backward)
-      .READ(Dial, highest)
-      .READ(Dial, held_then)
-      .READ(Dial, during)
-      .def_property_readonly("timeline", [](Dial& dial) { return dial.timeline.points; })
-      .METHOD(Dial, begin_block)
-      .METHOD(Dial, before_operator)
-      .METHOD(Dial, before_function)
-      .METHOD(Dial, after_function)
-      .METHOD(Dial, end_forward)
-      .METHOD(Dial, end_backward);
+void bind_limiter(py::module_& module, Class<Store>& store) {
+  store.def("expect_peak", [](Store& s) { s.has_peak = s.ledger->uses_latent = true; })
+      .def(
+          "add_limiter",
+          [](Store& s, py::handle object) {
+            // Once an accelerator computes, a peak is about accelerators.
+            std::erase_if(s.limiters, [](auto& limiter) { return limiter->device.is_cpu(); });
+            s.limiters.push_back(std::make_shared<Limiter>(s, unwrap_device(object)));
+            begin_stepping(s);
+            return s.limiters.back();
+          },
+          py::keep_alive<0, 1>());
+
+  Class<Limiter>(module, "Limiter")
+      .def_readonly("highest", &Limiter::highest)
+      .def_property_readonly("ceiling", &Limiter::ceiling)
+      .def_property_readonly("lasting", &Limiter::lasting)
+      .def_property_readonly("timeline", [](Limiter& l) { return l.timeline.points; })
+      .def_property_readonly("shortfall",
+                             [](Limiter& l) {
+                               return py::make_tuple(l.shortfall.held, l.shortfall.call,
+                                                     l.shortfall.pass);
+                             })
+      .def("level", &Limiter::level)
+      .def("begin_step",
+           [](Limiter& limiter, Ptr<Model> model, py::iterable others) {
+             std::vector<at::Tensor> lasting = tensors_in(others);
+             int64_t coming = 0;
+             ska::flat_hash_set<c10::TensorImpl*> seen;
+             for (const at::Tensor& weight : model ? model->weights() : std::vector<at::Tensor>()) {
+               if (weight.device() != limiter.device) continue;
+               lasting.push_back(weight);
+               if (!weight.requires_grad() || !weight.is_leaf()) continue;
+               if (weight.grad().defined()) {
+                 lasting.push_back(weight.grad());
+               } else if (seen.insert(weight.unsafeGetTensorImpl()).second) {
+                 coming += weight.numel() * weight.element_size();
+               }
+             }
+             limiter.begin_step(lasting);
+             return coming;
+           })
+      .def("set_ceiling", &Limiter::set_ceiling)
+      .def("begin_call", &Limiter::begin_call)
+      .def("end_call", [](Limiter& limiter) { limiter.end_call(false); });
+}
+
+void bind_model(py::module_& module) {
+  module.def("index_model", [](py::handle model) { return std::make_shared<Model>(model); });
+  module.def("unusual_weights", [](const Model& model) {
+    py::list found;
+    std::vector<c10::Device> devices;
+    for (const at::Tensor& weight : model.weights()) {
+      const bool is_new =
+          std::find(devices.begin(), devices.end(), weight.device()) == devices.end();
+      if (is_new) devices.push_back(weight.device());
+      if (is_new || !is_plain(weight)) found.append(wrap(weight));
+    }
+    return found;
+  });
 }
 
 }  // namespace
@@ -387,15 +357,43 @@ void bind_dial(py::module_& module) {
 
 PYBIND11_MODULE(retape_engine, module) {
   using namespace retape;
-  bind_graph(module);
-  bind_store(module);
-  bind_dial(module);
-  module.attr("unpack") = steal(PyCFunction_New(&kUnpackHook, nullptr));
+  py::register_local_exception_translator(&translate);
+  bind_values(module);
+  bind_model(module);
+  py::class_<Scope>(module, "Scope")
+      .def("__enter__",
+           [](Scope& scope) {
+             scope.locked.emplace(scope.store->lock);
+             if (scope.works) scope.working.emplace(*scope.store);
+           })
+      .def("__exit__", [](Scope& scope, py::args) {
+        scope.working.reset();
+        scope.locked.reset();
+      });
+  Class<Store> store(module, "Store");
+  module.def("new_store", [](py::handle listener, bool hashes_on_host) {
+    return std::make_shared<Store>(listener, hashes_on_host);
+  });
+  bind_queries(store);
+  bind_block(store);
+  bind_keeping(store);
+  bind_inverses(store);
+  bind_regions(store);
+  bind_limiter(module, store);
+  module.def("copy_of", [](py::handle memory, size_t shift) {
+    return Held(copy_of(storage_in(memory), shift)).object();
+  });
+  module.def("pack_bits", [](py::handle memory, int itemsize) {
+    return wrap(pack_bits(storage_in(memory), itemsize));
+  });
+  module.def("unpack_bits", [](py::handle packed, int itemsize, int64_t count) {
+    return Held(unpack_bits(unwrap(packed), itemsize, count)).object();
+  });
   module.def("configure", [](py::kwargs given) {
     if (!python) register_key();
-    python = new Python{given["layout"],   given["op"],           given["buffer"],
-                        given["entry"],    given["describe"],     given["parameter"],
-                        given["tensor"],   given["module_call"],  given["push_mode"],
-                        given["pop_mode"], given["is_checkpoint"]};
+    python =
+        new Python{given["layout"], given["op"],          given["buffer"],       given["entry"],
+                   given["origin"], given["residence"],   given["describe"],     given["parameter"],
+                   given["tensor"], given["module_call"], given["is_checkpoint"]};
   });
 }

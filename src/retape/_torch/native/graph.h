@@ -1,14 +1,14 @@
-// Values, recipes and saves. saved/runtime/engine/graph.py defines them, and says what each field
-// means; this is the same thing in C++.
+// Values, the recipes that remake them, and the saves that need them.
 //
-// Every object here is made, changed and destroyed with the GIL held.
+// A value is the contents of one storage between two writes. One without a recipe is a root: if
+// anything needs it, it has to be stored.
+//
+// References run from a handle to its saves, to their value, to its recipe, to the recipe's inputs.
+// All that point the other way are weak, so reference counting frees a graph as soon as autograd
+// lets go of it. Every object here is made, changed and destroyed with the GIL held.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/util/flat_hash_map.h>
-
-#include <memory>
-#include <unordered_map>
+#include <deque>
 
 #include "checksum.h"
 #include "tensors.h"
@@ -18,165 +18,196 @@ namespace retape {
 struct Value;
 struct Recipe;
 struct Saves;
+struct Handle;
 
-// What a store shares with its values, which may outlive it.
-struct Journal {
-  int64_t held = 0, next_id = 0, first_id = 0;
-  uint64_t fingerprint = 0;
-  bool eager = false;
+// The counts and indexes that a store shares with its values, which may outlive it.
+struct Ledger {
+  int64_t held = 0;
+  int64_t next_id = 0, first_id = 0;  // the second is that of the latest block
+  uint64_t fingerprint = 0;           // of that block so far; equal steps give equal fingerprints
+  bool uses_latent = false;           // latent recipes count as recipes
   ska::flat_hash_map<int64_t, Value*> values;
   ska::flat_hash_map<const c10::StorageImpl*, Value*> links;
+  std::vector<Weak<Value>> loose;  // values whose link may have to be cut when the epoch ends
+  // What the planner has yet to be told.
   std::vector<Value*> changed;
   std::vector<int64_t> gone;
-  std::vector<Weak<Value>> loose;
 
   void note(int64_t a, int64_t b) { fingerprint = mix(fingerprint + a, b); }
 };
 
+// Bytes that count as held for as long as this object lives.
 struct Charge {
-  Ptr<Journal> journal;
+  Ptr<Ledger> ledger;
   int64_t nbytes;
 
-  Charge(Ptr<Journal> to, int64_t count) : journal(std::move(to)), nbytes(count) {
-    journal->held += nbytes;
+  Charge(Ptr<Ledger> to, int64_t count) : ledger(std::move(to)), nbytes(count) {
+    ledger->held += nbytes;
   }
   Charge(const Charge&) = delete;
-  ~Charge() { journal->held -= nbytes; }
+  ~Charge() { ledger->held -= nbytes; }
 };
 
+// The tags on one value. They outlive its data.
 struct Names {
   static constexpr int kLongestChain = 8;
   py::tuple entries;
-  Ptr<Names> source;
+  Ptr<Names> source;  // those of the value that this one is a copy of
   Layout source_layout;
   int depth = 0;
 
   void copies(const Ptr<Names>& from, const Layout& layout) {
-    if (from->depth >= kLongestChain) from->source = nullptr, from->depth = 0;
-    source = from, source_layout = layout, depth = from->depth + 1;
+    if (from->depth >= kLongestChain) {
+      from->source = nullptr;
+      from->depth = 0;
+    }
+    source = from;
+    source_layout = layout;
+    depth = from->depth + 1;
   }
   bool has_tags() const { return !entries.empty() || (source && source->has_tags()); }
 };
 
+// One storage's line in the report. It keeps no data alive.
 struct Record {
-  py::object module = py::none(), producer = py::none();
-  py::object reason = py::none(), packed_by = py::none();
+  py::object module, producer, reason, packed_by;
   int64_t saved_bytes = 0, packed_bytes = 0;
   bool unread = false, closed = false;
   c10::SmallVector<std::pair<Ptr<Names>, Layout>, 1> views;
   Weak<Value> value;
 };
 
-// What _torch/operators.py says of an ATen operator, as far as the quick route needs it.
-struct Operator {
-  enum Copies { kNo, kFirst, kScaled, kRepeated };
-  enum Product { kNone, kMatmul, kSummedMatmul, kConvolution, kAttention };
-
-  py::object described, name;
-  bool quick, quick_if_untrusted, replayable, asks_off_cpu, lowered_inside, shape_only;
-  bool first_output_only, keeps_two_values, updates, anonymous;
-  int copies, product, dropout;
+// Values that are rebuilt from one another by inverses. Only the last few stay in memory.
+struct Chain {
+  size_t capacity = 2;
+  bool is_buffer = false;  // they are the states of one buffer
+  std::deque<int64_t> recent;
 };
 
-// One operator call, with its tensors taken out.
-struct Call {
-  struct Slot {
-    int argument, item, parent;  // item: the place in a list, or -1. parent: -1 for a mere shape.
-    Layout layout;
-    c10::Device device;
-  };
+// These two have the members of the enums in saved/store.py, in the same order.
+enum class Origin { kParameter, kOutside, kReplayable, kOpaque };
+enum class Residence { kUser, kTape, kDropped, kPacked };
 
-  c10::OperatorHandle handle;
-  std::vector<c10::IValue> arguments;
-  c10::SmallVector<Slot, 2> slots;
-  caffe2::TypeMeta default_dtype;
-};
+// Whose storage it is. A gathered parameter is freed, and refilled with the same contents.
+enum class Owner { kBlock, kCaller, kParameter, kGathered };
+// A mask takes at most two values. A workspace has undefined gaps.
+enum class Contents { kOrdinary, kMask, kUninitialised, kWorkspace };
+// What a rule asks for. It has the members of the enum in saved/store.py.
+enum class Treatment { kNone, kKeep, kRecompute, kUndo, kPack };
+// A value that is tagged for a rule is kept, so that its copies can be rebuilt from it.
+enum class Anchor { kNone, kCopy, kTagged };
 
 struct Value : std::enable_shared_from_this<Value> {
-  Ptr<Journal> journal;
-  int64_t id, nbytes, epoch;
-  Layout layout;
-  c10::Device device;
+  const Ptr<Ledger> ledger;
+  const int64_t id, nbytes;
+  const Layout layout;
+  const c10::Device device;
+  int64_t epoch;
 
-  py::object producer = py::none(), cause = py::none();
+  // Where it came from. A latent recipe is a last resort; until then the value is a root.
+  Owner owner = Owner::kBlock;
+  Contents contents = Contents::kOrdinary;
   Ptr<Recipe> recipe, latent;
-  int output = 0;
-  Ptr<Names> names;
-  bool outside = false, parameter = false, gathered = false, mask = false, opaque = false;
-  bool undefined = false, unchecked = false, inexact = false;
+  int output = 0;  // its position among the recipe's results
 
+  // Who needs it.
   Weak<Saves> saves;
   c10::SmallVector<Weak<Recipe>, 2> readers;
-  int pins = 0;
-  bool in_use = false;
+  int pins = 0;         // steps of a running replay that are yet to read it
+  bool in_use = false;  // the running backward node has unpacked it
 
+  // The forward pass's storage, while that holds this value.
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> link;
-  Ptr<Value> owned;  // itself, while only the forward code's tensor may keep it alive
+  Ptr<Value> itself;  // keeps the recipe of a tensor that the forward code may yet use
   Held storage;
-  py::object packed = py::none(), owner;
-  bool pending = false, charged = false, restored = false, watched = false, swapped = false;
+  py::object packed;
+  bool restored = false;  // it has been brought back before
+  bool polled = false;    // it is in the store's list of values to poll
 
-  py::object policy = py::none(), lineage = py::none();
-  bool fixed = false, anchor = false, anchored = false;
-  int64_t rebuilt_from_it = 0;
-  Ptr<Record> record;
+  struct {
+    Treatment treatment = Treatment::kNone;
+    py::object policy;
+    bool fixed = false;  // no limit may evict it
+    Anchor anchor = Anchor::kNone;
+  } rule;
 
-  int64_t version = 0;
-  std::optional<c10::VariableVersion> watch;
-  py::object checksum = py::none();
+  struct {
+    Ptr<Chain> chain;
+    int64_t longest = 0;  // the length of the longest chain that starts here
+    bool drifts = false;  // it was, or will be, rebuilt through an inverse that is not exact
+  } inverse;
 
+  // How a change would be noticed.
+  struct {
+    int64_t version = 0;  // the highest that the writes seen so far explain
+    std::optional<c10::VariableVersion> counter;
+    py::object checksum;
+    py::object parameter;  // the one that it is the data of
+    bool swapped = false;  // that data was taken away, and is read from there once it is back
+  } check;
+
+  // For rules and the report.
+  struct {
+    py::object producer, cause;
+    bool unrecorded = false;  // its operator could not be given a recipe
+    Ptr<Names> names;
+    Ptr<Record> record;
+  } label;
+
+  // For the planner.
   int64_t changed_at = -1;
-  bool told = false;
+  bool reported = false;
 
-  Value(Ptr<Journal> to, const c10::StorageImpl& memory, Layout view, int64_t when)
-      : journal(std::move(to)),
-        id(journal->next_id++),
+  Value(Ptr<Ledger> to, const c10::StorageImpl& memory, Layout view, int64_t when)
+      : ledger(std::move(to)),
+        id(ledger->next_id++),
         nbytes(memory.nbytes()),
-        epoch(when),
         layout(std::move(view)),
-        device(memory.device()) {
-    journal->values.emplace(id, this);
+        device(memory.device()),
+        epoch(when) {
+    ledger->values.emplace(id, this);
   }
 
   ~Value() {
     unlink();
-    if (charged) journal->held -= nbytes;
-    journal->values.erase(id);
-    if (told) journal->gone.push_back(id);
-    if (changed_at >= 0) {
-      auto& changed = journal->changed;
-      (changed[changed_at] = changed.back())->changed_at = changed_at;
-      changed.pop_back();
-    }
+    if (is_charged()) ledger->held -= nbytes;
+    ledger->values.erase(id);
+    if (reported) ledger->gone.push_back(id);
+    if (changed_at < 0) return;
+    Value* last = ledger->changed.back();
+    ledger->changed[changed_at] = last;
+    last->changed_at = changed_at;
+    ledger->changed.pop_back();
   }
 
-  void touch() {
-    journal->note(id - journal->first_id, nbytes);
-    if (changed_at >= 0) return;
-    changed_at = journal->changed.size();
-    journal->changed.push_back(this);
+  Origin origin() const {
+    if (is_parameter()) return Origin::kParameter;
+    if (recipe) return Origin::kReplayable;
+    return owner == Owner::kCaller ? Origin::kOutside : Origin::kOpaque;
   }
+  Residence residence() const { return residence_; }
 
-  // The caller must hold a reference of its own, as this may drop the only other one.
-  void unlink() {
-    if (link) journal->links.erase(link->_unsafe_get_target());
-    link.reset();
-    owned.reset();
+  bool is_parameter() const { return owner == Owner::kParameter || owner == Owner::kGathered; }
+  bool is_charged() const { return residence_ == Residence::kTape; }
+  // The tape holds it, but the forward code may too, so evicting it would free nothing yet.
+  bool is_pending() const { return residence_ == Residence::kUser && storage && !is_parameter(); }
+  bool is_evictable() const { return is_charged() && !pins && !in_use && !rule.fixed; }
+  bool is_linked() const { return link && !link->expired(); }
+  bool is_saved() const { return !saves.expired(); }
+  bool is_mask() const { return contents == Contents::kMask; }
+  bool is_stale() const {
+    return check.counter && check.counter->current_version() > check.version;
   }
+  bool is_inverted() const;
+  const Ptr<Recipe>& any_recipe() const { return recipe ? recipe : latent; }
 
+  // Return the data, if it is in memory for the tape's sake or anyone else's.
   Held live_storage() const {
     if (storage) return storage;
-    if (swapped) return Held(unwrap(owner).storage());
+    if (check.swapped) return Held(unwrap(check.parameter).storage());
     auto alive = link ? link->lock() : nullptr;
     return alive ? Held(c10::Storage(std::move(alive))) : Held();
   }
-
-  const Ptr<Names>& named() { return names ? names : names = make<Names>(); }
-  bool is_linked() const { return link && !link->expired(); }
-  bool is_saved() const { return !saves.expired(); }
-  bool is_packed() const { return !packed.is_none(); }
-  bool is_stale() const { return watch && watch->current_version() > version; }
-  bool is_inverted() const;
 
   // Whether `test` holds for any live recipe that reads this value, trying the newest first.
   template <class Test>
@@ -190,48 +221,113 @@ struct Value : std::enable_shared_from_this<Value> {
   bool is_read() {
     return any_reader([](auto&) { return true; });
   }
+  std::vector<Ptr<Recipe>> live_readers() {
+    std::vector<Ptr<Recipe>> found;
+    any_reader([&](auto& reader) {
+      found.push_back(reader);
+      return false;
+    });
+    return found;
+  }
 
-  void charge() {
-    pending = false;
-    if (!charged && !parameter) charged = true, journal->held += nbytes;
-    touch();
+  const Ptr<Names>& names() {
+    if (!label.names) label.names = make<Names>();
+    return label.names;
   }
-  void uncharge() {
-    if (charged) charged = false, journal->held -= nbytes;
-    touch();
+
+  // Queue it for the planner. Every change to how a value is kept ends with this.
+  void mark_changed() {
+    ledger->note(id - ledger->first_id, nbytes);
+    if (changed_at >= 0) return;
+    changed_at = ledger->changed.size();
+    ledger->changed.push_back(this);
   }
-  void sever() {
-    auto gone = std::make_pair(std::move(recipe), std::move(latent));
-    touch();
+
+  // The caller must hold a reference of its own, as this may drop the only other one.
+  void unlink() {
+    if (link) ledger->links.erase(link->_unsafe_get_target());
+    link.reset();
+    itself.reset();
   }
+
+  void make_root() {
+    auto freed_last = std::make_pair(std::move(recipe), std::move(latent));
+    mark_changed();
+  }
+
+  void stop_checking_version() {
+    check.counter.reset();
+    check.parameter = py::object();
+    check.swapped = false;
+  }
+
+  // The changes of residence.
+  void charge() { move_to(is_parameter() ? Residence::kUser : Residence::kTape); }
+  void share() { move_to(Residence::kUser); }
   void release();
+  void set_packed(py::object form) {
+    packed = std::move(form);
+    move_to(storage ? residence_ : absent());
+  }
+
+ private:
+  Residence absent() const { return packed ? Residence::kPacked : Residence::kDropped; }
+
+  // The only writer of the residence, and so of the value's share of the bytes held.
+  void move_to(Residence next) {
+    if (is_charged()) ledger->held -= nbytes;
+    residence_ = next;
+    if (is_charged()) ledger->held += nbytes;
+    mark_changed();
+  }
+
+  Residence residence_ = Residence::kUser;
 };
 
+using Storages = c10::SmallVector<c10::Storage, 4>;
+
+// What a recipe does: it takes a storage for each parent, and returns one for each result.
+struct Computation {
+  virtual ~Computation() = default;
+  virtual Storages run(const Recipe& recipe, const Storages& inputs) const = 0;
+};
+
+// A way to make one or more values from others.
 struct Recipe : std::enable_shared_from_this<Recipe> {
   using Parents = c10::SmallVector<Ptr<Value>, 3>;
 
-  Ptr<Journal> journal;
-  int64_t id;
+  const Ptr<Ledger> ledger;
+  const int64_t id;
+  py::object name;
   Parents parents;
+  Layout first_layout;  // how it views the first of them
   c10::SmallVector<Weak<Value>, 1> made;
-  std::optional<Call> call;
-  py::object action = py::none(), op = py::none(), name;
-  Value* overwrites = nullptr;
-  bool inverse = false, exact = true, is_latent = false, due = false, told = false;
-  int64_t flops = 0, read = 0, written = 0, depth = 0, quiet_depth = 0;
+  Ptr<Computation> computation;
+  py::object action;            // if it is written in Python
+  Value* overwrites = nullptr;  // the parent whose storage becomes the result
+  bool inverse = false;         // it runs against the direction of the forward pass
+  bool exact = true, is_latent = false;
+  bool due = false;  // a dropped value waits for it to run
+  bool reported = false;
+  int64_t flops = 0, read = 0, written = 0;
+  int64_t depth = 0;          // the work since the roots: 1 for an operator, 100 for a product
+  int64_t no_grad_depth = 0;  // the operators in a row that ran without gradients
 
-  explicit Recipe(Ptr<Journal> to) : journal(std::move(to)), id(journal->next_id++) {}
+  Recipe(Ptr<Ledger> to, py::object called)
+      : ledger(std::move(to)), id(ledger->next_id++), name(std::move(called)) {}
 
   ~Recipe() {
-    if (told) journal->gone.push_back(id);
+    if (reported) ledger->gone.push_back(id);
+    computation = nullptr;
+    action = py::object();
     // Destroying a long chain by recursion would overflow the stack.
     static thread_local Parents* doomed = nullptr;
-    action = py::object();
     if (doomed) {
       std::move(parents.begin(), parents.end(), std::back_inserter(*doomed));
       return;
     }
-    for (doomed = &parents; !parents.empty();) {
+    doomed = &parents;
+    while (!parents.empty()) {
       Ptr<Value> last = std::move(parents.back());
       parents.pop_back();
     }
@@ -239,29 +335,31 @@ struct Recipe : std::enable_shared_from_this<Recipe> {
   }
 
   // Return the place of `value` among the parents, which it joins if need be.
-  int reads(const Ptr<Value>& value) {
+  int reads(const Ptr<Value>& value, const Layout& layout) {
     auto& readers = value->readers;
     if (!readers.empty() && readers.back().lock().get() == this) {
       return std::find(parents.begin(), parents.end(), value) - parents.begin();
     }
+    // A parameter outlives many recipes.
     if (readers.size() >= 64 && readers.size() == readers.capacity()) {
       auto dead = [](auto& reader) { return reader.expired(); };
       readers.erase(std::remove_if(readers.begin(), readers.end(), dead), readers.end());
     }
     readers.push_back(weak_from_this());
+    if (parents.empty()) first_layout = layout;
     parents.push_back(value);
-    journal->note(value->id - journal->first_id, 0);
-    if (const auto& source = value->recipe ? value->recipe : value->latent) {
+    ledger->note(value->id - ledger->first_id, 0);
+    if (const auto& source = value->any_recipe()) {
       depth = std::max(depth, source->depth);
-      quiet_depth = std::max(quiet_depth, source->quiet_depth);
+      no_grad_depth = std::max(no_grad_depth, source->no_grad_depth);
     }
     return parents.size() - 1;
   }
 
   void makes(const Ptr<Value>& value, int position) {
     auto self = shared_from_this();
-    value->sever();
-    (is_latent && !journal->eager ? value->latent : value->recipe) = self;
+    value->make_root();
+    (is_latent && !ledger->uses_latent ? value->latent : value->recipe) = self;
     value->output = position;
     made.push_back(value);
   }
@@ -270,9 +368,7 @@ struct Recipe : std::enable_shared_from_this<Recipe> {
     c10::SmallVector<Ptr<Value>, 3> found;
     for (const auto& weak : made) {
       auto value = weak.lock();
-      if (value && (value->recipe.get() == this || value->latent.get() == this)) {
-        found.push_back(std::move(value));
-      }
+      if (value && value->any_recipe().get() == this) found.push_back(std::move(value));
     }
     return found;
   }
@@ -282,7 +378,10 @@ inline bool Value::is_inverted() const {
   return recipe && recipe->inverse;
 }
 
-// The tensor object that was saved, watched in case its `.data` is replaced.
+// The tensor object that was saved. Autograd reads its `.data` anew, should that be replaced.
+//
+// It is held strongly only while the forward code holds it too. Once its version has risen,
+// autograd refuses it anyway, and its history may lead back to the node that saved it.
 struct Original {
   py::object strong, weak;
   const c10::StorageImpl* storage;
@@ -290,14 +389,14 @@ struct Original {
   int64_t version;
   bool swapped = false;
 
-  py::object get() const { return strong ? strong : weak ? weak() : py::none(); }
-
   bool is_swapped() {
-    if (py::object tensor = get(); !swapped && !tensor.is_none()) {
-      swapped = storage_of(unwrap(tensor)) != storage || !layout->describes(unwrap(tensor));
-      swapped &= version_of(unwrap(tensor)) == version;
-      if (swapped) strong = tensor;
-    }
+    if (swapped) return true;
+    py::object object = strong ? strong : weak ? weak() : py::none();
+    if (object.is_none()) return false;
+    const at::Tensor& tensor = unwrap(object);
+    const bool moved = storage_of(tensor) != storage || !layout->describes(tensor);
+    swapped = moved && version_of(tensor) == version;
+    if (swapped) strong = object;
     return swapped;
   }
 
@@ -310,26 +409,30 @@ struct Original {
   }
 };
 
+// All the saves of one storage. Like autograd's own, they follow the storage through writes, and
+// leave it to the version counter to object. Only an inverse keeps them at their value.
 struct Saves {
   Ptr<Value> value;
-  bool frozen = false;
-  int64_t writes = 0, count = 0, position = 0, last_pass = -1, unpacked = 0;
-  py::object unresolved = py::none();
+  bool frozen = false;  // the storage has moved on, and its version no longer speaks for these
+  int64_t writes = 0;   // how many they have followed
+  int64_t count = 0;
+  int64_t position = 0;  // the number of the last node that saved it
+  int64_t last_pass = -1, unpacked = 0;
+  std::vector<Weak<Handle>> waiting;  // those that rules and hooks have yet to see
   c10::SmallVector<Weak<Original>, 1> originals;
 
   ~Saves() {
-    if (value) value->touch();
+    if (value) value->mark_changed();
   }
 
+  // Whether that backward pass has unpacked each of them.
   bool is_spent(int64_t backward) const { return last_pass == backward && unpacked >= count; }
 
   // Let go of the saved tensor objects: all, or those that nothing else holds.
   void weaken(bool all) {
     for (size_t i = originals.size(); i-- > 0;) {
       auto original = originals[i].lock();
-      if (original && original->strong && (all || original->is_spare())) {
-        original->weaken();
-      }
+      if (original && original->strong && (all || original->is_spare())) original->weaken();
       if (!original || !original->strong || original->swapped) {
         originals.erase(originals.begin() + i);
       }
@@ -339,28 +442,31 @@ struct Saves {
 
 inline void Value::release() {
   if (auto mine = saves.lock()) mine->weaken(true);
-  if (link) journal->loose.push_back(weak_from_this());
-  pending = false;
-  uncharge();
+  if (link) ledger->loose.push_back(weak_from_this());
+  move_to(absent());
   storage = Held();
 }
 
+// What autograd holds for one save. The data is in `saves`, `packed` or `tensor`, if at all.
 struct Handle {
-  py::object owner;  // keeps `store` alive
+  py::object listener;  // keeps `store` alive
   struct Store* store;
-  std::optional<c10::VariableVersion> watch;
-  int64_t version = 0, position = 0, writes = 0, last_pass = -1;
+  // Any saved-tensor hook switches off autograd's own check of the version.
+  std::optional<c10::VariableVersion> counter;
+  int64_t version = 0, position = 0, last_pass = -1;
+  int64_t writes = 0;  // `Saves::writes` when it was saved
   c10::Device device = at::kCPU;
 
   Ptr<Saves> saves;
   Ptr<Original> original;
-  Held weights;  // for a view of a parameter, in place of `tensor`
-  py::object tensor = py::none(), packed = py::none(), notes = py::none();
+  py::object packed;
+  py::object tensor;  // a parameter or a special tensor, held as it is
+  Held weights;       // for a view of a parameter, in place of `tensor`
 
-  Ptr<Record> record;
   Layout layout;
   Ptr<Names> names;
-  py::object module = py::none(), producer = py::none();
+  Ptr<Record> record;
+  py::object module, producer, notes;
   bool is_parameter = false, is_leaf = false, is_mask = false;
 
   ~Handle() { leave(); }
@@ -368,16 +474,27 @@ struct Handle {
   py::object held_tensor() const {
     if (!weights) return tensor;
     at::Tensor view = layout->on(weights.storage());
-    if (watch && !view.is_inference()) view.unsafeGetTensorImpl()->set_version_counter(*watch);
+    if (counter && !view.is_inference()) view.unsafeGetTensorImpl()->set_version_counter(*counter);
     return wrap(view);
   }
 
-  // Stop being one of the saves of a value.
-  void leave() {
-    if (saves) {
-      --saves->count;
-      if (last_pass != -1 && last_pass == saves->last_pass) --saves->unpacked;
+  // Keep `form` in place of the data, or without one nothing but the shape.
+  void hand_over(py::object form) {
+    if (original) {
+      original = make<Original>(*original);  // other saves may share it
+      original->weaken();
     }
+    leave();
+    tensor = py::object();
+    weights = Held();
+    packed = std::move(form);
+  }
+
+ private:
+  void leave() {
+    if (!saves) return;
+    --saves->count;
+    if (last_pass != -1 && last_pass == saves->last_pass) --saves->unpacked;
     saves = nullptr;
   }
 };

@@ -3,52 +3,81 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
-
 #include <pthread.h>
 
 #include <mutex>
-#include <unordered_map>
-#include <vector>
+
+#include "tensors.h"
 
 namespace retape {
 
-struct Counter {
-  virtual ~Counter() = default;
-  // Return the bytes now, and the most since the last call.
-  virtual std::pair<int64_t, int64_t> read() = 0;
+struct Reading {
+  int64_t level;  // the bytes now
+  int64_t high;   // the most since the last reading
 };
 
-// Counts the live CPU allocations that were made after it was.
-class HostCounter final : public Counter {
+// The CPU's allocator has no statistics, and cannot be asked to free anything, so it is wrapped.
+// The wrapper stays installed, since tensors point to it.
+class HostAllocator final : public c10::Allocator {
  public:
-  HostCounter() {
-    std::lock_guard lock(state().mutex);
-    if (!state().inner) {
-      state().inner = c10::GetCPUAllocator();
-      // A forked child, such as a data loader's, must not inherit the mutex from another thread.
-      auto unlock = [] { state().mutex.unlock(); };
-      pthread_atfork([] { state().mutex.lock(); }, unlock, unlock);
-      c10::SetCPUAllocator(&state(), /*priority=*/255);
+  // Counts the live allocations that were made after it was.
+  class Counter {
+   public:
+    Counter() {
+      std::lock_guard lock(get().mutex_);
+      since_ = get().serial_;
+      get().counters_.push_back(this);
     }
-    since_ = state().serial;
-    state().meters.push_back(this);
-  }
-  HostCounter(const HostCounter&) = delete;
-  ~HostCounter() override {
-    std::lock_guard lock(state().mutex);
-    auto& meters = state().meters;
-    meters.erase(std::find(meters.begin(), meters.end(), this));
+    Counter(const Counter&) = delete;
+    ~Counter() {
+      std::lock_guard lock(get().mutex_);
+      std::erase(get().counters_, this);
+    }
+
+    int64_t level() const { return level_.load(std::memory_order_relaxed); }
+
+    Reading read() {
+      std::lock_guard lock(get().mutex_);
+      return {level(), std::exchange(high_, level())};
+    }
+
+    bool counts(const void* address) const {
+      std::lock_guard lock(get().mutex_);
+      auto found = get().blocks_.find(address);
+      return found != get().blocks_.end() && found->second.serial >= since_;
+    }
+
+   private:
+    friend class HostAllocator;
+
+    void add(int64_t nbytes) {
+      level_.store(level() + nbytes, std::memory_order_relaxed);
+      high_ = std::max(high_, level());
+    }
+
+    std::atomic<int64_t> level_ = 0;
+    int64_t since_ = 0, high_ = 0;
+  };
+
+  static HostAllocator& get() {
+    static HostAllocator& installed = *new HostAllocator;
+    return installed;
   }
 
-  std::pair<int64_t, int64_t> read() override {
-    std::lock_guard lock(state().mutex);
-    return {level_, std::exchange(high_, level_)};
+  c10::DataPtr allocate(size_t nbytes) override {
+    before_allocation(nbytes);
+    for (int attempt = 0;; ++attempt) {
+      try {
+        return counted(inner_->allocate(nbytes), nbytes);
+      } catch (const c10::Error&) {
+        if (!after_failure(nbytes, attempt)) throw;
+      }
+    }
   }
 
-  bool counts(uintptr_t address) const {
-    std::lock_guard lock(state().mutex);
-    auto found = state().blocks.find(reinterpret_cast<void*>(address));
-    return found != state().blocks.end() && found->second.serial >= since_;
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
+  void copy_data(void* to, const void* from, size_t count) const override {
+    default_copy_data(to, from, count);
   }
 
  private:
@@ -56,64 +85,67 @@ class HostCounter final : public Counter {
     int64_t nbytes, serial;
   };
 
-  // Stays installed, since tensors point to it. With no meter alive it hands every call on.
-  struct Counting final : c10::Allocator {
-    c10::Allocator* inner = nullptr;
-    std::mutex mutex;
-    std::unordered_map<void*, Block> blocks;
-    std::vector<HostCounter*> meters;
-    int64_t serial = 0;
+  // The tape whose step this thread is in makes room. limiter.h has both.
+  static void before_allocation(int64_t nbytes);
+  static bool after_failure(int64_t nbytes, int attempt);
 
-    c10::DataPtr allocate(size_t nbytes) override {
-      c10::DataPtr data = inner->allocate(nbytes);
-      if (!data || data.get_deleter() != inner->raw_deleter()) return data;
-      std::lock_guard lock(mutex);
-      if (meters.empty()) return data;
-      blocks[data.get()] = {int64_t(nbytes), serial++};
-      for (HostCounter* meter : meters)
-        meter->high_ = std::max(meter->high_, meter->level_ += nbytes);
-      (void)data.compare_exchange_deleter(data.get_deleter(), &release);
-      return data;
-    }
-
-    static void release(void* memory) {
-      Counting& self = state();
-      {
-        std::lock_guard lock(self.mutex);
-        if (auto block = self.blocks.extract(memory)) {
-          for (HostCounter* meter : self.meters) {
-            if (block.mapped().serial >= meter->since_) meter->level_ -= block.mapped().nbytes;
-          }
-        }
-      }
-      self.inner->raw_deleter()(memory);
-    }
-
-    c10::DeleterFnPtr raw_deleter() const override { return &release; }
-    void copy_data(void* to, const void* from, size_t count) const override {
-      default_copy_data(to, from, count);
-    }
-  };
-
-  static Counting& state() {
-    static Counting& counting = *new Counting;
-    return counting;
+  HostAllocator() : inner_(c10::GetCPUAllocator()) {
+    // A forked child, such as a data loader's, must not inherit the mutex from another thread.
+    auto unlock = [] { get().mutex_.unlock(); };
+    pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
+    c10::SetCPUAllocator(this, /*priority=*/255);
   }
 
-  int64_t since_ = 0, level_ = 0, high_ = 0;
+  c10::DataPtr counted(c10::DataPtr data, int64_t nbytes) {
+    if (!data || data.get_deleter() != inner_->raw_deleter()) return data;
+    std::lock_guard lock(mutex_);
+    if (counters_.empty()) return data;
+    blocks_[data.get()] = {nbytes, serial_++};
+    for (Counter* counter : counters_) counter->add(nbytes);
+    (void)data.compare_exchange_deleter(data.get_deleter(), &release);
+    return data;
+  }
+
+  static void release(void* memory) {
+    HostAllocator& self = get();
+    {
+      std::lock_guard lock(self.mutex_);
+      if (auto block = self.blocks_.find(memory); block != self.blocks_.end()) {
+        for (Counter* counter : self.counters_) {
+          if (block->second.serial >= counter->since_) counter->add(-block->second.nbytes);
+        }
+        self.blocks_.erase(block);
+      }
+    }
+    self.inner_->raw_deleter()(memory);
+  }
+
+  c10::Allocator* const inner_;
+  std::mutex mutex_;
+  ska::flat_hash_map<const void*, Block> blocks_;
+  std::vector<Counter*> counters_;
+  int64_t serial_ = 0;
 };
 
-// The twin of DeviceCounter in saved/runtime/peak/meters.py, which builds a dict for each reading.
-class DeviceCounter final : public Counter {
+// Reads an accelerator's statistics, without resetting those that others read.
+class DeviceCounter {
  public:
   explicit DeviceCounter(c10::Device device) : device_(device) {}
 
-  std::pair<int64_t, int64_t> read() override {
+  // Unless it set a record, the most since the last reading is not known. If only one operator has
+  // run since, the sum of its allocations is a close bound. Over many it would be far too high.
+  Reading read(bool after_one_operator) {
     const auto stats = c10::getDeviceAllocator(device_.type())->getDeviceStats(device_.index());
     const auto& all = stats.allocated_bytes[0];
-    const int64_t high =
-        all.peak > peak_ ? all.peak : std::min(all.peak, level_ + all.allocated - allocated_);
-    level_ = all.current, peak_ = all.peak, allocated_ = all.allocated;
+    int64_t high = all.current;
+    if (all.peak > peak_) {
+      high = all.peak;
+    } else if (after_one_operator) {
+      high = std::min(all.peak, level_ + all.allocated - allocated_);
+    }
+    level_ = all.current;
+    peak_ = all.peak;
+    allocated_ = all.allocated;
     return {level_, std::max(high, level_)};
   }
 

@@ -1,74 +1,15 @@
-// Bringing a value back. The twin of saved/runtime/engine/replay.py, which has the reasons.
+// Bringing a value back: from its packed form, or by running recipes, in a loop and within limits.
+//
+// What a replay makes on its way is kept if backward will come back for it, and dropped otherwise.
+// Each value that was checksummed when it left is compared before anything reads it.
 #pragma once
-
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/empty_strided.h>
-#include <c10/core/DefaultDtype.h>
-#include <c10/util/ScopeExit.h>
 
 #include <queue>
 
-#include "dial.h"
+#include "calls.h"
+#include "limiter.h"
 
 namespace retape {
-
-// The tape's own tensor code runs unrecorded, and free of the caller's autocast or vmap.
-class Working {
- public:
-  explicit Working(Store& store)
-      : store_(store), was_busy_(std::exchange(store.busy, true)), guard_(neutral()) {}
-  ~Working() { store_.busy = was_busy_; }
-
- private:
-  static c10::impl::LocalDispatchKeySet neutral() {
-    auto keys = c10::impl::tls_local_dispatch_key_set();
-    keys.included_ =
-        keys.included_ - DispatchKeySet({DispatchKey::VmapMode, DispatchKey::FuncTorchVmapMode,
-                                         DispatchKey::FuncTorchDynamicLayerFrontMode,
-                                         DispatchKey::FuncTorchDynamicLayerBackMode});
-    keys.excluded_ = c10::default_excluded_set | DispatchKeySet(kKey);
-    return keys;
-  }
-
-  Store& store_;
-  bool was_busy_;
-  c10::impl::ForceDispatchKeyGuard guard_;
-};
-
-using Storages = c10::SmallVector<c10::Storage, 4>;
-
-inline Storages repeat(const Call& call, const Storages& inputs) {
-  py::gil_scoped_release unlocked;
-  at::AutoDispatchBelowADInplaceOrView no_autograd;
-  torch::jit::Stack stack = call.arguments;
-  int copied = -1;
-  for (const auto& [argument, item, parent, layout, device] : call.slots) {
-    at::Tensor tensor = parent >= 0 ? layout->on(inputs[parent])
-                                    : at::empty_strided(layout->size, layout->stride,
-                                                        at::device(device).dtype(layout->dtype));
-    if (item < 0) {
-      stack[argument] = std::move(tensor);
-      continue;
-    }
-    if (std::exchange(copied, argument) != argument) {
-      stack[argument] = stack[argument].toList().copy();
-    }
-    stack[argument].toList().set(item, std::move(tensor));
-  }
-  const auto ambient = c10::get_default_dtype();
-  auto restore = c10::make_scope_exit([&] {
-    if (ambient != call.default_dtype) c10::set_default_dtype(ambient);
-  });
-  if (ambient != call.default_dtype) c10::set_default_dtype(call.default_dtype);
-  call.handle.callBoxed(stack);
-  Storages outputs;
-  for (const auto& result :
-       stack.size() == 1 && stack[0].isList() ? stack[0].toListRef() : c10::ArrayRef(stack)) {
-    const bool has = result.isTensor() && result.toTensor().has_storage();
-    outputs.push_back(has ? result.toTensor().storage() : c10::Storage());
-  }
-  return outputs;
-}
 
 // Whether a recipe that is yet to run reads `value`.
 inline bool is_awaited(Value& value, const Recipe* besides = nullptr) {
@@ -77,6 +18,44 @@ inline bool is_awaited(Value& value, const Recipe* besides = nullptr) {
     const auto results = reader->results();
     return std::any_of(results.begin(), results.end(), [](auto& made) { return !made->storage; });
   });
+}
+
+// Whether the newer states that `value` was undone from are needed for nothing else.
+inline bool outlives_newer_states(Value* value) {
+  constexpr int kLongestSearch = 64;
+  for (int i = 0; i < kLongestSearch; ++i) {
+    if (!value->recipe) return true;
+    const auto& parents = value->recipe->parents;
+    auto in_chain = [&](auto& parent) { return parent->inverse.chain == value->inverse.chain; };
+    if (std::count_if(parents.begin(), parents.end(), in_chain) != 1) return false;
+    value = std::find_if(parents.begin(), parents.end(), in_chain)->get();
+    if (value->is_saved() || value->live_readers().size() > 1) return false;
+  }
+  return false;
+}
+
+// Make `value` the place that its chain continues from, and drop what is behind it.
+inline void advance_chain(Store& store, const Ptr<Value>& value) {
+  if (outlives_newer_states(value.get())) value->make_root();
+  Chain& chain = *value->inverse.chain;
+  chain.recent.push_back(value->id);
+  while (chain.recent.size() > chain.capacity) {
+    auto stale = store.by_id(chain.recent.front());
+    chain.recent.pop_front();
+    if (stale && stale != value && stale->recipe && !stale->pins) store.drop(stale);
+  }
+}
+
+// Run `body`, which allocates about `nbytes` for the tape's own sake, within the limit.
+template <class Body>
+void run_limited(Store& store, c10::Device device, py::handle name, int64_t nbytes, Body body,
+                 bool can_repeat = true) {
+  Setting<RunningCall> running(running_call, {"replay", name});
+  if (!device.is_cpu()) {
+    return run_on_accelerator(store, device, name, nbytes, true, body, [&] { return can_repeat; });
+  }
+  Setting<int> allocator_may_evict(locks_held, 0);
+  body();
 }
 
 class Replay {
@@ -100,8 +79,8 @@ class Replay {
   struct Use {
     Ptr<Value> value;
     int pins = 0;
-    bool fresh = false;
-    Held borrowed;
+    bool fresh = false;  // this replay brought it back
+    Held borrowed;       // the forward code still holds it, and the tape does not
   };
   struct Task {
     Ptr<Recipe> recipe;
@@ -115,6 +94,8 @@ class Replay {
     return found;
   }
 
+  // Pin all inputs, and order the missing recipes as the forward pass did where possible. That
+  // order needs no more memory at once than the forward pass needed.
   std::vector<Ptr<Recipe>> plan() {
     std::unordered_map<int64_t, Task> tasks;
     std::vector<std::pair<Ptr<Value>, int64_t>> stack{{target_, -1}};
@@ -122,15 +103,18 @@ class Replay {
       auto [value, reader] = std::move(stack.back());
       stack.pop_back();
       ++use(value).pins;
-      if (!value->pins++ && value->charged) value->touch();
-      if (value->storage || value->is_packed()) continue;
-      if ((use(value).borrowed = value->live_storage())) continue;
-      if (!value->recipe) store_.ask("refuse", "missing", value);
+      if (!value->pins++ && value->is_charged()) value->mark_changed();
+      if (value->storage || value->packed) continue;
+      use(value).borrowed = value->live_storage();
+      if (use(value).borrowed) continue;
+      if (!value->recipe) store_.listener.refuse("missing", value);
       auto [task, is_new] = tasks.try_emplace(value->recipe->id, Task{value->recipe});
       if (is_new) {
         for (const auto& parent : value->recipe->parents) stack.emplace_back(parent, task->first);
       }
-      if (reader != -1) ++tasks[reader].blockers, task->second.unlocks.push_back(reader);
+      if (reader == -1) continue;
+      ++tasks[reader].blockers;
+      task->second.unlocks.push_back(reader);
     }
     std::priority_queue<int64_t, std::vector<int64_t>, std::greater<>> ready;
     for (const auto& [id, task] : tasks) {
@@ -150,27 +134,30 @@ class Replay {
   }
 
   void step(const Ptr<Recipe>& recipe) {
-    make_room(*recipe);
-    Storages inputs;
-    bool inexact = !recipe->exact;
+    meet_budget(*recipe);
+    const auto results = recipe->results();
+    const c10::Device device = results.empty() ? at::kCPU : results[0]->device;
+    Storages inputs, outputs;
+    bool drifts = !recipe->exact;
     for (const auto& parent : recipe->parents) {
-      inputs.push_back(input(parent).storage());
-      inexact |= parent->inexact;
-      if (parent.get() != recipe->overwrites) continue;
-      if (use(parent).fresh && parent->pins == 1 && !is_wanted(*parent, recipe.get())) {
-        parent->release();
-      } else {
-        inputs.back() = Held::from(store_.ask("copy_of", Held(inputs.back()).object())).storage();
-      }
+      const bool is_scratch = parent.get() == recipe->overwrites;
+      inputs.push_back(is_scratch ? scratch(parent, *recipe) : input(parent).storage());
+      drifts |= parent->inverse.drifts;
     }
-    Storages outputs = recipe->call ? repeat(*recipe->call, inputs) : perform(*recipe, inputs);
+    auto run = [&] { outputs = recipe->computation->run(*recipe, inputs); };
+    const bool in_place = recipe->overwrites;
+    run_limited(store_, device, recipe->name, in_place ? 0 : recipe->written, run, !in_place);
     inputs.clear();
     recipe->due = false;
-    ++store_.replays, store_.replay_flops += recipe->flops;
+    ++store_.stats.replays;
+    store_.stats.replay_flops += recipe->flops;
     for (const auto& value : recipe->results()) {
       if (value->storage || !(value->pins || is_wanted(*value))) continue;
-      value->inexact = inexact;
-      admit(value, Held(outputs[value->output]), py::none());
+      const bool fits = size_t(value->output) < outputs.size() && outputs[value->output];
+      if (!fits) store_.listener.refuse("different", value);
+      value->inverse.drifts = drifts;
+      if (value->contents == Contents::kWorkspace) check_witness(value, outputs);
+      admit(value, Held(outputs[value->output]));
       if (!value->pins) retire(value);
     }
     for (const auto& parent : recipe->parents) {
@@ -179,70 +166,83 @@ class Replay {
     }
   }
 
-  Storages perform(const Recipe& recipe, const Storages& inputs) {
-    py::dict given;
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      given[py::int_(recipe.parents[i]->id)] = Held(inputs[i]).object();
+  // Return the data of `value` in a storage that `recipe` may overwrite.
+  c10::Storage scratch(const Ptr<Value>& value, const Recipe& recipe) {
+    c10::Storage storage = input(value).storage();
+    if (use(value).fresh && value->pins == 1 && !is_wanted(*value, &recipe)) {
+      value->release();
+    } else {
+      static const py::handle name = py::str("aten.clone").release();
+      run_limited(store_, value->device, name, value->nbytes, [&] { storage = copy_of(storage); });
     }
-    Storages outputs;
-    for (py::handle made : recipe.action(given)) {
-      const bool has = THPVariable_Check(made.ptr()) && unwrap(made).has_storage();
-      outputs.push_back(has ? unwrap(made).storage() : c10::Storage());
-    }
-    return outputs;
+    return storage;
   }
 
-  void make_room(const Recipe& recipe) {
-    if (store_.dial) store_.dial->before_replay(recipe.name, recipe.written);
+  // Meet the budget, but for the inputs of the recipe that is about to run.
+  void meet_budget(const Recipe& recipe) {
     if (store_.excess() <= 0) return;
     int64_t inputs = 0;
     for (const auto& parent : recipe.parents) {
       if (use(parent).fresh && parent->pins == 1) inputs += parent->nbytes;
     }
-    store_.in_use += inputs;
-    auto restore = c10::make_scope_exit([&] { store_.in_use -= inputs; });
-    if (store_.excess() > 0) store_.ask("make_room");
+    Setting<int64_t> counted_as_in_use(store_.in_use, store_.in_use + inputs);
+    store_.make_room();
   }
 
   Held input(const Ptr<Value>& value) {
-    if (!value->storage && value->is_packed() && !use(value).borrowed) {
-      py::object packed = value->packed;
-      admit(value, Held::from(store_.ask("unpacked", value)), packed);
+    if (!value->storage && value->packed && !use(value).borrowed) {
+      static const py::handle name = py::str("aten.unpack").release();
+      Held storage;
+      auto unpack = [&] { storage = store_.listener.unpack_value(value); };
+      run_limited(store_, value->device, name, value->nbytes, unpack);
+      admit(value, std::move(storage));
     }
     Held storage = value->storage ? value->storage : use(value).borrowed;
-    if (storage.nbytes() < value->nbytes) store_.ask("refuse", "resized", value);
-    if (!value->restored && value->is_stale()) store_.ask("refuse", "modified", value);
+    if (storage.nbytes() < value->nbytes) store_.listener.refuse("resized", value);
+    if (!value->restored && value->is_stale()) store_.listener.refuse("modified", value);
     return storage;
   }
 
-  void admit(const Ptr<Value>& value, Held storage, py::object packed) {
-    if (!value->checksum.is_none() && !value->inexact && !value->unchecked) {
-      py::object found = store_.checksum(storage);
-      if (!PyLong_Check(found.ptr()) || !found.equal(value->checksum)) {
-        store_.ask("compare", value, found, packed);
-      }
+  void compare(const Ptr<Value>& value, const Held& storage, const py::object& expected) {
+    py::object found = store_.checksum(storage);
+    if (!PyLong_Check(found.ptr()) || !found.equal(expected)) {
+      store_.listener.compare(value, found, expected);
     }
-    value->storage = std::move(storage), value->restored = true;
+  }
+
+  // A workspace has undefined gaps, so the first result of the same call vouches for it.
+  void check_witness(const Ptr<Value>& workspace, const Storages& outputs) {
+    compare(workspace, Held(outputs[0]), workspace->check.checksum);
+  }
+
+  void admit(const Ptr<Value>& value, Held storage) {
+    const bool comparable = !value->inverse.drifts && value->contents != Contents::kWorkspace;
+    if (storage.nbytes() < value->nbytes) store_.listener.refuse("different", value);
+    if (value->check.checksum && comparable) compare(value, storage, value->check.checksum);
+    value->storage = std::move(storage);
+    value->restored = true;
     value->charge();
     use(value).fresh = true;
   }
 
+  // Whether backward will come back for `value` after this replay.
   bool is_wanted(Value& value, const Recipe* besides = nullptr) const {
     auto saves = value.saves.lock();
     return (saves && !saves->is_spent(store_.backward)) || is_awaited(value, besides);
   }
 
+  // The replay is done with `value`: keep it for later, or let it go.
   void retire(const Ptr<Value>& value) {
     Use& mine = use(value);
     mine.borrowed = Held();
     if (std::exchange(mine.fresh, false) && value->storage) {
       if (value != target_ && !is_wanted(*value)) {
         store_.drop(value);
-      } else if (!value->lineage.is_none() && !value->is_packed()) {
-        value->lineage.attr("advance")(&store_, value);
+      } else if (value->inverse.chain && !value->packed) {
+        advance_chain(store_, value);
       }
     }
-    if (value->charged) value->touch();
+    if (value->is_charged()) value->mark_changed();
   }
 
   void clean_up() {
@@ -260,6 +260,7 @@ class Replay {
   std::unordered_map<int64_t, Use> uses_;
 };
 
+// Return the data of `value`. If it had to be restored, the tape now holds it.
 inline Held fetch(Store& store, const Ptr<Value>& value) {
   Held storage = value->live_storage();
   return storage ? storage : Replay(store, value).run();

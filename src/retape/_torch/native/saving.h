@@ -1,22 +1,29 @@
-// The pack and unpack hooks. The twin of saved/runtime/engine/saving.py, which has the reasons.
+// The pack and unpack hooks: taking a tensor from autograd, and giving it back.
 #pragma once
 
 #include <torch/csrc/autograd/function.h>
 
 #include <chrono>
 
-#include "replay.h"
+#include "roots.h"
 
 namespace retape {
 
-inline Ptr<Handle> new_handle(Store& store, const at::Tensor& tensor) {
-  auto handle = make<Handle>();
-  handle->owner = store.weak_owner(), handle->store = &store;
-  if (!tensor.is_inference()) handle->watch = tensor.unsafeGetTensorImpl()->version_counter();
-  handle->version = version_of(tensor), handle->device = tensor.device();
-  handle->position = at::sequence_number::peek();
-  if (!store.module_names.empty()) handle->module = current_module(store.module_names);
-  return handle;
+// The operator that this thread's recorder is running. Autograd saves its results before the
+// recorder has seen them, so its saves wait here.
+struct OperatorInProgress {
+  Store* store;
+  c10::SmallVector<std::pair<Ptr<Handle>, py::object>, 3> saves;
+  c10::SmallVector<Value*, 2> written;
+  std::optional<py::object> module;
+};
+inline thread_local OperatorInProgress* in_progress = nullptr;
+
+inline py::object running_module(Store& store) {
+  if (!store.options.model) return {};
+  if (!in_progress || in_progress->store != &store) return store.options.model->running_module();
+  if (!in_progress->module) in_progress->module = store.options.model->running_module();
+  return *in_progress->module;
 }
 
 // A node that held its own output would never be freed.
@@ -27,8 +34,9 @@ inline py::object without_history(Store& store, py::handle object) {
 }
 
 inline void watch_original(Handle& handle, py::handle object) {
+  constexpr size_t kMostSearched = 4;
   auto& originals = handle.saves->originals;
-  for (size_t i = originals.size(); i-- > 0 && i + 4 >= originals.size();) {
+  for (size_t i = originals.size(); i-- > 0 && i + kMostSearched >= originals.size();) {
     auto known = originals[i].lock();
     if (known && known->strong.is(object) && known->version == handle.version &&
         !known->is_swapped()) {
@@ -52,15 +60,20 @@ inline bool is_newest(const Handle& handle, py::handle object) {
 
 // Make `handle` one of the saves of the value that the plain tensor `object` views.
 inline void bind_save(Store& store, const Ptr<Handle>& handle, py::handle object, bool is_output) {
+  constexpr size_t kViewsReported = 8;
   const at::Tensor& tensor = unwrap(object);
   auto value = store.identify(tensor);
-  handle->layout = Layout(tensor), handle->names = value->named();
-  handle->producer = value->producer, handle->is_mask = value->mask;
-  const at::TensorBase& self = tensor;
-  const at::TensorBase& base = tensor.is_view() ? tensor._base() : self;
-  handle->is_leaf = base.requires_grad() && base.is_leaf();
-  ++store.saves_made;
-  if (value->parameter) {
+  handle->layout = Layout(tensor);
+  if (!value->is_parameter() || store.options.describes_saves) {
+    const at::TensorBase& base =
+        tensor.is_view() ? tensor._base() : static_cast<const at::TensorBase&>(tensor);
+    handle->is_leaf = base.requires_grad() && base.is_leaf();
+    handle->is_mask = value->is_mask();
+    handle->names = value->names();
+    handle->producer = value->label.producer;
+  }
+  handle->module = running_module(store);
+  if (value->is_parameter()) {
     handle->is_parameter = true;
     if (tensor.is_view() && !tensor.is_leaf()) {
       handle->weights = Held(tensor.storage());
@@ -69,29 +82,41 @@ inline void bind_save(Store& store, const Ptr<Handle>& handle, py::handle object
     }
     return;
   }
+  // A kernel has filled it unseen, so allocating it again would not bring it back.
+  if (value->contents == Contents::kUninitialised) value->make_root();
   auto saves = handle->saves = value->saves.lock();
   if (!saves) {
     saves = handle->saves = make<Saves>();
-    saves->value = value, value->saves = saves;
+    saves->value = value;
+    value->saves = saves;
   }
-  ++saves->count, saves->position = handle->position, handle->writes = saves->writes;
+  ++saves->count;
+  saves->position = handle->position;
+  // An operator that saves what it then overwrites has spoilt that save, whatever follows.
+  handle->writes = handle->version == version_of(tensor) ? saves->writes : -1;
   store.hold(value, tensor.storage());
-  auto record = value->record;
+  auto record = value->label.record;
   if (!record || record->closed) record = store.open_record(value, handle->module);
   record->saved_bytes = value->nbytes;
-  if (record->views.size() < 8) record->views.emplace_back(handle->names, handle->layout);
-  handle->record = record, store.module = handle->module;
-  store.latest.push_back(handle);
-  if (!is_output) {
-    watch_original(*handle, object);
-    if (value->outside) store.recent.push_back(value);
-  }
+  if (record->views.size() < kViewsReported)
+    record->views.emplace_back(handle->names, handle->layout);
+  handle->record = record;
+  store.latest_module = handle->module;
+  if (is_output) return;
+  watch_original(*handle, object);
+  // It may be pending since an earlier block. The original must be let go of when this one ends, or
+  // another tape would take the reference for its owner's.
+  if (value->owner == Owner::kCaller) store.settle_at_end(value);
 }
 
+// Queue a save for the rules and hooks.
 inline void announce(Store& store, const Ptr<Handle>& handle) {
-  if (store.notifies) store.ask("saved", handle);
-  if (store.met_foreign && !store.function_depth) {
-    if (py::object hook = store.foreign_hook()) store.ask("meet", hook, true);
+  if (store.options.describes_saves) {
+    handle->notes = store.listener.saved(handle);
+    if (handle->saves) handle->saves->waiting.push_back(handle);
+  }
+  if (store.met_other_hooks && !store.region) {
+    if (py::object hook = store.other_hook()) store.listener.other_hooks(hook, true);
   }
 }
 
@@ -107,107 +132,143 @@ inline Ptr<Handle> handle_in(py::handle packed) {
   return *static_cast<Ptr<Handle>*>(PyCapsule_GetPointer(packed.ptr(), nullptr));
 }
 
-inline py::object pack(Store& store, py::handle object, bool is_output, bool for_python) {
+inline Ptr<Handle> new_handle(Store& store, const at::Tensor& tensor) {
+  auto handle = make<Handle>();
+  handle->listener = store.listener.object();
+  handle->store = &store;
+  if (!tensor.is_inference()) handle->counter = tensor.unsafeGetTensorImpl()->version_counter();
+  handle->version = version_of(tensor);
+  handle->device = tensor.device();
+  handle->position = at::sequence_number::peek();
+  return handle;
+}
+
+inline py::object pack(Store& store, py::handle object, bool for_python) {
   Locked locked(store.lock);
   const at::Tensor& tensor = unwrap(object);
   auto handle = new_handle(store, tensor);
-  // This comes first, because the owner's weak references are to it.
-  py::object packed = for_python || store.notifies ? py::cast(handle) : as_capsule(handle);
+  // This comes first, because the listener's weak references are to it.
+  py::object packed =
+      for_python || store.options.describes_saves ? py::cast(handle) : as_capsule(handle);
   // Gradients are off inside this hook, so only the pass itself can tell whether it builds a graph.
-  const bool quiet =
+  const bool in_plain_backward =
       store.backward != -1 && backward_id() == store.backward && !store.differentiable;
-  const bool managed = store.open && !store.busy && !quiet;
+  const bool managed = store.open && !store.busy && !in_plain_backward;
   if (!managed || !is_plain(tensor)) {
     handle->tensor = without_history(store, object);
     handle->is_parameter = py::isinstance(object, python->parameter);
-    store.ask("saved_as_is", handle, managed);
-  } else if (store.in_operator) {
-    // Autograd saves a result before the recorder has seen it.
-    store.unbound.emplace_back(handle, py::reinterpret_borrow<py::object>(object));
+    handle->module = running_module(store);
+    if (!store.busy) {
+      handle->notes = store.listener.saved(handle);
+      store.listener.saved_special(handle, managed);
+    }
+  } else if (in_progress && in_progress->store == &store) {
+    in_progress->saves.emplace_back(handle, py::reinterpret_borrow<py::object>(object));
   } else {
-    is_output = is_output || (is_newest(*handle, object) && !python->is_checkpoint().cast<bool>());
+    // `checkpoint` saves its inputs with no node of its own.
+    const bool is_output = is_newest(*handle, object) && !python->is_checkpoint().cast<bool>();
     bind_save(store, handle, object, is_output);
     announce(store, handle);
   }
   return packed;
 }
 
+// Account for a plain tensor inside a special one that was saved. It cannot be evicted.
+inline Ptr<Handle> hold_part(Store& store, py::handle object) {
+  auto handle = new_handle(store, unwrap(object));
+  bind_save(store, handle, object, true);
+  if (handle->saves) {
+    handle->saves->value->rule.treatment = Treatment::kKeep;
+    handle->saves->value->rule.fixed = true;
+    handle->record->reason = py::str("not a plain tensor");
+  }
+  return handle;
+}
+
 inline Held restore(Store& store, Handle& handle, int64_t backward) {
   auto saves = handle.saves;
   auto value = saves->value;
-  if (backward != -1 && store.node != handle.position) store.enter_node(handle.position);
+  const bool in_backward = backward != -1;
+  if (in_backward && store.node != handle.position) store.enter_node(handle.position);
   Held storage = value->storage;
   if (!storage) {
     const auto start = std::chrono::steady_clock::now();
     storage = fetch(store, value);
     const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
-    store.replay_seconds += spent.count();
+    store.stats.replay_seconds += spent.count();
   }
-  if (storage.nbytes() < value->nbytes) store.ask("refuse", "freed", value);
-  if (backward != -1) {
+  if (storage.nbytes() < value->nbytes) store.listener.refuse("freed", value);
+  if (in_backward) {
     if (std::exchange(saves->last_pass, backward) != backward) saves->unpacked = 0;
     if (std::exchange(handle.last_pass, backward) != backward) ++saves->unpacked;
   }
-  if (backward != -1 && store.differentiable && store.open && !saves->frozen) {
+  if (in_backward && store.differentiable && store.open && !saves->frozen) {
     // What the node computes from it is being recorded.
     if (!store.sharded) value->epoch = store.epoch;
     if (!value->is_linked()) store.link(value, storage.impl);
     if (value->storage) store.hold(value, storage.storage());
-  } else if (value->restored && (backward == -1 || saves->is_spent(backward))) {
-    const bool remade = value->is_packed() || (value->recipe && value->lineage.is_none());
+  } else if (value->restored && (!in_backward || saves->is_spent(backward))) {
+    const bool remade = value->packed || (value->recipe && !value->inverse.chain);
     if (remade && !is_awaited(*value)) store.drop(value);
   }
-  if (backward != -1 && value->charged && !std::exchange(value->in_use, true)) {
-    store.in_use += value->nbytes, store.lent.push_back(value), value->touch();
-  }
-  if (store.excess() > 0) store.ask("make_room");
-  if (store.prefetches) store.ask("prefetch", handle.position);
-  store.sample(store.journal->held - store.in_use, true);
+  if (in_backward) store.lend(value);
+  store.make_room();
+  if (store.prefetches) store.listener.prefetch(handle.position);
+  store.sample(store.ledger->held - store.in_use, true);
   return storage;
+}
+
+inline void begin_backward(Store& store, int64_t backward) {
+  store.backward = backward;
+  store.differentiable = c10::GradMode::is_enabled();
+  store.enter_node(std::nullopt);
+  for (const auto& limiter : store.limiters) limiter->begin_backward();
+  store.listener.begin_backward();
 }
 
 inline py::object unpack(const Ptr<Handle>& handle) {
   Store& store = *handle->store;
   Locked locked(store.lock);
   const int64_t backward = backward_id();
-  if (backward != -1 && backward != store.backward && !store.busy) {
-    store.backward = backward, store.differentiable = c10::GradMode::is_enabled();
-    store.enter_node(std::nullopt);
-    store.ask("begin_backward");
+  if (backward != -1 && !store.busy) {
+    if (backward != store.backward) begin_backward(store, backward);
+    if (is_limited(store)) begin_stepping(store);
+    for (const auto& limiter : store.limiters) {
+      if (limiter->device.is_cpu()) limiter->measure();
+    }
   }
   const auto& saves = handle->saves;
   const bool frozen = saves && saves->frozen && saves->writes == handle->writes;
-  if (!frozen && handle->watch && handle->watch->current_version() != handle->version) {
-    store.ask("refuse_written", handle, handle->watch->current_version());
+  const bool checked = !frozen && handle->counter;
+  if (checked && handle->counter->current_version() != handle->version) {
+    store.listener.refuse_written(handle, handle->counter->current_version());
   }
-  py::object result = handle->held_tensor();
-  if (!frozen && handle->original && handle->original->is_swapped()) {
-    result = handle->original->strong;
-  } else if (result.is_none()) {
-    Working working(store);
-    at::Tensor tensor;
-    try {
-      if (saves) {
-        tensor = handle->layout->on(restore(store, *handle, backward).storage());
-      } else {
-        tensor = unwrap(result = store.ask("restore", handle));
-      }
-      if (backward == -1) store.ask("finish_checks");
-    } catch (py::error_already_set& error) {
-      store.ask("explain", handle, error.value());
-      throw;
+  if (!frozen && handle->original && handle->original->is_swapped())
+    return handle->original->strong;
+  if (py::object held = handle->held_tensor()) return held;
+
+  Working working(store);
+  py::object from_python;
+  at::Tensor tensor;
+  try {
+    if (saves) {
+      tensor = handle->layout->on(restore(store, *handle, backward).storage());
+    } else {
+      from_python = store.listener.unpack_save(handle);
+      tensor = unwrap(from_python);
     }
-    // So that autograd notices if a backward formula writes to it.
-    if (!frozen && handle->watch && is_plain(tensor) && !tensor.is_inference() &&
-        !tensor.requires_grad()) {
-      if (!result.is_none()) tensor = Layout(tensor)->on(tensor.storage());
-      tensor.unsafeGetTensorImpl()->set_version_counter(*handle->watch);
-      result = py::none();
-    }
-    if (result.is_none()) result = wrap(tensor);
+    if (backward == -1) store.listener.finish_checks();
+  } catch (py::error_already_set& error) {
+    store.listener.explain(handle, error.value());
+    throw;
   }
-  if (backward != -1 && store.dial && !store.busy) store.dial->before_node(handle->position);
-  return result;
+  if (!checked || !is_plain(tensor) || tensor.is_inference() || tensor.requires_grad()) {
+    return from_python ? from_python : wrap(tensor);
+  }
+  // So that autograd notices if a backward formula writes to it.
+  if (from_python) tensor = Layout(tensor)->on(tensor.storage());
+  tensor.unsafeGetTensorImpl()->set_version_counter(*handle->counter);
+  return wrap(tensor);
 }
 
 }  // namespace retape

@@ -1,230 +1,212 @@
 // Which value each storage holds, and how many bytes the tape is responsible for.
-// The twin of saved/runtime/engine/store.py, which has the reasons.
+//
+// A storage that the tape holds is pending while the forward code holds it too. Before each
+// operator the store polls for those that have been let go of, and settles them: rules have their
+// say, and what is left is charged. When that exceeds the budget, the listener is asked to evict.
+//
+// An epoch is a stretch of recording. No recipe leads into an earlier one, or a carried
+// `h.detach()` would chain up every old batch.
 #pragma once
 
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
-#include <torch/csrc/autograd/graph_task.h>
 
-#include <deque>
 #include <limits>
-#include <mutex>
-#include <thread>
 
-#include "entries.h"
+#include "listener.h"
+#include "model.h"
+#include "random.h"
+#include "threads.h"
 #include "timeline.h"
 
 namespace retape {
 
-// It is above autograd, has no other use in torch, and costs nothing while it is off.
-constexpr DispatchKey kKey = DispatchKey::DeferredInit;
+class Limiter;
 
-inline int64_t backward_id() {
-  return torch::autograd::get_current_graph_task_id();
-}
-
-inline const py::object& device_name(c10::Device device) {
-  static auto& names = *new std::unordered_map<c10::DeviceType, py::object>;
-  py::object& name = names[device.type()];
-  if (!name) name = py::str(c10::DeviceTypeName(device.type(), /*lower_case=*/true));
-  return name;
-}
-
-// A row of numbers is in no cycle. Left to the collector, it would slow every later collection.
-inline py::object untracked(py::object row) {
-  PyObject_GC_UnTrack(row.ptr());
-  return row;
-}
-
-// A reentrant lock for code that holds the GIL. Only waiting for it lets the GIL go.
-class Lock {
- public:
-  void lock() {
-    const auto self = std::this_thread::get_id();
-    if (owner_ != self) {
-      if (!mutex_.try_lock()) {
-        py::gil_scoped_release unlocked;
-        mutex_.lock();
-      }
-      owner_ = self;
-    }
-    ++depth_;
-  }
-
-  void unlock() {
-    if (--depth_) return;
-    owner_ = {};
-    mutex_.unlock();
-  }
-
- private:
-  std::mutex mutex_;
-  std::thread::id owner_;
-  int depth_ = 0;
+// What the open block asks of the engine. `Options` in saved/store.py explains each.
+struct Options {
+  bool records = false, undoes = false, describes_saves = false, finds_consumers = false;
+  Ptr<Model> model;
 };
 
-struct Store {
-  static constexpr size_t kYoung = 12, kOldPerPoll = 2, kWeights = 4096;
+// A call of a custom Function or of a compiled block that is running.
+struct Region {
+  int64_t first_id;
+  std::vector<Ptr<Value>> arguments;
+  const char* obstacle = nullptr;  // why it cannot run again
+  // Memory that it wrote and was not seen to make. What is gone by its end was a temporary.
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> foreign;
+};
 
-  // Set by Python.
-  Lock lock;
-  py::object weak_owner;
-  py::object mode = py::none(), own_hook = py::none();
-  std::shared_ptr<class Dial> dial;
-  py::dict module_names;
-  std::string host;
-  double limit = std::numeric_limits<double>::infinity();
-  bool busy = false, open = false, records = false, detailed = false, undoes = false;
-  bool notifies = false, prefetches = false, sharded = false, met_foreign = false;
-
-  Ptr<Journal> journal = std::make_shared<Journal>();
-  int64_t epoch = 0, backward = -1, in_use = 0, saves_made = 0, function_depth = 0;
-  bool differentiable = false;
-  std::optional<int64_t> node;
-  std::vector<Weak<Value>> young, recent, lent;
-  std::deque<Weak<Value>> old, weights;
-  std::vector<Weak<Handle>> latest;
-  std::vector<std::pair<Ptr<Handle>, py::object>> unbound;
-  bool in_operator = false;
-
-  // For the report.
-  std::vector<Ptr<Record>> open_records;
-  py::object module = py::none();
+// The figures of the latest block, and of the backward passes since it began.
+struct Stats {
   int64_t forward_ops = 0, replays = 0, replay_flops = 0, peak = 0;
   double replay_seconds = 0;
   Timeline timeline;
+};
 
-  Store(py::handle owner, std::string hashed)
-      : weak_owner(py::weakref(owner)), host(std::move(hashed)) {}
+struct Store : std::enable_shared_from_this<Store> {
+  Lock lock;
+  Listener listener;
+  const Ptr<Ledger> ledger = std::make_shared<Ledger>();
+  const bool hashes_on_host;  // if not, even the CPU's checksums come from the listener
+  double budget = std::numeric_limits<double>::infinity();
+  std::vector<Ptr<Limiter>> limiters;
+  bool has_peak = false, prefetches = false;
+  bool busy = false;     // the tape's own code is running, and is not to be recorded
+  bool sharded = false;  // weights have been seen to be freed between their uses
+  int64_t epoch = 0;
 
+  // The open block.
+  bool open = false;
+  Options options;
+  py::object own_hook;
+  bool met_other_hooks = false;
+  std::optional<Region> region;
+  MainStreams streams;
+  TableSharing tables;
+
+  // The latest backward pass.
+  int64_t backward = -1;
+  bool differentiable = false;  // it builds a graph
+  std::optional<int64_t> node;  // the number of the running node
+  int64_t in_use = 0;           // the held bytes that it has unpacked, on top of the budget
+
+  Stats stats;
+  std::vector<Ptr<Record>> open_records;
+  py::object latest_module;          // where the latest save happened
+  std::vector<int64_t> spare_roots;  // no save accounts for them, and they could be given up
+
+  Store(py::handle to, bool on_host) : listener(to), hashes_on_host(on_host) {}
   ~Store() { end_epoch(); }
 
-  template <class... Arguments>
-  py::object ask(const char* what, Arguments&&... arguments) {
-    return weak_owner().attr(what)(std::forward<Arguments>(arguments)...);
-  }
-
-  double excess() const { return journal->held - in_use - limit; }
+  double excess() const { return ledger->held - in_use - budget; }
 
   // Whether operators and saves belong to a backward pass that builds no graph for the tape.
-  bool is_quiet() const {
+  bool in_plain_backward() const {
     const int64_t pass = backward_id();
     return pass != -1 && !(c10::GradMode::is_enabled() && (pass != backward || differentiable));
   }
 
-  // Identity.
+  Ptr<Value> by_id(int64_t id) const {
+    auto found = ledger->values.find(id);
+    return found == ledger->values.end() ? nullptr : found->second->shared_from_this();
+  }
 
   Ptr<Value> find(const c10::StorageImpl* storage) const {
-    auto found = journal->links.find(storage);
-    return found == journal->links.end() ? nullptr : found->second->shared_from_this();
+    auto found = ledger->links.find(storage);
+    return found == ledger->links.end() ? nullptr : found->second->shared_from_this();
   }
 
   void link(const Ptr<Value>& value, c10::StorageImpl* storage) {
     if (auto previous = find(storage)) previous->unlink();
     value->unlink();
     value->link.emplace(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
-    journal->links.emplace(storage, value.get());
-    journal->loose.push_back(value);
-    if (open) value->owned = value;
-    observe(value);
+    ledger->links.emplace(storage, value.get());
+    ledger->loose.push_back(value);
+    if (open) value->itself = value;
+    start_polling(value);
   }
 
   Ptr<Value> begin(c10::StorageImpl* storage, Layout layout) {
-    auto value = make<Value>(journal, *storage, std::move(layout), epoch);
+    auto value = make<Value>(ledger, *storage, std::move(layout), epoch);
     link(value, storage);
     return value;
   }
 
-  Ptr<Value> succeed(const Ptr<Value>& old, const c10::Storage& storage, Layout layout) {
+  // Note a write to `storage`. Its saves move on to the new value, unless the old can be undone.
+  Ptr<Value> succeed(const Ptr<Value>& old, const c10::Storage& storage, Layout layout,
+                     bool undoable = false) {
     auto value = begin(storage.unsafeGetStorageImpl(), std::move(layout));
-    value->version = old->version, value->outside = old->outside, value->parameter = old->parameter;
-    if (auto saves = old->saves.lock()) {
-      if (old->is_inverted()) {
-        saves->weaken(true), saves->frozen = true;
-      } else {
-        old->saves.reset(), old->checksum = py::none();
-        saves->value = value, value->saves = saves, ++saves->writes;
-        value->policy = std::exchange(old->policy, py::none());
-        value->fixed = std::exchange(old->fixed, false);
-        if (old->record) value->record = old->record, old->record->value = value;
-        hold(value, storage);
-        old->touch();
-      }
+    value->check.version = old->check.version;
+    value->owner = old->owner;
+    auto saves = old->saves.lock();
+    if (saves && (undoable || old->is_inverted())) {
+      saves->weaken(true);
+      saves->frozen = true;
+    } else if (saves) {
+      move_saves(saves, old, value);
+      hold(value, storage);
     }
     auto needs_it_held = [](auto& reader) { return !reader->is_latent; };
-    const bool shared = old->storage.impl == storage.unsafeGetStorageImpl();
-    if (old->recipe || (old->latent && shared && !old->any_reader(needs_it_held))) old->release();
+    const bool spoilt = old->latent && old->storage.impl == storage.unsafeGetStorageImpl();
+    if (old->recipe || (spoilt && !old->any_reader(needs_it_held))) old->release();
     return value;
   }
 
+  // Return the value that the plain `tensor` views.
   Ptr<Value> identify(const at::Tensor& tensor) {
     c10::StorageImpl* storage = storage_of(tensor);
-    const int64_t current = version_of(tensor);
+    const int64_t version = version_of(tensor);
     auto value = find(storage);
     if (!value) {
       value = begin(storage, Layout(tensor));
-      value->outside = true, value->version = current;
-    } else if (!value->gathered) {
-      const bool exported = (value->recipe || value->latent) && !storage->resizable();
-      if (value->watch ? value->is_stale() : current > value->version || exported) {
-        value = succeed(value, tensor.storage(), Layout(tensor));
-        value->version = std::max(value->version, current);
-      }
+      value->owner = Owner::kCaller;
+      value->check.version = version;
+    } else if (value->owner != Owner::kGathered && was_written(*value, *storage, version)) {
+      value = succeed(value, tensor.storage(), Layout(tensor));
+      value->check.version = std::max(value->check.version, version);
     }
-    if (!value->recipe && !value->latent) {
-      if (!value->parameter && parameter_of(tensor)) value->parameter = true, value->uncharge();
+    if (!value->any_recipe()) {
+      if (!value->is_parameter() && parameter_of(tensor)) make_parameter(value);
     } else if (!value->is_read() && !value->is_saved() && parameter_of(tensor)) {
-      value->sever(), value->parameter = true;
+      make_parameter(value);  // made in this block, as FSDP's may be
     } else if (value->epoch != epoch && !value->is_inverted()) {
-      value->sever(), value->outside = true;
+      value->make_root();
+      if (!value->is_parameter()) value->owner = Owner::kCaller;
       if (value->is_read() || value->is_saved()) depend_on(value, tensor);
     }
     return value;
   }
 
-  // Holding.
-
-  void observe(const Ptr<Value>& value) {
-    if (!std::exchange(value->watched, true)) young.push_back(value);
+  void make_parameter(const Ptr<Value>& value, Owner kind = Owner::kParameter) {
+    value->make_root();
+    value->owner = kind;
+    if (value->storage) value->share();
   }
 
+  // Keep `storage` alive, and settle it once the forward code lets go.
   void hold(const Ptr<Value>& value, const c10::Storage& storage) {
+    const bool was_pending = value->is_pending();
     if (value->storage.impl != storage.unsafeGetStorageImpl()) {
-      const bool anyones = value->outside && !value->parameter;
+      const bool anyones = value->owner == Owner::kCaller;
       value->storage = anyones ? Held::through_python(storage) : Held(storage);
     }
-    if (value->parameter) return;
-    if (!std::exchange(value->pending, true)) recent.push_back(value);
-    value->uncharge();
-    observe(value);
+    if (value->is_parameter()) return;
+    value->share();
+    if (!was_pending) settle_at_end(value);
+    start_polling(value);
   }
 
+  void settle_at_end(const Ptr<Value>& value) { unsettled_.push_back(value); }
+
+  // Make `root` available to recipes.
   void depend_on(const Ptr<Value>& root, const at::Tensor& tensor) {
-    if (!root->storage && !root->swapped) hold(root, tensor.storage());
-    if (!root->watch && !tensor.is_inference() && !root->gathered) {
-      root->watch = tensor.unsafeGetTensorImpl()->version_counter();
+    if (!root->storage && !root->check.swapped) hold(root, tensor.storage());
+    if (!root->check.counter && !tensor.is_inference() && root->owner != Owner::kGathered) {
+      root->check.counter = tensor.unsafeGetTensorImpl()->version_counter();
     }
-    if (root->parameter) {
-      if (!root->owner) root->owner = parameter_of(tensor);
-      if (weights.size() == kWeights) weights.pop_front();
-      weights.push_back(root);
-    }
+    if (!root->is_parameter()) return;
+    if (!root->check.parameter) root->check.parameter = parameter_of(tensor);
+    if (weights_.size() == kMostWeights) weights_.pop_front();
+    weights_.push_back(root);
   }
 
   py::object checksum(const Held& storage) {
-    if (device_name(storage.impl->device()).cast<std::string_view>() != host) {
-      return ask("device_checksum", storage.object());
+    if (!hashes_on_host || !storage.impl->device().is_cpu()) {
+      return listener.device_checksum(storage);
     }
     return py::int_(hash_memory(storage.impl->data(), storage.nbytes()));
   }
 
+  // Let go of the data of `value`, if it has a recipe or a packed form.
   void drop(const Ptr<Value>& value) {
-    if (!value->storage || !(value->recipe || value->is_packed())) return;
-    if (!value->is_packed()) {
+    if (!value->storage || !(value->recipe || value->packed)) return;
+    if (!value->packed) {
       const bool saved = value->is_saved();
-      if (value->checksum.is_none() && (saved || value->recipe->inverse)) {
-        value->checksum = checksum(value->storage);
+      if (!value->check.checksum && (saved || value->recipe->inverse)) {
+        value->check.checksum = checksum(value->storage);
       }
       auto relies = [](auto& reader) { return reader->inverse || reader->due; };
       if (!value->recipe->inverse && (saved || value->any_reader(relies))) schedule(value);
@@ -232,213 +214,240 @@ struct Store {
     value->release();
   }
 
+  // Mark the recipes that have to run to bring `value` back.
   void schedule(const Ptr<Value>& value) {
     c10::SmallVector<Recipe*, 16> stack{value->recipe.get()};
     while (!stack.empty()) {
       Recipe* recipe = stack.pop_back_val();
       if (std::exchange(recipe->due, true)) continue;
       for (const auto& parent : recipe->parents) {
-        if (!parent->storage && !parent->is_packed() && parent->recipe && !parent->is_inverted()) {
+        if (!parent->storage && !parent->packed && parent->recipe && !parent->is_inverted()) {
           stack.push_back(parent->recipe.get());
         }
       }
     }
-    value->touch();
+    value->mark_changed();
   }
 
-  static bool is_evictable(const Value& value) {
-    return value.charged && !value.pins && !value.in_use && !value.fixed;
-  }
+  // With `final`, the forward code still holds the storage, but there is no time left.
+  void settle(const Ptr<Value>& value, bool final);
 
-  // Noticing that the forward code has let go.
-
-  void settle(const Ptr<Value>& value, bool final) {
-    if (!value->storage.impl->resizable() && !value->is_inverted()) {
-      if (value->recipe || value->latent) value->cause = py::str("numpy()");
-      value->sever(), value->mask = false, value->opaque = true;
-    }
-    auto saves = value->saves.lock();
-    const bool simple = value->policy.is_none() && value->lineage.is_none() &&
-                        (saves ? saves->unresolved.is_none() : !value->is_read());
-    if (!simple) {
-      ask("settle", value, final);
-    } else if (!(final && value->outside)) {
-      saves ? value->charge() : value->release();
-    }
-  }
-
-  bool stays_watched(const Ptr<Value>& value) {
-    if (!value || value->parameter) return false;
-    if (!value->pending || !value->storage) {
-      if (value->link && value->link->expired()) value->unlink();
-      return value->watched = bool(value->owned);
-    }
-    auto saves = value->saves.lock();
-    if (saves && !saves->originals.empty()) saves->weaken(false);
-    if (value->storage.is_used()) return true;
-    if (saves && open && detailed && !saves->unresolved.is_none() &&
-        saves->position == int64_t(at::sequence_number::peek())) {
-      return true;  // its node is still being built
-    }
-    value->unlink();
-    settle(value, false);
-    return value->watched = value->pending;
-  }
-
-  void sweep(bool everything) {
+  // Settle what only the tape still holds. Sampling the old values bounds the work for each call.
+  void poll(bool everything) {
     // Settling may call Python, which may add to these lists or raise.
-    for (size_t n = everything ? old.size() : std::min(old.size(), kOldPerPoll); n && old.size();
-         --n) {
-      auto value = old.front().lock();
-      if (stays_watched(value)) old.push_back(std::move(old.front()));
-      old.pop_front();
+    const size_t sampled = everything ? old_.size() : std::min(old_.size(), kOldPerPoll);
+    for (size_t i = 0; i < sampled && !old_.empty(); ++i) {
+      auto value = old_.front().lock();
+      if (stays_polled(value)) old_.push_back(value);
+      old_.pop_front();
     }
     size_t kept = 0;
-    for (size_t i = 0; i < young.size(); ++i) {
-      if (stays_watched(young[i].lock())) young[kept++].swap(young[i]);
+    for (size_t i = 0; i < young_.size(); ++i) {
+      if (stays_polled(young_[i].lock())) young_[kept++].swap(young_[i]);
     }
-    young.resize(kept);
-    if (young.size() > kYoung) {
-      std::move(young.begin(), young.end() - kYoung, std::back_inserter(old));
-      young.erase(young.begin(), young.end() - kYoung);
+    young_.resize(kept);
+    if (young_.size() > kYoung) {
+      std::move(young_.begin(), young_.end() - kYoung, std::back_inserter(old_));
+      young_.erase(young_.begin(), young_.end() - kYoung);
     }
   }
 
-  void poll(bool everything) {
-    sweep(everything);
-    if (excess() > 0) ask("enforce");
+  void enforce_budget() {
+    if (excess() <= 0) return;
+    MainStreams::Guard main(streams);
+    listener.enforce_budget();
   }
 
+  void make_room() {
+    if (excess() <= 0) return;
+    MainStreams::Guard main(streams);
+    listener.make_room();
+  }
+
+  // Stop waiting. Only tensors from outside that no rule claims are left to their owners.
   void settle_all() {
-    sweep(false);
-    while (!recent.empty()) {
-      for (const auto& weak : std::exchange(recent, {})) {
+    poll(false);
+    while (!unsettled_.empty()) {
+      for (const auto& weak : std::exchange(unsettled_, {})) {
         auto value = weak.lock();
         if (!value) continue;
         if (auto saves = value->saves.lock()) saves->weaken(true);
-        if (value->pending && value->storage && !value->parameter) {
-          const bool used = value->storage.is_used();
-          if (!used) value->unlink();
-          settle(value, used);
-        }
+        if (!value->is_pending()) continue;
+        const bool used = value->storage.is_used();
+        if (!used) value->unlink();
+        settle(value, used);
       }
     }
     poll(false);
+    enforce_budget();
   }
 
+  // Forget the recipes that only live tensors kept, and the storages that are not held.
   void end_epoch() {
     ++epoch;
-    weights.clear();
-    for (const auto& weak : std::exchange(journal->loose, {})) {
-      if (auto value = weak.lock()) value->storage ? value->owned.reset() : value->unlink();
+    weights_.clear();
+    for (const auto& weak : std::exchange(ledger->loose, {})) {
+      auto value = weak.lock();
+      if (value) value->storage ? value->itself.reset() : value->unlink();
     }
   }
 
-  void check_weights() {
-    while (!weights.empty()) {
-      if (auto value = weights.back().lock(); value && value->storage && value->nbytes) {
-        const bool swapped =
-            value->owner && !unwrap(value->owner).requires_grad() &&
-            storage_of(unwrap(value->owner)) != value->storage.impl &&
-            (!unwrap(value->owner).numel() || unwrap(value->owner).device() != value->device);
-        if (value->storage.nbytes() && !swapped) return;
-        value->gathered = sharded = true, ++epoch;
-        if (swapped) value->swapped = true, value->release();
-      }
-      weights.pop_back();
-    }
-  }
-
-  py::object foreign_hook() const {
+  // Return the pack hook that autograd would call now, unless that is the tape's.
+  py::object other_hook() const {
     const auto& stack = at::SavedTensorDefaultHooks::get_tls_state().stack;
     py::handle top =
         stack.empty() ? Py_None : stack.top().first.ptr(&stack.top().first.pyinterpreter());
     return top.is(own_hook) ? py::object() : py::reinterpret_borrow<py::object>(top);
   }
 
-  void tick() {
-    latest.clear();
+  // The bookkeeping that comes before each operator or region of a forward pass.
+  void before_call() {
     if (node && backward_id() == -1) enter_node(std::nullopt);
     poll(false);
-    sample(journal->held, false);
-    ++forward_ops;
-    if (!function_depth) {
-      if (py::object hook = foreign_hook()) met_foreign = true, ask("meet", hook, false);
+    enforce_budget();
+    sample(ledger->held, false);
+    ++stats.forward_ops;
+    if (py::object hook = region ? py::object() : other_hook()) {
+      met_other_hooks = true;
+      listener.other_hooks(hook, false);
     }
-    check_weights();
+    notice_freed_weights();
   }
 
   void enter_node(std::optional<int64_t> position) {
-    node = position, in_use = 0;
-    for (const auto& weak : lent) {
-      if (auto value = weak.lock()) value->in_use = false, value->touch();
-    }
-    lent.clear();
-  }
-
-  // What the planner and the report are told.
-
-  py::tuple news() {
-    auto changed = std::exchange(journal->changed, {});
-    for (Value* value : changed) value->changed_at = -1;
-    std::sort(changed.begin(), changed.end(), [](auto* a, auto* b) { return a->id < b->id; });
-    // Making Python objects may run the collector, and that may free values.
-    std::vector<Ptr<Value>> values;
-    for (Value* value : changed) values.push_back(value->shared_from_this());
-    py::dict ops, buffers;
-    for (const auto& value : values) {
-      Recipe* recipe = value->recipe.get();
-      if (!recipe && !value->charged && !value->told) continue;
-      if (recipe && !std::exchange(recipe->told, true)) {
-        c10::SmallVector<int64_t, 4> inputs;
-        for (const auto& parent : recipe->parents) inputs.push_back(parent->id);
-        ops[py::int_(recipe->id)] =
-            untracked(row(python->op, recipe->name, as_tuple(inputs), recipe->flops, recipe->read,
-                          recipe->written, device_name(value->device),
-                          c10::elementSize(value->layout->dtype), recipe->depth, recipe->inverse));
+    node = position;
+    in_use = 0;
+    for (const auto& weak : lent_) {
+      if (auto value = weak.lock()) {
+        value->in_use = false;
+        value->mark_changed();
       }
-      auto saves = value->saves.lock();
-      value->told = true;
-      buffers[py::int_(value->id)] = untracked(
-          row(python->buffer, value->nbytes, recipe ? recipe->id : -1, device_name(value->device),
-              saves ? saves->position : -1, bool(value->storage), is_evictable(*value),
-              value->is_packed(), recipe && recipe->due, value->mask, value->readers.size(),
-              value->restored));
     }
-    return py::make_tuple(ops, buffers, as_tuple(std::exchange(journal->gone, {})));
+    lent_.clear();
   }
 
-  Ptr<Record> open_record(const Ptr<Value>& value, py::object where) {
-    auto record = value->record = make<Record>();
-    record->module = std::move(where), record->producer = value->producer, record->value = value;
+  // Count `value` as the running node's, and no longer toward the budget.
+  void lend(const Ptr<Value>& value) {
+    if (!value->is_charged() || std::exchange(value->in_use, true)) return;
+    in_use += value->nbytes;
+    lent_.push_back(value);
+    value->mark_changed();
+  }
+
+  Ptr<Record> open_record(const Ptr<Value>& value, py::object module) {
+    auto record = value->label.record = make<Record>();
+    record->module = std::move(module);
+    record->producer = value->label.producer;
+    record->value = value;
     open_records.push_back(record);
     return record;
   }
 
-  Ptr<Entries> entries(bool close) {
-    auto found = std::make_shared<Entries>();
-    found->reserve(open_records.size());
-    for (const auto& record : open_records) {
-      found->emplace_back(record);
-      record->closed |= close;
-    }
-    if (close) open_records.clear();
-    return found;
+  // Put a value in the report that is held although autograd did not save it.
+  void list_unsaved(const Ptr<Value>& value, const char* reason, const Value& named_as) {
+    if (value->label.record) return;
+    auto record = open_record(value, latest_module);
+    record->reason = py::str(reason);
+    const auto& names = named_as.label.names;
+    if (!names || names->entries.empty()) return;
+    const py::tuple newest = names->entries[names->entries.size() - 1];
+    record->views.emplace_back(names, Layout::from(newest[0]));
   }
 
   void sample(int64_t held, bool in_backward) {
-    peak = std::max(peak, held);
-    timeline.add(held, in_backward);
+    stats.peak = std::max(stats.peak, held);
+    stats.timeline.add(held, in_backward);
   }
 
   void begin_block() {
     for (const auto& record : std::exchange(open_records, {})) record->closed = true;
-    module = py::none(), met_foreign = false;
-    forward_ops = replays = replay_flops = peak = 0, replay_seconds = 0, timeline = {};
-    journal->first_id = journal->next_id, journal->fingerprint = journal->held;
+    latest_module = py::object();
+    met_other_hooks = false;
+    region.reset();
+    streams.clear();
+    stats = {};
+    ledger->first_id = ledger->next_id;
+    ledger->fingerprint = ledger->held;
   }
+
+ private:
+  static constexpr size_t kYoung = 12, kOldPerPoll = 2, kMostWeights = 4096;
+
+  static bool was_written(const Value& value, const c10::StorageImpl& storage, int64_t version) {
+    if (value.check.counter) return value.is_stale();
+    // `numpy()` marks a storage as not resizable, and may then write at any time.
+    return version > value.check.version || (value.any_recipe() && !storage.resizable());
+  }
+
+  static void move_saves(const Ptr<Saves>& saves, const Ptr<Value>& from, const Ptr<Value>& to) {
+    from->saves.reset();
+    from->check.checksum = py::object();
+    to->saves = saves;
+    to->rule = std::exchange(from->rule, {.anchor = from->rule.anchor});
+    to->rule.anchor = Anchor::kNone;
+    to->label.record = from->label.record;
+    if (to->label.record) to->label.record->value = to;
+    from->mark_changed();
+    ++saves->writes;
+    saves->value = to;
+  }
+
+  void start_polling(const Ptr<Value>& value) {
+    if (!std::exchange(value->polled, true)) young_.push_back(value);
+  }
+
+  bool stays_polled(const Ptr<Value>& value) {
+    if (!value || value->is_parameter()) return false;
+    if (!value->is_pending()) {
+      if (value->link && value->link->expired()) value->unlink();
+      return value->polled = bool(value->itself);
+    }
+    auto saves = value->saves.lock();
+    if (saves && !saves->originals.empty()) saves->weaken(false);
+    if (value->storage.is_used()) return true;
+    value->unlink();
+    settle(value, false);
+    return value->polled = value->is_pending();
+  }
+
+  // When a unit's weights are freed, no later recipe may lead back into that unit. FSDP empties
+  // their storages, and offloading code replaces the `.data` of frozen ones. Units nest, so the
+  // weights that were read last are freed first.
+  void notice_freed_weights() {
+    while (!weights_.empty()) {
+      if (auto value = weights_.back().lock(); value && value->storage && value->nbytes) {
+        const bool swapped = is_swapped_out(*value);
+        if (value->storage.nbytes() && !swapped) return;
+        value->owner = Owner::kGathered;
+        sharded = true;
+        ++epoch;
+        value->check.swapped = swapped;
+        if (swapped) value->release();
+      }
+      weights_.pop_back();
+    }
+  }
+
+  static bool is_swapped_out(const Value& value) {
+    if (!value.check.parameter) return false;
+    const at::Tensor& parameter = unwrap(value.check.parameter);
+    return !parameter.requires_grad() && storage_of(parameter) != value.storage.impl &&
+           (!parameter.numel() || parameter.device() != value.device);
+  }
+
+  std::vector<Weak<Value>> young_, unsettled_, lent_;
+  std::deque<Weak<Value>> old_;
+  std::deque<Weak<Value>> weights_;  // the parameters that recipes have read, newest last
 };
 
-using Locked = std::lock_guard<Lock>;
+// A scope for the tape's own tensor code: unrecorded, and free of the caller's autocast or vmap.
+class Working {
+ public:
+  explicit Working(Store& store) : busy_(store.busy, true) {}
+
+ private:
+  Setting<bool> busy_;
+  NeutralDispatch neutral_;
+};
 
 }  // namespace retape

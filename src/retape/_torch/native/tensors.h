@@ -4,6 +4,8 @@
 #include <torch/csrc/python_headers.h>
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/util/flat_hash_map.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Device.h>
@@ -21,19 +23,31 @@ using c10::DispatchKeySet;
 
 // The Python classes and functions that `configure` was given. They are never freed.
 struct Python {
-  py::object layout, op, buffer, entry, describe, parameter, tensor, module_call;
-  py::object push_mode, pop_mode, is_checkpoint;
+  py::object layout, op, buffer, entry, origin, residence;
+  py::object describe, parameter, tensor, module_call, is_checkpoint;
 };
 inline Python* python = nullptr;
 
-// The keys of a plain strided tensor on a device that the tape knows.
-constexpr DispatchKeySet kPlain({DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::XPU,
-                                 DispatchKey::MPS, DispatchKey::AutogradCPU,
-                                 DispatchKey::AutogradCUDA, DispatchKey::AutogradXPU,
-                                 DispatchKey::AutogradMPS, DispatchKey::ADInplaceOrView,
-                                 DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA,
-                                 DispatchKey::AutocastXPU, DispatchKey::AutocastMPS});
+// The dispatch key of the recorder. It is above autograd, has no other use in torch, and costs
+// nothing while it is off.
+constexpr DispatchKey kKey = DispatchKey::DeferredInit;
+
+// The keys of a plain strided tensor, on any backend whose tensors have memory.
+inline const DispatchKeySet kPlain = [] {
+  uint64_t backends = c10::full_backend_mask;
+  using Backend = c10::BackendComponent;
+  for (Backend lazy : {Backend::MetaBit, Backend::XLABit, Backend::LazyBit}) {
+    backends &= ~DispatchKeySet(lazy).raw_repr();
+  }
+  return DispatchKeySet(DispatchKeySet::RAW, backends) | c10::autocast_dispatch_keyset |
+         DispatchKeySet({DispatchKey::Dense, DispatchKey::AutogradFunctionality,
+                         DispatchKey::ADInplaceOrView});
+}();
 constexpr DispatchKeySet kLazyBits({DispatchKey::Conjugate, DispatchKey::Negative});
+
+inline bool overlaps(DispatchKeySet keys, DispatchKeySet others) {
+  return (keys.raw_repr() & others.raw_repr()) != 0;
+}
 
 inline bool within(DispatchKeySet keys, DispatchKeySet allowed) {
   return (keys.raw_repr() & ~allowed.raw_repr()) == 0;
@@ -57,8 +71,25 @@ inline py::object steal(PyObject* object) {
   return py::reinterpret_steal<py::object>(object);
 }
 
+inline py::object or_none(const py::object& object) {
+  return object ? object : py::none();
+}
+
+inline py::object unless_none(py::object object) {
+  return object.is_none() ? py::object() : std::move(object);
+}
+
 inline py::object wrap(const at::Tensor& tensor) {
   return steal(THPVariable_Wrap(tensor));
+}
+
+inline py::object wrap(c10::Device device) {
+  return steal(THPDevice_New(device));
+}
+
+inline c10::Device unwrap_device(py::handle object) {
+  if (!THPDevice_Check(object.ptr())) throw py::type_error("expected a device");
+  return reinterpret_cast<THPDevice*>(object.ptr())->device;
 }
 
 inline const at::Tensor& unwrap(py::handle object) {
@@ -73,7 +104,7 @@ py::object row(const py::object& kind, Fields&&... fields) {
   py::object made = steal(type->tp_alloc(type, sizeof...(Fields)));
   py::object items[] = {[&]() -> py::object {
     if constexpr (std::is_base_of_v<py::handle, std::decay_t<Fields>>) {
-      return py::reinterpret_borrow<py::object>(fields);
+      return or_none(py::reinterpret_borrow<py::object>(fields));
     } else {
       return py::cast(fields);
     }
@@ -157,6 +188,25 @@ struct Geometry {
   }
 
   int64_t numel() const { return c10::multiply_integers(size); }
+  int64_t nbytes() const { return numel() * c10::elementSize(dtype); }
+
+  // Whether the elements are exactly a storage of `total` bytes, each once.
+  bool covers(int64_t total) const {
+    if (offset || nbytes() != total) return false;
+    c10::SmallVector<std::pair<int64_t, int64_t>, 5> dimensions;
+    for (size_t i = 0; i < size.size(); ++i) {
+      if (size[i] > 1) dimensions.emplace_back(stride[i], size[i]);
+    }
+    std::sort(dimensions.begin(), dimensions.end());
+    int64_t expected = 1;
+    for (const auto& [step, count] : dimensions) {
+      if (step != expected) return !total;
+      expected *= count;
+    }
+    return true;
+  }
+
+  bool operator==(const Geometry&) const = default;
 
   bool describes(const at::Tensor& tensor) const {
     return dtype == tensor.scalar_type() && offset == tensor.storage_offset() &&
@@ -195,7 +245,17 @@ class Layout {
     return layout;
   }
 
+  static Layout bytes(int64_t count) {
+    Geometry flat;
+    flat.size = {count};
+    flat.stride = {1};
+    Layout layout;
+    layout.geometry_ = std::make_shared<Geometry>(flat);
+    return layout;
+  }
+
   explicit operator bool() const { return bool(geometry_); }
+  bool operator==(const Layout& other) const { return *geometry_ == *other.geometry_; }
   const Geometry* operator->() const { return geometry_.get(); }
 
  private:
@@ -216,21 +276,27 @@ inline py::object parameter_of(const at::Tensor& tensor) {
   return {};
 }
 
-// Return the name of the innermost running module among `names`, which is keyed by id.
-inline py::object current_module(const py::dict& names) {
-  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  while (frame) {
-    auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-    if (steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw))).is(python->module_call)) {
-      py::object module = frame.attr("f_locals")["self"];
-      py::int_ id(reinterpret_cast<uintptr_t>(module.ptr()));
-      if (PyObject* name = PyDict_GetItem(names.ptr(), id.ptr())) {
-        return py::reinterpret_borrow<py::object>(name);
-      }
-    }
-    frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
-  }
-  return py::none();
+constexpr size_t kAlignment = 64;  // what every allocator of torch provides; NumPy's may not
+
+inline size_t misalignment(const c10::Storage& storage) {
+  return reinterpret_cast<uintptr_t>(storage.data()) % kAlignment;
+}
+
+// Kernels split their work by address, so a copy that is aligned otherwise may give other bits.
+inline c10::Storage copy_of(const c10::Storage& storage, size_t shift) {
+  const int64_t nbytes = storage.nbytes();
+  at::Tensor room =
+      at::empty({nbytes + int64_t(shift)}, at::device(storage.device()).dtype(at::kByte));
+  room.slice(0, shift).copy_(Layout::bytes(nbytes)->on(storage));
+  if (!shift) return room.storage();
+  auto free = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
+  c10::DataPtr data(static_cast<char*>(room.data_ptr()) + shift, new c10::Storage(room.storage()),
+                    free, storage.device());
+  return c10::Storage(c10::Storage::use_byte_size_t(), nbytes, std::move(data));
+}
+
+inline c10::Storage copy_of(const c10::Storage& storage) {
+  return copy_of(storage, misalignment(storage));
 }
 
 }  // namespace retape

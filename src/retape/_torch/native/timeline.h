@@ -1,4 +1,5 @@
-// A figure over the course of a step. The twin of saved/runtime/engine/timeline.py.
+// A figure over the course of a step, in a bounded number of points. Each keeps the highest sample
+// of its stretch.
 #pragma once
 
 #include <algorithm>

@@ -10,9 +10,7 @@ import torch
 
 from retape._core.layout import Layout, flat, layout_of
 from retape._torch.storage import kind_of
-from retape.saved.runtime import roots
-from retape.saved.runtime.actions import Action, Read
-from retape.saved.runtime.engine import Store, Value, View
+from retape.saved.store import Action, Read, Store, Value, View
 
 Tensor = torch.Tensor
 Addressing = Literal["region", "rows", "elements", "indexing"]
@@ -72,7 +70,6 @@ class Selection(NamedTuple):
 class Reversal(Action):
     """Without `shared` parts, the source has the same bytes everywhere but under the patches."""
 
-    inverse = True
     name = "Undo"
 
     def __init__(
@@ -137,7 +134,7 @@ def copy_out(
     else:
         rows = target.gather(dim, first)
     stored = tuple(None if index is None else own_index(store, state, index) for index in indices)
-    return Patch(region, roots.own(store, rows, state), addressing, dim, stored)
+    return Patch(region, own(store, rows, state), addressing, dim, stored)
 
 
 def copy_gaps(
@@ -154,10 +151,19 @@ def copy_gaps(
     return patches
 
 
+def own(store: Store, tensor: Tensor, part_of: Value) -> View:
+    """Store elements that were copied out of `part_of` in order to rebuild it."""
+    return View(store.own(tensor, part_of), layout(tensor))
+
+
+def view_of(store: Store, tensor: Tensor) -> View:
+    return View(store.identify(tensor), layout(tensor))
+
+
 def own_index(store: Store, state: Value, index: Tensor) -> View:
     """Copy an index, which may have been computed from the buffer, without expanding it."""
     compact = layout(index).unexpanded().on(index.untyped_storage()).clone()
-    return View(roots.own(store, compact, state).value, layout(compact.expand(index.shape)))
+    return View(own(store, compact, state).value, layout(compact.expand(index.shape)))
 
 
 def narrow(full: Layout, dim: int, start: int, length: int) -> Layout:
@@ -176,6 +182,6 @@ def layout(tensor: Tensor) -> Layout:
 
 
 def data(value: Value) -> torch.UntypedStorage:
-    storage = value.live_storage()
+    storage = value.storage
     assert storage is not None
     return storage

@@ -13,7 +13,6 @@ from retape._torch.operators import Operator
 from retape._torch.storage import kind_of
 from retape.saved.info import SavedInfo
 from retape.saved.inverse import reversal
-from retape.saved.inverse.lineage import Lineage
 from retape.saved.inverse.reversal import (
     Addressing,
     Block,
@@ -23,10 +22,10 @@ from retape.saved.inverse.reversal import (
     data,
     narrow,
 )
+from retape.saved.memory.notes import waiting
 from retape.saved.policies.base import Undo
-from retape.saved.runtime.engine import Saves, Store, Value, View
-from retape.saved.runtime.notes import waiting
-from retape.saved.runtime.owner import Runtime
+from retape.saved.runtime import Runtime
+from retape.saved.store import Origin, Store, Value, View
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
@@ -41,11 +40,6 @@ _ADDRESSING: dict[str, Addressing] = {
 }
 _SLICES = {"slice_scatter": aten.slice, "select_scatter": aten.select}
 _SELECTIONS = frozenset({"gather", "index_select"})
-_CURSORS = 2
-
-
-class _States(Lineage):
-    """The states of one buffer."""
 
 
 class _Provisional(Reversal):
@@ -58,44 +52,30 @@ class _Provisional(Reversal):
 class Step:
     """One update of a buffer, from just before the operator runs until just after."""
 
-    runtime: Runtime
-    saves: Saves | None = None
     joins: int | None = None
     """The dimension of a concatenation."""
     selection: Selection | None = None
 
     def __init__(self, old: Value, patches: list[Patch], written: Value | None = None) -> None:
         self.old, self.patches = old, patches
-        self.storage = None if written is None else written.live_storage()
+        self.storage = None if written is None else written.storage
         """The storage that is updated in place, if any."""
         self.pieces: list[tuple[Layout, int]] = []
         """Parts of the old storage, each with the position where it lands."""
 
-    def detach(self) -> None:
-        """Keep the saves of the old state from following the storage through the write."""
-        self.saves = self.old.take_saves()
-
-    def finish(self, out: Any) -> None:
-        store, old, saves, storage = self.runtime.store, self.old, self.saves, self.storage
-        if saves is not None:
-            saves.follow(old)
-            saves.frozen |= storage is not None and not old.is_linked()
+    def finish(self, runtime: Runtime, out: Any) -> None:
+        store, old, storage = runtime.store, self.old, self.storage
         if storage is None:
             if kind_of(out) is None:
                 return
             storage = out.untyped_storage()
-        if (new := store.find(storage)) is None:
-            return
         previous = _provisional(old)
-        new.sever()
-        store.hold(new, storage)
-        if not isinstance(old.lineage, _States):
-            old.lineage = _States(_CURSORS)
-        new.lineage = old.lineage
-        _drop(store, old, self._reversal(new, out))
+        new = store.follow_state(old, storage)
+        if new is None:
+            return
+        store.invert(old, self._reversal(new, out))
         if previous is not None:
-            with self.runtime.working():
-                _rebuild_from_state(self.runtime, old, previous)
+            _rebuild_from_state(runtime, old, previous)
 
     def _reversal(self, new: Value, out: Any) -> Reversal:
         nbytes = self.old.nbytes
@@ -117,31 +97,25 @@ def _provisional(state: Value) -> _Provisional | None:
     return action if isinstance(action, _Provisional) else None
 
 
-def _drop(store: Store, state: Value, action: Reversal) -> None:
-    store.recipe(action).makes(state, 0)
-    state.release()
-    state.unwatch()
-    state.set_packed(None)
-
-
 def _rebuild_from_state(runtime: Runtime, state: Value, read: _Provisional) -> None:
     """`cat([state, rows])` was not the next state after all, so rebuild it from `state`."""
-    result, storage = read.source, read.source.live_storage()
+    result, storage = read.source, read.source.storage
     if read.joined is None or storage is None or result.recipe is not None:
         return
-    if result.saved() is None and all(reader.action is read for reader in result.dependents()):
+    if not result.save_count and all(reader.action is read for reader in result.readers):
         return
     store, blocks = runtime.store, [Block(part.source, part.target) for part in read.shared]
     patches = reversal.copy_gaps(store, result, *read.joined, [part.target for part in blocks])
     _seal(runtime, result, storage)
-    _drop(store, result, Reversal(result.nbytes, state, blocks, patches))
+    store.invert(result, Reversal(result.nbytes, state, blocks, patches))
 
 
 def _seal(runtime: Runtime, state: Value, storage: torch.UntypedStorage) -> None:
     """Do all that needs the data of `state`, which is about to go."""
-    state.checksum = runtime.store.checksum(storage)
-    state.policy = state.policy or Undo()
-    if state.live_storage() is not None:
+    runtime.store.seal(state, storage)
+    if state.policy is None:
+        runtime.placement.assign(state, Undo())
+    if state.storage is not None:
         runtime.placement.resolve(state)
 
 
@@ -150,76 +124,75 @@ class Buffers:
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.store = runtime, runtime.store
+        self._steps: list[Step] = []
 
-    def prepare(
-        self, op: Operator, args: Any, kwargs: dict[str, Any], writes: list[View]
-    ) -> list[Step]:
-        """Store what the coming operator will overwrite in any such buffer."""
+    def prepare(self, op: Operator, args: Any, written: list[tuple[Value, Layout]]) -> list[Value]:
+        """Store what an operator overwrites or leaves out. Return the states that are to go."""
         if op.base.startswith("resize"):
             return []
-        steps = [self._in_place(op, args, view) for view in writes]
+        steps = [self._in_place(op, args, View(*view)) for view in written]
         if not op.writes and op.updates:
             steps.append(self._copying(op, args))
-        found = [step for step in steps if step is not None]
-        for step in found:
-            step.runtime = self.runtime
-        return found
+        self._steps = [step for step in steps if step is not None]
+        return [step.old for step in self._steps]
+
+    def finish(self, out: Any) -> None:
+        steps, self._steps = self._steps, []
+        for step in steps:
+            step.finish(self.runtime, out)
 
     def _in_place(self, op: Operator, args: Any, view: View) -> Step | None:
         old = view.value if self._is_claimed(view.value) else self._cloned_buffer(view.value)
         if old is None:
             return None
-        with self.runtime.working():
-            base = op.base if op.writes == ("self",) else ""
-            step = Step(old, [_overwritten(self.store, old, view, base, args)], view.value)
-            _seal(self.runtime, old, data(view.value))
+        base = op.base if op.writes == (0,) else ""
+        step = Step(old, [_overwritten(self.store, old, view, base, args)], view.value)
+        _seal(self.runtime, old, data(view.value))
         return step
 
     def _copying(self, op: Operator, args: Any) -> Step | None:
         store = self.store
         views = [
-            View(store.identify(tensor), reversal.layout(tensor)) if kind_of(tensor) else None
+            reversal.view_of(store, tensor) if kind_of(tensor) else None
             for tensor in (args[0] if op.base == "cat" else args[:1])
         ]
         claimed = [view for view in views if view and self._is_claimed(view.value)]
         if not claimed:
             return None
-        buffer = max(claimed, key=lambda view: (not view.value.is_inverted(), view.layout.nbytes))
-        with self.runtime.working():
-            if op.base == "cat":
-                step = _concatenation(store, buffer, views, args)
-            else:
-                step = _out_of_place(store, buffer, op.base, args)
-            if step is not None:
-                _seal(self.runtime, buffer.value, data(buffer.value))
+        buffer = max(claimed, key=lambda view: (not view.value.is_inverted, view.layout.nbytes))
+        if op.base == "cat":
+            step = _concatenation(store, buffer, views, args)
+        else:
+            step = _out_of_place(store, buffer, op.base, args)
+        if step is not None:
+            _seal(self.runtime, buffer.value, data(buffer.value))
         return step
 
     def _is_claimed(self, value: Value) -> bool:
-        if value.parameter or not value.nbytes:
+        if value.origin is Origin.PARAMETER or not value.nbytes:
             return False
-        if value.is_inverted():
+        if value.is_inverted:
             action = _provisional(value)
-            return action is not None and not action.source.is_inverted()
-        saves = value.saved()
-        if saves is None and not value.is_read() and not torch.is_grad_enabled():
+            return action is not None and not action.source.is_inverted
+        if not (value.save_count or value.readers or torch.is_grad_enabled()):
             return False
         if value.policy is not None:
             return isinstance(value.policy, Undo)
-        for handle in waiting(saves) if saves else ():
+        for handle in waiting(self.store, value):
             match = self.runtime.matcher.first(self.runtime.placement.describe(handle))
             if match is not None and not match.as_copy:
                 return isinstance(match.policy, Undo)
-        return self._is_tagged(value) or isinstance(value.lineage, _States)
+        return self._is_tagged(value) or value.is_buffer_state
 
     def _is_tagged(self, value: Value) -> bool:
         """Whether Undo is the first rule for a tag on `value`. Only its copies may be saved."""
-        tags = {name: fields for _, name, fields in value.names.entries} if value.names else {}
+        tags = {name: fields for _, name, fields in value.names.entries}
         if not tags:
             return False
         dtype, shape = value.layout[:2]
         info = SavedInfo(
             tags=tags,
-            module=self.store.module,
+            module=self.store.latest_module,
             producer=value.producer,
             shape=tuple(shape),
             dtype=dtype,
@@ -235,9 +208,9 @@ class Buffers:
     def _cloned_buffer(self, value: Value) -> Value | None:
         """Recognise `new = old.clone()` followed by a write to `new`."""
         recipe = value.recipe
-        if recipe is None or recipe.name != "aten.clone" or value.saved() is not None:
+        if recipe is None or recipe.name != "aten.clone" or value.save_count:
             return None
-        source, layout = recipe.first_input()
+        source, layout = recipe.parents[0], recipe.first_layout
         same = layout == value.layout and source.nbytes == value.nbytes
         return source if same and self._is_claimed(source) else None
 

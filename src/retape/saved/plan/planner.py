@@ -66,6 +66,8 @@ class Moment(NamedTuple):
     """What has been replayed may go a second time all the same. The checkpoints still stay."""
     window: float = math.inf
     """The largest transfer that can run behind computation."""
+    device: str | None = None
+    """The device that is short of memory, or None if any will do."""
 
 
 class _Choice(NamedTuple):
@@ -75,15 +77,10 @@ class _Choice(NamedTuple):
 
 
 class Planner:
-    """Args:
-    spills: The types of device from which buffers can be moved to slower memory.
-    blocking: Those of them where the host waits for each transfer, so that none is hidden.
-    """
+    """`spill` says where buffers can be moved to: "cpu", "disk", or nowhere."""
 
-    def __init__(
-        self, spills: frozenset[str] = frozenset(), blocking: frozenset[str] = frozenset()
-    ) -> None:
-        self.trace, self._spills, self._blocking = Trace(), spills, blocking
+    def __init__(self, spill: str | None = None) -> None:
+        self.trace, self._spill = Trace(), spill
         self._segments, self._cuts = Segments(self.trace), Cuts(self.trace)
         self._heap: list[tuple[float, int]] = []
         self._queued: set[int] = set()
@@ -194,13 +191,16 @@ class Planner:
         spared: list[tuple[float, int]] = []
         freed = 0
         while heap and freed < moment.needed:
-            name = heapq.heappop(heap)[1]
+            score, name = heapq.heappop(heap)
             buffer = buffers.get(name)
             if buffer is None or not buffer.evictable or not buffer.nbytes:
                 queued.discard(name)
                 continue
+            if moment.device not in (None, buffer.device):
+                spared.append((score, name))
+                continue
             choice = self._best(name, buffer, moment)
-            spills = buffer.device in self._spills
+            spills = self._can_spill(buffer)
             if spills and choice.survey and self._would_thrash(name, choice.survey, moment, chosen):
                 # On disk it is as good a checkpoint as in memory.
                 choice = self._best(name, buffer, moment, may_drop=False)
@@ -217,6 +217,9 @@ class Planner:
             heapq.heappush(heap, entry)
         return chosen, freed
 
+    def _can_spill(self, buffer: Buffer) -> bool:
+        return self._spill == "disk" or (self._spill == "cpu" and buffer.device != "cpu")
+
     def _best(self, name: int, buffer: Buffer, moment: Moment, may_drop: bool = True) -> _Choice:
         model, nbytes = costs.machine(buffer.device), buffer.nbytes
         way: Way = "drop"
@@ -230,14 +233,16 @@ class Planner:
             cost = _replay_cost(nbytes, survey, moment.limit) + self._reach_cost(
                 name, survey, moment
             )
-        spills = buffer.device in self._spills
+        spills = self._can_spill(buffer)
         if not buffer.packed and (buffer.mask or spills):
             # Bits stay in memory, so where spilling is possible they may take only part of it.
             crowded = spills and moment.bits_held + nbytes // 8 > moment.limit // 4
             if buffer.mask and not crowded and (bits := 6 * nbytes + 12 * model.launch) < cost:
                 cost, way, survey = bits, "bits", None
             elif spills:
-                overlaps = nbytes <= moment.window and buffer.device not in self._blocking
+                # The host waits for a copy from an accelerator that is on its way to disk.
+                blocks = self._spill == "disk" and buffer.device != "cpu"
+                overlaps = nbytes <= moment.window and not blocks
                 hidden = overlaps and self._overlap >= model.transfer * nbytes
                 rate = model.hidden_transfer if hidden else model.transfer
                 if (moved := rate * nbytes + 10 * model.launch) < cost:

@@ -120,6 +120,10 @@ def is_lossless(policy: Policy) -> bool:
     return getattr(policy, "lossless", None) is True
 
 
+def is_lossy(policy: Policy) -> bool:
+    return getattr(policy, "lossless", None) is False
+
+
 def policy_name(policy: object) -> str:
     return type(policy).__name__
 

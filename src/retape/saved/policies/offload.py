@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from retape._core.errors import RetapeWarning, UsageError
-from retape._torch.storage import DEVICES
 from retape.saved.info import SavedInfo
 from retape.saved.policies.disk import Folder, is_in_memory
 from retape.saved.policies.pinned import Channel, Streams
@@ -25,9 +24,9 @@ class Offload:
     Transfers run beside the computation, and backward prefetches. Views of one storage move once.
 
     Args:
-        to: "disk" writes a file, with a hash that backward checks. "cpu" copies from CUDA or XPU to
-            pinned host memory, and leaves alone what is on the CPU already. Its buffers are rounded
-            up to a power of two, and reused for as long as this object lives.
+        to: "disk" writes a file, with a hash that backward checks. "cpu" copies from an accelerator
+            to pinned host memory, which is reused for as long as this object lives, and leaves
+            alone what is on the CPU already.
         directory: Where "disk" makes its private folder, which lasts only as long as the graphs
             that need it. The default is the system's temporary folder.
 
@@ -62,24 +61,12 @@ class Offload:
         self._channels: dict[torch.device, Channel] = {}
 
     def _accepts(self, device: torch.device) -> bool:
-        return self.to == "disk" or device.type in ("cuda", "xpu")
-
-    def _sources(self) -> frozenset[str]:
-        return frozenset(kind for kind in DEVICES if self._accepts(torch.device(kind)))
-
-    def _blocking(self) -> frozenset[str]:
-        """Return the sources where the host waits for each copy, so that no transfer is hidden."""
-        return self._sources() - {"cpu"} if self.to == "disk" else frozenset()
+        return self.to == "disk" or device.type not in ("cpu", "meta")
 
     def _outgoing_bytes(self) -> int:
         return sum(route.outgoing_bytes for route in self._routes())
 
     def pack(self, tensor: torch.Tensor, info: SavedInfo, /) -> Any:
-        if not self._accepts(tensor.device) and not tensor.is_cpu:
-            self._warn_once(
-                f'Offload("cpu") needs the streams of CUDA or XPU, so tensors on '
-                f'{tensor.device.type} stay where they are. Use Offload("disk").'
-            )
         if not self._accepts(tensor.device) or not tensor.numel():
             return NotImplemented
         self.wait(max(_LONGEST_QUEUE, tensor.nbytes))

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable
 
 from retape.saved.info import tags_of_views
 from retape.saved.policies.base import Keep, Recompute, Undo, policy_name
-from retape.saved.policies.bits import BITS
 from retape.saved.report.data import Row
 from retape.saved.trace import Entry
 
@@ -21,6 +20,8 @@ class Tally:
 
     def __init__(self) -> None:
         self.unmanaged: Counter[str] = Counter()
+        self.checkpoints = 0
+        """Calls of reentrant checkpointing."""
         self._batches: list[Collection[Entry]] = []
         self._totals: _Totals = {}
         self._tags: set[str] = set()
@@ -77,7 +78,7 @@ def _outcome(entry: Entry) -> tuple[str, str, bool]:
 def _treatment(entry: Entry) -> tuple[str, str]:
     why = "budget" if entry.policy is None else "rule"
     if entry.fate == "packed":
-        return policy_name(entry.codec), "mask" if entry.codec is BITS else why
+        return policy_name(entry.codec), "mask" if policy_name(entry.codec) == "Bits" else why
     if entry.fate == "dropped" and entry.inverse is not None:
         return entry.inverse, "rule" if entry.inverse == "Undo" else "rebuild()"
     if entry.fate == "dropped":

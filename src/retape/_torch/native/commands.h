@@ -1,0 +1,267 @@
+// The commands through which Python changes a store. `Store` in saved/store.py says what each does.
+#pragma once
+
+#include "dispatch.h"
+
+namespace retape {
+
+// Blocks.
+
+inline void open_block(Store& store, py::object hook, std::optional<c10::Device> accelerator) {
+  store.own_hook = std::move(hook);
+  store.open = true;
+  if (accelerator) store.streams.is_current(*accelerator);
+  set_watching(&store);
+  if (!is_limited(store)) return;
+  HostAllocator::get();
+  begin_stepping(store);
+}
+
+inline void close_block(Store& store) {
+  if (!std::exchange(store.open, false)) return;
+  store.own_hook = py::object();
+  // On an accelerator, a limit is kept before each operator, so the rest of the step is watched.
+  if (!is_limited(store) || store.streams.is_empty()) stop_watching(store);
+}
+
+inline void end_forward(Store& store) {
+  store.end_epoch();
+  store.settle_all();
+  for (const auto& limiter : store.limiters) limiter->measure();
+}
+
+inline void end_backward(Store& store) {
+  store.enter_node(std::nullopt);
+  store.make_room();
+  store.sample(store.ledger->held, true);
+  for (const auto& limiter : store.limiters) limiter->measure();
+}
+
+// Rules and packing.
+
+inline Ptr<Value> tag(Store& store, const at::Tensor& tensor, py::str name, py::dict fields,
+                      bool anchor) {
+  auto value = store.identify(tensor);
+  const py::object layout = Layout(tensor)->to_python();
+  py::list entries;
+  for (py::handle entry : value->names()->entries) {
+    const auto known = py::reinterpret_borrow<py::tuple>(entry);
+    if (!layout.equal(known[0]) || !name.equal(known[1])) entries.append(entry);
+  }
+  entries.append(py::make_tuple(layout, name, fields));
+  value->names()->entries = py::tuple(entries);
+  if (anchor && !value->is_parameter()) {
+    value->rule.anchor = Anchor::kTagged;
+    store.hold(value, tensor.storage());
+  }
+  return value;
+}
+
+inline std::vector<Ptr<Handle>> waiting_saves(const Value& value) {
+  std::vector<Ptr<Handle>> found;
+  const auto saves = value.saves.lock();
+  if (!saves) return found;
+  for (const auto& weak : saves->waiting) {
+    if (auto handle = weak.lock(); handle && handle->saves) found.push_back(std::move(handle));
+  }
+  return found;
+}
+
+inline void assign(const Ptr<Value>& value, Treatment treatment, py::object policy) {
+  value->rule.treatment = treatment;
+  value->rule.policy = std::move(policy);
+  value->rule.fixed |= treatment == Treatment::kKeep;
+  value->mark_changed();
+}
+
+// Return the tagged value that `copy` can be remade from, if any.
+inline Ptr<Value> tagged_source(const Ptr<Value>& copy) {
+  Ptr<Value> source = copy;
+  while (source->rule.anchor != Anchor::kTagged || source == copy) {
+    const auto& names = source->label.names;
+    if (!source->recipe || source->recipe->action || !names || !names->source) return nullptr;
+    source = source->recipe->parents[0];
+  }
+  return source;
+}
+
+inline void replace_by_packed(Store& store, const Ptr<Value>& value, py::object packed) {
+  if (!value->storage) return;
+  if (!value->check.checksum) value->check.checksum = store.checksum(value->storage);
+  value->set_packed(std::move(packed));
+  value->release();
+}
+
+inline void forget_packed(Store& store, const Ptr<Value>& value) {
+  if (!value->recipe && !value->storage) fetch(store, value);
+  value->set_packed({});
+  if (!value->storage) store.schedule(value);
+}
+
+inline void hand_over(const Ptr<Handle>& handle, py::object packed, py::object packed_by,
+                      int64_t nbytes) {
+  if (handle->record && !packed_by.is_none()) {
+    handle->record->packed_by = packed_by;
+    handle->record->packed_bytes += nbytes;
+  }
+  handle->hand_over(unless_none(packed));
+}
+
+// Return the bytes that were given up.
+inline int64_t release_spare_roots(Store& store, bool latent) {
+  Values group = spare_roots(store);
+  std::erase_if(group, [&](auto& root) { return bool(root->latent) != latent; });
+  if (group.empty() || !release_roots(store, group)) return 0;
+  int64_t nbytes = 0;
+  for (const auto& root : group) nbytes += root->nbytes;
+  return nbytes;
+}
+
+// Inverses.
+
+inline Ptr<Value> own(Store& store, const at::Tensor& tensor, const Value& part_of) {
+  auto value = store.begin(storage_of(tensor), Layout(tensor));
+  value->unlink();
+  value->storage = Held(tensor.storage());
+  value->label.producer = part_of.label.producer;
+  value->charge();
+  store.list_unsaved(value, "needed to rebuild it", part_of);
+  return value;
+}
+
+inline void keep_as_root(Store& store, const at::Tensor& tensor) {
+  auto value = store.identify(tensor);
+  if (value->is_inverted()) return;
+  value->make_root();
+  store.depend_on(value, tensor);
+}
+
+inline void invert(Store& store, const Ptr<Value>& value, py::object action) {
+  auto recipe = recipe_for(store.ledger, action, nullptr);
+  recipe->inverse = true;
+  recipe->makes(value, 0);
+  value->inverse.drifts = !recipe->exact;
+  value->stop_checking_version();
+  if (!waiting_saves(*value).empty() && value->live_storage()) store.listener.apply_rules(value);
+  value->release();
+  value->set_packed({});
+}
+
+// An argument that is only kept may be shared by several chains.
+inline void join_chain(Store& store, const Ptr<Value>& value, Values sources) {
+  std::erase_if(sources, [](auto& source) { return source->is_parameter(); });
+  auto& chain = value->inverse.chain;
+  for (const auto& source : sources) {
+    if (!chain && source->is_inverted()) chain = source->inverse.chain;
+  }
+  if (!chain) chain = std::make_shared<Chain>();
+  chain->capacity = std::max(chain->capacity, 2 * sources.size());
+  for (const auto& source : sources) {
+    if (!source->inverse.chain) source->inverse.chain = chain;
+    source->inverse.longest = std::max(source->inverse.longest, value->inverse.longest + 1);
+  }
+  store.list_unsaved(value, "rebuild()", *value);
+}
+
+inline Ptr<Value> follow_state(Store& store, const Ptr<Value>& old, const c10::Storage& storage) {
+  auto next = store.find(storage.unsafeGetStorageImpl());
+  if (!next) return nullptr;
+  next->make_root();
+  store.hold(next, storage);
+  auto& chain = old->inverse.chain;
+  if (!chain || !chain->is_buffer) chain = std::make_shared<Chain>(Chain{.is_buffer = true});
+  next->inverse.chain = chain;
+  return next;
+}
+
+// Regions.
+
+inline py::object leave_region(Store& store, bool compiled) {
+  if (!store.region) return py::none();
+  const Region region = *std::exchange(store.region, std::nullopt);
+  const char* obstacle = region.obstacle;
+  for (const auto& weak : region.foreign) {
+    const auto storage = weak.lock();
+    if (!storage) continue;
+    if (!compiled) {
+      obstacle = "writes to memory from outside";
+      continue;
+    }
+    // Inductor allocates unseen. All that compiled code can reach besides is its arguments.
+    auto is_it = [&](auto& argument) { return argument->live_storage().impl == storage.get(); };
+    auto value = store.find(storage.get());
+    if (value && value->owner == Owner::kCaller &&
+        std::none_of(region.arguments.begin(), region.arguments.end(), is_it)) {
+      value->owner = Owner::kBlock;
+    }
+  }
+  return obstacle ? py::object(py::str(obstacle)) : py::none();
+}
+
+// Return whether a replay could have the old contents again.
+inline bool note_write(Store& store, const Ptr<Value>& old, const at::Tensor& tensor, py::str by,
+                       py::object backup) {
+  if (store.find(storage_of(tensor)) == old) {
+    if (!backup.is_none()) replace_root(store, old, Held::from(backup).storage());
+    auto value = store.succeed(old, tensor.storage(), old->layout);
+    value->label.producer = by;
+    value->label.unrecorded = true;
+  }
+  const bool lost =
+      !old->any_recipe() && (!old->storage || old->storage.impl == storage_of(tensor));
+  return !lost && old->owner == Owner::kBlock;
+}
+
+inline Ptr<Value> claim_result(Store& store, const at::Tensor& tensor, int64_t first_id,
+                               py::str producer, py::str cause) {
+  if (auto known = store.find(storage_of(tensor))) {
+    if (known->id < first_id || known->owner != Owner::kBlock) return nullptr;
+  } else {
+    if (py::isinstance(wrap(tensor), python->parameter)) return nullptr;
+    auto made = store.begin(storage_of(tensor), Layout(tensor));
+    made->label.producer = producer;
+    made->label.unrecorded = true;
+  }
+  auto value = store.identify(tensor);
+  value->label.cause = cause;
+  // Bytes that no element covers are not defined.
+  const bool dense = value->nbytes && int64_t(tensor.nbytes()) == value->nbytes;
+  return dense || value->layout->covers(value->nbytes) ? value : nullptr;
+}
+
+inline void record_region(Store& store, py::object action, Ptr<Ambient> ambient,
+                          const std::vector<std::pair<Ptr<Value>, py::object>>& unchanged,
+                          const std::vector<std::pair<Ptr<Value>, int>>& results) {
+  for (const auto& [value, tensor] : unchanged) {
+    if (!value->any_recipe()) store.depend_on(value, unwrap(tensor));
+  }
+  ambient->finish(store.tables);
+  auto recipe = recipe_for(store.ledger, action, ambient);
+  recipe->is_latent = true;
+  for (const auto& [value, position] : results) recipe->makes(value, position);
+}
+
+// Give the tape a copy of a save that a Function's backward may overwrite, if recipes still need
+// it.
+inline void protect_from_backward(Store& store, const Handle& handle) {
+  if (!handle.saves || !handle.saves->is_spent(store.backward)) return;
+  const Ptr<Value> value = handle.saves->value;
+  auto outlives_node = [&](const Ptr<Value>& made) {
+    const auto saves = made->saves.lock();
+    return made->is_read() || (saves && (saves->position != handle.position || saves->count > 1));
+  };
+  auto is_needed = [&](auto& reader) {
+    const auto results = reader->results();
+    return std::any_of(results.begin(), results.end(), outlives_node);
+  };
+  if (!value->storage || !value->any_reader(is_needed)) return;
+  Working working(store);
+  static const py::handle name = py::str("aten.clone").release();
+  const c10::Storage storage = value->storage.storage();
+  Setting<int> pinned(value->pins, value->pins + 1);
+  c10::Storage copy;
+  run_limited(store, value->device, name, value->nbytes, [&] { copy = copy_of(storage); });
+  value->storage = Held(std::move(copy));
+}
+
+}  // namespace retape

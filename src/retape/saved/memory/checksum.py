@@ -1,0 +1,138 @@
+"""The last line of defence: what comes back must equal what was dropped.
+
+It catches what no recorder or version counter sees: writes through `.data`, NumPy or a raw pointer,
+and kernels that are not repeatable. It is meant for accidents, not for adversaries.
+
+The engine hashes host memory itself. This file has the checksum for accelerators, which stays on
+the device so that nothing waits for it.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+
+import torch
+
+from retape._core.layout import Layout, flat
+from retape.saved.errors import RestoreError
+
+HASHES_ON_HOST = True
+"""Whether the engine hashes the CPU's memory itself. Without that, the CPU is like any device."""
+
+_WORDS = torch.int64, torch.int32, torch.int16, torch.uint8
+_MOST_COPIED = 128
+"""Up to this many words are their own checksum, which is one kernel."""
+_STEPS_TRIED = 32
+
+
+def on_device(storage: torch.UntypedStorage) -> torch.Tensor:
+    """Lay the words out as a square, and return the sums of its rows and of its columns.
+
+    Each word has its own pair of sums, so moving it shows as changing it does. It takes two
+    kernels, and no scratch memory.
+    """
+    nbytes = storage.nbytes()
+    # A device faults on a word that is not aligned, as in memory from another library.
+    dtype = next(t for t in _WORDS if (nbytes | storage.data_ptr()) % t.itemsize == 0)
+    if nbytes <= _MOST_COPIED * dtype.itemsize:
+        return flat(nbytes, dtype).on(storage).clone()
+    height, width, step = _square(nbytes // dtype.itemsize)
+    square = Layout(dtype, (height, width), (step, 1)).on(storage)
+    sums = square.new_empty(height + width)
+    rows, columns = sums.split_with_sizes((height, width))
+    torch.sum(square, 1, dtype=dtype, out=rows)
+    torch.sum(square, 0, dtype=dtype, out=columns)
+    return sums
+
+
+@functools.lru_cache(maxsize=4096)
+def _square(count: int) -> tuple[int, int, int]:
+    """Return the height, the width and the step between rows that cover exactly `count` words.
+
+    Rows overlap by the remainder, which spares a third kernel for it. The step is prime, so that
+    the square lines up with no tensor's shape. The height is odd, so that sign flips do not cancel.
+    """
+    primes = filter(_is_prime, itertools.count(math.isqrt(count) // 2 + 2))
+    steps = itertools.takewhile(lambda step: step <= count, primes)
+    tried = itertools.islice((step for step in steps if count // step % 2), _STEPS_TRIED)
+    step = min(tried, key=lambda step: count // step * (1 + count % step) + step)
+    return count // step, step + count % step, step
+
+
+def _is_prime(number: int) -> bool:
+    return all(number % factor for factor in range(2, math.isqrt(number) + 1))
+
+
+def is_same(a: int | torch.Tensor, b: int | torch.Tensor) -> bool:
+    both = isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor)
+    return bool(torch.equal(a, b) if both else a == b)  # type: ignore[arg-type]
+
+
+class Checker:
+    """Compares checksums. On an accelerator it reads the answers once per backward pass."""
+
+    def __init__(self) -> None:
+        self._deferred: list[tuple[torch.Tensor, torch.Tensor, Callable[[], str]]] = []
+        self._is_urgent: Callable[[], bool] = bool
+        self._failure: str | None = None
+
+    def begin_pass(self, is_urgent: Callable[[], bool]) -> None:
+        """`is_urgent` says if gradients may be used before the pass ends, so no answer can wait."""
+        self._is_urgent, self._failure = functools.cache(is_urgent), None
+
+    def end_pass(self) -> None:
+        """Raise if a check has failed, even if a hook or another thread has been told already."""
+        self.finish()
+        if self._failure is not None:
+            raise RestoreError(self._failure)
+
+    def check(
+        self, found: int | torch.Tensor, expected: int | torch.Tensor, why: Callable[[], str]
+    ) -> None:
+        if isinstance(found, torch.Tensor) and isinstance(expected, torch.Tensor):
+            if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+                raise RestoreError(why())
+            self._deferred.append((found.flatten(), expected.flatten(), why))
+            _unanswered.add(self)
+            if self._is_urgent():
+                self.finish()
+        elif found != expected:
+            raise RestoreError(why())
+
+    def is_waiting(self) -> bool:
+        return bool(self._deferred)
+
+    def finish(self) -> None:
+        """Raise if any check has failed. The host waits once for each device."""
+        deferred = self._deferred.copy()
+        for device in {found.device for found, _, _ in deferred}:
+            here = [check for check in deferred if check[0].device == device]
+            sides = [check[0] for check in here], [check[1] for check in here]
+            if not torch.equal(*map(_joined, sides)):
+                why = next(why for found, expected, why in here if not found.equal(expected))
+                self._failure = f"{why()} Discard the gradients of this backward pass."
+                self._deferred = []
+                raise RestoreError(self._failure)
+        # Only now, or Ctrl-C during the wait would lose the verdict.
+        del self._deferred[: len(deferred)]
+        if not self._deferred:
+            _unanswered.discard(self)
+
+
+_unanswered: set[Checker] = set()
+"""A backward pass that ends in another error leaves its checks, which must outlive the tape."""
+
+
+def finish_all() -> None:
+    for checker in list(_unanswered):
+        checker.finish()
+
+
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    """Join by type first, since `cat` takes one kernel for each part that it has to convert."""
+    groups: dict[torch.dtype, list[torch.Tensor]] = {}
+    for part in parts:
+        groups.setdefault(part.dtype, []).append(part)
+    joined = [torch.cat(group).view(torch.uint8) for group in groups.values()]
+    return joined[0] if len(joined) == 1 else torch.cat(joined)

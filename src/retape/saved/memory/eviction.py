@@ -1,0 +1,222 @@
+"""Meeting a limit: asking the planner, and carrying out its moves.
+
+A training step repeats. The moves are remembered under the engine's fingerprint of all that has
+happened in the step, so that a step like the last one needs no planning at all.
+"""
+
+import math
+
+import torch
+
+from retape._torch import modes
+from retape.saved.memory.bits import BITS
+from retape.saved.memory.packing import Packer
+from retape.saved.plan import Moment, Move, Planner, comfortable_room
+from retape.saved.plan.planner import Way
+from retape.saved.policies.base import policy_name
+from retape.saved.policies.offload import Offload
+from retape.saved.store import Store
+from retape.saved.trace import News
+
+_REMEMBERED = 2**16
+_LARGEST_SLACK = 2**15
+"""Small tensors go several at a time, or asking would cost more than replaying them."""
+_LEAST_AFTER_FAILURE = 2**20
+
+
+class Evictor:
+    def __init__(self, store: Store, packer: Packer, budget: int | None, spill: Offload | None):
+        self._store, self._packer = store, packer
+        self._budget, self._spill = budget, spill
+        self._planner = Planner(None if spill is None else spill.to)
+        self._remembered: dict[tuple[int, float], list[Move]] = {}
+        self._planned, self._advise_at = False, 0
+        self._unfinished: int | None = None
+        """From a plan until its moves are made, the first id of its block."""
+        self._floor = 0
+        self.released = 0
+        """Roots given up to meet the budget. A larger one would have held on to them for longer."""
+        self.leave_room_for_transfers()
+
+    def begin_block(self) -> None:
+        self._floor = self.released = 0
+        self._evict_the_interrupted()
+
+    def take_floor(self) -> int:
+        """Return the most that could not be evicted of late, if that was over the budget."""
+        floor, self._floor = self._floor, 0
+        return floor
+
+    def leave_room_for_transfers(self) -> None:
+        if self._budget is not None:
+            self._store.set_budget(self._budget - self.transfer_room())
+
+    def transfer_room(self) -> int:
+        moves = self._spill is not None or self._packer.moves_in_background
+        return self._packer.window if moves else 0
+
+    def fit_window(self, room: int) -> None:
+        """Transfers may take a share of the `room` that a peak leaves, as of a budget."""
+        self._packer.widest = max(room if self._budget is None else min(room, self._budget), 0) // 8
+
+    def make_room(self) -> bool:
+        """Evict until the budget is met. Return False if too little could be evicted."""
+        store = self._store
+        while store.held - store.in_use > store.budget:
+            needed = store.held - store.in_use - store.budget
+            key = store.fingerprint, needed
+            if self._carry_out(self._remembered.get(key, [])):
+                continue
+            slack = min(store.budget // 32, _LARGEST_SLACK) if store.node is None else 0
+            moves = self._plan(self._moment(needed + slack))
+            if not moves:
+                return False
+            self._carry_out(self._remember(key, moves))
+        return True
+
+    def free(self, device: torch.device, nbytes: int, coming: int, again: bool = False) -> bool:
+        """Evict about `nbytes`, or as much as can go without thrashing. Return whether any did.
+
+        A segment has to fit in backward, beside the gradients that are `coming` by then. With
+        `again`, what has been replayed may go a second time.
+        """
+        store = self._store
+        if self._packer.land(nbytes):
+            return True
+        key = store.fingerprint + again, -nbytes
+        moves = self._remembered.get(key)
+        if moves is not None and (not moves or self._carry_out(moves)):
+            return bool(moves)
+        if self._spill is not None and not again:
+            # A tensor frees nothing until it has arrived, so those for the next call start now.
+            nbytes += self._packer.window // 2
+        if not again:
+            nbytes += min(store.held // 32, _LARGEST_SLACK)
+        moment = self._moment(nbytes)._replace(
+            limit=max(store.held - nbytes, store.held // 2),
+            room=max(store.held - nbytes - coming, store.held // 4),
+            again=again,
+            device=str(device),
+        )
+        moves = self._remember(key, self._plan(moment))
+        self._carry_out(moves)
+        return bool(moves)
+
+    def free_by_any_means(self, device: torch.device, nbytes: int, attempt: int) -> bool:
+        """After a failed allocation, evict more with each attempt, even if backward may thrash."""
+        store = self._store
+        nbytes = max(nbytes, _LEAST_AFTER_FAILURE) << min(attempt, 16)
+        if self.free(device, nbytes, 0) or self.free(device, nbytes, 0, again=True):
+            return True
+        moment = self._moment(nbytes)._replace(limit=store.held, device=str(device))
+        if self._carry_out(self._plan(moment)):
+            return True
+        held = store.held
+        self._packer.drop_masks(self._spill)
+        return store.held < held
+
+    def _remember(self, key: tuple[int, float], moves: list[Move]) -> list[Move]:
+        if len(self._remembered) > _REMEMBERED:
+            self._remembered.clear()
+        self._remembered[key] = moves
+        return moves
+
+    def _moment(self, needed: float) -> Moment:
+        store, packer = self._store, self._packer
+        position = modes.sequence_number() if store.node is None else store.node
+        backward = -1 if store.node is None else store.backward
+        return Moment(
+            needed, store.budget, position, backward, packer.bits_held, window=packer.widest
+        )
+
+    def _learn(self) -> None:
+        self._unfinished = self._store.first_id
+        self._planner.learn(News(*self._store.take_changes()))
+
+    def _plan(self, moment: Moment) -> list[Move]:
+        """Return moves whose ids count from the block's start."""
+        self._learn()
+        self._planned, first = True, self._store.first_id
+        moves = [Move(name - first, way) for name, way in self._planner.choose(moment)]
+        self._unfinished = first if moves else None
+        return moves
+
+    def _evict_the_interrupted(self) -> None:
+        """After Ctrl-C in a plan, the planner may have lost sight of that block's values."""
+        store = self._store
+        if self._unfinished is not None:
+            found = filter(None, map(store.evictable, range(self._unfinished, store.first_id)))
+            ways: dict[int, Way] = {
+                v.id: "bits" if v.recipe is None else "drop" for v in found if v.recipe or v.is_mask
+            }
+            self._carry_out([Move(name - store.first_id, way) for name, way in ways.items()])
+
+    def _carry_out(self, moves: list[Move]) -> bool:
+        store, first, progress = self._store, self._store.first_id, False
+        for name, way in moves:
+            value = store.evictable(name + first)
+            if value is None:
+                continue
+            if way == "drop":
+                store.drop(value)
+                progress |= store.evictable(name + first) is None
+                continue
+            policy = BITS if way == "bits" else self._spill
+            if policy is not None and (value.is_mask or way != "bits") and value.packed is None:
+                with store.working():
+                    if not self._packer.put_away(value, policy):
+                        store.fix(value)  # or it would be chosen again and again
+                        store.explain(value, f"{policy_name(policy)} does not apply")
+                progress = True
+                self.leave_room_for_transfers()  # the window may have grown
+        self._unfinished = None
+        return progress
+
+    def enforce(self) -> None:
+        """Meet the budget in a forward pass, by any means, or note how far off it is."""
+        store = self._store
+        if self.make_room() or not self._is_over():
+            return
+        with store.working():
+            self._packer.drop_masks(self._spill)
+            if not self._floor and self._is_over():
+                self._give_up_roots()
+            if not store.uses_latent and self._is_over():
+                store.use_latent_recipes()
+                self._try_again()
+        if self._is_over():
+            self._floor = max(self._floor, store.held - store.in_use)
+
+    def _is_over(self) -> bool:
+        budget = math.inf if self._budget is None else self._budget
+        return self._store.held - self._store.in_use > budget
+
+    def _give_up_roots(self) -> None:
+        for latent in (True, False):
+            released = self._store.release_spare_roots(latent)
+            if released:
+                self.released += released
+                self._try_again()
+
+    def _try_again(self) -> None:
+        if not self.make_room():
+            self._packer.drop_masks(self._spill)
+
+    def usable_budget(self) -> int:
+        """Return about what the live graphs need beyond their floor, to be replayed only once."""
+        self._learn()
+        self._unfinished = None
+        return comfortable_room(self._planner.trace)
+
+    def kept_bytes(self) -> int:
+        """Return what the tape holds and cannot recompute, as of the last call of the above."""
+        buffers = self._planner.trace.buffers.values()
+        return sum(b.nbytes for b in buffers if b.maker < 0 and b.evictable)
+
+    def has_planned(self) -> bool:
+        """Whether this block has needed the planner, and is the first in a while to do so."""
+        due, self._planned = self._planned, False
+        if due and self._store.next_id >= self._advise_at:
+            self._advise_at = self._store.next_id + len(self._store) // 2
+            return True
+        return False

@@ -1,0 +1,89 @@
+"""The errors for a saved tensor that cannot be given back."""
+
+from collections import deque
+
+from retape.saved.errors import RestoreError, exclusion_advice
+from retape.saved.info import place, tags_of_views
+from retape.saved.policies.base import policy_name
+from retape.saved.store import Origin, Refusal, Value
+
+_FIX = "Make such changes after backward, or keep the tensor with a Keep() rule."
+_LONGEST_SEARCH = 64
+_UNUSABLE = {
+    "missing": "Its input {} is no longer stored. " + _FIX,
+    "resized": "The storage of its input {} was freed or resized. " + _FIX,
+    "modified": "It is recomputed from {}, which was modified in place after the forward pass used "
+    "it. " + _FIX,
+    "different": "Running its operator again gave other tensors than {}. " + _FIX,
+    "freed": "Its storage was freed or resized. Do that after backward.",
+}
+
+
+def unusable(how: Refusal, value: Value) -> RestoreError:
+    what = "a parameter" if value.origin is Origin.PARAMETER else "a tensor"
+    origin = f" from {value.producer}" if value.producer else ""
+    return RestoreError(
+        _UNUSABLE[how].format(f"{what} of shape {tuple(value.layout.size)}{origin}")
+    )
+
+
+def written(where: str, version: int, expected: int) -> RestoreError:
+    return RestoreError(
+        f"One of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: {where} is at version {version}; expected version "
+        f"{expected}. Write to a clone, or, for a buffer that is updated step by step, tag "
+        "it and use an Undo() rule."
+    )
+
+
+class Mismatch:
+    """Words the failure of a checksum, which may come after the value is gone."""
+
+    def __init__(self, value: Value) -> None:
+        self.place, self.producer = value.place, value.producer
+        self.policy = None if value.packed is None else policy_name(value.packed.policy)
+        self.inverse = value.is_inverted
+        self.suspect = None if self.policy or self.inverse else _nearest_foreign_code(value)
+
+    def __call__(self) -> str:
+        module, views = self.place
+        tags = tags_of_views(views)
+        where = place(module, self.producer, tags[-1] if tags else None)
+        start = f"The checksum of {where} differs from the original's"
+        if self.policy is not None:
+            return (
+                f"{start}: {self.policy} claims to be lossless, but its stored copy came back "
+                "changed. If it moves tensors in the background, a write through NumPy or .data "
+                "can do that."
+            )
+        if self.inverse:
+            return (
+                f"{start} after rebuilding. The inverse is not exact (undoing a float addition is "
+                "not), or one of its inputs was changed. Use Undo(), or rebuild(..., exact=False) "
+                "to allow drift."
+            )
+        if self.suspect is not None:
+            return (
+                f"{start} after running {self.suspect} again. {exclusion_advice(self.suspect)} "
+                "Otherwise something that it reads was changed since the forward pass."
+            )
+        return (
+            f"{start} after recomputing. Something that it depends on was changed behind "
+            "autograd's back (through .data, NumPy, a raw pointer or a fused optimizer), or a "
+            f"backend setting such as the thread count changed. {_FIX}"
+        )
+
+
+def _nearest_foreign_code(value: Value) -> str | None:
+    """Name a Function or custom operator that ran, unchecked, on the way to `value`."""
+    queue, seen = deque([value]), {value.id}
+    while queue and len(seen) < _LONGEST_SEARCH:
+        recipe = queue.popleft().recipe
+        if recipe is None:
+            continue
+        if not recipe.inverse and not recipe.name.startswith("aten."):
+            return recipe.name
+        unchecked = [p for p in recipe.parents if p.checksum is None and p.id not in seen]
+        seen.update(parent.id for parent in unchecked)
+        queue += unchecked
+    return None

@@ -1,0 +1,154 @@
+"""Cross-entropy over large logits, a few rows at a time, with the bits of the stock kernels.
+
+The stock loss holds three buffers the size of the logits: the log-probabilities, their gradient,
+and that of the logits. Its kernels work row by row, so running them on slices changes no bit. Only
+the logits are saved, and the gradient is written over them if nothing else holds them.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+
+from retape._torch import function_calls
+from retape._torch.storage import is_sole_user, kind_of
+from retape.saved.errors import RestoreError
+from retape.saved.store import Origin
+
+Tensor = torch.Tensor
+_LEAST_BYTES = 2**22
+_ALIGNMENT = 64
+"""Slices start at multiples of this many bytes, so that each row keeps its alignment."""
+_SLICES, _LEAST_SLICE = 64, 2**18
+_REDUCTIONS = "none", "mean", "sum"
+_NO_CLASS = -(2**63)
+_READ_AGAIN = "Under peak= its backward reads them again. Change a clone, or do it after backward."
+
+
+def in_slices(logits: Any, target: Any, *options: Any) -> Tensor | None:
+    """Return the loss, or None if this call is not of the kind that can be sliced."""
+    if len(options) != 4 or type(logits) is not Tensor or type(target) is not Tensor:
+        return None
+    weight, reduction, ignored, smoothing = options
+    usual = weight is None and not smoothing and target.dtype is torch.int64
+    if not (usual and logits.dim() == 2 and target.shape == logits.shape[:1]):
+        return None
+    plain = kind_of(logits) and kind_of(target) and logits.is_contiguous()
+    if not (plain and logits.requires_grad and logits.nbytes >= _LEAST_BYTES):
+        return None
+    if len(_slices(logits)) < 3 or forward_ad.unpack_dual(logits).tangent is not None:
+        return None
+    if torch.is_autocast_enabled(logits.device.type) and logits.itemsize < 4:
+        if not logits.is_cpu:
+            return None  # there, autocast leaves the softmax narrow and widens its result
+        logits = logits.float()
+    classes = target.masked_fill(target == ignored, 0)
+    # Made out here, or its recipe would keep the logits from being overwritten.
+    zero = torch.zeros((), dtype=logits.dtype, device=logits.device)
+    picked, _ = SlicedCrossEntropy.apply(logits, classes, zero)  # type: ignore[no-untyped-call]
+    # The stock reduction, over one column: the same sum in the same order.
+    column = torch.where(target == ignored, -1, 0)
+    return F.nll_loss(picked, column, ignore_index=-1, reduction=_REDUCTIONS[reduction])
+
+
+def _slices(logits: Tensor) -> list[slice]:
+    row = logits.nbytes // len(logits)
+    aligned = _ALIGNMENT // math.gcd(row, _ALIGNMENT)
+    step = math.ceil(max(logits.nbytes / _SLICES, _LEAST_SLICE) / (aligned * row)) * aligned
+    return [slice(start, start + step) for start in range(0, len(logits), step)]
+
+
+class SlicedCrossEntropy(torch.autograd.Function):
+    """Returns the log-probability of each row's class, as one column, and a stand-in for them all.
+
+    The stand-in takes no memory. A second derivative sends its gradient there, so that the two are
+    added before the softmax's backward, as they are for the stock loss.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, classes: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
+        with function_calls.unwatched():
+            # A result kept from each slice would split the heap block that the next can reuse.
+            losses = logits.new_empty(len(logits))
+            for rows in _slices(logits):
+                losses[rows] = F.nll_loss(
+                    logits[rows].log_softmax(1),
+                    classes[rows],
+                    ignore_index=_NO_CLASS,
+                    reduction="none",
+                )
+        ctx.picked = picked = losses.neg().unsqueeze(1)
+        stand_in = zero.expand(logits.shape)
+        ctx.save_for_backward(logits, classes, stand_in)
+        ctx.set_materialize_grads(False)
+        return picked.clone(), stand_in
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, of_all: Tensor | None) -> tuple[Any, ...]:
+        if grad is None and of_all is None:
+            return None, None, None
+        try:
+            logits, classes, stand_in = ctx.saved_tensors
+        except RestoreError as error:
+            raise RestoreError(f"{error} They are cross_entropy's logits. {_READ_AGAIN}") from None
+        classes = classes.unsqueeze(1)
+        runtime = getattr(function_calls.packed_in(ctx, 0), "listener", None)
+        picked = torch.empty_like(ctx.picked)
+
+        def of_rows(rows: slice) -> Tensor:
+            spread: Any = None if of_all is None else of_all[rows]
+            if grad is not None:
+                own = grad.new_zeros(logits[rows].shape).scatter_(1, classes[rows], grad[rows])
+                spread = own if spread is None else spread + own
+            log_probabilities = logits.detach()[rows].log_softmax(1)
+            picked[rows] = log_probabilities.gather(1, classes[rows])
+            if torch.is_grad_enabled():
+                log_probabilities = _Valued.apply(stand_in, [log_probabilities])  # type: ignore[no-untyped-call]
+            return function_calls.cross_entropy_backward(spread, log_probabilities)
+
+        if torch.is_grad_enabled() or any(g is not None and not kind_of(g) for g in (grad, of_all)):
+            result = of_rows(slice(None))
+        else:
+            result = logits.data if _is_spare(ctx, logits) else torch.empty_like(logits)
+            for rows in _slices(logits):
+                result[rows] = of_rows(rows)
+        if runtime is not None:
+            # The stock loss does not read the logits again, so a write to them must not go unseen.
+            pair = (x.view(torch.uint8) for x in (picked, ctx.picked))
+            runtime.checker.check(*pair, _changed)
+        return result, None, None
+
+
+class _Valued(torch.autograd.Function):
+    """Gives a tensor the history of its stand-in."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, box: list[Tensor]) -> Tensor:
+        return box[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def _changed() -> str:
+    return (
+        "The logits were changed, through .data or NumPy, after cross_entropy had read them. "
+        + _READ_AGAIN
+    )
+
+
+def _is_spare(ctx: Any, logits: Tensor) -> bool:
+    """Whether `logits` is the only tensor on its memory, and no later unpacking will give that."""
+    handle = function_calls.packed_in(ctx, 0)
+    value = getattr(handle, "value", None)
+    if function_calls.keeps_graph() or value is None or value.save_count > 1:
+        return False
+    if value.origin is Origin.OUTSIDE:
+        return False
+    del value
+    with handle.listener.store.locked():
+        handle.listener.store.hand_over(handle, None, None, 0)
+    return is_sole_user(logits) and logits.untyped_storage().resizable()

@@ -1,1 +1,0 @@
-"""Doing it: the one owner of saved storages. It records, evicts, replays and verifies."""

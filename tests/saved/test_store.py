@@ -1,0 +1,76 @@
+"""The built engine has exactly the interface that `saved/store.py` declares."""
+
+import inspect
+import re
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from retape import Recompute, Rule, Tape
+from retape.saved import store
+from retape.saved.runtime import Runtime
+from retape.saved.store import Origin, Residence
+from tests.support import ROOT
+
+
+def public(kind):
+    return {name for name in vars(kind) if not name.startswith("_")}
+
+
+@pytest.mark.parametrize("name", ["Store", "Value", "Recipe", "Handle", "Limiter", "Charge"])
+def test_a_class_has_what_is_declared_and_no_field_to_write(name):
+    built, declared = getattr(store.engine(), name), getattr(store, name)
+    assert public(built) == public(declared)
+    for member in public(built):
+        found = vars(built)[member]
+        assert isinstance(found, property) == isinstance(vars(declared)[member], property), member
+        assert not isinstance(found, property) or found.fset is None, member
+
+
+def test_the_module_has_the_declared_functions():
+    functions = {name for name, item in vars(store.engine()).items() if inspect.isbuiltin(item)}
+    assert functions - {"configure"} == public(store.Engine)
+
+
+def test_the_engine_calls_only_the_listeners_methods():
+    source = (ROOT / "src/retape/_torch/native/listener.h").read_text()
+    assert set(re.findall(r'call\("(\w+)"', source)) == public(store.Listener) <= set(dir(Runtime))
+
+
+def test_origin_and_residence_follow_a_value():
+    w, x = nn.Parameter(torch.ones(64)), torch.ones(64)
+    tape = Tape(Rule(Recompute(), producer=["aten.mul", "aten.div"]))
+    values = tape._backend.store
+    with tape:
+        product, opaque = w * x, (w + x).logcumsumexp(0)
+        dropped = F.dropout(product.sin())
+        mask = dropped.grad_fn._raw_saved_other.data.value
+        found = [values.identify(tensor) for tensor in (w, x, product, opaque)]
+        assert [value.origin for value in found] == list(Origin)
+        assert {value.residence for value in found} == {Residence.USER}
+        loss = dropped.sum() + opaque.sum()
+        del product, opaque
+    expected = [Residence.USER, Residence.USER, Residence.DROPPED, Residence.TAPE, Residence.PACKED]
+    assert [value.residence for value in (*found, mask)] == expected and loss.requires_grad
+
+
+@pytest.mark.parametrize("limit", [{"peak": "auto"}, {"budget": "1GiB"}], ids=str)
+def test_common_operators_run_no_python_of_the_tapes(limit):
+    model = nn.Sequential(
+        *(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.SiLU(inplace=True), nn.Dropout()),
+        nn.TransformerEncoderLayer(8, 2, 16),
+    )
+    tape, calls = Tape(model=model, **limit), []
+    for rows in (4, 5):  # the first step describes each operator
+        with tape:
+            calls.clear()
+            sys.setprofile(lambda frame, *_: calls.append(frame.f_code.co_filename))
+            try:
+                loss = (model(torch.randn(rows, 8)) + torch.rand(8)).sum()
+            finally:
+                sys.setprofile(None)
+        loss.backward()
+    assert calls and not [name for name in calls if name.startswith(str(ROOT / "src"))]

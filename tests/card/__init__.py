@@ -47,7 +47,9 @@ def reset() -> None:
         settings.taken_by_others[device] = 0
         settings.fraction[device] = 1.0
     settings.until_failure = settings.until_host_failure = -1
+    settings.convolution_workspace = 0
     settings.dry = settings.malloc_async_statistics = False
+    settings.capturing = settings.ignores_stream_waits = False
 
 
 def set_capacity(nbytes: int, device: int = 0) -> None:
@@ -67,6 +69,21 @@ def set_dry(dry: bool = True) -> None:
 def set_malloc_async_statistics(enabled: bool = True) -> None:
     """Report only levels and peaks, as the cudaMallocAsync backend does."""
     library.settings().malloc_async_statistics = enabled
+
+
+def set_convolution_workspace(nbytes: int) -> None:
+    """Make convolutions ask for this much. One that does not get it gives other bits."""
+    library.settings().convolution_workspace = nbytes
+
+
+def set_capturing(capturing: bool = True) -> None:
+    """Say that a CUDA graph is being captured. Nothing is."""
+    library.settings().capturing = capturing
+
+
+def set_ignoring_stream_waits(ignoring: bool = True) -> None:
+    """Plant a fault: no stream waits for an event."""
+    library.settings().ignores_stream_waits = ignoring
 
 
 @dataclass

@@ -116,7 +116,7 @@ def pose_as_cuda():
         Stream=Stream,
         Event=Event,
     )
-    torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: False
+    torch.cuda.graphs._cuda_isCurrentStreamCapturing = lambda: library.settings().capturing
     torch.cuda.default_generators = make_default_generators("cuda")
     support_storages()
 

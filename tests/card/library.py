@@ -25,8 +25,11 @@ class Settings(ctypes.Structure):
         ("fraction", ctypes.c_double * DEVICES),
         ("until_failure", ctypes.c_int64),
         ("until_host_failure", ctypes.c_int64),
+        ("convolution_workspace", ctypes.c_int64),
         ("dry", ctypes.c_bool),
         ("malloc_async_statistics", ctypes.c_bool),
+        ("capturing", ctypes.c_bool),
+        ("ignores_stream_waits", ctypes.c_bool),
     )
 
 

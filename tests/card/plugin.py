@@ -1,35 +1,16 @@
-"""Runs the tests that take a device, and no others: `python -m pytest -p tests.card.plugin`.
+"""A pytest plugin that keeps the tests that take a device, and fails a test that has a race."""
 
-The device is the one that RETAPE_TEST_DEVICE names, or else the simulated card. There a race fails
-the test in which it happened.
-"""
-
-import importlib
-import os
 import re
 
 import pytest
+import torch
 
 from tests import card
-from tests.card import library
 
-SIMULATES = "RETAPE_TEST_DEVICE" not in os.environ
 UNSIMULATED = re.compile(
     r"'(Sparse|SparseCsr|NestedTensor|Quantized)CUDA' backend|simulated card has no kernel|Triton"
 )
 """What torch says when a test needs something that the card lacks."""
-
-if SIMULATES and not library.obstacle():
-    card.install()
-    # Only while it is read: a process that a test starts has no card.
-    os.environ["RETAPE_TEST_DEVICE"] = "cuda"
-    importlib.import_module("tests.support")
-    del os.environ["RETAPE_TEST_DEVICE"]
-
-
-def pytest_sessionstart():
-    if SIMULATES and library.obstacle():
-        pytest.exit(f"Skipped the device tests: {library.obstacle()}.", returncode=0)
 
 
 def takes_a_device(item):
@@ -55,6 +36,9 @@ def pytest_runtest_call():
     finally:
         card.reset()
         races = card.take_races()
+        # Or the next test would race with what this one has left on its streams.
+        for device in range(card.library.DEVICES):
+            torch.accelerator.synchronize(device)
     if races:
         pytest.fail("\n".join(["A race on the simulated card:", *races]), pytrace=False)
     return result

@@ -39,7 +39,10 @@ class Call {
     c10::DeviceGuard guard(c10::Device(device_type, device_.value_or(current_device)));
     launch();
     const RandomState random = draw();
-    return settings.dry ? run_dry(random) : publish(compute(c10::kCPU, random));
+    if (settings.dry) return run_dry(random);
+    const Outcome outcome = compute(c10::kCPU, random);
+    if (name_ == "convolution") choose_plan(outcome.results[0].toTensor());
+    return publish(outcome);
   }
 
  private:
@@ -103,6 +106,16 @@ class Call {
     TORCH_CHECK(generator.device().type() == device_type, "Expected a '", device_type,
                 "' device type for generator but found '", generator.device().type(), "'");
     return generator.get<Generator>()->draw();
+  }
+
+  // If its workspace does not fit, cuDNN quietly takes a plan that rounds differently.
+  static void choose_plan(const Tensor& result) {
+    try {
+      allocator.allocate(settings.convolution_workspace);
+    } catch (const c10::OutOfMemoryError&) {
+      InsideKernel inside;
+      result.nextafter_(result * 2);
+    }
   }
 
   // Run the call on stand-ins, which are CPU or meta tensors.

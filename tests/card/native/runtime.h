@@ -67,8 +67,12 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void block(void* event, const Stream& stream) const override {
     std::lock_guard lock(mutex);
-    if (event) streams.wait(stream_number(stream), *static_cast<Clock*>(event));
+    if (!event || settings.ignores_stream_waits) return;
+    streams.wait(stream_number(stream), *static_cast<Clock*>(event));
   }
+
+  // Not marked as an override, since older versions of torch do not ask.
+  bool isStreamCapturing(const Stream&) const { return settings.capturing; }
 
   bool queryEvent(void* event) const override {
     std::lock_guard lock(mutex);

@@ -28,8 +28,11 @@ struct Settings {
   // How many more allocations succeed before one fails. Negative for no failure.
   int64_t until_failure;
   int64_t until_host_failure;
+  int64_t convolution_workspace;
   bool dry;
   bool malloc_async_statistics;
+  bool capturing;
+  bool ignores_stream_waits;
 };
 inline Settings settings;
 

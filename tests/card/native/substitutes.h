@@ -1,6 +1,8 @@
 // Kernels that CUDA has and the CPU lacks, or that the CPU's cannot stand in for.
 #pragma once
 
+#include <ATen/ops/_log_softmax_backward_data.h>
+#include <ATen/ops/_softmax_backward_data.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
 
@@ -98,6 +100,14 @@ inline Stack log_softmax(const Arguments& arguments, RandomState) {
   return {softmax_input(arguments).log_softmax(arguments["dim"].toInt())};
 }
 
+template <auto kernel>
+Stack softmax_backward(const Arguments& arguments, RandomState) {
+  const Tensor output = arguments.tensor("output");
+  const Tensor grad = kernel(arguments.tensor("grad_output"), output, arguments["dim"].toInt(),
+                             output.scalar_type());
+  return {grad.to(arguments["input_dtype"].toScalarType())};
+}
+
 using Substitute = Stack (*)(const Arguments&, RandomState);
 
 inline Substitute substitute_for(const c10::OperatorName& name) {
@@ -105,6 +115,8 @@ inline Substitute substitute_for(const c10::OperatorName& name) {
       {"aten::native_dropout", dropout},
       {"aten::_softmax", softmax},
       {"aten::_log_softmax", log_softmax},
+      {"aten::_softmax_backward_data", softmax_backward<at::_softmax_backward_data>},
+      {"aten::_log_softmax_backward_data", softmax_backward<at::_log_softmax_backward_data>},
       {"aten::_thnn_fused_lstm_cell", lstm_cell},
       {"aten::_thnn_fused_lstm_cell_backward_impl", lstm_cell_backward},
       {"aten::_thnn_fused_gru_cell", gru_cell},

@@ -1,5 +1,7 @@
 """What `make gpu` runs: the tape against checkpointing, and then the tests that take a device.
 
+Those are the tests that `make test` runs on the simulated card.
+
 It uses the torch that is installed, downloads nothing, stops within ten minutes, and writes the
 card, the versions and the results to one file. Each stage is a process of its own, so that a crash
 or a hang on the device still leaves that file. Run it as a module. The exit status is 1 after a
@@ -16,13 +18,12 @@ import sys
 import time
 import traceback
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 NEEDED = (
     *("torch", "numpy", "scipy", "transformers", "rich", "xxhash", "psutil"),
-    *("pytest", "hypothesis", "expecttest"),
+    *("pytest", "hypothesis", "expecttest", "filelock"),
 )
 SECONDS = {"build": 240, "describe": 60, "benchmark": 180, "all": 570}
 """The tests get what the other stages leave."""
@@ -34,21 +35,17 @@ VERDICTS = {
 }
 """Worst first."""
 TESTS = [
-    *("tests/saved/test_devices.py", "tests/generated/test_programs.py", "tests/saved"),
-    *("tests/together", "tests/generated/test_operators.py", "tests/graph", "tests/layers"),
-    *("tests/optim", "tests/custom"),
+    *("tests/card", "tests/saved/test_devices.py", "tests/generated/test_programs.py"),
+    *("tests/saved", "tests/together", "tests"),
 ]
 """Most telling first, in case time runs out."""
 MODELS = ("Llama", "GPT-2", "ViT", "ResNet")
 
 
 def build_extension(options: argparse.Namespace) -> int:
-    from retape._torch import extension
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(extension.load, extension.PARTS))
-    print(f"Built {' and '.join(extension.PARTS.values())}.")
-    return PASSED
+    return (
+        FAILED if subprocess.run([sys.executable, "-m", "retape", "build"]).returncode else PASSED
+    )
 
 
 def describe(options: argparse.Namespace) -> int:
@@ -56,7 +53,6 @@ def describe(options: argparse.Namespace) -> int:
     import transformers
 
     import retape
-    from retape.saved.runtime import engine
 
     device = torch.device(options.device)
     module, card = torch.get_device_module(device), platform.processor() or platform.machine()
@@ -65,7 +61,7 @@ def describe(options: argparse.Namespace) -> int:
         card = f"{properties.name}, {properties.total_memory / 2**30:.0f} GiB"
     facts = {
         "Device": f"{device}: {card}",
-        "retape": f"{retape.__version__}, {'C++' if engine.best().native else 'Python'} recorder",
+        "retape": retape.__version__,
         "torch": f"{torch.__version__}, CUDA {torch.version.cuda}, HIP {torch.version.hip}",
         "cuDNN": torch.backends.cudnn.version(),
         "transformers": transformers.__version__,
@@ -199,30 +195,18 @@ def benchmark(options: argparse.Namespace) -> int:
     return FAILED if failures else PASSED
 
 
-def takes_a_device(item) -> bool:
-    reasons = [mark.kwargs.get("reason") for mark in item.iter_markers("skipif")]
-    return (
-        "device" in item.fixturenames or hasattr(item.module, "DEVICE") or "needs a GPU" in reasons
-    )
-
-
-class OnTheDevice:
-    """A pytest plugin that keeps the tests that take a device, and stops while there is time."""
+class InTime:
+    """A pytest plugin that runs the most telling tests first, and stops while there is time."""
 
     def __init__(self, seconds: float) -> None:
         self.deadline = time.monotonic() + seconds
         self.ran_out = False
 
     def pytest_collection_modifyitems(self, items: list) -> None:
-        chosen = list(filter(takes_a_device, items))
-        rank = {
-            item: (
-                "portable" in item.name,
-                next(at for at, path in enumerate(TESTS) if item.nodeid.startswith(path)),
-            )
-            for item in chosen
-        }
-        items[:] = sorted(chosen, key=rank.__getitem__)
+        def rank(item) -> int:
+            return next(at for at, path in enumerate(TESTS) if item.nodeid.startswith(path))
+
+        items.sort(key=rank)
 
     def pytest_runtest_setup(self) -> None:
         if time.monotonic() > self.deadline:
@@ -234,11 +218,11 @@ def test(options: argparse.Namespace) -> int:
     import pytest
 
     os.environ["RETAPE_TEST_DEVICE"] = options.device
-    paths = TESTS[:1] if options.quick else TESTS[1:]
+    path = "tests/saved/test_devices.py" if options.quick else "tests"
     flags = ["-q", "-rfEs", "--tb=short", "--show-capture=no", "--continue-on-collection-errors"]
     print("```", flush=True)
-    plugin = OnTheDevice(options.seconds - 45)
-    status = pytest.main([*flags, *paths], plugins=[plugin])
+    plugin = InTime(options.seconds - 45)
+    status = pytest.main(["-p", "tests.card.plugin", *flags, path], plugins=[plugin])
     print("```")
     return FAILED if status else UNFINISHED if plugin.ran_out else PASSED
 
@@ -255,10 +239,12 @@ TITLES = {
 def run_stage(stage: str, options: argparse.Namespace, seconds: float) -> tuple[str, int]:
     command = [sys.executable, "-u", "-m", "benchmarks.gpu", "--stage", stage]
     command += ["--device", options.device, "--seconds", str(seconds), *["--quick"] * options.quick]
+    command += ["--simulated"] * options.simulated
     paths = [str(ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
     settings = {
         "PYTHONPATH": os.pathsep.join(paths),
         "HF_HUB_OFFLINE": "1",
+        "USE_HUB_KERNELS": "0",
         "KINETO_LOG_LEVEL": "6",
     }
     try:
@@ -278,10 +264,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="the default is this machine's accelerator")
     parser.add_argument("--quick", action="store_true", help="tiny models, and few tests")
+    parser.add_argument("--simulated", action="store_true", help="try this on the simulated card")
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "gpu.md")
     parser.add_argument("--stage", choices=STAGES, help=argparse.SUPPRESS)
     parser.add_argument("--seconds", type=float, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.simulated:
+        from tests import card
+
+        card.install()
     if options.stage:
         return STAGES[options.stage](options)
 
@@ -292,10 +283,11 @@ def main() -> int:
         import torch
 
         if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is None:
-            parser.error("this torch sees no accelerator. To try it, give --device cpu --quick.")
+            parser.error("this torch sees no accelerator. To try it, give --simulated --quick.")
         options.device = accelerator.type
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    sections, statuses = [f"# retape on {options.device}"], set()
+    where = "the simulated card" if options.simulated else options.device
+    sections, statuses = [f"# retape on {where}"], set()
     for stage in STAGES:
         print(f"## {TITLES[stage]}\n", flush=True)
         text, status = run_stage(stage, options, SECONDS.get(stage, deadline - time.monotonic()))

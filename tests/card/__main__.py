@@ -1,7 +1,7 @@
 """`python -m tests.card [pytest's arguments]` runs the tests that take a device, and no others.
 
-The device is the one that RETAPE_TEST_DEVICE names, or else the simulated card. pytest imports torch
-before it loads any plugin, which is too late to install the card.
+The device is the one that RETAPE_TEST_DEVICE names, or else the simulated card. pytest imports
+torch before it loads any plugin, which is too late to install the card.
 """
 
 import importlib
@@ -15,6 +15,8 @@ from tests.card import library
 
 
 def main() -> int:
+    # Tests use no network, and on a card transformers would fetch kernels from its hub.
+    os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")
     if "RETAPE_TEST_DEVICE" not in os.environ:
         if library.obstacle():
             print(f"Skipped the device tests: {library.obstacle()}.")

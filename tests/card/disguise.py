@@ -112,7 +112,7 @@ def pose_as_cuda():
         _cudart=Runtime(),
         _get_device_properties=properties,
         _exchange_device=exchange_device,
-        _maybe_exchange_device=exchange_device,
+        _maybe_exchange_device=lambda device: exchange_device(device),  # Dynamo needs two
         Stream=Stream,
         Event=Event,
     )

@@ -1,5 +1,6 @@
 """A pytest plugin that keeps the tests that take a device, and fails a test that has a race."""
 
+import os
 import re
 
 import pytest
@@ -12,15 +13,55 @@ UNSIMULATED = re.compile(
 )
 """What torch says when a test needs something that the card lacks."""
 
+SLOW_FOLDERS = "cli", "examples", "integrations", "project"
+SLOW_TESTS = re.compile(
+    "test_operators.py|test_interrupts.py|test_signals.py|memory_stays_flat|chain_of_5000|long_chain"
+    "|runs_each_inverse_once"
+)
+"""On the simulated card, these are left to `make test-long`."""
 
-def takes_a_device(item):
-    is_ours = item.nodeid.startswith("tests/card/")
-    return is_ours or "device" in item.fixturenames or hasattr(item.module, "DEVICE")
+
+def is_quick_run():
+    return card.is_installed() and not os.environ.get("RETAPE_LONG_TESTS")
+
+
+def is_wanted(item):
+    if is_quick_run() and SLOW_TESTS.search(item.nodeid):
+        return False
+    # Every test in these folders makes its tensors on the device.
+    is_all_on_device = item.nodeid.startswith(("tests/card/", "tests/graph/"))
+    return is_all_on_device or "device" in item.fixturenames or hasattr(item.module, "DEVICE")
+
+
+def pytest_ignore_collect(collection_path):
+    return (is_quick_run() and collection_path.name in SLOW_FOLDERS) or None
 
 
 def pytest_collection_modifyitems(config, items):
-    config.hook.pytest_deselected(items=[item for item in items if not takes_a_device(item)])
-    items[:] = filter(takes_a_device, items)
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(autouse=True)
+def prompt_release(request, monkeypatch):
+    """A device's thread lets go of a graph just after backward returns, or raises.
+
+    The tests of lifetimes, which all use `no_gc`, look at once. So for them every pass is followed
+    by an empty one, whose node is the oldest and so runs last.
+    """
+    if "no_gc" not in request.fixturenames:
+        return
+    leaf = torch.zeros(0, device=request.getfixturevalue("device"), requires_grad=True)
+    last, run = leaf.clone(), torch.autograd._engine_run_backward
+
+    def run_and_settle(*args, **kwargs):
+        try:
+            return run(*args, **kwargs)
+        finally:
+            if torch._C._current_graph_task_id() == -1:
+                run((last,), (leaf,), True, False, (leaf,), True, accumulate_grad=False)
+
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", run_and_settle)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -104,11 +104,11 @@ def test_a_workspace_of_every_call_is_counted(backend, simulated):
 
 @pytest.mark.parametrize("index", [0, 1])
 def test_each_of_two_cards_is_bounded(index, device, second_device):
-    model = nn.ModuleList([blocks(), blocks(device=second_device)])
+    depths = (1, 8) if index else (8, 1)
+    model = nn.ModuleList([blocks(depths[0]), blocks(depths[1], device=second_device)])
     x, watched = batch(), torch.device(device.type, index)
     workload = Workload(model, lambda: model[1](model[0](x).to(second_device)).square().mean())
-    expected = workload.step()
-    limit = max(workload.limit(0.6, each) for each in (device, second_device))
+    expected, limit = workload.step(), workload.limit(0.6, watched)
     tape = Tape(peak=limit, model=model)
     for _ in range(2):
         assert workload.peak(tape, watched) <= limit

@@ -16,6 +16,7 @@ from tests import card
 from tests.card import MiB
 from tests.card.workloads import Workload, batch, blocks, mlp, settle
 from tests.saved.oracle import assert_identical
+from tests.support import LONG
 
 pytestmark = pytest.mark.usefixtures("simulated")
 
@@ -110,13 +111,13 @@ def fail_each_allocation(make, device, replays):
 
 every_sweep = pytest.mark.parametrize(
     ("make", "where", "replays"),
-    list(
-        itertools.product(
-            [with_dropout, with_batch_norm, with_writes, with_functions],
-            ["cuda", "cpu"],
-            [False, True],
-        )
-    ),
+    [
+        (make, where, replays)
+        for make in (with_dropout, with_batch_norm, with_writes, with_functions)
+        for where in ("cuda", "cpu")
+        for replays in (False, True)
+        if replays or LONG or make is with_dropout
+    ],
 )
 
 
@@ -193,12 +194,12 @@ def test_steady_steps_neither_fail_nor_flush():
 @pytest.mark.filterwarnings("ignore::retape.RetapeWarning")
 def test_with_nothing_left_to_free_accelerate_finds_a_batch_size():
     accelerate = pytest.importorskip("accelerate")
-    model, tried = blocks(), []
+    model, tried = blocks(2), []
     workload = Workload(model, lambda: model(torch.randn(tried[-1], 64, device="cuda")).sum())
     tape = Tape(peak="auto", model=model)
     leave_free(8 * MiB)
 
-    @accelerate.find_executable_batch_size(starting_batch_size=2560)
+    @accelerate.find_executable_batch_size(starting_batch_size=2**15)
     def train(rows):
         tried.append(rows)
         return workload.step(tape)
@@ -212,6 +213,7 @@ def test_with_nothing_left_to_free_accelerate_finds_a_batch_size():
 def test_a_failed_step_leaves_nothing_allocated():
     workload = mlp()
     tape = Tape(peak="auto", model=workload.model)
+    gc.collect()
     before = torch.cuda.memory_allocated()
     with pytest.raises(torch.OutOfMemoryError), tape:
         workload.loss() + torch.empty(2 * card.DEFAULT_CAPACITY, device="cuda")

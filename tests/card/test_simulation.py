@@ -208,7 +208,7 @@ def test_less_than_the_whole_card_may_be_usable(cause, pool):
 def test_the_chosen_allocation_fails_once(device):
     with card.failing_allocation(1, on_host=device == "cpu") as failure:
         allocate(8, device)
-        with pytest.raises(RuntimeError, match="out of memory|can't allocate memory"):
+        with pytest.raises(RuntimeError, match=r"out of memory|can't allocate memory"):
             allocate(8, device)
         allocate(8, device)
     with card.failing_allocation(1, on_host=device == "cpu") as unreached:

@@ -1,10 +1,12 @@
 """A tape beside the program's own streams, and its copies to pinned memory. Any race fails."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 from torch import nn
 
-from retape import Offload, Rule, Tape
+from retape import Offload, RetapeError, Rule, Tape
 from tests import card
 from tests.card.workloads import Workload, batch, blocks, mlp
 from tests.saved.oracle import assert_identical
@@ -100,7 +102,8 @@ def test_offloading_without_its_waits_is_caught(simulated):
     """A planted fault, which shows that the tests above could fail."""
     workload = mlp()
     card.set_ignoring_stream_waits()
-    workload.run(Tape(Rule(Offload("cpu"))))
+    with suppress(RetapeError):  # the late copies may spoil a checksum too
+        workload.run(Tape(Rule(Offload("cpu"))))
     assert any("copy to host" in race for race in card.take_races())
 
 

@@ -23,6 +23,19 @@ def two_ranks():
     dist.destroy_process_group()
 
 
+def data_parallel(model):
+    """DDP needs a result from each collective, which the fake backend does not give."""
+
+    def reduce(_, bucket):
+        done = torch.futures.Future()
+        done.set_result(bucket.buffer())
+        return done
+
+    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.1)
+    wrapped.register_comm_hook(None, reduce)
+    return wrapped
+
+
 def traffic(workload, tape=None):
     workload.rewind()
     with card.counting() as counts:
@@ -47,7 +60,7 @@ def test_a_limit_adds_at_most_five_waits(ranks, limit, request):
     if ranks != "one rank":
         request.getfixturevalue("two_ranks")
     if ranks == "DDP":
-        wrapped = nn.parallel.DistributedDataParallel(workload.model, bucket_cap_mb=0.1)
+        wrapped = data_parallel(workload.model)
         tokens = torch.randint(256, (8, 64)).cuda()
         workload = Workload(wrapped, lambda: wrapped(input_ids=tokens, labels=tokens).loss)
         workload.step()  # after which it lays out its buckets again
@@ -61,7 +74,7 @@ def test_a_limit_adds_at_most_five_waits(ranks, limit, request):
 
 
 def test_no_rank_steps_on_a_gradient_whose_check_failed(two_ranks):
-    model, x = nn.parallel.DistributedDataParallel(nn.Linear(64, 64).cuda()), batch()
+    model, x = data_parallel(nn.Linear(64, 64).cuda()), batch()
     before, optimizer = model.module.weight.clone(), torch.optim.SGD(model.parameters(), lr=1)
     with Tape(Rule(Recompute())):
         loss = model(x + 1).sin().sum()

@@ -68,6 +68,11 @@ inline void edit_metadata(const c10::OperatorHandle& op, Stack* stack) {
   op.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack);
 }
 
+// A CPU-only build would abort on a nested tensor of the device.
+inline void refuse(const c10::OperatorHandle& op, Stack*) {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "The simulated card has no kernel for ", op.operator_name());
+}
+
 inline bool only_edits_metadata(const c10::FunctionSchema& schema) {
   const auto& name = schema.name();
   if (name == "aten::set_" || name == "aten::resize_" || name == "aten::is_set_to") return true;
@@ -92,6 +97,10 @@ inline void register_operators() {
   // These would choose among kernels that only CUDA has.
   for (const char* name : {"aten::convolution", "aten::convolution_backward"}) {
     add(name, torch::CppFunction::makeFromBoxedFunction<&run_kernel>());
+  }
+  for (const char* name :
+       {"aten::_nested_tensor_from_tensor_list", "aten::_nested_view_from_buffer"}) {
+    add(name, torch::CppFunction::makeFromBoxedFunction<&refuse>());
   }
 
   auto& dispatcher = c10::Dispatcher::singleton();

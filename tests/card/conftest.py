@@ -1,9 +1,11 @@
 import gc
+import sys
 
 import pytest
 import torch
 
 from tests import card
+from tests.card.workloads import settle
 from tests.support import DEVICE
 
 collect_ignore_glob = ["test_*.py"] if DEVICE.type == "cpu" else []
@@ -26,5 +28,8 @@ def second_device():
 @pytest.fixture(autouse=True)
 def empty_cache():
     """What an earlier test has left would change where this one's tensors go."""
-    gc.collect(1)
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)  # pytest keeps the latest failure, with its tensors
+    settle()
+    gc.collect()
     torch.accelerator.empty_cache()

@@ -1,5 +1,6 @@
 """A pytest plugin that keeps the tests that take a device, and fails a test that has a race."""
 
+import gc
 import os
 import re
 
@@ -16,7 +17,7 @@ UNSIMULATED = re.compile(
 SLOW_FOLDERS = "cli", "examples", "integrations", "project"
 SLOW_TESTS = re.compile(
     "test_operators.py|test_interrupts.py|test_signals.py|memory_stays_flat|chain_of_5000|long_chain"
-    "|runs_each_inverse_once"
+    "|runs_each_inverse_once|test_pairs.py|graph/.*(masking|under hooks)"
 )
 """On the simulated card, these are left to `make test-long`."""
 
@@ -28,8 +29,9 @@ def is_quick_run():
 def is_wanted(item):
     if is_quick_run() and SLOW_TESTS.search(item.nodeid):
         return False
-    # Every test in these folders makes its tensors on the device.
+    # The tests in these folders make their tensors on the device, apart from those of the build.
     is_all_on_device = item.nodeid.startswith(("tests/card/", "tests/graph/"))
+    is_all_on_device &= "test_extension.py" not in item.nodeid
     return is_all_on_device or "device" in item.fixturenames or hasattr(item.module, "DEVICE")
 
 
@@ -40,6 +42,12 @@ def pytest_ignore_collect(collection_path):
 def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+def pytest_collection_finish():
+    # Many tests collect garbage, which is slow if it has to visit all that has been imported.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

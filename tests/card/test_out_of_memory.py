@@ -213,7 +213,6 @@ def test_with_nothing_left_to_free_accelerate_finds_a_batch_size():
 def test_a_failed_step_leaves_nothing_allocated():
     workload = mlp()
     tape = Tape(peak="auto", model=workload.model)
-    gc.collect()
     before = torch.cuda.memory_allocated()
     with pytest.raises(torch.OutOfMemoryError), tape:
         workload.loss() + torch.empty(2 * card.DEFAULT_CAPACITY, device="cuda")

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests import card
 from tests.card import MiB
+from tests.card.workloads import settle
 from tests.support import ROOT
 from tests.zoo import ZOO
 
@@ -337,6 +338,7 @@ def test_a_race_fails_the_suite(tmp_path):
 
 def test_a_dry_step_has_the_kernels_and_allocations_of_a_real_one():
     def step(dry):
+        settle()
         card.set_dry(dry)
         model = nn.TransformerEncoderLayer(64, 2, 512, batch_first=True, device="cuda")
         x = torch.randn(8, 128, 64, device="cuda")

@@ -40,6 +40,8 @@ void card_plug_in(bool as_cuda) {
     at::RegisterPrivateUse1HooksInterface(new Hooks<at::PrivateUse1HooksInterface>);
   }
   c10::impl::DeviceGuardImplRegistrar(device_type, new Guard);
+  c10d::TimerRegistry()->Register(device_type,
+                                  [](c10::Device) { return std::make_unique<NoTimer>(); });
   c10::SetAllocator(device_type, &allocator, /*priority=*/1);
   at::setHostAllocator(device_type, &pinned, /*priority=*/1);
   c10::SetCPUAllocator(&cpu_allocator, /*priority=*/1);

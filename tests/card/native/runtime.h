@@ -1,9 +1,10 @@
-// The two interfaces through which torch finds a device, its streams and its events.
+// The interfaces through which torch finds a device, its streams and its events.
 #pragma once
 
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "generators.h"
 #include "host_memory.h"
@@ -140,6 +141,11 @@ struct CudaHooks final : Hooks<at::CUDAHooksInterface> {
   int getNumGPUs() const override { return kDevices; }
   c10::DeviceIndex current_device() const override { return card::current_device; }
   c10::Allocator* getCUDADeviceAllocator() const override { return &allocator; }
+};
+
+// DistributedDataParallel insists on a timer for CUDA.
+struct NoTimer final : c10d::Timer {
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
 };
 
 }  // namespace card

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         SavedInfo,
         Tape,
         Undo,
+        place,
         rebuild,
         saved_tensors_hooks,
     )
@@ -54,6 +55,7 @@ __all__ = [
     "implicit",
     "layers",
     "optim",
+    "place",
     "rebuild",
     "saved_tensors_hooks",
     "stash",

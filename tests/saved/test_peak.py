@@ -15,7 +15,7 @@ from benchmarks import stack_models
 from retape import RetapeError, RetapeWarning, Tape
 from retape._torch.memory_events import cpu_peak
 from retape._torch.operator_events import no_operator_events
-from retape.saved.memory import process
+from retape.saved import process
 from tests.saved.oracle import assert_identical
 from tests.saved.test_plan_quality import llama, resnet, vit
 from tests.support import ROOT

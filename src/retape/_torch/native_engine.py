@@ -1,5 +1,6 @@
 """Loads the tape's C++ engine, and makes room for its dispatch key."""
 
+import threading
 from types import ModuleType
 
 import torch
@@ -19,6 +20,7 @@ def load(**types: type) -> ModuleType:
             parameter=torch.nn.Parameter,
             tensor=torch.Tensor,
             module_call=MODULE_CALL,
+            thread_count=threading.active_count,
             is_checkpoint=is_checkpoint_saving,
         )
     except RuntimeError as error:

@@ -117,9 +117,18 @@ INDEX_WRITES = _names("index_copy index_put _index_put_impl _unsafe_index_put pu
 _COMMUNICATION = _names("c10d _c10d_functional c10d_functional _c10d_functional_autograd _dtensor")
 _COMMUNICATION |= _names("symm_mem fsdp")
 _TORCHS_OWN = ("aten", "torch_nn")
-# Their other outputs are padded, or are workspace.
-_FIRST_OUTPUT_ONLY = _names("cudnn_batch_norm miopen_batch_norm _embedding_bag _ctc_loss") | (
-    ATTENTION - {"_scaled_dot_product_flash_attention_for_cpu"}
+# Their other results are seeds, sizes or scratch space.
+_USABLE_RESULTS = {
+    **dict.fromkeys(_names("cudnn_batch_norm miopen_batch_norm _embedding_bag _ctc_loss"), 1),
+    **dict.fromkeys(ATTENTION, 2),
+}
+# On accelerators, attention pads its log-sum-exp.
+_WORKSPACES = {
+    **dict.fromkeys(ATTENTION - {"_scaled_dot_product_flash_attention_for_cpu"}, 1),
+    "mkldnn_rnn_layer": 3,
+}
+_OVER_LISTS = _names(
+    "_fused_adam _fused_adamw _fused_sgd _fused_adagrad _amp_foreach_non_finite_check_and_unscale"
 )
 # `torch.use_deterministic_algorithms` gives these a fixed order on an accelerator.
 _ORDERED_IF_ASKED = _names(
@@ -236,7 +245,12 @@ class Operator:
     """Reads its first argument's shape and not its elements."""
     fills: bool
     """Writes every element of its first argument, and reads none."""
-    first_output_only: bool
+    usable_results: int
+    """How many of its results, from the first on, a replay gives again."""
+    workspace: int
+    """The place of a result that has undefined gaps, or -1."""
+    takes_lists: bool
+    """It does the same to each tensor of its lists."""
     last_resort: bool
     """Running it again may fail or have side effects, so a budget puts that off."""
     lowered_inside: bool
@@ -261,6 +275,7 @@ def describe(qualified: str, overload: str) -> Operator:
         writes = [0]  # the schemas of collectives do not say so
     statistics = [i for i, arg in enumerate(arguments) if arg.name in _STATISTICS]
     seeded = torch.Tag.nondeterministic_seeded in func.tags
+    over_lists = base.startswith("_foreach") or (base in _OVER_LISTS and bool(writes))
     return Operator(
         name=f"{namespace}.{short}",
         base=base,
@@ -274,7 +289,9 @@ def describe(qualified: str, overload: str) -> Operator:
         with_generator=_with_generator(packet, func) if seeded and base else None,
         shape_only=base in _SHAPE_ONLY or (base in EMPTY and arguments[0].name == "self"),
         fills=base in _FILLS,
-        first_output_only=base in _FIRST_OUTPUT_ONLY,
+        usable_results=_USABLE_RESULTS.get(base, 2**30),
+        workspace=_WORKSPACES.get(base, -1),
+        takes_lists=over_lists and str(arguments[0].type) == "List[Tensor]",
         last_resort=not base or base in _LAST_RESORT,
         lowered_inside=base in _LOWERED_INSIDE,
         keeps_two_values=base in ("clone", "_to_copy", "mul", "div"),

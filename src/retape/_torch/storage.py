@@ -124,3 +124,9 @@ def with_counter_of(watch: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     alias = watch.detach()
     alias.data = tensor
     return alias
+
+
+def release_cached_pinned_memory() -> None:
+    # Before torch 2.13 only CUDA has this, under another name.
+    older = getattr(_C, "_host_emptyCache", lambda: None)
+    getattr(torch.accelerator, "empty_host_cache", older)()

@@ -19,7 +19,8 @@ _PATHS = """
     _C._autograd._get_sequence_nr _C._autograd._top_saved_tensors_default_hooks
     _C._current_autograd_node
     _C._current_graph_task_id _C._dispatch_has_kernel _C._dispatch_has_kernel_for_dispatch_key
-    _C._dispatch_key_for_device
+    _C._dispatch_key_for_device _C._to_dlpack
+    _C._to_dlpack_versioned _assert_async
     _C._dispatch_keys _C._dispatch_tls_local_exclude_set _C._dispatch_tls_local_include_set
     _C._dynamo.eval_frame _C._dynamo.eval_frame.set_code_exec_strategy _C._functions
     _C._functorch _C._functorch.is_functorch_wrapped_tensor _C._get_dispatch_stack_at

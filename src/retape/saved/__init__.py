@@ -3,6 +3,7 @@
 from retape.saved.errors import BudgetError
 from retape.saved.hooks import saved_tensors_hooks
 from retape.saved.info import SavedInfo
+from retape.saved.placing import place
 from retape.saved.policies.base import Keep, Recompute, Undo
 from retape.saved.policies.lossy import Cast, Quantize
 from retape.saved.policies.offload import Offload
@@ -23,6 +24,7 @@ __all__ = [
     "SavedInfo",
     "Tape",
     "Undo",
+    "place",
     "rebuild",
     "saved_tensors_hooks",
 ]

@@ -95,9 +95,7 @@ class Adviser:
 
     def after_backward(self, runtime: Runtime) -> None:
         store, budget = runtime.store, runtime.settings.budget
-        self._note_peak(runtime)
-        if self._missed:
-            self._warn("peak", self._missed)
+        self.warn_of_peak(runtime)
         if store.is_open:
             return
         self._graph_ops, self._recorded = self._recorded or self._graph_ops, 0
@@ -111,6 +109,11 @@ class Adviser:
                 "about one. Or give peak=, which never thrashes.",
             )
 
+    def warn_of_peak(self, runtime: Runtime) -> None:
+        self._note_peak(runtime)
+        if self._missed:
+            self._warn("peak", self._missed)
+
     def _note_peak(self, runtime: Runtime) -> None:
         found = None if runtime.peak is None or "peak" in self._given else runtime.peak.fullest()
         if found is not None and found.limiter.highest > found.limit:
@@ -118,19 +121,27 @@ class Adviser:
 
     def _floor(self, runtime: Runtime, found: DeviceLimit) -> str:
         highest, (held, call, during) = found.limiter.highest, found.limiter.shortfall
+        place = f"{call} ({during})" if call else "your own code"
+        start = (
+            f"The peak of {format_size(found.limit)} cannot be met. The step took "
+            f"{format_size(highest)}, in {place}"
+        )
+        if found.moves:
+            return (
+                f"{start}, with all moved that can be: a call needs its arguments and results at "
+                f'once, and small tensors stay. Training goes on. Use peak="'
+                f'{size_at_least(highest + highest // 32)}" or more, or take a smaller batch.'
+            )
         parts = lasting_bytes(runtime.model(), found.device)
         del parts["gradients"]  # how many of them there were at that moment is not known
         parts["saved tensors"] = held
         rest = highest - sum(parts.values())
         made_of = ", ".join(f"{name} {format_size(n)}" for name, n in parts.items() if n)
-        place = f"{call} ({during})" if call else "your own code"
         kept = _largest_kept(self._tally, "where replays start")
         return (
-            f"The peak of {format_size(found.limit)} cannot be met. The step took "
-            f"{format_size(highest)}, in {place}: {made_of}, and "
-            f"{format_size(rest)} of gradients and of tensors in use. Training goes on at that "
-            "floor. To lower it, take a smaller batch or give spill=."
-            + (" If the loss is computed after the block, move it inside." if not call else "")
+            f"{start}: {made_of}, and {format_size(rest)} of gradients and of tensors in use. "
+            "Training goes on at that floor. To lower it, take a smaller batch"
+            + ("." if runtime.settings.may_move else ", or leave out spill=False.")
             + (f" Most of what was kept: {kept}." if kept else "")
         )
 

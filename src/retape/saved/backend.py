@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     budget: int | None = None
     spill: Offload | None = None
     peak: meters.Peak | None = None
+    may_move: bool = True
 
     @property
     def is_limited(self) -> bool:

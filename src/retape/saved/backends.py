@@ -58,6 +58,9 @@ class EngineBackend(Runtime):
     def after_backward(self) -> None:
         self._adviser.after_backward(self)
 
+    def after_optimizer(self) -> None:
+        self._adviser.warn_of_peak(self)
+
     def held_bytes(self) -> int:
         with self.store.locked():
             if not self.store.is_open:

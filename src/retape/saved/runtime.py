@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import NoReturn, Protocol
 
 import torch
-import torch.distributed as dist
 
 from retape._core.errors import RetapeError
 from retape._core.layout import Layout
@@ -18,10 +17,11 @@ from retape.saved.errors import RestoreError
 from retape.saved.info import SavedInfo
 from retape.saved.memory import checksum, packing, refusals
 from retape.saved.memory.eviction import Evictor
+from retape.saved.memory.far import CannotMove, FarMemory
 from retape.saved.memory.notes import place_of
 from retape.saved.memory.peak import PeakLimit
 from retape.saved.memory.placement import Placement
-from retape.saved.store import Arguments, Checksum, Handle, Notes, Refusal, Storage, Value, engine
+from retape.saved.store import Arguments, Checksum, Handle, Notes, Refusal, Storage, SwapFile, Value, engine
 
 
 class OpenBlock(Protocol):
@@ -49,7 +49,11 @@ class Runtime(Backend):
         self.placement = Placement(store, self.matcher, self.packer)
         self.evictor = Evictor(store, self.packer, settings.budget, settings.spill)
         self.checker = checksum.Checker()
-        self.peak = None if settings.peak is None else PeakLimit(store, self.evictor, settings.peak)
+        self.peak: PeakLimit | None = None
+        if settings.peak is not None:
+            self.peak = PeakLimit(store, self.evictor, settings.peak, settings.may_move)
+        self.far = FarMemory(None if settings.spill is None else settings.spill.directory)
+        self._ends_step = False
         self.block: OpenBlock | None = None
         self.model: Callable[[], torch.nn.Module | None] = lambda: None
         """A weak reference to the model of the latest block."""
@@ -115,23 +119,61 @@ class Runtime(Backend):
         if self.peak is not None:
             self.peak.add_device(device)
 
-    def free(self, device: torch.device, nbytes: int) -> bool:
-        return self.peak is not None and self.peak.free(device, nbytes)
+    def free(self, device: torch.device, nbytes: int, only_if_cheap: bool) -> bool:
+        return self.peak is not None and self.peak.free(device, nbytes, only_if_cheap)
 
-    def out_of_memory(self, device: torch.device, nbytes: int, attempt: int) -> bool:
-        if self.peak is not None and not attempt:
+    def ran_out(self, device: torch.device, nbytes: int) -> None:
+        if self.peak is not None:
             self.peak.ran_out(device, nbytes)
-        return self.evictor.free_by_any_means(device, nbytes, attempt)
+
+    def free_by_any_means(self, device: torch.device, nbytes: int) -> bool:
+        return self.evictor.free_by_any_means(device, nbytes)
 
     def trim_heap(self, coming: int) -> None:
         if self.peak is not None:
             self.peak.trim_heap(coming)
 
+    def needs_every_call(self) -> bool:
+        """Whether the limits have to see the operators that follow a block."""
+        if self.peak is not None and self.peak.needs_every_call():
+            return True
+        return self.settings.is_limited and self.store.uses_accelerator
+
+    # Far memory.
+
+    def swap_file(self) -> SwapFile | None:
+        try:
+            return self.far.swap_file()
+        except CannotMove as error:
+            self.cannot_move(str(error))
+            return None
+
+    def host_block(self, device: torch.device, nbytes: int) -> torch.Tensor | None:
+        try:
+            with self.store.working():
+                return self.far.host_block(device, nbytes)
+        except CannotMove as error:
+            self._warn_of_no_moves(f"from {device} to the host, because {error}.")
+            return None
+
+    def cannot_move(self, reason: str) -> None:
+        self._warn_of_no_moves(
+            f"to {self.far.directory or 'a file'}: {reason}. Free some space, or choose another "
+            'place with spill=Offload("disk", directory=...).'
+        )
+
+    def _warn_of_no_moves(self, where: str) -> None:
+        message = f"Nothing is lost, but the peak may be exceeded: tensors cannot move {where}"
+        self.warn_once(message, "cannot move")
+
+    def moved(self, device: torch.device) -> None:
+        self.far.announce(device, "the weights, gradients, state or saves that are needed latest")
+
     # In a backward pass.
 
     def begin_backward(self) -> None:
         self.refuse_capture()
-        self.checker.begin_pass(functools.partial(_may_use_gradients_early, self.model))
+        self.checker.begin_pass(functools.partial(_has_hooks, self.model))
         if self.block is not None:
             self.block.begin_backward()
         else:
@@ -165,6 +207,9 @@ class Runtime(Backend):
         self.after_backward()
 
     def after_backward(self) -> None:
+        return None
+
+    def after_optimizer(self) -> None:
         return None
 
     def prefetch(self, position: int) -> None:
@@ -203,6 +248,7 @@ class Runtime(Backend):
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         super().before_step(optimizer)
         store = self.store
+        self._ends_step = self.peak is not None and self.peak.before_step(optimizer)
         # Inside a block the recorder sees the writes themselves.
         between_passes = len(store) and not store.is_open
         if not (between_passes or self.checker.is_waiting()):
@@ -216,13 +262,14 @@ class Runtime(Backend):
             self.checker.finish()
 
     def after_step(self) -> None:
+        if self.peak is not None and self._ends_step:
+            with self.store.locked():
+                self.peak.measure()
+            self.after_optimizer()
         if not self.store.is_open and not len(self.store):
             self.store.stop_watching()
 
 
-def _may_use_gradients_early(model: Callable[[], torch.nn.Module | None]) -> bool:
-    """Whether a hook, or another rank, may be handed a gradient before backward has ended."""
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-        return True
+def _has_hooks(model: Callable[[], torch.nn.Module | None]) -> bool:
     net = model()
     return net is not None and has_gradient_hooks(net)

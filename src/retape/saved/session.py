@@ -55,7 +55,7 @@ class Session(Block):
         runtime, store = self.runtime, self.store
         runtime.refuse_capture()
         runtime.model = (lambda: None) if self._model is None else weakref.ref(self._model)
-        with store.locked():
+        with store.working():
             store.set_options(self._options)
             store.begin_block()
             runtime.matcher.begin_block()
@@ -68,7 +68,7 @@ class Session(Block):
             self.patch_functions()
             store.open(self.pack, modes.started_accelerator())
             yield
-            store.close()
+            store.close(runtime.needs_every_call())
             self._end_forward()
 
     def patch_functions(self) -> None:
@@ -78,7 +78,7 @@ class Session(Block):
         if not self._open:
             return
         store = self.store
-        store.close()
+        store.close(False)
         function_calls.uninstall(self._regions)
         if isinstance(self.outer, Block):
             self.outer.patch_functions()

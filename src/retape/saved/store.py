@@ -53,6 +53,8 @@ class Residence(IntEnum):
     """The tape holds it, and counts it toward its limits."""
     DROPPED = 2
     PACKED = 3
+    FAR = 4
+    """The tape holds it, and its storage has moved to far memory."""
 
 
 class Treatment(IntEnum):
@@ -273,28 +275,43 @@ class Limiter(Protocol):
     """Keeps all the tensor memory of one device under a ceiling."""
 
     @property
-    def ceiling(self) -> int: ...
-    @property
     def highest(self) -> int: ...
-    @property
-    def lasting(self) -> int:
-        """On the CPU, the bytes that count although they are older than the step."""
-
     @property
     def timeline(self) -> Timeline: ...
     @property
     def shortfall(self) -> tuple[int, str, str]:
         """When the ceiling was most exceeded: the bytes held, the running call and its pass."""
 
+    @property
+    def has_large(self) -> bool:
+        """Whether it has seen a storage that is large enough to move."""
+
+    @property
+    def has_moved(self) -> bool: ...
     def level(self) -> int: ...
-    def begin_step(self, model: Model | None, others: Iterable[Tensor], /) -> int:
-        """Count the weights, their gradients and `others`. Return the gradients' bytes to come."""
+    def measure(self) -> None: ...
+    def begin_block(
+        self, model: Model | None, others: Iterable[Tensor], is_new_step: bool, /
+    ) -> tuple[int, int]:
+        """Count the weights, their gradients and `others`.
 
+        Return the bytes of the trained weights, and of those that have no gradient yet.
+        """
+
+    def add_lasting(self, tensors: Iterable[Tensor], /) -> None: ...
     def set_ceiling(self, nbytes: int, /) -> None: ...
-    def begin_call(self, name: str, estimate: int, /) -> None:
-        """On an accelerator, make room for code that allocates unseen, and learn what it takes."""
+    def set_moves(self, allowed: bool, /) -> None: ...
+    def start_measuring(self) -> None: ...
+    def begin_call(self, name: str, arguments: Iterable[Tensor], compiled: bool, /) -> None:
+        """Keep the arguments of a region near. Make room for what compiled code allocates unseen."""
 
-    def end_call(self) -> None: ...
+    def end_call(self, results: Iterable[Tensor], /) -> None: ...
+
+
+class SwapFile(Protocol):
+    @property
+    def is_retired(self) -> bool:
+        """Whether it takes nothing more, as after a fork."""
 
 
 class Store(Protocol):
@@ -337,6 +354,8 @@ class Store(Protocol):
     def fingerprint(self) -> int:
         """Of all that has happened in the latest block. Equal steps give equal fingerprints."""
 
+    @property
+    def uses_accelerator(self) -> bool: ...
     @property
     def uses_latent(self) -> bool: ...
 
@@ -393,10 +412,11 @@ class Store(Protocol):
     def open(self, pack_hook: object, accelerator: torch.device | None, /) -> None:
         """Record this thread's operators."""
 
-    def close(self) -> None: ...
-    def stop_watching(self) -> None:
-        """Leave this thread's operators alone, which a limit goes on watching after its block."""
+    def close(self, keeps_watching: bool, /) -> None: ...
+    def start_watching(self) -> None:
+        """Keep the limits before each of this thread's operators, outside a block too."""
 
+    def stop_watching(self) -> None: ...
     def end_epoch(self) -> None:
         """Let no later recipe lead to the values so far."""
 
@@ -508,11 +528,16 @@ class Listener(Protocol):
     def enforce_budget(self) -> None: ...
     def make_room(self) -> None: ...
     def device_used(self, device: torch.device, /) -> None: ...
-    def free(self, device: torch.device, nbytes: int, /) -> bool: ...
-    def out_of_memory(self, device: torch.device, nbytes: int, attempt: int, /) -> bool:
-        """Free something after an allocation has failed. Return whether to try again."""
-
+    def free(self, device: torch.device, nbytes: int, only_if_cheap: bool, /) -> bool: ...
+    def ran_out(self, device: torch.device, nbytes: int, /) -> None: ...
+    def free_by_any_means(self, device: torch.device, nbytes: int, /) -> bool: ...
     def trim_heap(self, coming: int, /) -> None: ...
+
+    # Far memory.
+    def swap_file(self) -> SwapFile | None: ...
+    def host_block(self, device: torch.device, nbytes: int, /) -> Tensor | None: ...
+    def cannot_move(self, reason: str, /) -> None: ...
+    def moved(self, device: torch.device, /) -> None: ...
 
     # In a backward pass.
     def begin_backward(self) -> None: ...
@@ -539,6 +564,18 @@ class Engine(Protocol):
 
     def copy_of(self, storage: Storage, shift: int, /) -> Storage:
         """Return a copy that starts `shift` bytes after an aligned address."""
+
+    def new_swap_file(self, descriptor: int, /) -> SwapFile: ...
+    def far_storage(self, block: Tensor, device: torch.device, /) -> Storage:
+        """Return a storage of `device` that lies in the pinned `block`."""
+
+    def far_bytes(self, storage: Storage, /) -> int: ...
+    def fix_address(self, storage: Storage, /) -> None: ...
+    def drop_copies(self, device: torch.device, /) -> None:
+        """Free the far copies of storages that are near."""
+
+    def traffic(self, device: torch.device, /) -> tuple[int, int, int]:
+        """Return the bytes moved out and back so far, and how many came back ahead of their use."""
 
     def pack_bits(self, storage: Storage, itemsize: int, /) -> Tensor: ...
     def unpack_bits(self, packed: Tensor, itemsize: int, count: int, /) -> Storage: ...

@@ -35,11 +35,12 @@ class Tape:
             What the running operator needs comes on top. Bytes, or a size such as "2GiB".
         model: Gives saves their module names, for rules and for the report. On the CPU, `peak`
             needs it to count the weights.
-        spill: Lets the limits move tensors to "cpu" or "disk" where that beats recomputing them.
-            An `Offload` object also chooses the folder.
-        peak: The most that all tensors on the device may take, from the start of the block to the
-            end of backward. A size, a share of the device such as "80%", or "auto" for what is
-            free. If it cannot be met, the tape goes as low as it can and warns once.
+        spill: A peak moves tensors to slower memory where that beats recomputing them, unless
+            this is False. "cpu" or "disk" lets a budget do so too. An `Offload` object also
+            chooses the folder.
+        peak: The most that all tensors on a device may take, from the start of the block to the
+            end of the optimizer's step. A size, a share of the device such as "80%", or "auto" for
+            what is free. If it cannot be met, the tape goes as low as it can and warns once.
 
     Example:
         ```py
@@ -55,7 +56,7 @@ class Tape:
         *rules: Rule,
         budget: int | str | None = None,
         model: torch.nn.Module | None = None,
-        spill: Literal["cpu", "disk"] | Offload | None = None,
+        spill: Literal["cpu", "disk", False] | Offload | None = None,
         peak: int | str | None = None,
     ) -> None:
         for rule in rules:
@@ -65,13 +66,15 @@ class Tape:
                     'Tape(Rule(policy, ...), budget="1GiB", model=model).'
                 )
         check_model(model)
-        if spill is not None and budget is None and peak is None:
+        mover = None if spill is None or spill is False else spill
+        if mover is not None and budget is None and peak is None:
             raise UsageError("spill= says where to move tensors, so give budget= or peak= too.")
         settings = Settings(
             rules,
             None if budget is None else parse_size(budget, "budget"),
-            spill if spill is None or isinstance(spill, Offload) else Offload(spill),
+            mover if mover is None or isinstance(mover, Offload) else Offload(mover),
             None if peak is None else parse_peak(peak),
+            may_move=spill is not False,
         )
         self._model, self._peak = model, peak
         self._backend = new_backend(settings, stacklevel=2)
@@ -154,12 +157,12 @@ class Tape:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or pickle has the same settings, and none of the saved tensors."""
-        rules, budget, spill, _ = self._backend.settings
-        return _revive, (rules, budget, self._model, spill, self._peak)
+        rules, budget, spill, _, may_move = self._backend.settings
+        return _revive, (rules, budget, self._model, may_move and spill, self._peak)
 
     def __repr__(self) -> str:
-        rules, budget, spill, _ = self._backend.settings
-        settings = {"budget": budget, "spill": spill, "peak": self._peak}
+        rules, budget, spill, _, may_move = self._backend.settings
+        settings = {"budget": budget, "spill": may_move and spill, "peak": self._peak}
         given = [f"{name}={value!r}" for name, value in settings.items() if value is not None]
         return f"Tape({', '.join([*map(repr, rules), *given])})"
 

@@ -22,6 +22,11 @@ inline Storages storages_of(Arguments results) {
   return storages;
 }
 
+inline at::Generator generator_of(const Operator& op, Arguments arguments, c10::Device device) {
+  const bool given = op.generator >= 0 && !arguments[op.generator].isNone();
+  return given ? arguments[op.generator].toGenerator() : default_generator(device);
+}
+
 // Return the arguments of a call for the overload of `op` that takes a generator.
 inline torch::jit::Stack with_generator(const Operator& op, Arguments arguments,
                                         const at::Generator& generator) {

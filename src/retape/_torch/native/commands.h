@@ -11,17 +11,13 @@ inline void open_block(Store& store, py::object hook, std::optional<c10::Device>
   store.own_hook = std::move(hook);
   store.open = true;
   if (accelerator) store.streams.is_current(*accelerator);
-  set_watching(&store);
-  if (!is_limited(store)) return;
-  HostAllocator::get();
-  begin_stepping(store);
+  start_watching(store);
 }
 
-inline void close_block(Store& store) {
+inline void close_block(Store& store, bool keeps_watching) {
   if (!std::exchange(store.open, false)) return;
   store.own_hook = py::object();
-  // On an accelerator, a limit is kept before each operator, so the rest of the step is watched.
-  if (!is_limited(store) || store.streams.is_empty()) stop_watching(store);
+  if (!keeps_watching) stop_watching(store);
 }
 
 inline void end_forward(Store& store) {
@@ -35,6 +31,41 @@ inline void end_backward(Store& store) {
   store.make_room();
   store.sample(store.ledger->held, true);
   for (const auto& limiter : store.limiters) limiter->measure();
+}
+
+// Limits.
+
+// Return the bytes of the weights that are trained, and of those that have no gradient yet.
+inline std::pair<int64_t, int64_t> begin_limiting(Limiter& limiter, const Model* model,
+                                                  std::vector<at::Tensor> lasting, bool is_new_step) {
+  int64_t trained = 0, coming = 0;
+  ska::flat_hash_set<c10::TensorImpl*> seen;
+  for (const at::Tensor& weight : model ? model->weights() : std::vector<at::Tensor>()) {
+    if (weight.device() != limiter.device || !seen.insert(weight.unsafeGetTensorImpl()).second) continue;
+    lasting.push_back(weight);
+    if (!weight.requires_grad() || !weight.is_leaf()) continue;
+    const int64_t nbytes = weight.numel() * weight.element_size();
+    trained += nbytes;
+    if (weight.grad().defined()) {
+      lasting.push_back(weight.grad());
+    } else {
+      coming += nbytes;
+    }
+  }
+  limiter.begin_block(lasting, is_new_step);
+  return {trained, coming};
+}
+
+// Its kernels may read any argument through a pointer, and allocate where no operator is seen.
+inline void begin_region(Limiter& limiter, py::handle name, const std::vector<at::Tensor>& tensors, bool compiled) {
+  Demand demand{Demand::kRegion, name};
+  for (const at::Tensor& tensor : tensors) {
+    if (!is_plain(tensor)) continue;
+    demand.uses(storage_of(tensor));
+    if (compiled && !parameter_of(tensor)) demand.estimate += tensor.nbytes();
+  }
+  Setting<RunningCall> running(running_call, {backward_id() == -1 ? "forward" : "backward", name});
+  limiter.begin_call(demand);
 }
 
 // Rules and packing.
@@ -178,6 +209,7 @@ inline Ptr<Value> follow_state(Store& store, const Ptr<Value>& old, const c10::S
 
 inline py::object leave_region(Store& store, bool compiled) {
   if (!store.region) return py::none();
+  store.drawing.forget();
   const Region region = *std::exchange(store.region, std::nullopt);
   const char* obstacle = region.obstacle;
   for (const auto& weak : region.foreign) {
@@ -256,12 +288,7 @@ inline void protect_from_backward(Store& store, const Handle& handle) {
   };
   if (!value->storage || !value->any_reader(is_needed)) return;
   Working working(store);
-  static const py::handle name = py::str("aten.clone").release();
-  const c10::Storage storage = value->storage.storage();
-  Setting<int> pinned(value->pins, value->pins + 1);
-  c10::Storage copy;
-  run_limited(store, value->device, name, value->nbytes, [&] { copy = copy_of(storage); });
-  value->storage = Held(std::move(copy));
+  value->storage = Held(copy_limited(store, *value, value->storage.storage()));
 }
 
 }  // namespace retape

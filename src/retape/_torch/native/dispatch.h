@@ -9,6 +9,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/PyInterpreter.h>
 
+#include "lists.h"
 #include "recorder.h"
 
 namespace retape {
@@ -42,7 +43,16 @@ void set_watching(Store* store) {
                std::make_shared<c10::SafePyObject>(capsule.release().ptr(), getPyInterpreter()));
 }
 
-inline void stop_watching(const Store& store) {
+inline void start_watching(Store& store) {
+  set_watching(&store);
+  store.is_watching = true;
+  if (!is_limited(store)) return;
+  HostAllocator::get();
+  begin_stepping(store);
+}
+
+inline void stop_watching(Store& store) {
+  store.is_watching = false;
   const Weak<Store>* current = watching();
   if (current && current->lock().get() == &store) set_watching(nullptr);
 }
@@ -77,23 +87,35 @@ constexpr DispatchKeySet kCallsAgain =
                     DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchVmapMode,
                     DispatchKey::Batched, DispatchKey::Functionalize});
 
-inline void watch(Store& store, const c10::OperatorHandle& handle, DispatchKeySet keys,
+inline void watch_call(Store& store, const Operator& op, const c10::OperatorHandle& handle, DispatchKeySet keys,
                   torch::jit::Stack* stack) {
   auto hand_on = [&] {
     py::gil_scoped_release unlocked;
     handle.redispatchBoxed(keys, stack);
   };
-  if (store.busy && locks_held) return hand_on();
-  const Operator& op = describe(handle);
   const Arguments arguments = torch::jit::last(*stack, op.schema.arguments().size());
   const c10::Device device = device_of(op, arguments);
-  if (device.is_meta()) return hand_on();
+  if (device.is_meta() || (store.busy && locks_held)) return hand_on();
   const bool harmless = op.only_reads() && !store.region && store.in_plain_backward();
   if (store.open && !harmless) return Recording(store, op, handle, *stack).run(keys);
   // Outside a forward pass, only the limit is kept.
   Setting<RunningCall> running(running_call,
-                               {backward_id() == -1 ? "forward" : "backward", op.name});
+                               {backward_id() == -1 ? "after the block" : "backward", op.name});
   run_operator(store, op, device, *stack, hand_on);
+}
+
+inline void watch(Store& store, const c10::OperatorHandle& handle, DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+  const Operator& op = describe(handle);
+  std::vector<size_t> cuts;
+  if (op.takes_lists && store.has_peak) {
+    const Arguments arguments = torch::jit::last(*stack, op.schema.arguments().size());
+    Locked locked(store.lock);
+    const auto limiter = limiter_of(store, device_of(op, arguments));
+    if (limiter && limiter->moves()) cuts = cuts_for(*limiter, op, arguments);
+  }
+  if (cuts.empty()) return watch_call(store, op, handle, keys, stack);
+  run_in_pieces(op, *stack, cuts, [&](auto& piece) { watch_call(store, op, handle, keys, &piece); });
 }
 
 // `weight.detach()` has no base to show that it is a parameter, so note that beforehand.

@@ -60,7 +60,9 @@ void bind_values(py::module_& module) {
       .def_property_readonly("device", [](Value& v) { return wrap(v.device); })
       .def_property_readonly("origin", [](Value& v) { return python->origin(int(v.origin())); })
       .def_property_readonly("residence",
-                             [](Value& v) { return python->residence(int(v.residence())); })
+                             [](Value& v) {
+ const bool far = v.is_charged() && is_far(v);
+ return python->residence(int(far ? Residence::kFar : v.residence())); })
       .def_property_readonly("storage", [](Value& v) { return v.live_storage().object(); })
       .def_property_readonly("packed", [](Value& v) { return or_none(v.packed); })
       .def_property_readonly("policy", [](Value& v) { return or_none(v.rule.policy); })
@@ -211,7 +213,9 @@ void bind_block(Class<Store>& store) {
              s.sample(s.ledger->held, false);
            })
       .def("end_backward", &end_backward)
-      .def("stop_watching", &stop_watching)
+      .def("start_watching", &start_watching)
+.def("stop_watching", &stop_watching)
+.def_property_readonly("uses_accelerator", [](Store& s) { return !s.streams.is_empty(); })
       .def("poll", [](Store& s) { s.poll(true); })
       .def("take_changes", &take_changes)
       .def("identify", [](Store& s, py::handle tensor) { return s.identify(unwrap(tensor)); })
@@ -305,36 +309,54 @@ void bind_limiter(py::module_& module, Class<Store>& store) {
 
   Class<Limiter>(module, "Limiter")
       .def_readonly("highest", &Limiter::highest)
-      .def_property_readonly("ceiling", &Limiter::ceiling)
-      .def_property_readonly("lasting", &Limiter::lasting)
       .def_property_readonly("timeline", [](Limiter& l) { return l.timeline.points; })
       .def_property_readonly("shortfall",
                              [](Limiter& l) {
-                               return py::make_tuple(l.shortfall.held, l.shortfall.call,
-                                                     l.shortfall.pass);
+                               const auto& [nbytes, held, call, pass] = l.shortfall;
+                               return py::make_tuple(held, call, pass);
                              })
+      .def_property_readonly("has_moved", [](Limiter& l) { return l.pager.has_moved(); })
+      .def_property_readonly("has_large", [](Limiter& l) { return !l.pager.is_empty(); })
       .def("level", &Limiter::level)
-      .def("begin_step",
-           [](Limiter& limiter, Ptr<Model> model, py::iterable others) {
-             std::vector<at::Tensor> lasting = tensors_in(others);
-             int64_t coming = 0;
-             ska::flat_hash_set<c10::TensorImpl*> seen;
-             for (const at::Tensor& weight : model ? model->weights() : std::vector<at::Tensor>()) {
-               if (weight.device() != limiter.device) continue;
-               lasting.push_back(weight);
-               if (!weight.requires_grad() || !weight.is_leaf()) continue;
-               if (weight.grad().defined()) {
-                 lasting.push_back(weight.grad());
-               } else if (seen.insert(weight.unsafeGetTensorImpl()).second) {
-                 coming += weight.numel() * weight.element_size();
-               }
-             }
-             limiter.begin_step(lasting);
-             return coming;
+      .def("measure", [](Limiter& l) { l.measure(); })
+      .def("begin_block",
+           [](Limiter& l, Ptr<Model> model, py::iterable others, bool is_new_step) {
+             return begin_limiting(l, model.get(), tensors_in(others), is_new_step);
            })
+      .def("add_lasting", [](Limiter& l, py::iterable tensors) { l.add_lasting(tensors_in(tensors)); })
+      .def("start_measuring", &Limiter::start_measuring)
       .def("set_ceiling", &Limiter::set_ceiling)
-      .def("begin_call", &Limiter::begin_call)
-      .def("end_call", [](Limiter& limiter) { limiter.end_call(false); });
+      .def("set_moves", &Limiter::set_moves)
+      .def("begin_call",
+           [](Limiter& l, py::str name, py::iterable tensors, bool compiled) { begin_region(l, name, tensors_in(tensors), compiled); })
+      .def("end_call", [](Limiter& l, py::iterable objects) {
+        const auto tensors = tensors_in(objects);
+        Results results;
+        for (const auto& tensor : tensors) results.push_back(is_plain(tensor) ? storage_of(tensor) : nullptr);
+        l.end_call(results);
+      });
+}
+
+void bind_far_memory(py::module_& module) {
+  Class<SwapFile>(module, "SwapFile").def_readonly("is_retired", &SwapFile::is_retired);
+  module.def("new_swap_file", [](int descriptor) { return std::make_shared<SwapFile>(descriptor); });
+  module.def("far_storage", [](py::handle block, py::handle device) {
+    return Held(far_storage(unwrap(block), unwrap_device(device))).object();
+  });
+  module.def("far_bytes", [](py::handle memory) { return far_bytes(*Held::from(memory).impl); });
+  module.def("traffic", [](py::handle device) {
+    const auto& [out, back, prefetched] = Pager::of(unwrap_device(device)).traffic;
+    return py::make_tuple(out, back, prefetched);
+  });
+  module.def("drop_copies", [](py::handle device) { Pager::of(unwrap_device(device)).drop_copies(); });
+  module.def("fix_address", [](py::handle memory) {
+    const Held storage = Held::from(memory);
+    Pager& pager = Pager::of(storage.impl->device());
+    if (!is_large(storage.impl)) return;
+    const auto page = pager.track(storage.impl);
+    page->fixed = page->is_exported = true;
+    Pager::discard_copies(*page);
+  });
 }
 
 void bind_model(py::module_& module) {
@@ -360,6 +382,7 @@ PYBIND11_MODULE(retape_engine, module) {
   py::register_local_exception_translator(&translate);
   bind_values(module);
   bind_model(module);
+  bind_far_memory(module);
   py::class_<Scope>(module, "Scope")
       .def("__enter__",
            [](Scope& scope) {
@@ -394,6 +417,6 @@ PYBIND11_MODULE(retape_engine, module) {
     python =
         new Python{given["layout"], given["op"],          given["buffer"],       given["entry"],
                    given["origin"], given["residence"],   given["describe"],     given["parameter"],
-                   given["tensor"], given["module_call"], given["is_checkpoint"]};
+                   given["tensor"], given["module_call"], given["is_checkpoint"], given["thread_count"]};
   });
 }

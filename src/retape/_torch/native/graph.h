@@ -86,7 +86,7 @@ struct Chain {
 
 // These two have the members of the enums in saved/store.py, in the same order.
 enum class Origin { kParameter, kOutside, kReplayable, kOpaque };
-enum class Residence { kUser, kTape, kDropped, kPacked };
+enum class Residence { kUser, kTape, kDropped, kPacked, kFar };
 
 // Whose storage it is. A gathered parameter is freed, and refilled with the same contents.
 enum class Owner { kBlock, kCaller, kParameter, kGathered };

@@ -1,17 +1,17 @@
-// Keeping all the tensor memory of one device under a ceiling, and recovering when it runs out.
+// Keeping all the tensor memory of one device under a ceiling.
 //
 // Nothing is evicted until its room is wanted. On the CPU that is known exactly, since the
-// allocator asks first. An accelerator's allocator cannot, so room is made before each operator.
+// allocator asks first. An accelerator's allocator cannot, so room is made before each call.
 // Shapes give an estimate of what that takes. Kernels differ in their workspace, so what they
 // really take is measured, and kept as a ratio to the estimate, which carries over to other sizes.
+//
+// Room comes first from replays that cost less than moving, then from moving what is needed latest,
+// and last from any other replay.
 #pragma once
 
-#include <ATen/Parallel.h>
 #include <torch/csrc/autograd/function.h>
 
-#include <bit>
-
-#include "meter.h"
+#include "pager.h"
 #include "store.h"
 
 namespace retape {
@@ -23,12 +23,28 @@ struct RunningCall {
 };
 inline thread_local RunningCall running_call;
 
-// The tape whose step this thread is in: from the start of a block, or from an unpacking, on.
-inline thread_local Weak<Store> stepping;
+// What a limiter is told of a call that is about to run.
+struct Demand {
+  enum Kind { kOperator, kForeignOperator, kReplay, kRegion };
+  struct Input {
+    c10::StorageImpl* storage;
+    bool written;
+  };
+
+  Kind kind;
+  py::handle name;
+  int64_t estimate = 0;  // of its results, on an accelerator
+  c10::SmallVector<Input, 4> inputs;
+
+  void uses(c10::StorageImpl* storage, bool written = false) {
+    if (is_large(storage)) inputs.push_back({storage, written});
+  }
+};
 
 class Limiter {
  public:
   const c10::Device device;
+  Pager& pager;
   int64_t highest = 0;  // the most that was measured in this step
   Timeline timeline;
   // Of the worst moment at which too little could be evicted.
@@ -37,88 +53,144 @@ class Limiter {
     std::string call, pass;
   } shortfall;
 
-  Limiter(Store& store, c10::Device on) : device(on), store_(store), device_counter_(on) {}
+  Limiter(Store& store, c10::Device on)
+      : device(on), pager(Pager::of(on)), store_(store), device_counter_(on) {}
 
-  // On the CPU, `lasting` are the tensors that count although they are older than the step.
-  void begin_step(const std::vector<at::Tensor>& lasting) {
-    if (device.is_cpu()) {
-      if (!host_counter_ || !store_.ledger->held) host_counter_.emplace();
-      find_uncounted(lasting);
+  int64_t ceiling() const { return ceiling_; }
+  bool moves() const { return moves_; }
+  void set_ceiling(int64_t nbytes) { ceiling_ = nbytes; }
+  void set_moves(bool allowed) { moves_ = allowed; }
+
+  // `lasting` are the weights, gradients and state. On the CPU they count, though they are older
+  // than the step.
+  void begin_block(const std::vector<at::Tensor>& lasting, bool is_new_step) {
+    if (is_new_step || pager.forecast().is_overlong()) pager.begin_step();
+    if (device.is_cpu() && (!host_counter_ || store_.ledger->values.empty())) host_counter_.emplace();
+    uncounted_.clear();
+    add_lasting(lasting);
+    pager.release_touched();
+    while (!calls_.empty()) abandon_call();
+    stuck_at_ = {};
+    in_backward_ = false;
+    // A whole step has shown the worst call of each kind. What only an earlier one took, as an
+    // autotuner does once, is forgotten, if the allocator's statistics can show that.
+    for (auto& [key, ratio] : ratios_) {
+      if (ratio.seen < 0) continue;
+      ratio = {ratio.seen, 0, device_counter_.sums_allocations() ? -1 : ratio.seen};
     }
+  }
+
+  void add_lasting(const std::vector<at::Tensor>& tensors) {
+    for (const at::Tensor& tensor : tensors) {
+      if (tensor.device() != device || !is_plain(tensor)) continue;
+      c10::StorageImpl* storage = storage_of(tensor);
+      if (is_large(storage)) pager.track(storage, Forecast::kLasting);
+      if (device.is_cpu() && !host_counter_->counts(storage->data())) {
+        uncounted_.emplace(storage, tensor.storage().getWeakStorageImpl());
+      }
+    }
+    count_lasting();
+  }
+
+  // Meet the ceiling, and begin the records of a block.
+  void start_measuring() {
+    shortfall = {};
+    make_room(0);
     read(false);
     highest = 0;
     timeline = {};
-    shortfall = {};
-    calls_.clear();
-    stuck_at_.reset();
-    in_backward_ = false;
-    // A whole step has shown the worst call of each kind. What only an earlier one took, as an
-    // autotuner does once, is forgotten.
-    for (auto& [key, ratio] : ratios_) {
-      if (ratio.seen >= 0) ratio = {.expected = ratio.seen, .margin = 0};
-    }
   }
 
   void begin_backward() {
     in_backward_ = true;
-    forget_freed();  // `zero_grad` may come between the passes
+    count_lasting();  // `zero_grad` may come between the passes
   }
-
-  void set_ceiling(int64_t nbytes) { ceiling_ = nbytes; }
-  int64_t ceiling() const { return ceiling_; }
-  int64_t lasting() const { return lasting_; }
 
   int64_t level() { return device.is_cpu() ? lasting_ + host_counter_->level() : measure(); }
 
   // Update the records, and return the bytes now.
   int64_t measure(bool after_one_operator = false) {
     const auto [level, high] = read(after_one_operator);
-    highest = std::max(highest, high);
-    timeline.add(high, in_backward_);
-    for (Call& call : calls_) call.taken = std::max(call.taken, high - call.level);
+    note_high(high);
     return level;
   }
 
-  // Evict until `nbytes` more fit under the ceiling, or nothing more can go.
-  void make_room(int64_t nbytes) {
-    int64_t now = level();
-    if (now + nbytes <= ceiling_) return;
-    const int64_t before = now;
+  // Evict until `nbytes` more fit under the ceiling. Return false if too little could go.
+  bool make_room(int64_t nbytes) {
+    const int64_t before = level();
+    if (before + nbytes <= ceiling_) return true;
     MainStreams::Guard main(store_.streams);
+    NeutralDispatch neutral;
     if (store_.open && !store_.busy) store_.poll(false);
+    count_lasting();
     // A tensor that the caller still holds frees nothing when it goes, so look again.
-    while ((now = level()) + nbytes > ceiling_) {
-      if (stuck_at_ == store_.ledger->fingerprint ||
-          !store_.listener.free(device, now + nbytes - ceiling_)) {
-        stuck_at_ = store_.ledger->fingerprint;
-        note_shortfall(now + nbytes);
-        break;
-      }
-    }
+    int64_t now = level();
+    while (now + nbytes > ceiling_ && free(now + nbytes - ceiling_)) now = level();
     for (Call& call : calls_) call.level -= before - now;
+    if (now + nbytes > ceiling_) note_shortfall(now + nbytes);
+    return now + nbytes <= ceiling_;
   }
 
-  // The two ends of a call on an accelerator. Calls nest.
-  void begin_call(py::handle name, int64_t estimate) {
-    Ratio& ratio = ratio_of(name, estimate);
-    make_room(int64_t(estimate * ratio.expected));
-    calls_.push_back({&ratio, estimate, device_counter_.read(false).level});
+  bool move_out(int64_t nbytes, int64_t least_distance = 0) {
+    if (!moves_) return false;
+    auto counts = [&](const c10::StorageImpl& storage) {
+      return !device.is_cpu() || uncounted_.count(&storage) || host_counter_->counts(storage.data());
+    };
+    const bool moved = pager.evict(store_.listener, nbytes, least_distance, counts);
+    count_lasting();
+    if (moved && !std::exchange(has_announced_, true)) store_.listener.moved(device);
+    return moved;
   }
 
-  void end_call(bool is_one_operator) {
+  // The two ends of a call. Calls nest. If the first throws, `abandon_call` follows it too.
+  void begin_call(const Demand& demand) {
+    const size_t place = calls_.size();
+    calls_.push_back({demand.kind});
+    if (demand.kind != Demand::kReplay) pager.forecast().tick();
+    ++Exposure::now;
+    int64_t returning = 0;
+    for (const auto& [storage, written] : demand.inputs) {
+      if (storage->device() != device) continue;
+      auto page = pager.track(storage);
+      pager.forecast().note_use(page->track, demand.kind == Demand::kReplay);
+      if (!page->pins++) returning += pager.cost_of_return(*page);
+      calls_[place].pages.emplace_back(std::move(page), written);
+    }
+    Ratio* ratio = device.is_cpu() ? nullptr : &ratio_of(demand.name, demand.estimate);
+    const int64_t expected = ratio ? int64_t(demand.estimate * ratio->expected) : 0;
+    if (ratio || returning) make_room(returning + expected);
+    if (pager.has_moved()) bring_back(calls_[place].pages, expected);
+    if (!ratio) return;
+    Call& call = calls_[place];
+    call.ratio = ratio;
+    call.estimate = demand.estimate;
+    call.level = measure();
+    call.taken = 0;
+    // The writes of an ATen operator are known. Of other code, only the hook can tell.
+    for (const auto& [page, written] : call.pages) watch_exposure(*page, call.kind != Demand::kOperator);
+  }
+
+  void end_call(c10::ArrayRef<c10::StorageImpl*> results) {
     if (calls_.empty()) return;
-    measure(is_one_operator);
-    const Call call = calls_.back();
-    calls_.pop_back();
-    if (!call.estimate) return;
-    Ratio& ratio = *call.ratio;
-    ratio.seen = std::max(ratio.seen, double(call.taken) / call.estimate);
-    ratio.expected =
-        ratio.margin ? ratio.seen + ratio.margin : std::max(ratio.expected, ratio.seen);
+    if (calls_.back().ratio) learn(calls_.back());
+    const bool is_replay = calls_.back().kind == Demand::kReplay;
+    abandon_call();
+    for (c10::StorageImpl* storage : results) {
+      if (!is_large(storage) || storage->device() != device) continue;
+      pager.track(storage, is_replay ? Forecast::kReplayed : Forecast::kMade);
+    }
   }
 
   void abandon_call() {
-    if (!calls_.empty()) calls_.pop_back();
+    if (calls_.empty()) return;
+    const Call call = std::move(calls_.back());
+    calls_.pop_back();
+    for (const auto& [page, written] : call.pages) {
+      --page->pins;
+      if (!call.ratio) continue;
+      if (written) Pager::discard_copies(*page);
+      if (call.kind == Demand::kOperator) watch_exposure(*page, true, false);
+    }
   }
 
   // This much runs for each allocation on the CPU, and without the GIL.
@@ -138,13 +210,17 @@ class Limiter {
   // Added to a measured ratio during its first step, when a worse call may be yet to come.
   static constexpr double kMargin = 0.25;
   static constexpr int64_t kTrimEvery = 1 << 25;
+  static constexpr int64_t kWindowsPerCeiling = 16;
 
   struct Ratio {
     double expected, margin = kMargin, seen = -1;
   };
+  using Pages = c10::SmallVector<std::pair<Ptr<Pager::Page>, bool>, 4>;
   struct Call {
-    Ratio* ratio;
-    int64_t estimate, level, taken = 0;
+    Demand::Kind kind;
+    Pages pages;  // each with whether it is written
+    Ratio* ratio = nullptr;
+    int64_t estimate = 0, level = 0, taken = 0;
   };
 
   Reading read(bool after_one_operator) {
@@ -153,23 +229,67 @@ class Limiter {
     return {lasting_ + level, lasting_ + high};
   }
 
-  void find_uncounted(const std::vector<at::Tensor>& tensors) {
-    uncounted_.clear();
-    ska::flat_hash_set<const void*> seen;
-    seen.reserve(tensors.size());
-    for (const at::Tensor& tensor : tensors) {
-      if (!tensor.is_cpu() || !is_plain(tensor)) continue;
-      const void* address = tensor.storage().data();
-      if (!seen.insert(address).second || host_counter_->counts(address)) continue;
-      uncounted_.emplace_back(tensor.storage().getWeakStorageImpl(), tensor.storage().nbytes());
-    }
-    forget_freed();
+  void note_high(int64_t high) {
+    highest = std::max(highest, high);
+    timeline.add(high, in_backward_);
+    for (Call& call : calls_) call.taken = std::max(call.taken, high - call.level);
   }
 
-  void forget_freed() {
+  void count_lasting() {
+    if (!device.is_cpu()) return;
     int64_t total = 0;
-    for (const auto& [storage, nbytes] : uncounted_) total += storage.expired() ? 0 : nbytes;
+    for (const auto& [storage, weak] : uncounted_) {
+      if (!weak.expired()) total += storage->nbytes() - far_bytes(*storage);
+    }
+    if (total != lasting_) measure();  // the earlier highs belong with the earlier total
     lasting_ = total;
+  }
+
+  bool free(int64_t nbytes) {
+    return replay_instead(nbytes, moves_) || move_out(nbytes) ||
+           (moves_ && replay_instead(nbytes, false)) || pager.cancel_arrivals();
+  }
+
+  bool replay_instead(int64_t nbytes, bool only_if_cheap) {
+    auto& stuck_at = stuck_at_[only_if_cheap];
+    if (!store_.ledger->held || stuck_at == store_.ledger->fingerprint) return false;
+    if (store_.listener.free(device, nbytes, only_if_cheap)) return true;
+    stuck_at = store_.ledger->fingerprint;
+    return false;
+  }
+
+  // Bring back the inputs of a call that will take `expected` bytes, and start on those to come.
+  void bring_back(Pages pages, int64_t expected) {
+    NeutralDispatch neutral;
+    if (device.is_cpu()) measure();
+    bool any = false;
+    for (const auto& [page, written] : pages) any |= pager.bring_back(*page, written);
+    if (any) count_lasting();
+    pager.prefetch(ceiling_ / kWindowsPerCeiling, [&](int64_t nbytes, int64_t distance) {
+      auto excess = [&] { return level() + expected + nbytes - ceiling_; };
+      while (excess() > 0 && (replay_instead(excess(), true) || move_out(excess(), distance))) {
+      }
+      return excess() <= 0;
+    });
+  }
+
+  void watch_exposure(Pager::Page& page, bool watched, bool check_first = true) {
+    const auto storage = page.storage.lock();
+    if (!storage || !moves_ || !pager.has_moved() || !pager.can_move(page, *storage)) return;
+    if (check_first) pager.discard_if_exposed(page, *storage);
+    Exposure::set_watched(*storage, watched);
+  }
+
+  void learn(Call& call) {
+    measure(call.kind != Demand::kRegion);
+    if (!call.estimate) return;
+    Ratio& ratio = *call.ratio;
+    ratio.seen = std::max(ratio.seen, double(call.taken) / call.estimate);
+    ratio.expected = ratio.margin ? ratio.seen + ratio.margin : std::max(ratio.expected, ratio.seen);
+    // Without sums, a call shows its workspace only when it sets a record.
+    if (!device_counter_.sums_allocations()) {
+      note_high(std::min<int64_t>(call.level + ratio.seen * call.estimate, device_counter_.peak()));
+    }
   }
 
   void note_shortfall(int64_t nbytes) {
@@ -197,133 +317,17 @@ class Limiter {
 
   Store& store_;
   std::atomic<int64_t> ceiling_ = std::numeric_limits<int64_t>::max();
-  std::optional<uint64_t> stuck_at_;  // the fingerprint at which nothing could be evicted
-  bool in_backward_ = false;
+  bool moves_ = false, has_announced_ = false, in_backward_ = false;
+  // The fingerprints at which the planner had nothing to offer, without and with a price.
+  std::array<std::optional<uint64_t>, 2> stuck_at_;
+  std::vector<Call> calls_;
 
   std::optional<HostAllocator::Counter> host_counter_;
-  std::vector<std::pair<c10::weak_intrusive_ptr<c10::StorageImpl>, int64_t>> uncounted_;
+  ska::flat_hash_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> uncounted_;
   std::atomic<int64_t> lasting_ = 0, untrimmed_ = 0;
 
   DeviceCounter device_counter_;
   std::unordered_map<uint64_t, Ratio> ratios_;  // its entries never move
-  std::vector<Call> calls_;
 };
-
-// Return the limiter of `device`, if it has one. An accelerator gets one when it first computes.
-inline Limiter* limiter_of(Store& store, c10::Device device) {
-  auto find = [&]() -> Limiter* {
-    for (const auto& limiter : store.limiters) {
-      if (limiter->device == device) return limiter.get();
-    }
-    return nullptr;
-  };
-  if (Limiter* found = find()) return found;
-  if (!store.has_peak || device.is_cpu() || device.is_meta()) return nullptr;
-  store.listener.device_used(device);
-  return find();
-}
-
-inline bool is_limited(const Store& store) {
-  return store.has_peak || store.budget != std::numeric_limits<double>::infinity();
-}
-
-// Free something after an allocation has failed. Return whether to try again.
-inline bool recover(Store& store, c10::Device device, int64_t nbytes, int attempt) {
-  if (!is_limited(store)) return false;
-  MainStreams::Guard main(store.streams);
-  if (!store.busy) store.poll(true);
-  Working working(store);
-  return store.listener.out_of_memory(device, nbytes, attempt);
-}
-
-// Call this in a handler. Python's kernels and actions raise the same error in their own way.
-inline bool is_out_of_memory() {
-  const py::object in_python = py::module_::import("torch").attr("OutOfMemoryError");
-  try {
-    throw;
-  } catch (const c10::OutOfMemoryError&) {
-    return true;
-  } catch (const py::error_already_set& error) {
-    return error.matches(in_python.ptr());
-  } catch (const python_error& error) {
-    return error.type && PyErr_GivenExceptionMatches(error.type, in_python.ptr());
-  } catch (...) {
-    return false;
-  }
-}
-
-// Run `body`, which takes about `estimate` bytes on an accelerator, within that device's limit. If
-// it runs out of memory and `reset` can undo its start, free something and run it again. The caller
-// holds the GIL.
-template <class Body, class Reset>
-void run_on_accelerator(Store& store, c10::Device device, py::handle name, int64_t estimate,
-                        bool is_one_operator, Body body, Reset reset) {
-  for (int attempt = 0;; ++attempt) {
-    Ptr<Limiter> limiter;
-    {
-      Locked locked(store.lock);
-      if (Limiter* found = limiter_of(store, device)) {
-        limiter = Ptr<Limiter>(store.shared_from_this(), found);
-        limiter->begin_call(name, estimate);
-      }
-    }
-    try {
-      body();
-    } catch (...) {
-      Locked locked(store.lock);
-      if (limiter) limiter->abandon_call();
-      if (is_out_of_memory() && reset() && recover(store, device, estimate, attempt)) continue;
-      throw;
-    }
-    Locked locked(store.lock);
-    if (limiter) limiter->end_call(is_one_operator);
-    return;
-  }
-}
-
-// Runs `body` for the tape whose step this thread is in, if it is safe to evict from here.
-template <class Body>
-bool from_allocator(Body body) {
-  if (locks_held || stepping.expired() || at::in_parallel_region() || !Py_IsInitialized()) {
-    return false;
-  }
-  return with_python([&] {
-    const Ptr<Store> store = stepping.lock();
-    if (!store) return false;
-    const py::object alive = store->listener.object();
-    if (alive.is_none()) return false;
-    Locked locked(store->lock);
-    return body(*store);
-  });
-}
-
-// The CPU's limiter of that tape. Only its own thread replaces it.
-inline thread_local Weak<Limiter> host_limiter;
-
-inline void begin_stepping(Store& store) {
-  stepping = store.weak_from_this();
-  host_limiter.reset();
-  for (const auto& limiter : store.limiters) {
-    if (limiter->device.is_cpu()) host_limiter = limiter;
-  }
-}
-
-inline void HostAllocator::before_allocation(int64_t nbytes) {
-  Ptr<Limiter> limiter = host_limiter.lock();
-  if (!limiter) return;
-  const bool trims = limiter->is_time_to_trim(nbytes);
-  if (!trims && limiter->has_room_for(nbytes)) return;
-  from_allocator([&](Store& store) {
-    if (store.ledger->values.empty()) return false;
-    NeutralDispatch neutral;
-    limiter->make_room(nbytes);
-    if (trims) store.listener.trim_heap(nbytes);
-    return true;
-  });
-}
-
-inline bool HostAllocator::after_failure(int64_t nbytes, int attempt) {
-  return from_allocator([&](Store& store) { return recover(store, at::kCPU, nbytes, attempt); });
-}
 
 }  // namespace retape

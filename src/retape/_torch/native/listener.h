@@ -3,6 +3,7 @@
 #pragma once
 
 #include "graph.h"
+#include "swap_file.h"
 
 namespace retape {
 
@@ -35,13 +36,23 @@ class Listener {
   void enforce_budget() { call("enforce_budget"); }
   void make_room() { call("make_room"); }
   void device_used(c10::Device device) { call("device_used", wrap(device)); }
-  bool free(c10::Device device, int64_t nbytes) {
-    return call("free", wrap(device), nbytes).cast<bool>();
+  bool free(c10::Device device, int64_t nbytes, bool only_if_cheap) {
+    return call("free", wrap(device), nbytes, only_if_cheap).cast<bool>();
   }
-  bool out_of_memory(c10::Device device, int64_t nbytes, int attempt) {
-    return call("out_of_memory", wrap(device), nbytes, attempt).cast<bool>();
+  void ran_out(c10::Device device, int64_t nbytes) { call("ran_out", wrap(device), nbytes); }
+  bool free_by_any_means(c10::Device device, int64_t nbytes) {
+    return call("free_by_any_means", wrap(device), nbytes).cast<bool>();
   }
   void trim_heap(int64_t coming) { call("trim_heap", coming); }
+
+  // Far memory.
+  Ptr<SwapFile> swap_file() { return call("swap_file").cast<Ptr<SwapFile>>(); }
+  at::Tensor host_block(c10::Device device, int64_t nbytes) {
+    const py::object block = call("host_block", wrap(device), nbytes);
+    return block.is_none() ? at::Tensor() : unwrap(block);
+  }
+  void cannot_move(const char* reason) { call("cannot_move", reason); }
+  void moved(c10::Device device) { call("moved", wrap(device)); }
 
   // In a backward pass.
   void begin_backward() { call("begin_backward"); }

@@ -75,6 +75,21 @@ class HostAllocator final : public c10::Allocator {
     }
   }
 
+  bool owns(const c10::DataPtr& data) const {
+    return data.get_deleter() == &release || data.get_deleter() == inner_->raw_deleter();
+  }
+
+  // Count `change` more bytes for a block, whose pages have left the process or come back.
+  void adjust(const void* address, int64_t change) {
+    std::lock_guard lock(mutex_);
+    const auto block = blocks_.find(address);
+    if (block == blocks_.end()) return;
+    block->second.nbytes += change;
+    for (Counter* counter : counters_) {
+      if (block->second.serial >= counter->since_) counter->add(change);
+    }
+  }
+
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
   void copy_data(void* to, const void* from, size_t count) const override {
     default_copy_data(to, from, count);
@@ -85,7 +100,7 @@ class HostAllocator final : public c10::Allocator {
     int64_t nbytes, serial;
   };
 
-  // The tape whose step this thread is in makes room. limiter.h has both.
+  // The tape whose step this thread is in makes room. limits.h has both.
   static void before_allocation(int64_t nbytes);
   static bool after_failure(int64_t nbytes, int attempt);
 
@@ -131,6 +146,10 @@ class HostAllocator final : public c10::Allocator {
 class DeviceCounter {
  public:
   explicit DeviceCounter(c10::Device device) : device_(device) {}
+
+  int64_t peak() const { return peak_; }
+  // cudaMallocAsync's statistics have only levels and peaks.
+  bool sums_allocations() const { return allocated_ > 0; }
 
   // Unless it set a record, the most since the last reading is not known. If only one operator has
   // run since, the sum of its allocations is a close bound. Over many it would be far too high.

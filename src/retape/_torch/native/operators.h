@@ -43,8 +43,9 @@ struct Operator {
   const Copies copies;
   const Product product;
   const Special special;
-  const bool is_aten, seeded, shape_only, fills, first_output_only, last_resort, lowered_inside;
+  const bool is_aten, seeded, shape_only, fills, takes_lists, last_resort, lowered_inside;
   const bool keeps_two_values, updates, pointwise;
+  const int usable_results, workspace;
   const int training, dropout, device, generator;  // the places of these arguments, or -1
   std::optional<c10::OperatorHandle> with_generator;
 
@@ -63,12 +64,14 @@ struct Operator {
         seeded(number("seeded")),
         shape_only(number("shape_only")),
         fills(number("fills")),
-        first_output_only(number("first_output_only")),
+        takes_lists(number("takes_lists")),
         last_resort(number("last_resort")),
         lowered_inside(number("lowered_inside")),
         keeps_two_values(number("keeps_two_values")),
         updates(number("updates")),
         pointwise(number("pointwise")),
+        usable_results(number("usable_results")),
+        workspace(number("workspace")),
         training(place_of("training")),
         dropout(product == Product::kAttention ? place_of("dropout_p") : -1),
         device(place_of("device")),
@@ -208,10 +211,10 @@ inline bool is_repeatable(const Operator& op, Arguments arguments, c10::Device d
     case Repeatable::kProduct:
       return !differs_in_backward();
     case Repeatable::kConvolution:
-      // cuDNN keeps a plan for each thread, and backward has a thread of its own. It chooses one by
-      // timing if it benchmarks, and takes another if the first one's workspace does not fit.
-      return !differs_in_backward() && !context.benchmarkCuDNN() &&
-             (ordered || context.deterministicCuDNN() || !arguments[6].toBool());
+      // cuDNN and MIOpen choose a plan for each thread, by timing or by the workspace that they can
+      // get at that moment. Backward has a thread of its own, and less room.
+      return !(device.is_cuda() && context.userEnabledCuDNN()) && !differs_in_backward() &&
+             !context.benchmarkCuDNN() && (ordered || !arguments[6].toBool());
     default:
       return false;
   }

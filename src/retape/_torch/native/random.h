@@ -135,6 +135,38 @@ class Rewound {
   at::Generator generator_, before_;
 };
 
+// Some operators take no generator, so their replay has to rewind the default one, which would give
+// another thread repeated numbers. This tells whether any other thread uses that generator: its
+// state then moves between two draws of the block.
+class DrawingAlone {
+ public:
+  void begin_block() {
+    is_proven_ = is_proven_ || (draws_ > 1);
+    draws_ = 0;
+    forget();
+  }
+
+  // Code that is not watched may draw meanwhile.
+  void forget() { latest_.clear(); }
+
+  void before_draw(const at::Generator& generator) {
+    const auto found = latest_.find(generator.device());
+    is_shared_ |= found != latest_.end() && !in_same_state(found->second, generator);
+  }
+
+  void after_draw(const at::Generator& generator) {
+    latest_[generator.device()] = copy_of(generator);
+    ++draws_;
+  }
+
+  bool is_likely() const { return is_proven_ && !is_shared_; }
+
+ private:
+  std::unordered_map<c10::Device, at::Generator> latest_;
+  int64_t draws_ = 0;
+  bool is_proven_ = false, is_shared_ = false;
+};
+
 class DefaultDtypeGuard {
  public:
   explicit DefaultDtypeGuard(caffe2::TypeMeta dtype)

@@ -7,19 +7,42 @@
 
 namespace retape {
 
-// Runs a call on an accelerator within its limit, and again if it runs out of memory. A call that
-// writes may have done so by then, and is not repeated.
+// Collectives, and kernels on a side stream, use memory at times that the tape cannot know.
+inline void keep_near(Store& store, c10::Device device, Arguments tensors) {
+  Locked locked(store.lock);
+  const auto limiter = limiter_of(store, device);
+  each_tensor(tensors, [&](const at::Tensor& tensor, int, int) {
+    if (!limiter || !is_plain(tensor) || tensor.device() != device) return;
+    if (is_large(storage_of(tensor))) limiter->pager.track(storage_of(tensor))->fixed = true;
+  });
+}
+
+// Runs a call within the limit of its device, and again if an accelerator runs out of memory. A
+// call that writes may have done so by then, and is not repeated.
 template <class Body>
 void run_operator(Store& store, const Operator& op, c10::Device device, torch::jit::Stack& stack,
                   Body body) {
-  if (device.is_cpu() || !is_limited(store)) return body();
-  const size_t count = op.schema.arguments().size(), first = stack.size() - count;
-  const torch::jit::Stack arguments = torch::jit::last(stack, count).vec();  // a call consumes them
-  const bool repeatable = op.is_aten && op.only_reads();
+  if (device.is_cpu() ? !store.has_peak : !is_limited(store)) return body();
+  const size_t first = stack.size() - op.schema.arguments().size();
+  auto top = [&] { return Arguments(stack).slice(first); };
+  const bool on_side_stream = !store.streams.is_current(device);
+  const bool escapes = on_side_stream || op.special == Operator::Special::kCollective ||
+                       op.special == Operator::Special::kRecordStream;
+  Demand demand{op.is_aten ? Demand::kOperator : Demand::kForeignOperator, op.name};
+  each_tensor(top(), [&](const at::Tensor& tensor, int argument, int) {
+    if (!is_plain(tensor) || (op.shape_only && !argument)) return;
+    const bool written = std::find(op.writes.begin(), op.writes.end(), argument) != op.writes.end();
+    demand.uses(storage_of(tensor), written);
+  });
+  if (escapes) keep_near(store, device, top());
+  // A side stream reads a far storage where it is, since it would not wait for a copy.
+  if (on_side_stream) demand.inputs.clear();
+
+  const bool repeatable = !device.is_cpu() && op.is_aten && op.only_reads();
+  const torch::jit::Stack arguments = repeatable ? top().vec() : torch::jit::Stack();
   at::Generator generator, before;
   if (repeatable && op.draws(arguments)) {
-    const bool given = op.generator >= 0 && !arguments[op.generator].isNone();
-    generator = given ? arguments[op.generator].toGenerator() : default_generator(device);
+    generator = generator_of(op, arguments, device);
     before = copy_of(generator);
   }
   auto reset = [&] {
@@ -29,7 +52,17 @@ void run_operator(Store& store, const Operator& op, c10::Device device, torch::j
     if (generator.defined()) assign(generator, before);
     return true;
   };
-  run_on_accelerator(store, device, op.name, estimate_results(op, arguments), true, body, reset);
+  auto run = [&] {
+    body();
+    if (escapes) keep_near(store, device, top());
+    Results results;
+    each_tensor(top(), [&](const at::Tensor& tensor, int, int) {
+      if (is_plain(tensor) && is_large(storage_of(tensor))) results.push_back(storage_of(tensor));
+    });
+    return results;
+  };
+  if (!device.is_cpu()) demand.estimate = estimate_results(op, top());
+  run_within_limit(store, device, demand, run, reset);
 }
 
 class Recording {
@@ -85,9 +118,7 @@ class Recording {
 
   void before() {
     if (in_forward_) store_.before_call();
-    if (Limiter* limiter = device_.is_cpu() ? limiter_of(store_, device_) : nullptr) {
-      limiter->measure();
-    }
+    if (const auto limiter = find_limiter(store_, at::kCPU)) limiter->measure();
     on_side_stream_ = op_.special == Special::kRecordStream || !store_.streams.is_current(device_);
     if (on_side_stream_) fix_arguments();
     if (op_.special == Special::kGatherParameters) return note_gathered();
@@ -117,7 +148,7 @@ class Recording {
 
   void call(DispatchKeySet keys) {
     progress_.saves.clear();
-    if (recipe_ && op_.draws(arguments()) && op_.is_aten) return draw(keys);
+    if (op_.is_aten && op_.draws(arguments()) && (recipe_ || !device_.is_cpu())) return draw(keys);
     if (recipe_ && !op_.is_aten) call_->ambient = std::make_unique<Ambient>(std::vector{device_});
     redispatch(handle_, keys, stack_);
     if (recipe_ && !op_.is_aten) call_->ambient->finish(store_.tables);
@@ -134,13 +165,18 @@ class Recording {
   }
 
   static bool has_other_threads() {
-    return PyThreadState_Next(PyInterpreterState_ThreadHead(PyInterpreterState_Get()));
+    const bool has_states = PyThreadState_Next(PyInterpreterState_ThreadHead(PyInterpreterState_Get()));
+    return has_states && python->thread_count().cast<int>() > 1;
   }
 
   void draw(DispatchKeySet keys) {
-    const bool given = op_.generator >= 0 && !arguments()[op_.generator].isNone();
-    const at::Generator generator =
-        given ? arguments()[op_.generator].toGenerator() : default_generator(device_);
+    const at::Generator generator = generator_of(op_, arguments(), device_);
+    const bool is_default = !device_.is_cpu() && generator == default_generator(device_);
+    if (is_default) store_.drawing.before_draw(generator);
+    auto note = c10::make_scope_exit([&] {
+      if (is_default) store_.drawing.after_draw(generator);
+    });
+    if (!recipe_) return redispatch(handle_, keys, stack_);
     const at::Generator before = copy_of(generator);
     if (op_.with_generator && has_other_threads()) {
       // Another thread could draw before the operator does. From a copy, none can.
@@ -272,12 +308,6 @@ class Recording {
     }
   }
 
-  bool can_repeat_draw() const {
-    if (!device_.is_cpu()) return true;
-    // A mask is far quicker to unpack from bits than to sample again.
-    return op_.special != Special::kBernoulli && op_.with_generator;
-  }
-
   // Whether a recipe made without gradients may read `value`, and keep little alive by that.
   static bool is_near(const Value& value) {
     const auto& recipe = value.any_recipe();
@@ -292,10 +322,15 @@ class Recording {
 
   void record() {
     if (op_.repeatable == Operator::Repeatable::kNever) return;
-    if (op_.is_aten && op_.draws(arguments()) && !can_repeat_draw()) return;
     bool latent = no_grad_ || op_.last_resort;
+    if (op_.is_aten && op_.draws(arguments())) {
+      // A mask is far quicker to unpack from bits than to sample again.
+      if (device_.is_cpu() && (op_.special == Special::kBernoulli || !op_.with_generator)) return;
+      if (!op_.with_generator && !store_.drawing.is_likely() && has_other_threads()) return;
+    }
     const Write* target = op_.writes.empty() || writes_.empty() ? nullptr : &writes_[0];
     if (!op_.writes.empty() && !target) return;
+    if (op_.special == Special::kRecurrence && no_grad_) return;
     if (target && !target->old->recipe) {
       Value& old = *target->old;
       if (old.latent && (!old.storage || !old.is_read())) {
@@ -434,12 +469,11 @@ class Recording {
       value->rule.fixed = on_side_stream_;
       const bool dense = value->nbytes > 0 && value->nbytes == int64_t(tensor.nbytes());
       const bool addressable = item < 0 || results.size() == 1;
-      if (dense && recipe_ && addressable && !(position && op_.first_output_only)) {
+      if (dense && recipe_ && addressable && position < op_.usable_results) {
         recipe_makes(value, position, value->layout);
         if (source_ && source_->rule.anchor != Anchor::kNone) value->rule.anchor = Anchor::kCopy;
-        if (op_.special == Special::kBatchNorm || op_.special == Special::kRecurrence) {
-          made.push_back(value);
-        }
+        if (op_.special == Special::kBatchNorm) made.push_back(value);
+        if (position == op_.workspace) value->contents = Contents::kWorkspace;
       } else {
         value->label.unrecorded = store_.options.records;
         const bool replayable = op_.repeatable != Operator::Repeatable::kNever;
@@ -447,8 +481,7 @@ class Recording {
       }
       if (dense) note_contents(value, tensor);
     });
-    if (made.empty()) return;
-    op_.special == Special::kBatchNorm ? shorten_batch_norm(made) : vouch_for_workspace(made);
+    if (!made.empty()) shorten_batch_norm(made);
   }
 
   void note_contents(const Ptr<Value>& value, const at::Tensor& tensor) const {
@@ -486,16 +519,6 @@ class Recording {
     recipe->read = recipe->written = results[0]->nbytes;
     ++recipe->depth;
     recipe->makes(results[0], 0);
-  }
-
-  // The workspace of the CPU's fused LSTM gets the checksum of the output.
-  void vouch_for_workspace(const Values& results) const {
-    if (results.size() != 4 || no_grad_) {
-      for (const auto& value : results) value->make_root();
-      return;
-    }
-    results[3]->contents = Contents::kWorkspace;
-    results[3]->check.checksum = store_.checksum(results[0]->live_storage());
   }
 
   void bind_saves() {

@@ -7,7 +7,7 @@
 #include <queue>
 
 #include "calls.h"
-#include "limiter.h"
+#include "limits.h"
 
 namespace retape {
 
@@ -46,16 +46,33 @@ inline void advance_chain(Store& store, const Ptr<Value>& value) {
   }
 }
 
-// Run `body`, which allocates about `nbytes` for the tape's own sake, within the limit.
+// Run `body`, which makes about `nbytes` from `inputs` for the tape's own sake, within the limit.
 template <class Body>
-void run_limited(Store& store, c10::Device device, py::handle name, int64_t nbytes, Body body,
-                 bool can_repeat = true) {
+Storages run_limited(Store& store, c10::Device device, py::handle name, int64_t nbytes,
+                     const Storages& inputs, Body body, const c10::StorageImpl* written = nullptr) {
   Setting<RunningCall> running(running_call, {"replay", name});
-  if (!device.is_cpu()) {
-    return run_on_accelerator(store, device, name, nbytes, true, body, [&] { return can_repeat; });
+  Demand demand{Demand::kReplay, name, nbytes};
+  for (const auto& input : inputs) {
+    demand.uses(input.unsafeGetStorageImpl(), input.unsafeGetStorageImpl() == written);
   }
-  Setting<int> allocator_may_evict(locks_held, 0);
-  body();
+  Storages outputs;
+  auto run = [&] {
+    Setting<int> allocator_may_evict(locks_held, 0);
+    outputs = body();
+    Results results;
+    for (const auto& output : outputs) results.push_back(output.unsafeGetStorageImpl());
+    return results;
+  };
+  run_within_limit(store, device, demand, run, [&] { return !written; });
+  return outputs;
+}
+
+// Return a copy of `storage`, which holds `value`.
+inline c10::Storage copy_limited(Store& store, Value& value, const c10::Storage& storage) {
+  static const py::handle name = py::str("aten.clone").release();
+  Setting<int> pinned(value.pins, value.pins + 1);
+  auto copy = [&] { return Storages{copy_of(storage)}; };
+  return run_limited(store, value.device, name, value.nbytes, {storage}, copy)[0];
 }
 
 class Replay {
@@ -137,16 +154,18 @@ class Replay {
     meet_budget(*recipe);
     const auto results = recipe->results();
     const c10::Device device = results.empty() ? at::kCPU : results[0]->device;
-    Storages inputs, outputs;
+    Storages inputs;
+    const c10::StorageImpl* written = nullptr;
     bool drifts = !recipe->exact;
     for (const auto& parent : recipe->parents) {
       const bool is_scratch = parent.get() == recipe->overwrites;
       inputs.push_back(is_scratch ? scratch(parent, *recipe) : input(parent).storage());
+      if (is_scratch) written = inputs.back().unsafeGetStorageImpl();
       drifts |= parent->inverse.drifts;
     }
-    auto run = [&] { outputs = recipe->computation->run(*recipe, inputs); };
-    const bool in_place = recipe->overwrites;
-    run_limited(store_, device, recipe->name, in_place ? 0 : recipe->written, run, !in_place);
+    auto run = [&] { return recipe->computation->run(*recipe, inputs); };
+    const int64_t nbytes = written ? 0 : recipe->written;
+    const Storages outputs = run_limited(store_, device, recipe->name, nbytes, inputs, run, written);
     inputs.clear();
     recipe->due = false;
     ++store_.stats.replays;
@@ -156,7 +175,7 @@ class Replay {
       const bool fits = size_t(value->output) < outputs.size() && outputs[value->output];
       if (!fits) store_.listener.refuse("different", value);
       value->inverse.drifts = drifts;
-      if (value->contents == Contents::kWorkspace) check_witness(value, outputs);
+      if (value->contents == Contents::kWorkspace) compare(value, Held(outputs[0]), value->check.checksum);
       admit(value, Held(outputs[value->output]));
       if (!value->pins) retire(value);
     }
@@ -172,8 +191,7 @@ class Replay {
     if (use(value).fresh && value->pins == 1 && !is_wanted(*value, &recipe)) {
       value->release();
     } else {
-      static const py::handle name = py::str("aten.clone").release();
-      run_limited(store_, value->device, name, value->nbytes, [&] { storage = copy_of(storage); });
+      storage = copy_limited(store_, *value, storage);
     }
     return storage;
   }
@@ -192,10 +210,8 @@ class Replay {
   Held input(const Ptr<Value>& value) {
     if (!value->storage && value->packed && !use(value).borrowed) {
       static const py::handle name = py::str("aten.unpack").release();
-      Held storage;
-      auto unpack = [&] { storage = store_.listener.unpack_value(value); };
-      run_limited(store_, value->device, name, value->nbytes, unpack);
-      admit(value, std::move(storage));
+      auto unpack = [&] { return Storages{store_.listener.unpack_value(value).storage()}; };
+      admit(value, Held(run_limited(store_, value->device, name, value->nbytes, {}, unpack)[0]));
     }
     Held storage = value->storage ? value->storage : use(value).borrowed;
     if (storage.nbytes() < value->nbytes) store_.listener.refuse("resized", value);
@@ -208,11 +224,6 @@ class Replay {
     if (!PyLong_Check(found.ptr()) || !found.equal(expected)) {
       store_.listener.compare(value, found, expected);
     }
-  }
-
-  // A workspace has undefined gaps, so the first result of the same call vouches for it.
-  void check_witness(const Ptr<Value>& workspace, const Storages& outputs) {
-    compare(workspace, Held(outputs[0]), workspace->check.checksum);
   }
 
   void admit(const Ptr<Value>& value, Held storage) {

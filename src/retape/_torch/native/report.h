@@ -1,9 +1,14 @@
 // What the planner and the report are told, as the rows of saved/trace. None is read back.
 #pragma once
 
+#include "pager.h"
 #include "store.h"
 
 namespace retape {
+
+inline bool is_far(const Value& value) {
+  return value.storage && far_bytes(*value.storage.impl);
+}
 
 inline const py::object& device_name(c10::Device device) {
   static auto& names = *new std::unordered_map<c10::Device, py::object>;
@@ -66,7 +71,7 @@ class Entry {
         held_(record_->packed_bytes) {
     auto value = record_->value.lock();
     if (!value) return;
-    held_ += value->is_charged() ? value->nbytes : 0;
+    held_ += value->is_charged() && !is_far(*value) ? value->nbytes : 0;
     policy_ = value->rule.policy;
     cause_ = value->label.cause;
     drifts_ = value->inverse.drifts;
@@ -87,6 +92,7 @@ class Entry {
  private:
   static const char* fate_of(const Value& value) {
     if (value.packed) return "packed";
+    if (value.is_charged() && is_far(value)) return "far";
     if (!value.storage && value.recipe) return "dropped";
     if (value.is_pending()) return "lent";
     if (value.inverse.chain) return "chained";

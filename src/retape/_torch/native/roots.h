@@ -119,12 +119,7 @@ inline void preserve_root(Store& store, const Ptr<Value>& root) {
     root->release();  // its packed form is such a copy
     root->stop_checking_version();
   } else if (const Held storage = root->live_storage()) {
-    static const py::handle name = py::str("aten.clone").release();
-    Setting<int> pinned(root->pins, root->pins + 1);
-    c10::Storage copy;
-    run_limited(store, root->device, name, root->nbytes,
-                [&] { copy = copy_of(storage.storage()); });
-    replace_root(store, root, std::move(copy));
+    replace_root(store, root, copy_limited(store, *root, storage.storage()));
   }
 }
 

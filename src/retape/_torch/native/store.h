@@ -60,12 +60,14 @@ struct Store : std::enable_shared_from_this<Store> {
 
   // The open block.
   bool open = false;
+  bool is_watching = false;  // a limit may go on watching operators until the step ends
   Options options;
   py::object own_hook;
   bool met_other_hooks = false;
   std::optional<Region> region;
   MainStreams streams;
   TableSharing tables;
+  DrawingAlone drawing;
 
   // The latest backward pass.
   int64_t backward = -1;
@@ -203,6 +205,10 @@ struct Store : std::enable_shared_from_this<Store> {
   // Let go of the data of `value`, if it has a recipe or a packed form.
   void drop(const Ptr<Value>& value) {
     if (!value->storage || !(value->recipe || value->packed)) return;
+    if (value->contents == Contents::kWorkspace && !value->packed && !vouch_for(*value)) {
+      value->make_root();
+      return value->charge();
+    }
     if (!value->packed) {
       const bool saved = value->is_saved();
       if (!value->check.checksum && (saved || value->recipe->inverse)) {
@@ -365,6 +371,7 @@ struct Store : std::enable_shared_from_this<Store> {
     met_other_hooks = false;
     region.reset();
     streams.clear();
+    drawing.begin_block();
     stats = {};
     ledger->first_id = ledger->next_id;
     ledger->fingerprint = ledger->held;
@@ -372,6 +379,15 @@ struct Store : std::enable_shared_from_this<Store> {
 
  private:
   static constexpr size_t kYoung = 12, kOldPerPoll = 2, kMostWeights = 4096;
+
+  // A workspace has undefined gaps, so it gets the checksum of the first result of the same call.
+  bool vouch_for(Value& workspace) {
+    const auto first = workspace.recipe->made[0].lock();
+    if (workspace.check.checksum || !first) return bool(workspace.check.checksum);
+    const Held storage = first->check.checksum ? Held() : first->live_storage();
+    workspace.check.checksum = storage ? checksum(storage) : first->check.checksum;
+    return bool(workspace.check.checksum);
+  }
 
   static bool was_written(const Value& value, const c10::StorageImpl& storage, int64_t version) {
     if (value.check.counter) return value.is_stale();

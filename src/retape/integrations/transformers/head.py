@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from retape._core.errors import UsageError
 from retape._torch.module_hooks import runs_class_forward_only
-from retape.saved.memory import process
+from retape.saved import process
 
 Tensor = torch.Tensor
 IGNORED = -100

@@ -26,7 +26,7 @@ _SMALLEST_MOVED = 4096
 
 class Shelf:
     def __init__(self, settings: Settings, matcher: Matcher) -> None:
-        self._spill, self._matcher = settings.spill, matcher
+        self._spill, self._may_move, self._matcher = settings.spill, settings.may_move, matcher
         self._movers = {"cpu": Offload("cpu"), "disk": Offload("disk")}
         self._movable: deque[weakref.ref[Stored]] = deque()
         """Oldest first, which is the order in which backward needs them last."""
@@ -123,7 +123,7 @@ class Shelf:
         save.parcel, save.stored, save.tensor = Parcel(save.hooks, payload, layout), None, None
 
     def make_room(self) -> None:
-        while self.held > self.limit and self._movable:
+        while self.held > self.limit and self._movable and self._may_move:
             stored = self._movable.popleft()()
             if stored is None or stored.storage is None:
                 continue

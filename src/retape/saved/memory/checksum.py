@@ -13,8 +13,10 @@ import math
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 
 from retape._core.layout import Layout, flat
+from retape._torch.modes import assert_async
 from retape.saved.errors import RestoreError
 
 HASHES_ON_HOST = True
@@ -74,12 +76,12 @@ class Checker:
 
     def __init__(self) -> None:
         self._deferred: list[tuple[torch.Tensor, torch.Tensor, Callable[[], str]]] = []
-        self._is_urgent: Callable[[], bool] = bool
+        self._has_hooks: Callable[[], bool] = bool
         self._failure: str | None = None
 
-    def begin_pass(self, is_urgent: Callable[[], bool]) -> None:
-        """`is_urgent` says if gradients may be used before the pass ends, so no answer can wait."""
-        self._is_urgent, self._failure = functools.cache(is_urgent), None
+    def begin_pass(self, has_hooks: Callable[[], bool]) -> None:
+        """`has_hooks` says if gradients may be used before the pass ends, so no answer can wait."""
+        self._has_hooks, self._failure = functools.cache(has_hooks), None
 
     def end_pass(self) -> None:
         """Raise if a check has failed, even if a hook or another thread has been told already."""
@@ -95,8 +97,10 @@ class Checker:
                 raise RestoreError(why())
             self._deferred.append((found.flatten(), expected.flatten(), why))
             _unanswered.add(self)
-            if self._is_urgent():
+            if self._has_hooks():
                 self.finish()
+            elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+                _assert_on_device(found, expected, why())
         elif found != expected:
             raise RestoreError(why())
 
@@ -122,6 +126,16 @@ class Checker:
 
 _unanswered: set[Checker] = set()
 """A backward pass that ends in another error leaves its checks, which must outlive the tape."""
+
+
+def _assert_on_device(found: torch.Tensor, expected: torch.Tensor, message: str) -> None:
+    """Stop the device before a bad gradient can reach another rank, with no wait of the host."""
+    try:
+        assert_async(found.eq(expected).all(), message)
+    except RuntimeError as error:  # on a device that runs at once
+        if message[:40] not in str(error):
+            raise
+        raise RestoreError(message) from None
 
 
 def finish_all() -> None:

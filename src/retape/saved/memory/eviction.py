@@ -15,19 +15,18 @@ from retape.saved.plan import Moment, Move, Planner, comfortable_room
 from retape.saved.plan.planner import Way
 from retape.saved.policies.base import policy_name
 from retape.saved.policies.offload import Offload
-from retape.saved.store import Store
+from retape.saved.store import Residence, Store
 from retape.saved.trace import News
 
 _REMEMBERED = 2**16
 _LARGEST_SLACK = 2**15
 """Small tensors go several at a time, or asking would cost more than replaying them."""
-_LEAST_AFTER_FAILURE = 2**20
 
 
 class Evictor:
     def __init__(self, store: Store, packer: Packer, budget: int | None, spill: Offload | None):
         self._store, self._packer = store, packer
-        self._budget, self._spill = budget, spill
+        self._budget, self._spill, self._given = budget, spill, spill
         self._planner = Planner(None if spill is None else spill.to)
         self._remembered: dict[tuple[int, float], list[Move]] = {}
         self._planned, self._advise_at = False, 0
@@ -46,6 +45,16 @@ class Evictor:
         """Return the most that could not be evicted of late, if that was over the budget."""
         floor, self._floor = self._floor, 0
         return floor
+
+    def leave_to_far_memory(self, place: str) -> None:
+        """Far memory does the job of a spill to the same place, unless a budget needs that."""
+        if self._budget is None and self._spill is not None and self._spill.to == place:
+            self._spill = self._planner.spill = None
+
+    def spill_by_default(self, spill: Offload) -> None:
+        if self._budget is None and self._spill is None:
+            self._spill = self._given or spill
+            self._planner.spill = self._spill.to
 
     def leave_room_for_transfers(self) -> None:
         if self._budget is not None:
@@ -74,16 +83,19 @@ class Evictor:
             self._carry_out(self._remember(key, moves))
         return True
 
-    def free(self, device: torch.device, nbytes: int, coming: int, again: bool = False) -> bool:
+    def free(
+        self, device: torch.device, nbytes: int, coming: int, again: bool = False, only_if_cheap: bool = False
+    ) -> bool:
         """Evict about `nbytes`, or as much as can go without thrashing. Return whether any did.
 
         A segment has to fit in backward, beside the gradients that are `coming` by then. With
-        `again`, what has been replayed may go a second time.
+        `again`, what has been replayed may go a second time. With `only_if_cheap`, nothing goes
+        that would cost less to move to far memory.
         """
         store = self._store
         if self._packer.land(nbytes):
             return True
-        key = store.fingerprint + again, -nbytes
+        key = store.fingerprint + again + 2 * only_if_cheap, -nbytes
         moves = self._remembered.get(key)
         if moves is not None and (not moves or self._carry_out(moves)):
             return bool(moves)
@@ -97,15 +109,15 @@ class Evictor:
             room=max(store.held - nbytes - coming, store.held // 4),
             again=again,
             device=str(device),
+            only_if_cheap=only_if_cheap,
         )
         moves = self._remember(key, self._plan(moment))
         self._carry_out(moves)
         return bool(moves)
 
-    def free_by_any_means(self, device: torch.device, nbytes: int, attempt: int) -> bool:
-        """After a failed allocation, evict more with each attempt, even if backward may thrash."""
+    def free_by_any_means(self, device: torch.device, nbytes: int) -> bool:
+        """After a failed allocation, evict even if backward may thrash for it."""
         store = self._store
-        nbytes = max(nbytes, _LEAST_AFTER_FAILURE) << min(attempt, 16)
         if self.free(device, nbytes, 0) or self.free(device, nbytes, 0, again=True):
             return True
         moment = self._moment(nbytes)._replace(limit=store.held, device=str(device))
@@ -155,7 +167,7 @@ class Evictor:
         store, first, progress = self._store, self._store.first_id, False
         for name, way in moves:
             value = store.evictable(name + first)
-            if value is None:
+            if value is None or (self._budget is None and value.residence is Residence.FAR):
                 continue
             if way == "drop":
                 store.drop(value)

@@ -12,7 +12,7 @@ from retape._core import pytree
 from retape._core.errors import UsageError
 from retape._torch.call_stack import weights_of
 from retape._torch.storage import inner_tensors
-from retape.saved.memory import process
+from retape.saved import process
 
 Peak = int | float | str
 """Bytes, a share of the device, or "auto"."""
@@ -39,11 +39,20 @@ def _known_optimizers() -> list[torch.optim.Optimizer]:
     return list(_optimizers)
 
 
-def _optimizer_state() -> Iterator[torch.Tensor]:
-    for optimizer in _known_optimizers():
-        for state in list(getattr(optimizer, "state", {}).values()):
-            for item in state.values() if isinstance(state, dict) else (state,):
-                yield from (item,) if type(item) is torch.Tensor else _plain(pytree.tensors(item))
+def _state_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    for state in list(getattr(optimizer, "state", {}).values()):
+        for item in state.values() if isinstance(state, dict) else (state,):
+            yield from (item,) if type(item) is torch.Tensor else _plain(pytree.tensors(item))
+
+
+def _optimizer_state() -> list[torch.Tensor]:
+    return [tensor for optimizer in _known_optimizers() for tensor in _state_of(optimizer)]
+
+
+def tensors_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    """Return the plain tensors inside its weights and its state."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    return [*_plain(weights), *_state_of(optimizer)]
 
 
 def _plain(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -67,7 +76,7 @@ def lasting_bytes(model: torch.nn.Module | None, device: torch.device) -> dict[s
     kinds = {
         "weights": _plain(weights),
         "gradients": _plain(_gradients(weights)),
-        "optimizer state": _plain(list(_optimizer_state())),
+        "optimizer state": _optimizer_state(),
     }
     totals, seen = dict.fromkeys(kinds, 0), set()
     for kind, tensors in kinds.items():
@@ -78,8 +87,8 @@ def lasting_bytes(model: torch.nn.Module | None, device: torch.device) -> dict[s
 
 
 class Meter(Protocol):
-    margin: float
-    """The share of the room to leave unused, for what a limiter may miss."""
+    def margin(self, limit: int, level: int) -> int:
+        """Return how much of `limit` to leave unused, for what a limiter may miss."""
 
     def start(self, level: int) -> None:
         """Called when a step begins, with tensors of `level` bytes."""
@@ -100,10 +109,11 @@ class Meter(Protocol):
 
 
 class HostMeter:
-    margin = 0.01
-
     def __init__(self) -> None:
         self._heap = process.Heap()
+
+    def margin(self, limit: int, level: int) -> int:
+        return max(limit - level, limit // 4) // 100
 
     def start(self, level: int) -> None:
         self._heap.start(level)
@@ -126,8 +136,6 @@ class HostMeter:
 
 
 class DeviceMeter:
-    margin = 0.02
-
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._wasted = 0
@@ -144,6 +152,9 @@ class DeviceMeter:
         module = torch.get_device_module(self._device)
         share = getattr(module, "get_per_process_memory_fraction", lambda _: 1.0)(self._device)
         return int(min(free + torch.accelerator.memory_reserved(self._device), total * share))
+
+    def margin(self, limit: int, level: int) -> int:
+        return max(limit - level, limit // 4) // 50
 
     def start(self, level: int) -> None:
         self._usable = self._measure_usable()

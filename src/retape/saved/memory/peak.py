@@ -1,17 +1,24 @@
 """`peak=`: the limit of each device in each step, and what may go in order to meet it.
 
-The engine's limiters measure, and ask for room before it is needed.
+The engine's limiters measure, and ask for room before it is needed. A step lasts from a block to
+the end of an optimizer's step.
 """
 
+import threading
+import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
-from retape.saved.memory import meters
+from retape.saved.memory import far, meters
 from retape.saved.memory.eviction import Evictor
+from retape.saved.policies.offload import Offload
 from retape.saved.store import Limiter, Model, Store, engine
 
 _MOST_PASSES = 2
+_COPIES_IN_A_STEP = 5
+"""Of the trained weights: the gradients, two moments, and two temporaries of the optimizer's."""
 
 
 @dataclass
@@ -19,20 +26,26 @@ class DeviceLimit:
     device: torch.device
     limiter: Limiter
     meter: meters.Meter
+    moves: bool = False
     limit: int = 0
     ceiling: int = 0
     """The limit, less a margin for what cannot be foreseen."""
+    trained: int = 0
     coming: int = 0
-    """The gradients that backward has yet to make."""
+    """The bytes of the trained weights, and of the gradients that backward has yet to make."""
     most: int = 0
     """The highest of the earlier steps."""
 
 
 class PeakLimit:
-    def __init__(self, store: Store, evictor: Evictor, peak: meters.Peak) -> None:
-        self._store, self._evictor, self._peak = store, evictor, peak
+    def __init__(self, store: Store, evictor: Evictor, peak: meters.Peak, may_move: bool) -> None:
+        self._store, self._evictor, self._peak, self._may_move = store, evictor, peak, may_move
         self._devices: dict[torch.device, DeviceLimit] = {}
         self._model: Model | None = None
+        self._thread = 0
+        self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        """The optimizers that have stepped since the latest block."""
+        self._has_optimizer = False
         store.expect_peak()
 
     def fullest(self) -> DeviceLimit | None:
@@ -41,51 +54,102 @@ class PeakLimit:
         return max(limits, key=lambda found: found.limiter.highest - found.limit, default=None)
 
     def begin_block(self, model: Model | None) -> None:
-        self._model = model
+        self._model, self._thread = model, threading.get_ident()
         weights = [] if model is None else engine().unusual_weights(model)
         device = meters.device_of(weights)
         if device.type == "cpu" and not self._devices:
             meters.check_host_peak(self._peak, has_model=model is not None)
         if device not in self._devices and not (device.type == "cpu" and self._devices):
             self._add(device)
-        for limit in self._devices.values():
-            self._begin_step(limit, weights)
+        is_new_step = bool(self._stepped) or not self._has_optimizer
+        self._stepped.clear()
+        for found in self._devices.values():
+            self._begin(found, weights, is_new_step)
 
     def add_device(self, device: torch.device) -> None:
         """Limit one more accelerator, from the middle of a step on."""
-        self._begin_step(self._add(device), [])
+        self._begin(self._add(device), [], True)
 
     def _add(self, device: torch.device) -> DeviceLimit:
         meter = meters.meter_of(device)
         self._devices.pop(torch.device("cpu"), None)
         self._devices[device] = DeviceLimit(device, self._store.add_limiter(device), meter)
+        if device.type != "cpu" and self._may_move and far.can_use(device):
+            far.keep_exported_addresses()
+            weakref.finalize(self, engine().drop_copies, device).atexit = False
         return self._devices[device]
 
-    def _begin_step(self, found: DeviceLimit, unusual: list[torch.Tensor]) -> None:
+    def _begin(self, found: DeviceLimit, unusual: list[torch.Tensor], is_new_step: bool) -> None:
         limiter = found.limiter
-        others = meters.plain_lasting_tensors(unusual) if found.device.type == "cpu" else []
         found.most = max(found.most, limiter.highest)
-        found.coming = limiter.begin_step(self._model, others)
+        others = meters.plain_lasting_tensors(unusual)
+        found.trained, found.coming = limiter.begin_block(self._model, others, is_new_step)
         level = limiter.level()
         found.limit = meters.limit_for(self._peak, found.meter, level, found.most)
-        found.ceiling = found.limit - int(found.meter.margin * max(found.limit - level, 0))
+        found.ceiling = found.limit - found.meter.margin(found.limit, level)
         room = max(found.limit - level - found.coming, 1)
         self._evictor.fit_window(meters.round_down(room, significant_bits=1))
+        self._choose_how_to_move(found)
         self.set_ceilings()
+        limiter.start_measuring()
+
+    def _choose_how_to_move(self, found: DeviceLimit) -> None:
+        """Where far memory cannot serve, saved tensors can still be copied away and freed."""
+        on_cpu = found.device.type == "cpu"
+        found.moves = self._may_move and far.can_use(found.device)
+        found.limiter.set_moves(found.moves)
+        if found.moves:
+            self._evictor.leave_to_far_memory("disk" if on_cpu else "cpu")
+        elif self._may_move:
+            self._evictor.spill_by_default(Offload("disk" if on_cpu else "cpu"))
 
     def set_ceilings(self) -> None:
-        """What comes back from slower memory is not announced to a limiter."""
+        """What an `Offload` brings back is not announced to a limiter."""
         for found in self._devices.values():
             ceiling = min(found.ceiling, found.meter.safe_level())
             found.limiter.set_ceiling(ceiling - self._evictor.transfer_room())
 
-    def free(self, device: torch.device, nbytes: int) -> bool:
+    def needs_every_call(self) -> bool:
+        """Whether to watch the operators that follow the block, which on the CPU only moves need."""
+        return any(map(_needs_every_call, self._devices.values()))
+
+    def limiters_for(self, tensors: Iterable[torch.Tensor]) -> list[Limiter]:
+        devices = {tensor.device for tensor in tensors} & self._devices.keys()
+        return [self._devices[d].limiter for d in devices if _needs_every_call(self._devices[d])]
+
+    def is_ample(self, device: torch.device, nbytes: int) -> bool:
+        """Whether `nbytes` more, and the gradients to come, fit with nothing evicted."""
+        found = self._devices.get(device)
+        if found is None:
+            return True
+        ceiling = min(found.ceiling, found.meter.safe_level())
+        return found.limiter.level() + found.coming + nbytes <= ceiling
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Return whether this optimizer ends the step that the latest block began."""
+        if optimizer in self._stepped or threading.get_ident() != self._thread:
+            return False
+        self._stepped.add(optimizer)
+        self._has_optimizer = True
+        if self.needs_every_call():
+            with self._store.locked():
+                lasting = meters.tensors_of(optimizer)
+                for found in self._devices.values():
+                    found.limiter.add_lasting(lasting)
+                self._store.start_watching()
+        return True
+
+    def measure(self) -> None:
+        for found in self._devices.values():
+            found.limiter.measure()
+
+    def free(self, device: torch.device, nbytes: int, only_if_cheap: bool) -> bool:
         found, store = self._devices[device], self._store
-        if self._evictor.free(device, nbytes, found.coming):
+        if self._evictor.free(device, nbytes, found.coming, only_if_cheap=only_if_cheap):
             return True
         # A second replay is worth it only while the peak holds, and backward is not thrashing.
         holds = store.node is not None and found.limiter.highest <= found.limit
-        again = holds and store.replays < _MOST_PASSES * store.forward_ops
+        again = holds and not only_if_cheap and store.replays < _MOST_PASSES * store.forward_ops
         return again and self._evictor.free(device, nbytes, 0, again=True)
 
     def ran_out(self, device: torch.device, nbytes: int) -> None:
@@ -98,3 +162,11 @@ class PeakLimit:
     def trim_heap(self, coming: int) -> None:
         for found in self._devices.values():
             found.meter.trim(max(found.most, found.limiter.highest), coming)
+
+
+def _needs_every_call(found: DeviceLimit) -> bool:
+    if found.device.type != "cpu":
+        return True
+    limiter = found.limiter
+    bound = 2 * limiter.highest + _COPIES_IN_A_STEP * found.trained
+    return found.moves and limiter.has_large and (limiter.has_moved or bound > found.ceiling)

@@ -68,19 +68,22 @@ class Moment(NamedTuple):
     """The largest transfer that can run behind computation."""
     device: str | None = None
     """The device that is short of memory, or None if any will do."""
+    only_if_cheap: bool = False
+    """Stop at the first buffer that would cost less to move to far memory."""
 
 
 class _Choice(NamedTuple):
     score: float
     way: Way = "drop"
     survey: Survey | None = None
+    cost: float = 0.0
 
 
 class Planner:
     """`spill` says where buffers can be moved to: "cpu", "disk", or nowhere."""
 
     def __init__(self, spill: str | None = None) -> None:
-        self.trace, self._spill = Trace(), spill
+        self.trace, self.spill = Trace(), spill
         self._segments, self._cuts = Segments(self.trace), Cuts(self.trace)
         self._heap: list[tuple[float, int]] = []
         self._queued: set[int] = set()
@@ -153,7 +156,7 @@ class Planner:
         taken: set[object] = set()
         beside: set[int] = set()
         overlap = self._overlap
-        for name, (score, way, survey) in reversed(victims):
+        for name, (score, way, survey, _) in reversed(victims):
             around = [*survey.sources, *survey.neighbours] if survey and len(victims) > 1 else []
             # So does a transfer that was priced as hidden, if others have used up the overlap.
             transfer = costs.machine(buffers[name].device).transfer * buffers[name].nbytes
@@ -208,6 +211,9 @@ class Planner:
                 queued.discard(name)
             elif heap and choice.score > heap[0][0] * _TOLERANCE:
                 heapq.heappush(heap, (choice.score, name))
+            elif moment.only_if_cheap and choice.cost > _moving_cost(buffer):
+                spared.append((choice.score, name))
+                break
             elif choice.survey and self._would_thrash(name, choice.survey, moment, chosen):
                 spared.append((choice.score, name))
             else:
@@ -218,7 +224,7 @@ class Planner:
         return chosen, freed
 
     def _can_spill(self, buffer: Buffer) -> bool:
-        return self._spill == "disk" or (self._spill == "cpu" and buffer.device != "cpu")
+        return self.spill == "disk" or (self.spill == "cpu" and buffer.device != "cpu")
 
     def _best(self, name: int, buffer: Buffer, moment: Moment, may_drop: bool = True) -> _Choice:
         model, nbytes = costs.machine(buffer.device), buffer.nbytes
@@ -241,14 +247,14 @@ class Planner:
                 cost, way, survey = bits, "bits", None
             elif spills:
                 # The host waits for a copy from an accelerator that is on its way to disk.
-                blocks = self._spill == "disk" and buffer.device != "cpu"
+                blocks = self.spill == "disk" and buffer.device != "cpu"
                 overlaps = nbytes <= moment.window and not blocks
                 hidden = overlaps and self._overlap >= model.transfer * nbytes
                 rate = model.hidden_transfer if hidden else model.transfer
                 if (moved := rate * nbytes + 10 * model.launch) < cost:
                     cost, way, survey = moved, "spill", None
         score = (cost + _LAUNCHES_PER_EVICTION * model.launch) / nbytes
-        return _Choice(score * _urgency(buffer, moment), way, survey)
+        return _Choice(score * _urgency(buffer, moment), way, survey, cost)
 
     def _would_thrash(
         self, name: int, survey: Survey, moment: Moment, leaving: Container[int]
@@ -286,6 +292,12 @@ class Planner:
             return 0.0
         growth = last - first - max(segment.last - segment.first for segment in survey.neighbours)
         return growth * self._work / self._ids * share**2 * _REACH_PENALTY
+
+
+def _moving_cost(buffer: Buffer) -> float:
+    """Of a round trip to far memory, for as many bytes of any storage."""
+    model = costs.machine(buffer.device)
+    return model.transfer * buffer.nbytes + 10 * model.launch
 
 
 def _replay_cost(nbytes: int, survey: Survey, limit: float) -> float:

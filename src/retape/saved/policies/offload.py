@@ -9,9 +9,10 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from retape._core.errors import RetapeWarning, UsageError
+from retape.saved import process
 from retape.saved.info import SavedInfo
 from retape.saved.policies.disk import Folder, is_in_memory
-from retape.saved.policies.pinned import Channel, Streams
+from retape.saved.policies.pinned import Channel
 
 _LONGEST_QUEUE = 64 * 2**20
 """Bounds the bytes waiting to go out even where no tape calls `wait`, as in a user's hooks. There
@@ -72,7 +73,7 @@ class Offload:
         self.wait(max(_LONGEST_QUEUE, tensor.nbytes))
         if self.to == "cpu":
             if tensor.device not in self._channels:
-                self._channels[tensor.device] = Channel(Streams(tensor.device))
+                self._channels[tensor.device] = Channel(tensor.device, process.free_memory)
             return self._channels[tensor.device].send(tensor)
         folder = self._open_folder()
         if folder is None or folder.failed:

@@ -6,6 +6,7 @@ the logits are saved, and the gradient is written over them if nothing else hold
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from retape.saved.store import Origin
 
 Tensor = torch.Tensor
 _LEAST_BYTES = 2**22
+_STOCK_BUFFERS = 3
 _ALIGNMENT = 64
 """Slices start at multiples of this many bytes, so that each row keeps its alignment."""
 _SLICES, _LEAST_SLICE = 64, 2**18
@@ -27,8 +29,10 @@ _NO_CLASS = -(2**63)
 _READ_AGAIN = "Under peak= its backward reads them again. Change a clone, or do it after backward."
 
 
-def in_slices(logits: Any, target: Any, *options: Any) -> Tensor | None:
-    """Return the loss, or None if this call is not of the kind that can be sliced."""
+def in_slices(
+    fits: Callable[[torch.device, int], bool], logits: Any, target: Any, *options: Any
+) -> Tensor | None:
+    """Return the loss, or None if the stock one `fits`, or this call cannot be sliced."""
     if len(options) != 4 or type(logits) is not Tensor or type(target) is not Tensor:
         return None
     weight, reduction, ignored, smoothing = options
@@ -37,6 +41,8 @@ def in_slices(logits: Any, target: Any, *options: Any) -> Tensor | None:
         return None
     plain = kind_of(logits) and kind_of(target) and logits.is_contiguous()
     if not (plain and logits.requires_grad and logits.nbytes >= _LEAST_BYTES):
+        return None
+    if fits(logits.device, _STOCK_BUFFERS * logits.numel() * max(logits.itemsize, 4)):
         return None
     if len(_slices(logits)) < 3 or forward_ad.unpack_dual(logits).tangent is not None:
         return None

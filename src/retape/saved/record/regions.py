@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 
+from retape._core import pytree
 from retape._core.layout import layout_of
 from retape._torch import function_calls, modes
 from retape._torch.aliases import trainable_leaf
@@ -32,7 +33,7 @@ from retape.saved.record import losses
 from retape.saved.record.reruns import Argument, Rerun, results_of, with_tensors
 from retape.saved.report.tally import Tally
 from retape.saved.runtime import Runtime
-from retape.saved.store import Ambient, Checksum, Handle, Options, Origin, Storage, Value, View
+from retape.saved.store import Ambient, Checksum, Handle, Limiter, Options, Origin, Storage, Store, Value, View
 
 Tensor = torch.Tensor
 _NEVER = ("Checkpoint", "RegisterPostBackward", "RegisterPreBackward", "BackwardHookFunction")
@@ -99,14 +100,19 @@ class Regions:
         region = self._begin(function, args, kwargs)
         if region is None:
             return function_calls.real_apply(function, args, kwargs)
+        peak, compiled = self._runtime.peak, function_calls.is_compiled(function)
+        limiters = [] if peak is None else peak.limiters_for(region.tensors)
+        out = None
         try:
             self._running = region
+            _begin_calls(self._store, limiters, region.name, region.tensors, compiled)
             self._store.enter_region([view.value for view in region.views])
             with function_calls.unhooked(region.hidden):
                 out = function_calls.real_apply(function, args, kwargs)
         finally:
             self._running = None
-            obstacle = self._store.leave_region(function_calls.is_compiled(function))
+            obstacle = self._store.leave_region(compiled)
+            _end_calls(self._store, limiters, out)
         region.obstacle = obstacle or region.obstacle
         self._finish(region, out)
         return out
@@ -119,8 +125,9 @@ class Regions:
 
     @modes.never_compile
     def cross_entropy(self, *args: Any, **kwargs: Any) -> Tensor:
-        if self._runtime.peak is not None and not kwargs and self._is_managed():
-            loss = losses.in_slices(*args)
+        peak = self._runtime.peak
+        if peak is not None and not kwargs and self._is_managed():
+            loss = losses.in_slices(peak.is_ample, *args)
             if loss is not None:
                 return loss
         return function_calls.stock_cross_entropy(*args, **kwargs)
@@ -221,6 +228,8 @@ class Regions:
                     changed = self._find_writes(region)
                     dirty = [region.tensors[index] for index in changed]
                     self._enter_results(region, changed, results_of(outputs, saved, dirty))
+            if slots and function_calls.is_compiled(region.function):
+                self._limit_backward(region, node, saved)
             for slot, tensor in zip(slots, saved, strict=True):
                 self._manage(region, slot, tensor)
             tensors = [item for item in outputs if isinstance(item, Tensor)]
@@ -228,6 +237,17 @@ class Regions:
                 self._tally.unmanaged[f"calls of {region.name} that write to a view"] += 1
             if not store.in_operator:
                 self._runtime.node_made(tensors)
+
+    def _limit_backward(self, region: Region, node: Any, saved: list[Tensor]) -> None:
+        """Compiled code reads its weights, and allocates, where no operator is seen."""
+        store, peak = self._store, self._runtime.peak
+        limiters = [] if peak is None else peak.limiters_for(saved)
+        if not limiters:
+            return
+        weights = [tensor for tensor in saved if parameter_of(tensor) is not None]
+        name = f"{region.name}'s backward"
+        node.register_prehook(lambda grads: _begin_calls(store, limiters, name, [*weights, *grads]))
+        node.register_hook(lambda results, _: _end_calls(store, limiters, results))
 
     def _manage(self, region: Region, slot: Any, tensor: Tensor) -> None:
         """Take over one save, unless backward may need the very object. Unpacking makes another."""
@@ -277,6 +297,22 @@ class Regions:
         store.record_region(rerun, region.ambient, unchanged, list(made.items()))
         if not store.uses_latent:
             self._unused.add(rerun)
+
+
+@modes.never_compile
+def _begin_calls(
+    store: Store, limiters: list[Limiter], name: str, arguments: Any, compiled: bool = True
+) -> None:
+    for limiter in limiters:
+        with store.working():
+            limiter.begin_call(name, pytree.tensors(arguments), compiled)
+
+
+@modes.never_compile
+def _end_calls(store: Store, limiters: list[Limiter], results: object) -> None:
+    for limiter in limiters:
+        with store.locked():
+            limiter.end_call(pytree.tensors(results))
 
 
 @modes.never_compile

@@ -79,6 +79,8 @@ def _treatment(entry: Entry) -> tuple[str, str]:
     why = "budget" if entry.policy is None else "rule"
     if entry.fate == "packed":
         return policy_name(entry.codec), "mask" if policy_name(entry.codec) == "Bits" else why
+    if entry.fate == "far":
+        return "Offload", "far memory"
     if entry.fate == "dropped" and entry.inverse is not None:
         return entry.inverse, "rule" if entry.inverse == "Undo" else "rebuild()"
     if entry.fate == "dropped":

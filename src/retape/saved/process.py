@@ -75,6 +75,14 @@ def _process_limits() -> list[tuple[int, int]]:
     return [(limit, usage) for limit, usage in found if limit != resource.RLIM_INFINITY]
 
 
+def has_address_limit() -> bool:
+    if not hasattr(psutil.Process, "rlimit"):
+        return False
+    import resource
+
+    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+
+
 def total_memory() -> int:
     return min([int(psutil.virtual_memory().total), *(limit for limit, _ in _container_limits())])
 

@@ -8,6 +8,7 @@ fails where checkpointing trains.
 import argparse
 import contextlib
 import gc
+import importlib
 import itertools
 import multiprocessing
 import random
@@ -136,9 +137,13 @@ def train(row: Row, method: str, steps: int, run: Run) -> None:
         loss.item()  # as logging would
 
 
+def start_process() -> None:
+    card.install()
+    importlib.import_module("peft")
+    gc.freeze()  # or each collection would visit all that has been imported
+
+
 def measure(row: Row, method: str, steps: int) -> Run:
-    if not card.is_installed():
-        card.install()
     import torch
 
     import retape
@@ -200,7 +205,8 @@ def main() -> int:
     print_line("Llama", "Batch", "Method", "Result", "Peak GiB", *counts)
     print_line(*["---"] * 9)
     notes, lost = [], 0
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(options.jobs, spawn, initializer=start_process) as pool:
         pending = {
             row: {name: pool.submit(measure, row, name, options.steps) for name in options.methods}
             for row in rows

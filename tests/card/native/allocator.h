@@ -206,7 +206,13 @@ class CachingAllocator final : public c10::DeviceAllocator {
     const auto [free, total] = getMemoryInfo(device);
     const bool is_allowed = reserved(device) + segment.size <= settings.fraction[device] * total;
     if (segment.size > free || !is_allowed) return nullptr;
-    char* address = map_pages(segment.size);
+    char* address = nullptr;
+    if (segment.is_small && !spare_pages_.empty()) {
+      address = spare_pages_.back();
+      spare_pages_.pop_back();
+    } else {
+      address = map_pages(segment.size);
+    }
     blocks_[address] = {segment, segment.size};
     count_segment(segment, +1);
     ++stats_[device].num_device_alloc;
@@ -289,7 +295,11 @@ class CachingAllocator final : public c10::DeviceAllocator {
     for (char* address : whole) {
       uncache(address);
       const Segment segment = blocks_.extract(address).mapped().segment;
-      munmap(address, segment.size);
+      if (segment.is_small) {
+        spare_pages_.push_back(address);
+      } else {
+        munmap(address, segment.size);
+      }
       count_segment(segment, -1);
       ++stats_[device].num_device_free;
     }
@@ -339,6 +349,8 @@ class CachingAllocator final : public c10::DeviceAllocator {
   std::map<char*, Block> blocks_;
   std::set<FreeBlock> cached_;
   std::vector<std::pair<char*, Clock>> awaiting_;
+  // Small segments that were released. Faulting fresh pages in would take most of a test's time.
+  std::vector<char*> spare_pages_;
   std::array<Stats, kDevices> stats_;
   int64_t serial_ = 0;
 };

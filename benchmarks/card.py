@@ -32,15 +32,15 @@ MODELS = {
 }
 VOCABULARIES = {"32k": 32000, "128k": 128256}
 BATCHES = {
-    ("1B", "full", 23): 3,
-    ("1B", "LoRA", 23): 4,
-    ("8B", "LoRA", 23): 1,
-    ("1B", "full", 79): 16,
-    ("1B", "LoRA", 79): 16,
-    ("8B", "full", 79): 4,
-    ("8B", "LoRA", 79): 12,
+    ("1B", "full", 23): {"32k": 6, "128k": 3},
+    ("1B", "LoRA", 23): {"32k": 4, "128k": 4},
+    ("8B", "LoRA", 23): {"32k": 1, "128k": 1},
+    ("1B", "full", 79): {"32k": 16, "128k": 16},
+    ("1B", "LoRA", 79): {"32k": 16, "128k": 16},
+    ("8B", "full", 79): {"32k": 4, "128k": 4},
+    ("8B", "LoRA", 79): {"32k": 12, "128k": 12},
 }
-"""By model, tuning and GiB. An 8B's weights and gradients alone take more than 23 GiB."""
+"""By model, tuning, GiB and vocabulary. An 8B's weights and gradients alone take more than 23 GiB."""
 METHODS = "plain", "checkpointing", "auto"
 WARM_UP = 3
 """Steps that the means leave out."""
@@ -58,7 +58,7 @@ class Row(NamedTuple):
 
     @property
     def batch(self) -> int:
-        return BATCHES[self.model, self.tuning, self.gibibytes]
+        return BATCHES[self.model, self.tuning, self.gibibytes][self.vocabulary]
 
 
 ROWS = [

@@ -8,6 +8,7 @@ fails where checkpointing trains.
 import argparse
 import contextlib
 import gc
+import importlib
 import itertools
 import multiprocessing
 import random
@@ -31,15 +32,15 @@ MODELS = {
 }
 VOCABULARIES = {"32k": 32000, "128k": 128256}
 BATCHES = {
-    ("1B", "full", 23): 3,
-    ("1B", "LoRA", 23): 4,
-    ("8B", "LoRA", 23): 1,
-    ("1B", "full", 79): 16,
-    ("1B", "LoRA", 79): 16,
-    ("8B", "full", 79): 4,
-    ("8B", "LoRA", 79): 12,
+    ("1B", "full", 23): {"32k": 6, "128k": 3},
+    ("1B", "LoRA", 23): {"32k": 4, "128k": 4},
+    ("8B", "LoRA", 23): {"32k": 1, "128k": 1},
+    ("1B", "full", 79): {"32k": 16, "128k": 16},
+    ("1B", "LoRA", 79): {"32k": 16, "128k": 16},
+    ("8B", "full", 79): {"32k": 4, "128k": 4},
+    ("8B", "LoRA", 79): {"32k": 12, "128k": 12},
 }
-"""By model, tuning and GiB. An 8B's weights and gradients alone take more than 23 GiB."""
+"""By model, tuning, GiB and vocabulary. An 8B's weights and gradients alone take more than 23 GiB."""
 METHODS = "plain", "checkpointing", "auto"
 WARM_UP = 3
 """Steps that the means leave out."""
@@ -57,7 +58,7 @@ class Row(NamedTuple):
 
     @property
     def batch(self) -> int:
-        return BATCHES[self.model, self.tuning, self.gibibytes]
+        return BATCHES[self.model, self.tuning, self.gibibytes][self.vocabulary]
 
 
 ROWS = [
@@ -136,9 +137,13 @@ def train(row: Row, method: str, steps: int, run: Run) -> None:
         loss.item()  # as logging would
 
 
+def start_process() -> None:
+    card.install()
+    importlib.import_module("peft")
+    gc.freeze()  # or each collection would visit all that has been imported
+
+
 def measure(row: Row, method: str, steps: int) -> Run:
-    if not card.is_installed():
-        card.install()
     import torch
 
     import retape
@@ -200,7 +205,8 @@ def main() -> int:
     print_line("Llama", "Batch", "Method", "Result", "Peak GiB", *counts)
     print_line(*["---"] * 9)
     notes, lost = [], 0
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(options.jobs, spawn, initializer=start_process) as pool:
         pending = {
             row: {name: pool.submit(measure, row, name, options.steps) for name in options.methods}
             for row in rows

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PINS ?= -c constraints.txt
 
-.PHONY: demo gpu test pytest lint format docs bench bench-peak bench-stacks test-long test-torch test-install
+.PHONY: demo gpu test pytest card lint format docs bench bench-peak bench-stacks test-long test-torch test-install
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -19,23 +19,28 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 demo: $(VENV)/.core
 	$(BIN)/retape profile
 
-test: lint docs pytest
+test: lint docs pytest card
 
 pytest: $(VENV)/.dev
 	$(BIN)/retape build
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup -q $(ARGS)
 
+# The tests that take a device, on the simulated card. It has to be in place before torch is imported.
+card: $(VENV)/.dev
+	$(BIN)/retape build
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.card -q $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror src/retape/_torch/native/*
+	$(BIN)/clang-format --dry-run --Werror src/retape/_torch/native/* tests/card/native/*
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i src/retape/_torch/native/*
+	$(BIN)/clang-format -i src/retape/_torch/native/* tests/card/native/*
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict --quiet
@@ -57,7 +62,7 @@ gpu:
 
 # The programs get fresh processes: the Python recorder is slow in a heap that other tests fragmented.
 test-long:
-	RETAPE_LONG_TESTS=1 $(MAKE) pytest
+	RETAPE_LONG_TESTS=1 $(MAKE) pytest card
 	RETAPE_PROGRAMS=20000 $(MAKE) pytest ARGS=tests/generated/test_programs.py
 
 # The suite against another torch, in an environment of its own: make test-torch TORCH=2.11.0

@@ -28,6 +28,7 @@ nav:
       - Compression: compression.md
       - Trainers: trainers.md
       - Distributed training: distributed.md
+      - Accelerators: devices.md
   - Streams:
       - Cutting and windows: cutting.md
   - Custom gradients:

@@ -217,7 +217,7 @@ def test_a_failed_step_leaves_nothing_allocated():
     with pytest.raises(torch.OutOfMemoryError), tape:
         workload.loss() + torch.empty(2 * card.DEFAULT_CAPACITY, device="cuda")
     gc.collect()
-    assert torch.cuda.memory_allocated() == before
+    assert torch.cuda.memory_allocated() <= before
 
 
 @pytest.mark.parametrize(

@@ -245,7 +245,8 @@ def test_programs_match_plain_pytorch():
         except Exception as error:
             raise AssertionError(shrink(case)) from error
     print(dict(outcomes))
-    assert outcomes["replayed"] > COUNT // 4 and outcomes["caught"]
+    assert outcomes["replayed"] > COUNT // 4
+    assert outcomes["caught"] or DEVICE.type != "cpu"  # a device gets a copy of NumPy's memory
 
 
 def test_programs_match_plain_pytorch_without_the_engine(without_engine):

@@ -167,7 +167,12 @@ def test_laplacians_and_capture_do_not_affect_each_other(model, x):
 def test_checkpoint_is_counted_once(name, inside, device):
     case = ZOO[name](device)
     results = []
-    for run in (case.per_example, lambda: checkpoint(case.per_example, use_reentrant=False)):
+
+    def checkpointed():
+        # A checkpoint restores the generators of its arguments' devices only.
+        return checkpoint(lambda _: case.per_example(), case.inputs[0], use_reentrant=False)
+
+    for run in (case.per_example, checkpointed):
         torch.manual_seed(1)
         with capture_layers(case.model) as layers:
             losses = run()

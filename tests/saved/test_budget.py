@@ -197,7 +197,8 @@ def test_zoo(name, share, device):
         return
     torch.manual_seed(0)
     scenario(meter := SavedBytes())
-    budget = max(int(meter.peak * share), FLOORS.get(name, 0))
+    has_floor = name != "lstm" or device.type == "cpu"  # a card's fused cell is replayed
+    budget = max(int(meter.peak * share), FLOORS.get(name, 0) * has_floor)
     tape = same(scenario, Tape(budget=budget), replays=False)
     assert tape.report().held_bytes <= tape.budget
     assert share or tape.report().replayed_ops

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-_DEEPEST_HOOK = 8
+_DEEPEST_HOOK = 9
 
 
 def current_module(names: Mapping[int, str]) -> str | None:
@@ -28,7 +28,7 @@ def current_module(names: Mapping[int, str]) -> str | None:
 
 def is_checkpoint_saving() -> bool:
     """Whether the running pack hook has an input of `checkpoint`, which is saved with no node."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe()  # on a device's thread, nothing has called it
     for _ in range(_DEEPEST_HOOK):
         if frame is None:
             break

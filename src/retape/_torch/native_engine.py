@@ -10,6 +10,11 @@ from retape._torch.call_stack import MODULE_CALL, is_checkpoint_saving
 from retape._torch.operators import describe
 
 
+def _thread_count() -> int:
+    """Count those that Python started. The threads of autograd's engine appear as dummies."""
+    return sum(type(thread).__name__ != "_DummyThread" for thread in threading.enumerate())
+
+
 def load(**types: type) -> ModuleType:
     """`types` are the named tuples and enums that the engine hands out."""
     module = extension.load("engine")
@@ -20,7 +25,8 @@ def load(**types: type) -> ModuleType:
             parameter=torch.nn.Parameter,
             tensor=torch.Tensor,
             module_call=MODULE_CALL,
-            thread_count=threading.active_count,
+            thread_count=_thread_count,
+            version=torch.version,
             is_checkpoint=is_checkpoint_saving,
         )
     except RuntimeError as error:

@@ -53,7 +53,7 @@ class Runtime(Backend):
         if settings.peak is not None:
             self.peak = PeakLimit(store, self.evictor, settings.peak, settings.may_move)
         self.far = FarMemory(None if settings.spill is None else settings.spill.directory)
-        self._ends_step = False
+        self._ends_step = self.has_side_streams = False
         self.block: OpenBlock | None = None
         self.model: Callable[[], torch.nn.Module | None] = lambda: None
         """A weak reference to the model of the latest block."""
@@ -84,6 +84,7 @@ class Runtime(Backend):
 
     def side_stream_used(self) -> None:
         self.refuse_capture()  # which always takes a side stream
+        self.has_side_streams = True
 
     def is_excluded(self, name: str) -> bool:
         return self.matcher.excludes(name, self.store.running_module)

@@ -417,6 +417,6 @@ PYBIND11_MODULE(retape_engine, module) {
     python =
         new Python{given["layout"], given["op"],          given["buffer"],       given["entry"],
                    given["origin"], given["residence"],   given["describe"],     given["parameter"],
-                   given["tensor"], given["module_call"], given["is_checkpoint"], given["thread_count"]};
+                   given["tensor"], given["module_call"], given["is_checkpoint"], given["thread_count"], given["version"]};
   });
 }

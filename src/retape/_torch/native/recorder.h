@@ -38,7 +38,10 @@ void run_operator(Store& store, const Operator& op, c10::Device device, torch::j
   // A side stream reads a far storage where it is, since it would not wait for a copy.
   if (on_side_stream) demand.inputs.clear();
 
-  const bool repeatable = !device.is_cpu() && op.is_aten && op.only_reads();
+  // Running statistics are small, so once memory has been short they are copied for a retry.
+  const bool restores = store.has_evicted && op.writes.empty() && !op.statistics.empty();
+  const bool repeatable = !device.is_cpu() && op.is_aten && (op.only_reads() || restores);
+  c10::SmallVector<std::pair<at::Tensor, at::Tensor>, 2> statistics;
   const torch::jit::Stack arguments = repeatable ? top().vec() : torch::jit::Stack();
   at::Generator generator, before;
   if (repeatable && op.draws(arguments)) {
@@ -50,9 +53,15 @@ void run_operator(Store& store, const Operator& op, c10::Device device, torch::j
     stack.resize(first);
     stack.insert(stack.end(), arguments.begin(), arguments.end());
     if (generator.defined()) assign(generator, before);
+    for (const auto& [tensor, copy] : std::exchange(statistics, {})) tensor.copy_(copy);
     return true;
   };
   auto run = [&] {
+    for (int place : repeatable && op.updates_statistics(arguments) ? op.statistics : std::vector<int>()) {
+      if (!arguments[place].isTensor() || !arguments[place].toTensor().defined()) continue;
+      const at::Tensor data = arguments[place].toTensor().variable_data();
+      statistics.emplace_back(data, data.clone());
+    }
     body();
     if (escapes) keep_near(store, device, top());
     Results results;
@@ -147,7 +156,7 @@ class Recording {
   }
 
   void call(DispatchKeySet keys) {
-    progress_.saves.clear();
+    for (const auto& handle : std::exchange(progress_.saves, {})) handle->tensor = py::object();
     if (op_.is_aten && op_.draws(arguments()) && (recipe_ || !device_.is_cpu())) return draw(keys);
     if (recipe_ && !op_.is_aten) call_->ambient = std::make_unique<Ambient>(std::vector{device_});
     redispatch(handle_, keys, stack_);
@@ -326,7 +335,10 @@ class Recording {
     if (op_.is_aten && op_.draws(arguments())) {
       // A mask is far quicker to unpack from bits than to sample again.
       if (device_.is_cpu() && (op_.special == Special::kBernoulli || !op_.with_generator)) return;
-      if (!op_.with_generator && !store_.drawing.is_likely() && has_other_threads()) return;
+      if (!op_.with_generator && !store_.drawing.is_likely() && has_other_threads()) {
+        if (store_.has_peak) return;
+        latent = true;
+      }
     }
     const Write* target = op_.writes.empty() || writes_.empty() ? nullptr : &writes_[0];
     if (!op_.writes.empty() && !target) return;
@@ -523,7 +535,8 @@ class Recording {
 
   void bind_saves() {
     Setting<OperatorInProgress*> for_its_module(in_progress, &progress_);
-    for (const auto& [handle, object] : std::exchange(progress_.saves, {})) {
+    for (const auto& handle : std::exchange(progress_.saves, {})) {
+      const py::object object = std::move(handle->tensor);
       if (handle.use_count() == 1) continue;
       bind_save(store_, handle, object, is_newest(*handle, object));
       announce(store_, handle);

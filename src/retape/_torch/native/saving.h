@@ -13,7 +13,7 @@ namespace retape {
 // recorder has seen them, so its saves wait here.
 struct OperatorInProgress {
   Store* store;
-  c10::SmallVector<std::pair<Ptr<Handle>, py::object>, 3> saves;
+  c10::SmallVector<Ptr<Handle>, 3> saves;
   c10::SmallVector<Value*, 2> written;
   std::optional<py::object> module;
 };
@@ -163,7 +163,9 @@ inline py::object pack(Store& store, py::handle object, bool for_python) {
       store.listener.saved_special(handle, managed);
     }
   } else if (in_progress && in_progress->store == &store) {
-    in_progress->saves.emplace_back(handle, py::reinterpret_borrow<py::object>(object));
+    // A kernel that runs autograd inside unpacks it sooner.
+    handle->tensor = py::reinterpret_borrow<py::object>(object);
+    in_progress->saves.push_back(handle);
   } else {
     // `checkpoint` saves its inputs with no node of its own.
     const bool is_output = is_newest(*handle, object) && !python->is_checkpoint().cast<bool>();

@@ -53,7 +53,7 @@ struct Store : std::enable_shared_from_this<Store> {
   const bool hashes_on_host;  // if not, even the CPU's checksums come from the listener
   double budget = std::numeric_limits<double>::infinity();
   std::vector<Ptr<Limiter>> limiters;
-  bool has_peak = false, prefetches = false;
+  bool has_peak = false, prefetches = false, has_evicted = false;
   bool busy = false;     // the tape's own code is running, and is not to be recorded
   bool sharded = false;  // weights have been seen to be freed between their uses
   int64_t epoch = 0;
@@ -209,6 +209,7 @@ struct Store : std::enable_shared_from_this<Store> {
       value->make_root();
       return value->charge();
     }
+    has_evicted |= value->is_charged();
     if (!value->packed) {
       const bool saved = value->is_saved();
       if (!value->check.checksum && (saved || value->recipe->inverse)) {

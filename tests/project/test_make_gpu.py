@@ -7,17 +7,17 @@ import sys
 import pytest
 
 from benchmarks import gpu
-from tests.card import library
 from tests.support import LONG, ROOT
 
 
 def test_the_tests_that_take_a_device_are_selected():
     command = [sys.executable, "-m", "tests.card", "--collect-only", "-q"]
-    files = ["tests/card/test_streams.py", "tests/generated/test_operators.py", "tests/core"]
+    files = ["tests/card/test_streams.py", "tests/generated/test_operators.py"]
+    files.append("tests/project/test_make_gpu.py")  # which takes no device
     environment = os.environ | {"RETAPE_TEST_DEVICE": "cuda"}  # as on a real card
     found = subprocess.check_output([*command, *files], cwd=ROOT, env=environment, text=True)
     assert "test_large_transfers" in found and "test_gradients_are_the_same" in found
-    assert "tests/core" not in found
+    assert "test_make_gpu" not in found
 
 
 def test_running_out_of_time_is_no_pass():
@@ -51,9 +51,8 @@ def test_the_verdict_is_the_worst_stages(
 
 
 @pytest.mark.skipif(not LONG, reason="make test-long runs it")
-@pytest.mark.skipif(bool(library.obstacle()), reason="needs the simulated card")
 def test_a_quick_run_writes_its_report(tmp_path):
-    options = ["--simulated", "--quick", f"--output={tmp_path / 'gpu.md'}"]
+    options = ["--device=cpu", "--quick", f"--output={tmp_path / 'gpu.md'}"]
     subprocess.run([sys.executable, "-m", "benchmarks.gpu", *options], cwd=ROOT, check=True)
     report = (tmp_path / "gpu.md").read_text(encoding="utf-8")
-    assert all(word in report for word in ("simulated", "Llama", "ResNet", "passed"))
+    assert all(word in report for word in ("Llama", "ResNet", "passed"))

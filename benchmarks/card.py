@@ -40,7 +40,7 @@ BATCHES = {
     ("8B", "full", 79): {"32k": 4, "128k": 4},
     ("8B", "LoRA", 79): {"32k": 12, "128k": 12},
 }
-"""By model, tuning, GiB and vocabulary. An 8B's weights and gradients alone take more than 23 GiB."""
+"""By model, tuning, GiB and vocabulary. An 8B's weights and gradients exceed 23 GiB."""
 METHODS = "plain", "checkpointing", "auto"
 WARM_UP = 3
 """Steps that the means leave out."""

@@ -225,7 +225,7 @@ def test_a_full_disk_is_one_warning_and_loses_nothing():
             model, optimizer, _ = trained(peak=LIMIT)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert sum("cannot move" in str(warning.message) for warning in caught) == 1
+    assert sum("cannot move to" in str(warning.message) for warning in caught) == 1
     assert_identical(everything(model, optimizer), expected)
 
 

@@ -33,8 +33,8 @@ def train(model, optimizer, tape=None, steps=2, rows=64, scaler=None):
     torch.manual_seed(1)
     for _ in range(steps):
         for _ in range(2):
-            x = torch.randn(rows, model[0].in_features).to(device)
             with tape or nullcontext(), torch.autocast(device.type, enabled=scaler.is_enabled()):
+                x = torch.randn(rows, model[0].in_features).to(device)
                 loss = (model(x) - x).square().mean()
             scaler.scale(loss).backward()
         scaler.unscale_(optimizer)

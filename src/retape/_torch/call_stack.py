@@ -73,6 +73,8 @@ def has_gradient_hooks(model: torch.nn.Module) -> bool:
     return any(w._post_accumulate_grad_hooks or w._backward_hooks for w in weights_of(model))
 
 
-def convert_weights(model: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+def convert_weights(
+    model: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
     """Replace the data of each parameter, gradient and buffer, as `model.to` does."""
     model._apply(convert)

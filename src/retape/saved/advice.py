@@ -51,7 +51,9 @@ def refuse_budget(runtime: Runtime, tally: Tally, floor: int, second_order: bool
         + f". The bare minimum is {size_at_least(minimum)}, at which backward may be very slow."
     )
     if runtime.has_side_streams:
-        return runtime.warn_once(f"{message} What a side stream has used is never evicted.", "streams")
+        return runtime.warn_once(
+            f"{message} What a side stream has used is never evicted.", "streams"
+        )
     if not second_order:
         raise BudgetError(message, minimum, usable)
     # A budget that the forward pass alone meets has always been accepted.

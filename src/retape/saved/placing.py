@@ -15,7 +15,7 @@ from retape.saved.store import engine
 M = TypeVar("M", bound=torch.nn.Module)
 _SHARE_OF_FREE = 0.5
 """The rest stays free for what runs before a tape takes over, such as a trainer's setup."""
-_SMALLEST_MOVED = 2**16
+_SMALLEST_MOVED = 2**14
 
 
 def place(model: M, device: torch.device | str | int) -> M:

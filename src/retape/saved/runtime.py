@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NoReturn, Protocol
+from typing import NoReturn, Protocol, TypeVar
 
 import torch
 
@@ -21,7 +21,19 @@ from retape.saved.memory.far import CannotMove, FarMemory
 from retape.saved.memory.notes import place_of
 from retape.saved.memory.peak import PeakLimit
 from retape.saved.memory.placement import Placement
-from retape.saved.store import Arguments, Checksum, Handle, Notes, Refusal, Storage, SwapFile, Value, engine
+from retape.saved.store import (
+    Arguments,
+    Checksum,
+    Handle,
+    Notes,
+    Refusal,
+    Storage,
+    SwapFile,
+    Value,
+    engine,
+)
+
+T = TypeVar("T")
 
 
 class OpenBlock(Protocol):
@@ -134,6 +146,9 @@ class Runtime(Backend):
         if self.peak is not None:
             self.peak.trim_heap(coming)
 
+    def _with_room(self, work: Callable[[], T]) -> T:
+        return work() if self.peak is None else self.peak.with_room(work)
+
     def needs_every_call(self) -> bool:
         """Whether the limits have to see the operators that follow a block."""
         if self.peak is not None and self.peak.needs_every_call():
@@ -204,7 +219,7 @@ class Runtime(Backend):
     def _end_backward(self) -> None:
         with self.store.working():
             self.store.end_backward()
-            self.checker.end_pass()
+            self._with_room(self.checker.end_pass)
         self.after_backward()
 
     def after_backward(self) -> None:
@@ -226,7 +241,7 @@ class Runtime(Backend):
 
     def device_checksum(self, storage: Storage) -> torch.Tensor:
         with self.store.working():
-            return checksum.on_device(storage)
+            return self._with_room(lambda: checksum.on_device(storage))
 
     def compare(self, value: Value, found: Checksum, expected: Checksum) -> None:
         self.checker.check(found, expected, refusals.Mismatch(value))

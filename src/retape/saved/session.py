@@ -52,16 +52,19 @@ class Session(Block):
 
     @scope
     def running(self) -> Steps:
-        runtime, store = self.runtime, self.store
+        runtime, store, settings = self.runtime, self.store, self.runtime.settings
         runtime.refuse_capture()
         runtime.model = (lambda: None) if self._model is None else weakref.ref(self._model)
         with store.working():
-            store.set_options(self._options)
             store.begin_block()
             runtime.matcher.begin_block()
             runtime.evictor.begin_block()
             if runtime.peak is not None:
                 runtime.peak.begin_block(self._options.model)
+            if runtime.peak is not None and not settings.rules and settings.budget is None:
+                beyond = runtime.peak.never_evicted()
+                self._options = self._options._replace(records=not beyond, records_beyond=beyond)
+            store.set_options(self._options)
         with finally_(self._close), self.autograd_hooks():
             active.listener, runtime.block, self._open = self, self, True
             self._regions.begin_block(self._options)

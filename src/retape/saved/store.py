@@ -82,6 +82,8 @@ class Options(NamedTuple):
     describes_saves: bool
     finds_consumers: bool
     model: Model | None
+    records_beyond: int = 0
+    """If not 0, `records` comes on once the tape holds this many bytes."""
 
 
 @dataclass(eq=False)
@@ -290,6 +292,7 @@ class Limiter(Protocol):
     def has_moved(self) -> bool: ...
     def level(self) -> int: ...
     def measure(self) -> None: ...
+    def move_out(self, nbytes: int, /) -> bool: ...
     def begin_block(
         self, model: Model | None, others: Iterable[Tensor], is_new_step: bool, /
     ) -> tuple[int, int]:

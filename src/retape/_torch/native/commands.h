@@ -37,11 +37,13 @@ inline void end_backward(Store& store) {
 
 // Return the bytes of the weights that are trained, and of those that have no gradient yet.
 inline std::pair<int64_t, int64_t> begin_limiting(Limiter& limiter, const Model* model,
-                                                  std::vector<at::Tensor> lasting, bool is_new_step) {
+                                                  std::vector<at::Tensor> lasting,
+                                                  bool is_new_step) {
   int64_t trained = 0, coming = 0;
   ska::flat_hash_set<c10::TensorImpl*> seen;
   for (const at::Tensor& weight : model ? model->weights() : std::vector<at::Tensor>()) {
-    if (weight.device() != limiter.device || !seen.insert(weight.unsafeGetTensorImpl()).second) continue;
+    if (weight.device() != limiter.device || !seen.insert(weight.unsafeGetTensorImpl()).second)
+      continue;
     lasting.push_back(weight);
     if (!weight.requires_grad() || !weight.is_leaf()) continue;
     const int64_t nbytes = weight.numel() * weight.element_size();
@@ -57,7 +59,8 @@ inline std::pair<int64_t, int64_t> begin_limiting(Limiter& limiter, const Model*
 }
 
 // Its kernels may read any argument through a pointer, and allocate where no operator is seen.
-inline void begin_region(Limiter& limiter, py::handle name, const std::vector<at::Tensor>& tensors, bool compiled) {
+inline void begin_region(Limiter& limiter, py::handle name, const std::vector<at::Tensor>& tensors,
+                         bool compiled) {
   Demand demand{Demand::kRegion, name};
   for (const at::Tensor& tensor : tensors) {
     if (!is_plain(tensor)) continue;

@@ -87,8 +87,8 @@ constexpr DispatchKeySet kCallsAgain =
                     DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchVmapMode,
                     DispatchKey::Batched, DispatchKey::Functionalize});
 
-inline void watch_call(Store& store, const Operator& op, const c10::OperatorHandle& handle, DispatchKeySet keys,
-                  torch::jit::Stack* stack) {
+inline void watch_call(Store& store, const Operator& op, const c10::OperatorHandle& handle,
+                       DispatchKeySet keys, torch::jit::Stack* stack) {
   auto hand_on = [&] {
     py::gil_scoped_release unlocked;
     handle.redispatchBoxed(keys, stack);
@@ -115,7 +115,8 @@ inline void watch(Store& store, const c10::OperatorHandle& handle, DispatchKeySe
     if (limiter && limiter->moves()) cuts = cuts_for(*limiter, op, arguments);
   }
   if (cuts.empty()) return watch_call(store, op, handle, keys, stack);
-  run_in_pieces(op, *stack, cuts, [&](auto& piece) { watch_call(store, op, handle, keys, &piece); });
+  run_in_pieces(op, *stack, cuts,
+                [&](auto& piece) { watch_call(store, op, handle, keys, &piece); });
 }
 
 // `weight.detach()` has no base to show that it is a parameter, so note that beforehand.

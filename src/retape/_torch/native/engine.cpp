@@ -61,8 +61,9 @@ void bind_values(py::module_& module) {
       .def_property_readonly("origin", [](Value& v) { return python->origin(int(v.origin())); })
       .def_property_readonly("residence",
                              [](Value& v) {
- const bool far = v.is_charged() && is_far(v);
- return python->residence(int(far ? Residence::kFar : v.residence())); })
+                               const bool far = v.is_charged() && is_far(v);
+                               return python->residence(int(far ? Residence::kFar : v.residence()));
+                             })
       .def_property_readonly("storage", [](Value& v) { return v.live_storage().object(); })
       .def_property_readonly("packed", [](Value& v) { return or_none(v.packed); })
       .def_property_readonly("policy", [](Value& v) { return or_none(v.rule.policy); })
@@ -194,8 +195,8 @@ void bind_block(Class<Store>& store) {
       .def("hooks", &hooks_of)
       .def("set_options",
            [](Store& s, py::tuple o) {
-             s.options = {o[0].cast<bool>(), o[1].cast<bool>(), o[2].cast<bool>(),
-                          o[3].cast<bool>(), o[4].cast<Ptr<Model>>()};
+             s.options = {o[0].cast<bool>(), o[1].cast<bool>(),       o[2].cast<bool>(),
+                          o[3].cast<bool>(), o[4].cast<Ptr<Model>>(), o[5].cast<int64_t>()};
            })
       .def("set_budget", [](Store& s, double nbytes) { s.budget = nbytes; })
       .def("set_prefetching", [](Store& s, bool on) { s.prefetches = on; })
@@ -214,8 +215,8 @@ void bind_block(Class<Store>& store) {
            })
       .def("end_backward", &end_backward)
       .def("start_watching", &start_watching)
-.def("stop_watching", &stop_watching)
-.def_property_readonly("uses_accelerator", [](Store& s) { return !s.streams.is_empty(); })
+      .def("stop_watching", &stop_watching)
+      .def_property_readonly("uses_accelerator", [](Store& s) { return !s.streams.is_empty(); })
       .def("poll", [](Store& s) { s.poll(true); })
       .def("take_changes", &take_changes)
       .def("identify", [](Store& s, py::handle tensor) { return s.identify(unwrap(tensor)); })
@@ -317,29 +318,35 @@ void bind_limiter(py::module_& module, Class<Store>& store) {
                              })
       .def_property_readonly("has_moved", [](Limiter& l) { return l.pager.has_moved(); })
       .def_property_readonly("has_large", [](Limiter& l) { return !l.pager.is_empty(); })
+      .def("move_out", [](Limiter& l, int64_t nbytes) { return l.move_out(nbytes); })
       .def("level", &Limiter::level)
       .def("measure", [](Limiter& l) { l.measure(); })
       .def("begin_block",
            [](Limiter& l, Ptr<Model> model, py::iterable others, bool is_new_step) {
              return begin_limiting(l, model.get(), tensors_in(others), is_new_step);
            })
-      .def("add_lasting", [](Limiter& l, py::iterable tensors) { l.add_lasting(tensors_in(tensors)); })
+      .def("add_lasting",
+           [](Limiter& l, py::iterable tensors) { l.add_lasting(tensors_in(tensors)); })
       .def("start_measuring", &Limiter::start_measuring)
       .def("set_ceiling", &Limiter::set_ceiling)
       .def("set_moves", &Limiter::set_moves)
       .def("begin_call",
-           [](Limiter& l, py::str name, py::iterable tensors, bool compiled) { begin_region(l, name, tensors_in(tensors), compiled); })
+           [](Limiter& l, py::str name, py::iterable tensors, bool compiled) {
+             begin_region(l, name, tensors_in(tensors), compiled);
+           })
       .def("end_call", [](Limiter& l, py::iterable objects) {
         const auto tensors = tensors_in(objects);
         Results results;
-        for (const auto& tensor : tensors) results.push_back(is_plain(tensor) ? storage_of(tensor) : nullptr);
+        for (const auto& tensor : tensors)
+          results.push_back(is_plain(tensor) ? storage_of(tensor) : nullptr);
         l.end_call(results);
       });
 }
 
 void bind_far_memory(py::module_& module) {
   Class<SwapFile>(module, "SwapFile").def_readonly("is_retired", &SwapFile::is_retired);
-  module.def("new_swap_file", [](int descriptor) { return std::make_shared<SwapFile>(descriptor); });
+  module.def("new_swap_file",
+             [](int descriptor) { return std::make_shared<SwapFile>(descriptor); });
   module.def("far_storage", [](py::handle block, py::handle device) {
     return Held(far_storage(unwrap(block), unwrap_device(device))).object();
   });
@@ -348,7 +355,8 @@ void bind_far_memory(py::module_& module) {
     const auto& [out, back, prefetched] = Pager::of(unwrap_device(device)).traffic;
     return py::make_tuple(out, back, prefetched);
   });
-  module.def("drop_copies", [](py::handle device) { Pager::of(unwrap_device(device)).drop_copies(); });
+  module.def("drop_copies",
+             [](py::handle device) { Pager::of(unwrap_device(device)).drop_copies(); });
   module.def("fix_address", [](py::handle memory) {
     const Held storage = Held::from(memory);
     Pager& pager = Pager::of(storage.impl->device());
@@ -414,9 +422,10 @@ PYBIND11_MODULE(retape_engine, module) {
   });
   module.def("configure", [](py::kwargs given) {
     if (!python) register_key();
-    python =
-        new Python{given["layout"], given["op"],          given["buffer"],       given["entry"],
-                   given["origin"], given["residence"],   given["describe"],     given["parameter"],
-                   given["tensor"], given["module_call"], given["is_checkpoint"], given["thread_count"], given["version"]};
+    python = new Python{
+        given["layout"], given["op"],          given["buffer"],        given["entry"],
+        given["origin"], given["residence"],   given["describe"],      given["parameter"],
+        given["tensor"], given["module_call"], given["is_checkpoint"], given["thread_count"],
+        given["version"]};
   });
 }

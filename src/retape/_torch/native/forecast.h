@@ -70,7 +70,7 @@ class Forecast {
   // Return the number of calls until its next use.
   int64_t distance(const Track& track) const {
     // Backward retraces forward, so what was used longest ago is wanted last.
-    if (!track.before) return clock_ - track.last_use;
+    if (!track.before || position_ > length_) return clock_ - track.last_use;
     const auto& times = track.before->times;
     const auto next = std::upper_bound(times.begin(), times.end(), position_);
     if (next != times.end()) return *next - position_;
@@ -96,7 +96,9 @@ class Forecast {
     for (const auto& [name, uses] : last_step_) {
       for (int64_t time : uses->times) order_.push_back({time, name});
     }
-    auto earlier = [](auto& a, auto& b) { return std::tie(a.time, a.name) < std::tie(b.time, b.name); };
+    auto earlier = [](auto& a, auto& b) {
+      return std::tie(a.time, a.name) < std::tie(b.time, b.name);
+    };
     std::sort(order_.begin(), order_.end(), earlier);
     length_ = std::exchange(clock_, 0);
     position_ = landmark_ = appeared_ = 0;

@@ -65,7 +65,8 @@ class Limiter {
   // than the step.
   void begin_block(const std::vector<at::Tensor>& lasting, bool is_new_step) {
     if (is_new_step || pager.forecast().is_overlong()) pager.begin_step();
-    if (device.is_cpu() && (!host_counter_ || store_.ledger->values.empty())) host_counter_.emplace();
+    if (device.is_cpu() && (!host_counter_ || store_.ledger->values.empty()))
+      host_counter_.emplace();
     uncounted_.clear();
     add_lasting(lasting);
     pager.release_touched();
@@ -134,7 +135,8 @@ class Limiter {
   bool move_out(int64_t nbytes, int64_t least_distance = 0) {
     if (!moves_) return false;
     auto counts = [&](const c10::StorageImpl& storage) {
-      return !device.is_cpu() || uncounted_.count(&storage) || host_counter_->counts(storage.data());
+      return !device.is_cpu() || uncounted_.count(&storage) ||
+             host_counter_->counts(storage.data());
     };
     const bool moved = pager.evict(store_.listener, nbytes, least_distance, counts);
     count_lasting();
@@ -167,7 +169,8 @@ class Limiter {
     call.level = measure();
     call.taken = 0;
     // The writes of an ATen operator are known. Of other code, only the hook can tell.
-    for (const auto& [page, written] : call.pages) watch_exposure(*page, call.kind != Demand::kOperator);
+    for (const auto& [page, written] : call.pages)
+      watch_exposure(*page, call.kind != Demand::kOperator);
   }
 
   void end_call(c10::ArrayRef<c10::StorageImpl*> results) {
@@ -285,7 +288,8 @@ class Limiter {
     if (!call.estimate) return;
     Ratio& ratio = *call.ratio;
     ratio.seen = std::max(ratio.seen, double(call.taken) / call.estimate);
-    ratio.expected = ratio.margin ? ratio.seen + ratio.margin : std::max(ratio.expected, ratio.seen);
+    ratio.expected =
+        ratio.margin ? ratio.seen + ratio.margin : std::max(ratio.expected, ratio.seen);
     // Without sums, a call shows its workspace only when it sets a record.
     if (!device_counter_.sums_allocations()) {
       note_high(std::min<int64_t>(call.level + ratio.seen * call.estimate, device_counter_.peak()));

@@ -76,7 +76,8 @@ inline bool is_out_of_memory() {
 // of memory and `reset` can undo the start of the call, free something and run it again. The caller
 // holds the GIL.
 template <class Body, class Reset>
-void run_within_limit(Store& store, c10::Device device, const Demand& demand, Body body, Reset reset) {
+void run_within_limit(Store& store, c10::Device device, const Demand& demand, Body body,
+                      Reset reset) {
   for (int attempt = 0;; ++attempt) {
     Ptr<Limiter> limiter;
     bool has_started = false;
@@ -99,7 +100,8 @@ void run_within_limit(Store& store, c10::Device device, const Demand& demand, Bo
       });
       if (!device.is_cpu() && is_out_of_memory() && (!has_started || reset())) {
         int64_t nbytes = demand.estimate;
-        for (const auto& input : demand.inputs) nbytes += has_started ? 0 : far_bytes(*input.storage);
+        for (const auto& input : demand.inputs)
+          nbytes += has_started ? 0 : far_bytes(*input.storage);
         again = recover(store, device, nbytes, attempt);
       }
       if (!again) throw;

@@ -43,7 +43,8 @@ inline std::vector<size_t> cuts_for(Limiter& limiter, const Operator& op, Argume
 
 // Replace the arguments on `stack` by the results of `call` on each piece of their lists.
 template <class Call>
-void run_in_pieces(const Operator& op, torch::jit::Stack& stack, std::vector<size_t> cuts, Call call) {
+void run_in_pieces(const Operator& op, torch::jit::Stack& stack, std::vector<size_t> cuts,
+                   Call call) {
   const torch::jit::Stack arguments = torch::jit::pop(stack, op.schema.arguments().size());
   const int scalars = op.place_of("scalars");
   cuts.push_back(arguments[0].toListRef().size());
@@ -61,7 +62,8 @@ void run_in_pieces(const Operator& op, torch::jit::Stack& stack, std::vector<siz
       piece[scalars] = piece[scalars].toTensor().slice(0, begin, end);
     }
     call(piece);
-    for (size_t i = 0; begin && i < piece.size(); ++i) results[i].toList().append(piece[i].toList());
+    for (size_t i = 0; begin && i < piece.size(); ++i)
+      results[i].toList().append(piece[i].toList());
     if (!begin) results = std::move(piece);
     begin = end;
   }

@@ -37,8 +37,8 @@ class HostAllocator final : public c10::Allocator {
     int64_t level() const { return level_.load(std::memory_order_relaxed); }
 
     Reading read() {
-      std::lock_guard lock(get().mutex_);
-      return {level(), std::exchange(high_, level())};
+      const int64_t now = level();
+      return {now, std::max(now, high_.exchange(now, std::memory_order_relaxed))};
     }
 
     bool counts(const void* address) const {
@@ -52,11 +52,12 @@ class HostAllocator final : public c10::Allocator {
 
     void add(int64_t nbytes) {
       level_.store(level() + nbytes, std::memory_order_relaxed);
-      high_ = std::max(high_, level());
+      if (level() > high_.load(std::memory_order_relaxed))
+        high_.store(level(), std::memory_order_relaxed);
     }
 
-    std::atomic<int64_t> level_ = 0;
-    int64_t since_ = 0, high_ = 0;
+    std::atomic<int64_t> level_ = 0, high_ = 0;
+    int64_t since_ = 0;
   };
 
   static HostAllocator& get() {

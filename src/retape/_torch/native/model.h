@@ -3,6 +3,10 @@
 
 #include "tensors.h"
 
+#if PY_VERSION_HEX >> 16 == 0x030B
+#include <internal/pycore_frame.h>
+#endif
+
 namespace retape {
 
 class Model {
@@ -12,16 +16,12 @@ class Model {
 
   // Return the name of the innermost running module of this model, or nothing.
   py::object running_module() const {
-    auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-    while (frame) {
-      auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-      if (steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw))).is(python->module_call)) {
-        auto found = names_.find(self_of(frame).ptr());
-        if (found != names_.end()) return found->second;
-      }
-      frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
-    }
-    return {};
+    py::object name;
+    find_module_call([&](PyObject* module) {
+      if (auto found = names_.find(module); found != names_.end()) name = found->second;
+      return bool(name);
+    });
+    return name;
   }
 
   // Return the parameters and buffers that are still alive. A shared one comes more than once.
@@ -39,18 +39,37 @@ class Model {
 
   static py::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
 
-  static py::object self_of(py::handle frame) {
-    static const py::handle self = interned("self"), locals = interned("f_locals");
-#if PY_VERSION_HEX >= 0x030C0000
-    return steal(PyFrame_GetVar(reinterpret_cast<PyFrameObject*>(frame.ptr()), self.ptr()));
+  // Calls `test` with each module that is running on this thread, innermost first, until it holds.
+  template <class Test>
+  static void find_module_call(Test test) {
+#if PY_VERSION_HEX >> 16 == 0x030B
+    // In Python 3.11, the public way to read one local builds a dictionary of them all.
+    auto* frame = PyThreadState_Get()->cframe->current_frame;
+    for (; frame; frame = frame->previous) {
+      if (reinterpret_cast<PyObject*>(frame->f_code) != python->module_call.ptr()) continue;
+      PyObject* self = frame->localsplus[0];
+      if (test(self && PyCell_Check(self) ? PyCell_GET(self) : self)) return;
+    }
 #else
-    return frame.attr(locals)[self];
+    static const py::handle self = interned("self");
+    auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+    while (frame) {
+      auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+      if (steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw))).is(python->module_call)) {
+#if PY_VERSION_HEX >= 0x030C0000
+        if (test(steal(PyFrame_GetVar(raw, self.ptr())).ptr())) return;
+#else
+        if (test(py::object(frame.attr("f_locals")[self]).ptr())) return;
+#endif
+      }
+      frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+    }
 #endif
   }
 
   // TorchScript's modules have mappings that are no dictionaries.
   static py::dict entries(py::handle module, py::handle name) {
-    py::object mapping = module.attr(name);
+    py::object mapping = steal(PyObject_GenericGetAttr(module.ptr(), name.ptr()));
     return py::dict(PyDict_Check(mapping.ptr()) ? mapping : mapping.attr("items")());
   }
 

@@ -197,7 +197,8 @@ inline bool is_repeatable(const Operator& op, Arguments arguments, c10::Device d
   }
   // ROCm takes other kernels for these during backward.
   auto differs_in_backward = [&] {
-    return arguments[0].toTensor().scalar_type() == at::kHalf && !python->version.attr("hip").is_none();
+    return arguments[0].toTensor().scalar_type() == at::kHalf &&
+           !python->version.attr("hip").is_none();
   };
   switch (op.repeatable) {
     case Repeatable::kAlways:

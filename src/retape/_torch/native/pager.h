@@ -11,7 +11,7 @@
 
 namespace retape {
 
-constexpr size_t kSmallestMoved = 1 << 16;
+constexpr size_t kSmallestMoved = 1 << 14;
 
 inline bool is_large(const c10::StorageImpl* storage) {
   return storage && storage->nbytes() >= kSmallestMoved;
@@ -28,8 +28,8 @@ class Pager {
   struct Page {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     Forecast::Track track;
-    int pins = 0;        // running calls that use it
-    bool fixed = false;  // another stream or thread may use it at any time
+    int pins = 0;              // running calls that use it
+    bool fixed = false;        // another stream or thread may use it at any time
     bool is_exported = false;  // another library has its address, so it stays where it is
     // On an accelerator, while it is near and unchanged, the far bytes that it came from.
     at::Tensor clean_copy;
@@ -56,7 +56,8 @@ class Pager {
   Ptr<Page> track(c10::StorageImpl* storage, Forecast::Kind kind = Forecast::kMade) {
     if (auto found = pages_.find(storage); found != pages_.end()) return found->second;
     if (pages_.size() > sweep_at_) forget_freed();
-    auto weak = c10::weak_intrusive_ptr(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
+    auto weak =
+        c10::weak_intrusive_ptr(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
     auto page = std::make_shared<Page>(Page{std::move(weak), forecast_.start_track(kind)});
     by_name_[page->track.name] = page;
     has_moved_ |= far_bytes(*storage) > 0;
@@ -96,7 +97,8 @@ class Pager {
     if (!has_moved_ || !device_.is_cpu()) return;
     for (const auto& page : all_pages()) {
       const auto storage = page->storage.lock();
-      if (const Mapping* mapping = storage ? Mapping::of(*storage) : nullptr) mapping->release_pages();
+      if (const Mapping* mapping = storage ? Mapping::of(*storage) : nullptr)
+        mapping->release_pages();
     }
   }
 
@@ -150,7 +152,8 @@ class Pager {
       Page& page = *std::get<2>(candidates.back());
       const auto storage = page.storage.lock();
       if (!storage || !counts(*storage) || !can_move(page, *storage)) continue;
-      if (!(device_.is_cpu() ? to_file(listener, *storage) : to_host(listener, page, *storage))) break;
+      if (!(device_.is_cpu() ? to_file(listener, *storage) : to_host(listener, page, *storage)))
+        break;
       freed += far_bytes(*storage);
       has_moved_ = true;
     }
@@ -164,7 +167,8 @@ class Pager {
     constexpr size_t kFarthest = 512;
     if (!has_moved_ || !(device_.is_cpu() || Exposure::kCanWatch<>)) return;
     const auto upcoming = forecast_.upcoming();
-    const std::vector events(upcoming.begin(), upcoming.begin() + std::min(upcoming.size(), kFarthest));
+    const std::vector events(upcoming.begin(),
+                             upcoming.begin() + std::min(upcoming.size(), kFarthest));
     c10::SmallVector<Page*, 16> coming;
     for (const auto& [time, name] : events) {
       if (window <= 0 && time > forecast_.position() + 1) return;
@@ -178,7 +182,8 @@ class Pager {
       if (const Mapping* mapping = Mapping::of(*storage)) {
         if (!std::exchange(page->prefetched, true)) mapping->prefetch();
       } else if (!page->fixed && cost_of_return(*page)) {
-        if (!make_room(nbytes, time - forecast_.position() + 1) || !start_arrival(*page, *storage)) return;
+        if (!make_room(nbytes, time - forecast_.position() + 1) || !start_arrival(*page, *storage))
+          return;
       }
     }
   }

@@ -57,7 +57,8 @@ void run_operator(Store& store, const Operator& op, c10::Device device, torch::j
     return true;
   };
   auto run = [&] {
-    for (int place : repeatable && op.updates_statistics(arguments) ? op.statistics : std::vector<int>()) {
+    for (int place :
+         repeatable&& op.updates_statistics(arguments) ? op.statistics : std::vector<int>()) {
       if (!arguments[place].isTensor() || !arguments[place].toTensor().defined()) continue;
       const at::Tensor data = arguments[place].toTensor().variable_data();
       statistics.emplace_back(data, data.clone());
@@ -174,7 +175,8 @@ class Recording {
   }
 
   static bool has_other_threads() {
-    const bool has_states = PyThreadState_Next(PyInterpreterState_ThreadHead(PyInterpreterState_Get()));
+    const bool has_states =
+        PyThreadState_Next(PyInterpreterState_ThreadHead(PyInterpreterState_Get()));
     return has_states && python->thread_count().cast<int>() > 1;
   }
 

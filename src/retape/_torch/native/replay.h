@@ -165,7 +165,8 @@ class Replay {
     }
     auto run = [&] { return recipe->computation->run(*recipe, inputs); };
     const int64_t nbytes = written ? 0 : recipe->written;
-    const Storages outputs = run_limited(store_, device, recipe->name, nbytes, inputs, run, written);
+    const Storages outputs =
+        run_limited(store_, device, recipe->name, nbytes, inputs, run, written);
     inputs.clear();
     recipe->due = false;
     ++store_.stats.replays;
@@ -175,7 +176,8 @@ class Replay {
       const bool fits = size_t(value->output) < outputs.size() && outputs[value->output];
       if (!fits) store_.listener.refuse("different", value);
       value->inverse.drifts = drifts;
-      if (value->contents == Contents::kWorkspace) compare(value, Held(outputs[0]), value->check.checksum);
+      if (value->contents == Contents::kWorkspace)
+        compare(value, Held(outputs[0]), value->check.checksum);
       admit(value, Held(outputs[value->output]));
       if (!value->pins) retire(value);
     }

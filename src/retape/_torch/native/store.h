@@ -28,6 +28,7 @@ class Limiter;
 struct Options {
   bool records = false, undoes = false, describes_saves = false, finds_consumers = false;
   Ptr<Model> model;
+  int64_t records_beyond = 0;
 };
 
 // A call of a custom Function or of a compiled block that is running.
@@ -312,6 +313,7 @@ struct Store : std::enable_shared_from_this<Store> {
     if (node && backward_id() == -1) enter_node(std::nullopt);
     poll(false);
     enforce_budget();
+    options.records |= options.records_beyond && ledger->held > options.records_beyond;
     sample(ledger->held, false);
     ++stats.forward_ops;
     if (py::object hook = region ? py::object() : other_hook()) {

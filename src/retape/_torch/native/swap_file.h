@@ -76,7 +76,8 @@ class Mapping {
     {
       std::lock_guard lock(registry().mutex);
       const auto next = registry().mappings.lower_bound(begin + length);
-      if (next != registry().mappings.begin() && std::prev(next)->second->end() > begin) return false;
+      if (next != registry().mappings.begin() && std::prev(next)->second->end() > begin)
+        return false;
     }
     return HostAllocator::get().owns(storage.data_ptr()) || is_private_view(begin, length);
   }
@@ -108,7 +109,8 @@ class Mapping {
   // One call maps all the pages, where faults would take them one by one.
   void bring_back(bool for_writing) {
     set_resident(true);
-    constexpr int kPopulateRead = 22, kPopulateWrite = 23;  // Linux 5.14; otherwise a harmless error
+    constexpr int kPopulateRead = 22,
+                  kPopulateWrite = 23;  // Linux 5.14; otherwise a harmless error
     madvise(begin_, length_, for_writing ? kPopulateWrite : kPopulateRead);
   }
 

@@ -13,9 +13,9 @@ from retape.saved.memory.bits import BITS
 from retape.saved.memory.packing import Packer
 from retape.saved.plan import Moment, Move, Planner, comfortable_room
 from retape.saved.plan.planner import Way
-from retape.saved.policies.base import policy_name
+from retape.saved.policies.base import Policy, policy_name
 from retape.saved.policies.offload import Offload
-from retape.saved.store import Residence, Store
+from retape.saved.store import Residence, Store, Value
 from retape.saved.trace import News
 
 _REMEMBERED = 2**16
@@ -84,7 +84,12 @@ class Evictor:
         return True
 
     def free(
-        self, device: torch.device, nbytes: int, coming: int, again: bool = False, only_if_cheap: bool = False
+        self,
+        device: torch.device,
+        nbytes: int,
+        coming: int,
+        again: bool = False,
+        only_if_cheap: bool = False,
     ) -> bool:
         """Evict about `nbytes`, or as much as can go without thrashing. Return whether any did.
 
@@ -175,14 +180,21 @@ class Evictor:
                 continue
             policy = BITS if way == "bits" else self._spill
             if policy is not None and (value.is_mask or way != "bits") and value.packed is None:
-                with store.working():
-                    if not self._packer.put_away(value, policy):
-                        store.fix(value)  # or it would be chosen again and again
-                        store.explain(value, f"{policy_name(policy)} does not apply")
+                self._put_away(value, policy)
                 progress = True
                 self.leave_room_for_transfers()  # the window may have grown
         self._unfinished = None
         return progress
+
+    def _put_away(self, value: Value, policy: Policy) -> None:
+        with self._store.working():
+            try:
+                if self._packer.put_away(value, policy):
+                    return
+                self._store.explain(value, f"{policy_name(policy)} does not apply")
+            except torch.OutOfMemoryError:
+                self._store.explain(value, "no room to pack it")
+            self._store.fix(value)  # or it would be chosen again and again
 
     def enforce(self) -> None:
         """Meet the budget in a forward pass, by any means, or note how far off it is."""

@@ -6,8 +6,9 @@ the end of an optimizer's step.
 
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -16,9 +17,20 @@ from retape.saved.memory.eviction import Evictor
 from retape.saved.policies.offload import Offload
 from retape.saved.store import Limiter, Model, Store, engine
 
+T = TypeVar("T")
 _MOST_PASSES = 2
+_LEAST_AFTER_FAILURE = 2**20
+_ROOMS_PER_UNRECORDED = 8
 _COPIES_IN_A_STEP = 5
 """Of the trained weights: the gradients, two moments, and two temporaries of the optimizer's."""
+
+
+class _Latest(threading.local):
+    limit: "weakref.ref[PeakLimit] | None" = None
+    """That of this thread's latest block, whose step an optimizer ends."""
+
+
+_latest = _Latest()
 
 
 @dataclass
@@ -42,7 +54,6 @@ class PeakLimit:
         self._store, self._evictor, self._peak, self._may_move = store, evictor, peak, may_move
         self._devices: dict[torch.device, DeviceLimit] = {}
         self._model: Model | None = None
-        self._thread = 0
         self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         """The optimizers that have stepped since the latest block."""
         self._has_optimizer = False
@@ -54,7 +65,7 @@ class PeakLimit:
         return max(limits, key=lambda found: found.limiter.highest - found.limit, default=None)
 
     def begin_block(self, model: Model | None) -> None:
-        self._model, self._thread = model, threading.get_ident()
+        self._model, _latest.limit = model, weakref.ref(self)
         weights = [] if model is None else engine().unusual_weights(model)
         device = meters.device_of(weights)
         if device.type == "cpu" and not self._devices:
@@ -113,6 +124,16 @@ class PeakLimit:
         """Whether to watch the operators that follow the block, which on the CPU only moves need."""
         return any(map(_needs_every_call, self._devices.values()))
 
+    def never_evicted(self) -> int:
+        """Return the bytes of saves that need no recipes, since the last step had ample room.
+
+        Should this one be far larger, they can still move.
+        """
+        found = self._devices.values()
+        if not all(limit.moves and 0 < 2 * limit.most < limit.ceiling for limit in found):
+            return 0
+        return min(limit.ceiling - limit.most for limit in found) // _ROOMS_PER_UNRECORDED
+
     def limiters_for(self, tensors: Iterable[torch.Tensor]) -> list[Limiter]:
         devices = {tensor.device for tensor in tensors} & self._devices.keys()
         return [self._devices[d].limiter for d in devices if _needs_every_call(self._devices[d])]
@@ -127,7 +148,8 @@ class PeakLimit:
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> bool:
         """Return whether this optimizer ends the step that the latest block began."""
-        if optimizer in self._stepped or threading.get_ident() != self._thread:
+        is_latest = _latest.limit is not None and _latest.limit() is self
+        if optimizer in self._stepped or not is_latest:
             return False
         self._stepped.add(optimizer)
         self._has_optimizer = True
@@ -151,6 +173,18 @@ class PeakLimit:
         holds = store.node is not None and found.limiter.highest <= found.limit
         again = holds and not only_if_cheap and store.replays < _MOST_PASSES * store.forward_ops
         return again and self._evictor.free(device, nbytes, 0, again=True)
+
+    def with_room(self, work: Callable[[], T]) -> T:
+        """Run some of the tape's own work, and again after moves if a device is full."""
+        nbytes = _LEAST_AFTER_FAILURE
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                moved = [found.limiter.move_out(nbytes) for found in self._devices.values()]
+                if not any(moved):
+                    raise
+            nbytes *= 2
 
     def ran_out(self, device: torch.device, nbytes: int) -> None:
         """Stay below the level at which an allocation has failed."""

@@ -20,7 +20,7 @@ from retape._torch.storage import release_cached_pinned_memory
 
 _ALIGNMENT = 512
 _SMALLEST_SLAB, _LARGEST_SLAB = 2**20, 2**30
-_BLOCKS_PER_SLAB = 8
+_BLOCKS_PER_SLAB = 6
 _HOST_RESERVE = 2**29
 """Pinned memory cannot be swapped out, so this much is left to the system."""
 
@@ -88,7 +88,7 @@ class Arena:
             release_cached_pinned_memory()
         usual = min(max(_BLOCKS_PER_SLAB * size, _SMALLEST_SLAB), _LARGEST_SLAB)
         room, least = self._free_memory() - _HOST_RESERVE, _power_of_two(size)
-        nbytes = max(least, _power_of_two(usual) // 2)
+        nbytes = max(least, _power_of_two(usual + 1) // 2)
         nbytes = nbytes if nbytes <= room else least
         if nbytes > room:
             raise HostMemoryError(f"the host has no room to pin {format_size(nbytes)} more")

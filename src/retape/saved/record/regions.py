@@ -33,7 +33,18 @@ from retape.saved.record import losses
 from retape.saved.record.reruns import Argument, Rerun, results_of, with_tensors
 from retape.saved.report.tally import Tally
 from retape.saved.runtime import Runtime
-from retape.saved.store import Ambient, Checksum, Handle, Limiter, Options, Origin, Storage, Store, Value, View
+from retape.saved.store import (
+    Ambient,
+    Checksum,
+    Handle,
+    Limiter,
+    Options,
+    Origin,
+    Storage,
+    Store,
+    Value,
+    View,
+)
 
 Tensor = torch.Tensor
 _NEVER = ("Checkpoint", "RegisterPostBackward", "RegisterPreBackward", "BackwardHookFunction")
@@ -93,7 +104,7 @@ class Regions:
         self._unused: weakref.WeakSet[Rerun] = weakref.WeakSet()
 
     def begin_block(self, options: Options) -> None:
-        self._records = options.records
+        self._records = options.records or bool(options.records_beyond)
 
     @compile_callees_only
     def apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

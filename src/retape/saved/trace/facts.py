@@ -70,7 +70,9 @@ class Trace:
                 self.buffers.pop(gone, None)
 
 
-Fate = Literal["unread", "released", "packed", "far", "dropped", "lent", "chained", "opaque", "kept"]
+Fate = Literal[
+    "unread", "released", "packed", "far", "dropped", "lent", "chained", "opaque", "kept"
+]
 
 
 class Entry(NamedTuple):

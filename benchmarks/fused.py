@@ -9,6 +9,8 @@ import types
 import torch
 import torch.nn.functional as F
 
+import retape
+
 
 def overwrite(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     if target.is_cpu:
@@ -18,6 +20,7 @@ def overwrite(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return target
 
 
+@retape.repeatable
 class Norm(torch.autograd.Function):
     """Its backward writes the input's gradient over the incoming one."""
 
@@ -36,6 +39,7 @@ class Norm(torch.autograd.Function):
         return overwrite(grad.contiguous(), of_x), of_weight, None
 
 
+@retape.repeatable
 class Gate(torch.autograd.Function):
     """Its backward writes both gradients over the tensors that it saved."""
 
@@ -51,6 +55,7 @@ class Gate(torch.autograd.Function):
         return overwrite(a, of_a), overwrite(b, of_b)
 
 
+@retape.repeatable(overwrites=["q", "k"])
 class Rotary(torch.autograd.Function):
     """Rotates queries and keys where they lie."""
 
@@ -72,6 +77,7 @@ class Rotary(torch.autograd.Function):
         return Rotary.rotate(of_q, cos, -sin), Rotary.rotate(of_k, cos, -sin), None, None
 
 
+@retape.repeatable(overwrites="logits")
 class Loss(torch.autograd.Function):
     """Its forward writes the gradient over the logits, and saves that."""
 

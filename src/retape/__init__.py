@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         Undo,
         place,
         rebuild,
+        repeatable,
         saved_tensors_hooks,
     )
 
@@ -57,6 +58,7 @@ __all__ = [
     "optim",
     "place",
     "rebuild",
+    "repeatable",
     "saved_tensors_hooks",
     "stash",
     "tag",

@@ -48,6 +48,7 @@ def with_writes(device):
     return Workload(model, loss)
 
 
+@retape.repeatable
 class NoisyGate(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -59,10 +60,6 @@ class NoisyGate(torch.autograd.Function):
     def backward(ctx, grad):
         x, gate = ctx.saved_tensors
         return grad * gate * (1 + x * (1 - gate))
-
-
-if hasattr(retape, "repeatable"):
-    retape.repeatable(NoisyGate)
 
 
 def with_functions(device):

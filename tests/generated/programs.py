@@ -24,6 +24,7 @@ _ROWS = np.random.default_rng(0).standard_normal((3 * N, 129), np.float32)
 _IDS = np.random.default_rng(0).integers(CLASSES, size=(N * N, 1))
 
 
+@retape.repeatable
 class Scaled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, y):
@@ -57,10 +58,15 @@ class Odd(torch.autograd.Function):
         return grad * inner, grad * y, None
 
 
-def _on_a_copy(way):
+Undeclared = type("Undeclared", (Odd,), {})
+Overwriting = retape.repeatable(type("Overwriting", (Odd,), {}), overwrites="x")
+retape.repeatable(Odd)
+
+
+def _on_a_copy(way, function=Odd):
     def instruction(m, x, y):
         x = x.clone(memory_format=torch.contiguous_format)
-        return (x + y).sin() + Odd.apply(x, y, way) + x
+        return (x + y).sin() + function.apply(x, y, way) + x
 
     return instruction
 
@@ -234,7 +240,8 @@ PURE = {
     "function": lambda m, x, y: Scaled.apply(x, y),
     "function draws": lambda m, x, y: Odd.apply(x, y, "draw"),
     "function nests": lambda m, x, y: Odd.apply(x, y, "nest"),
-    "function overwrites": _on_a_copy("overwrite"),
+    "function overwrites": _on_a_copy("overwrite", Overwriting),
+    "undeclared function": _on_a_copy("overwrite", Undeclared),
     "function in place": _on_a_copy("in place"),
     "without gradients": lambda m, x, y: y * torch.no_grad()(lambda: (x * 2).cos_())(),
     "checkpoint": _checkpoint,

@@ -301,7 +301,7 @@ def _wrong_operator(monkeypatch):
 
 
 def _unseen_overwrite(monkeypatch):
-    monkeypatch.setattr(regions.Regions, "_find_writes", lambda self, region: [])
+    monkeypatch.setattr(regions, "_overwritten", lambda *call: [])
 
 
 def _other_random_numbers(monkeypatch):

@@ -47,7 +47,7 @@ def true_peak(model, loss, context, accumulate=False, optimizer=None):
 
 def floor_of(model, loss, accumulate):
     with pytest.warns(RetapeWarning, match="cannot be met"):
-        return true_peak(model, loss, Tape(peak=1, model=model), accumulate)
+        return true_peak(model, loss, Tape(peak="1B", model=model, spill=False), accumulate)
 
 
 @pytest.mark.parametrize("accumulate", [False, True], ids=["from none", "accumulating"])

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import retape
 from retape import Tape
 from tests.saved.oracle import same
 
@@ -24,6 +25,7 @@ def by_hand(loss, x, head):
 
 @pytest.mark.parametrize("differentiate", [by_backward, by_hand])
 def test_a_fused_loss_adds_to_a_grad_once(differentiate):
+    @retape.repeatable
     class Fused(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, y, head):
@@ -50,6 +52,7 @@ def test_a_fused_loss_adds_to_a_grad_once(differentiate):
 
 
 def test_a_parameter_that_is_thawed_before_backward():
+    @retape.repeatable
     class Scale(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, w):

@@ -2,10 +2,11 @@
 
 import argparse
 import itertools
+import pkgutil
 import threading
 import warnings
 import weakref
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from benchmarks import fused, stack_models
 from retape import BudgetError, Keep, RetapeError, RetapeWarning, Rule, Tape
 from retape.cli.measure import Workload, peak_bytes
 from retape.saved.memory.meters import lasting_bytes
+from retape.saved.record.known import KNOWN
 from tests.saved.oracle import SavedBytes, assert_identical, same
 from tests.zoo import Net
 
@@ -42,7 +44,7 @@ def through(layer, depth=12):
     return scenario
 
 
-def function(forward, calls=None):
+def function(forward, calls=None, overwrites=(), declared=True):
     """A Function with the gradient of `sin(x)`, whatever `forward(ctx, x)` returns."""
 
     class Custom(torch.autograd.Function):
@@ -57,9 +59,10 @@ def function(forward, calls=None):
         def backward(ctx, grad):
             return grad * ctx.saved_tensors[0]
 
-    return Custom
+    return retape.repeatable(Custom, overwrites=overwrites) if declared else Custom
 
 
+@retape.repeatable
 class WithContext(torch.autograd.Function):
     @staticmethod
     def forward(x, scale=2.0):
@@ -84,6 +87,7 @@ def _autocast(x, w):
         return function(lambda ctx, x: (x @ x / 64).float()).apply(x)
 
 
+@retape.repeatable
 @retape.function
 def cube(x, *, scale=0.5):
     return scale * x.tanh() ** 3
@@ -104,7 +108,7 @@ noisy.register_autograd(
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
 _sin = function(lambda ctx, x: x.sin())
-_overwrites = function(lambda ctx, x: fused.overwrite(x, x.sin()))
+_overwrites = function(lambda ctx, x: fused.overwrite(x, x.sin()), overwrites="x")
 LAYERS = {
     "plain": lambda x, w: _sin.apply(x),
     "between operators": lambda x, w: _sin.apply(x @ w).tanh() + x,
@@ -143,16 +147,47 @@ def test_a_loss_that_writes_its_gradient_over_the_logits(share, spill):
     same(scenario, Tape(budget=int(share * 9 * UNIT), spill=spill), replays=False)
 
 
-def test_a_forward_runs_twice_only_where_the_budget_could_not_be_met_otherwise():
+@pytest.mark.parametrize("limit", [{"budget": UNIT, "spill": "disk"}, {"rule": retape.Recompute()}])
+def test_an_undeclared_forward_runs_once(limit):
     calls = []
-    counted = function(lambda ctx, x: x.sin(), calls)
-    scenario = through(lambda x, w: counted.apply(x).sin().sin().sin().sin())
-    scenario(tape := Tape(budget=26 * UNIT))
+    counted = function(lambda ctx, x: x.sin(), calls, declared=False)
+    rules = [Rule(limit["rule"])] if "rule" in limit else []
+    tape = Tape(*rules, **({} if rules else limit))
+    through(lambda x, w: counted.apply(x).sin().sin())(tape)
     assert len(calls) == 12 and tape.report().replayed_ops
-    scenario(Tape(Rule(retape.Recompute())))
-    assert len(calls) == 24
-    scenario(Tape(budget=10 * UNIT))
-    assert len(calls) > 36
+
+
+def test_a_budget_that_an_undeclared_function_breaks_gives_the_line_to_add():
+    custom = function(lambda ctx, x: x.sin(), declared=False)
+    scenario = through(lambda x, w: custom.apply(x))
+    with pytest.raises(BudgetError, match=r"retape\.repeatable\(Custom\)"):
+        scenario(Tape(budget=7 * UNIT))
+    retape.repeatable(custom)
+    same(scenario, Tape(budget=7 * UNIT))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        ((WithContext.apply,), "not its `apply`"),
+        ((torch.sin,), "subclass of torch.autograd.Function"),
+        ((WithContext, "y"), "no parameter 'y'.*x, scale"),
+        ((cube, "x"), "must not overwrite"),
+    ],
+)
+def test_a_wrong_declaration_is_refused(arguments, error):
+    with pytest.raises(RetapeError, match=error):
+        retape.repeatable(arguments[0], overwrites=arguments[1:])
+
+
+def test_the_known_kernels_that_are_installed_have_the_parameters_listed():
+    found = 0
+    for name, overwrites in KNOWN.items():
+        if name.startswith(("transformers.", "peft.", "bitsandbytes.")):
+            with suppress(ImportError, AttributeError):
+                retape.repeatable(pkgutil.resolve_name(name), overwrites=overwrites)
+                found += 1
+    assert found >= 3
 
 
 _count, _generator = torch.zeros(1), torch.Generator()
@@ -264,13 +299,14 @@ def test_a_saved_subclass_is_reported_as_unmanaged():
     assert tape.report().unmanaged == {"saves of Scaled that have attributes": 1}
 
 
-def test_an_attribute_that_comes_after_the_save_is_a_warning():
+@pytest.mark.parametrize("leaf", [True, False])
+def test_an_attribute_that_comes_after_the_save_reaches_backward(leaf):
     x, w = torch.ones(4, requires_grad=True), torch.ones(4)
+    w = w if leaf else x * 1
     with Tape():
         loss = scaled_by(lambda saved: getattr(saved, "scale", 1))(x, w).sum()
     w.scale = 0.25
-    with pytest.warns(RetapeWarning, match="attributes after Scaled had saved it"):
-        loss.backward()
+    assert torch.autograd.grad(loss, x)[0].tolist() == [0.25] * 4
 
 
 def test_an_argument_that_leads_to_the_graph_makes_no_cycle(no_gc):
@@ -287,6 +323,7 @@ def test_an_argument_that_leads_to_the_graph_makes_no_cycle(no_gc):
 
 
 def test_a_call_whose_argument_is_gone_is_kept_when_a_later_block_replays_regions():
+    @retape.repeatable
     class Scaled(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, options):

@@ -26,6 +26,7 @@ from tests.support import LONG
 SIGNALS = 400 if LONG else 15
 
 
+@retape.repeatable
 class Noisy(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -9,6 +9,7 @@ from retape._core.errors import UsageError
 
 _SIZE = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?\s*(?:([kmgt])(i?)b?|b|bytes?)?")
 _LEAST_ROUNDED = 1024
+_LARGEST_PEAK = 2**62
 _HINT = 'Give a whole number of bytes, or a size such as "512MiB" or "1.5GB".'
 
 
@@ -50,7 +51,18 @@ def parse_peak(peak: int | str) -> int | float | str:
     text = peak.strip().lower() if isinstance(peak, str) else ""
     if text == "auto":
         return text
-    return parse_share(text, "peak") if text.endswith("%") else parse_size(peak, "peak")
+    if text.endswith("%"):
+        return parse_share(text, "peak")
+    is_number = isinstance(peak, numbers.Real) and not isinstance(peak, bool)
+    number = float(peak) if is_number or re.fullmatch(r"\d*\.?\d+", text) else 0.0
+    if 0 < number <= 1:
+        raise UsageError(f'The peak {peak!r} has no unit. For a share, write peak="{number:.0%}".')
+    if 1 < number < _LEAST_ROUNDED:
+        raise UsageError(
+            f'The peak {peak!r} has no unit, and no step fits in that many bytes. Write "{peak}GiB" '
+            f'or "{peak}%".'
+        )
+    return min(parse_size(peak, "peak"), _LARGEST_PEAK)
 
 
 def parse_share(text: str, what: str) -> float:

@@ -1,16 +1,17 @@
-"""Standing between a program and three of torch's functions, while a block is open.
+"""Standing between a program and four of torch's functions, while a block is open.
 
-These are the tape's only patches. Nothing else sees a custom Function's call with its Python
-arguments, a `backward()` inside that call, or a cross-entropy before it has been split into
-kernels. They are process-wide, so they count their users, and on any other thread they hand
-straight on.
+Nothing else sees a custom Function's call with its Python arguments, a `backward()` inside that
+call, a cross-entropy before it has been split into kernels, or `torch.func` refusing hooks. The
+patches are process-wide, so they count their users, and on any other thread they hand straight on.
 """
 
 import functools
+import inspect
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import nullcontext
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -27,14 +28,19 @@ _real_apply = vars(_C._FunctionBase)["apply"]
 _public_apply = vars(torch.autograd.Function)["apply"]
 _SHORTCUT = not isinstance(_public_apply, classmethod)
 """In newer versions `Function.apply` is the C function itself, and no longer calls its base's."""
-stock_cross_entropy: Callable[..., torch.Tensor] = _C._nn.cross_entropy_loss
+_stock_saved_tensors = vars(_C._FunctionBase)["saved_tensors"]
+_stock_refusal = torch.autograd.graph.disable_saved_tensors_hooks
+_replaced = {"cross_entropy": _C._nn.cross_entropy_loss}
+"""What was there before the patch, which may be another library's."""
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+_IN_GRAPH = "MUTATED_IN_GRAPH"
 _push_hooks = _C._autograd._push_saved_tensors_default_hooks
 _pop_hooks = _C._autograd._pop_saved_tensors_default_hooks
 
 
 class Handler(Protocol):
+    def owns_hooks(self) -> bool: ...
     def apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
     def cross_entropy(self, *args: Any, **kwargs: Any) -> torch.Tensor: ...
     def before_accumulating(self) -> None: ...
@@ -53,8 +59,10 @@ def install(handler: Handler, losses: bool) -> None:
             _autograd._engine_run_backward = _Backward(_autograd._engine_run_backward)
         if _SHORTCUT:
             setattr(torch.autograd.Function, "apply", classmethod(_apply))  # noqa: B010
-        if losses:
+        _autograd.graph.disable_saved_tensors_hooks = _refusal
+        if losses and _C._nn.cross_entropy_loss is not _cross_entropy:
             _tell_torchscript()
+            _replaced["cross_entropy"] = _C._nn.cross_entropy_loss
             _C._nn.cross_entropy_loss = _cross_entropy
 
 
@@ -71,7 +79,9 @@ def uninstall(handler: Handler) -> None:
         for thread in [thread for thread, known in _handlers.items() if known is handler]:
             del _handlers[thread]
         if not _handlers:
-            _C._nn.cross_entropy_loss = stock_cross_entropy
+            if _C._nn.cross_entropy_loss is _cross_entropy:
+                _C._nn.cross_entropy_loss = _replaced["cross_entropy"]
+            _autograd.graph.disable_saved_tensors_hooks = _stock_refusal
             if isinstance(_autograd._engine_run_backward, _Backward):
                 _autograd._engine_run_backward = _autograd._engine_run_backward.inner
             if _SHORTCUT:
@@ -102,6 +112,30 @@ class _Backward:
         if kwargs.get("accumulate_grad") and (handler := _handlers.get(threading.get_ident())):
             handler.before_accumulating()
         return self.inner(*args, **kwargs)
+
+
+def _refusal(message: str) -> Any:
+    """`torch.func.grad` refuses any hooks, so the tape's step aside. Its saves can still move."""
+    handler = None if torch.compiler.is_compiling() else _handlers.get(threading.get_ident())
+    if handler is None or not handler.owns_hooks():
+        return _stock_refusal(message)
+    return _without_hooks(message)
+
+
+@contextmanager
+def _without_hooks(message: str) -> Iterator[None]:
+    with unhooked(), _stock_refusal(message):
+        yield
+
+
+@compile_callees_only
+def stock_cross_entropy(*args: Any, **kwargs: Any) -> torch.Tensor:
+    loss: torch.Tensor = _replaced["cross_entropy"](*args, **kwargs)
+    return loss
+
+
+def is_cross_entropy_torchs_own() -> bool:
+    return inspect.isbuiltin(_replaced["cross_entropy"])
 
 
 @compile_callees_only
@@ -161,6 +195,32 @@ def saved_by(node: Any) -> list[Any]:
     return [] if node is None else [s for s in node._raw_saved_tensors if s.data is not None]
 
 
+def give_back_originals(node: Any) -> None:
+    """Have `ctx.saved_tensors` hold the very objects that were saved, where they still exist.
+
+    Autograd wraps whatever an unpack hook returns in a new object. The packed objects say which
+    was the `original`.
+    """
+    if "saved_tensors" not in vars(type(node)):
+        type(node).saved_tensors = property(_saved_tensors)
+
+
+@compile_callees_only
+def _saved_tensors(ctx: Any) -> tuple[torch.Tensor | None, ...]:
+    originals = [getattr(slot and slot.data, "original", None) for slot in ctx._raw_saved_tensors]
+    pairs = zip(originals, _stock_saved_tensors.__get__(ctx), strict=True)
+    return tuple(unpacked if original is None else original for original, unpacked in pairs)
+
+
+def overwritten_by_compiled(function: Any) -> list[int] | None:
+    """Return the places of the arguments that a compiled block writes, or None if it has effects."""
+    metadata = function.metadata
+    if getattr(metadata, "tokens", None):
+        return None
+    inputs = enumerate(metadata.input_info)
+    return [i for i, info in inputs if info.mutates_data and info.mutation_type.name == _IN_GRAPH]
+
+
 def packed_in(ctx: Any, index: int) -> Any:
     """Return what a pack hook made of one of a Function's saves."""
     return ctx._raw_saved_tensors[index].data
@@ -185,6 +245,11 @@ def replays_cuda_graphs() -> bool:
 def cross_entropy_backward(grad: torch.Tensor, log_probabilities: torch.Tensor) -> torch.Tensor:
     dtype = log_probabilities.dtype
     return torch._log_softmax_backward_data(grad, log_probabilities, 1, dtype)
+
+
+def is_marked(tensor: torch.Tensor) -> bool:
+    """Whether it could be told from another object on the same data, once its owner lets go."""
+    return has_attributes(tensor) or weakref.getweakrefcount(tensor) > 0
 
 
 def has_attributes(tensor: torch.Tensor) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from retape._torch import extension, modes
 from retape._torch.call_stack import MODULE_CALL, is_checkpoint_saving
+from retape._torch.function_calls import is_marked
 from retape._torch.operators import describe
 
 
@@ -25,6 +26,7 @@ def load(**types: type) -> ModuleType:
             parameter=torch.nn.Parameter,
             tensor=torch.Tensor,
             module_call=MODULE_CALL,
+            is_marked=is_marked,
             thread_count=_thread_count,
             version=torch.version,
             is_checkpoint=is_checkpoint_saving,

@@ -110,8 +110,6 @@ PURE_ON_CPU = _LINEAR_ALGEBRA | _names(
     upsample_trilinear3d_backward
     """
 )
-# A grouped product leaves undefined any rows that no group covers. The other has a workspace.
-_LAST_RESORT = _names("_grouped_mm mkldnn_rnn_layer")
 # Where an index occurs twice, threads race.
 INDEX_WRITES = _names("index_copy index_put _index_put_impl _unsafe_index_put put")
 _COMMUNICATION = _names("c10d _c10d_functional c10d_functional _c10d_functional_autograd _dtensor")
@@ -251,8 +249,6 @@ class Operator:
     """The place of a result that has undefined gaps, or -1."""
     takes_lists: bool
     """It does the same to each tensor of its lists."""
-    last_resort: bool
-    """Running it again may fail or have side effects, so a budget puts that off."""
     lowered_inside: bool
     """Its kernel calls operators that autocast may lower, so it is not replayed from there."""
     keeps_two_values: bool
@@ -292,7 +288,6 @@ def describe(qualified: str, overload: str) -> Operator:
         usable_results=_USABLE_RESULTS.get(base, 2**30),
         workspace=_WORKSPACES.get(base, -1),
         takes_lists=over_lists and str(arguments[0].type) == "List[Tensor]",
-        last_resort=not base or base in _LAST_RESORT,
         lowered_inside=base in _LOWERED_INSIDE,
         keeps_two_values=base in ("clone", "_to_copy", "mul", "div"),
         updates=base in _UPDATES,

@@ -91,6 +91,10 @@ class Function(Generic[P, R]):
         rules = [rule and rule.fn for rule in (operation.backward, operation.jvp)]
         return _restore, (self.__wrapped__, operation.forward.has_aux, *rules)
 
+    def _function_classes(self) -> list[type]:
+        """What `retape.repeatable` declares."""
+        return [self._operation._eager.__self__]
+
     def __repr__(self) -> str:
         return f"<retape.function {self.__qualname__}>"
 

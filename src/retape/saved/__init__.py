@@ -8,6 +8,7 @@ from retape.saved.policies.base import Keep, Recompute, Undo
 from retape.saved.policies.lossy import Cast, Quantize
 from retape.saved.policies.offload import Offload
 from retape.saved.rebuild import rebuild
+from retape.saved.record.declarations import repeatable
 from retape.saved.report import Report
 from retape.saved.rules import Rule
 from retape.saved.tape import Tape
@@ -26,5 +27,6 @@ __all__ = [
     "Undo",
     "place",
     "rebuild",
+    "repeatable",
     "saved_tensors_hooks",
 ]

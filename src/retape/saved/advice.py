@@ -8,12 +8,14 @@ from retape._core.sizes import format_size, size_at_least
 from retape.saved.errors import BudgetError
 from retape.saved.memory.meters import lasting_bytes
 from retape.saved.memory.peak import DeviceLimit
+from retape.saved.record.declarations import UNDECLARED
 from retape.saved.report.summary import module_pattern
 from retape.saved.report.tally import Tally
 from retape.saved.rules import Matcher
 from retape.saved.runtime import Runtime
 
 _MOST_PASSES = 3
+_COSTLY_SHARE, _COSTLY_BYTES = 0.2, 2**24
 _FEWEST_OPS = 200
 """Below this many operators, even a backward pass that thrashes is over at once."""
 
@@ -38,6 +40,22 @@ def _largest_kept(tally: Tally, unexplained: str = "cannot be recomputed") -> st
     )
 
 
+def _undeclared(tally: Tally) -> Counter[str]:
+    """Return the bytes that had to be kept or moved on account of each undeclared Function."""
+    totals: Counter[str] = Counter()
+    for row in tally.rows():
+        if row.cause is not None and row.cause.endswith(UNDECLARED):
+            totals[row.cause.removesuffix(f", which {UNDECLARED}")] += row.saved_bytes or row.held_bytes
+    return totals
+
+
+def _how_to_declare(name: str) -> str:
+    return (
+        f"If the forward of {name} has no side effect, and gives the same result each time, add "
+        f"`retape.repeatable({name})`, and the tape will run it again instead."
+    )
+
+
 def refuse_budget(runtime: Runtime, tally: Tally, floor: int, second_order: bool) -> None:
     """`floor` bytes could not be evicted."""
     minimum, largest = floor + runtime.evictor.released, _largest_kept(tally)
@@ -50,6 +68,9 @@ def refuse_budget(runtime: Runtime, tally: Tally, floor: int, second_order: bool
         + ("" if spill is not None and spill.to == "disk" else ', or spill="disk"')
         + f". The bare minimum is {size_at_least(minimum)}, at which backward may be very slow."
     )
+    undeclared = _undeclared(tally)
+    if undeclared:
+        message += f" {_how_to_declare(undeclared.most_common(1)[0][0])}"
     if runtime.has_side_streams:
         return runtime.warn_once(
             f"{message} What a side stream has used is never evicted.", "streams"
@@ -97,9 +118,24 @@ class Adviser:
                 "or model.gradient_checkpointing_disable().",
             )
 
+    def _warn_of_undeclared(self, runtime: Runtime) -> None:
+        """Look once, in the first step that moves anything."""
+        if not runtime.far.has_announced or "undeclared" in self._given:
+            return
+        saved = sum(row.saved_bytes for row in self._tally.rows())
+        for name, nbytes in _undeclared(self._tally).most_common(1):
+            if nbytes >= max(saved * _COSTLY_SHARE, _COSTLY_BYTES):
+                self._warn(
+                    "undeclared",
+                    f"The tape has to keep or move {format_size(nbytes)} in each step, because it "
+                    f"cannot recompute the results of {name}. {_how_to_declare(name)}",
+                )
+        self._given.add("undeclared")
+
     def after_backward(self, runtime: Runtime) -> None:
         store, budget = runtime.store, runtime.settings.budget
         self.warn_of_peak(runtime)
+        self._warn_of_undeclared(runtime)
         if store.is_open:
             return
         self._graph_ops, self._recorded = self._recorded or self._graph_ops, 0

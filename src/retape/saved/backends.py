@@ -61,6 +61,12 @@ class EngineBackend(Runtime):
     def after_optimizer(self) -> None:
         self._adviser.warn_of_peak(self)
 
+    def overwritten_save(self) -> str | None:
+        if self.store.overwritten_save is None:
+            return None
+        operator, module = self.store.overwritten_save
+        return operator + (f" in module {module!r}" if module else "")
+
     def held_bytes(self) -> int:
         with self.store.locked():
             if not self.store.is_open:

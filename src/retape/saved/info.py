@@ -62,6 +62,8 @@ class Hooks(NamedTuple):
 
 
 def hooks_name(hook: object) -> str:
+    if hook is None:
+        return "torch.func"  # which switches all hooks off
     return f"hooks of {getattr(hook, '__module__', None) or type(hook).__name__}"
 
 

@@ -67,7 +67,6 @@ class Session(Block):
             store.set_options(self._options)
         with finally_(self._close), self.autograd_hooks():
             active.listener, runtime.block, self._open = self, self, True
-            self._regions.begin_block(self._options)
             self.patch_functions()
             store.open(self.pack, modes.started_accelerator())
             yield
@@ -86,7 +85,6 @@ class Session(Block):
         if isinstance(self.outer, Block):
             self.outer.patch_functions()
         with store.locked():
-            self._regions.end_block()
             store.end_epoch()
             for name in self._delegates:
                 self.tally.unmanaged.pop(name, None)
@@ -107,6 +105,9 @@ class Session(Block):
     def _use(self, hooks: Hooks | None, options: Options) -> None:
         self._hooks, self._options = hooks, options
         self.store.set_options(options)
+
+    def is_recording(self) -> bool:
+        return self._options.records or bool(self._options.records_beyond)
 
     def wants_weights(self) -> bool:
         """Whether a hook or a rule asks to see saved weights."""

@@ -126,11 +126,6 @@ class Action:
     overwrites: Value | None = None
     """The input whose storage becomes the result. `run` is given a private copy of it."""
 
-    @property
-    def is_lost(self) -> bool:
-        """Whether something that it needs no longer exists."""
-        return False
-
     def __call__(self, inputs: Mapping[int, Storage]) -> Sequence[Tensor]:
         return self.run(lambda view: view.layout.on(inputs[view.value.id]))
 
@@ -250,6 +245,10 @@ class Handle(Protocol):
         """A parameter or a special tensor, held as it is."""
 
     @property
+    def original(self) -> Tensor | None:
+        """The object that was saved, if it still exists and no policy has changed its data."""
+
+    @property
     def layout(self) -> Layout | None: ...
     @property
     def device(self) -> torch.device: ...
@@ -360,7 +359,8 @@ class Store(Protocol):
     @property
     def uses_accelerator(self) -> bool: ...
     @property
-    def uses_latent(self) -> bool: ...
+    def overwritten_save(self) -> tuple[str, str | None] | None:
+        """The first operator of the block that wrote over a save, and its module."""
 
     # The figures of the report.
     @property
@@ -389,9 +389,6 @@ class Store(Protocol):
     def checksum(self, storage: Storage, /) -> Checksum: ...
     def is_spent(self, value: Value, /) -> bool:
         """Whether the latest backward pass has unpacked each of its saves."""
-
-    def is_needed_as_it_is(self, value: Value, /) -> bool:
-        """Whether recipes read this very storage, and could not make its contents again."""
 
     def waiting_saves(self, value: Value, /) -> list[Handle]: ...
     def tagged_source(self, copy: Value, /) -> Value | None:
@@ -457,10 +454,8 @@ class Store(Protocol):
     ) -> None:
         """Keep `packed` for one save, in place of its value. The last two are for the report."""
 
-    def release_spare_roots(self, latent: bool, /) -> int:
+    def release_spare_roots(self) -> int:
         """Hold results in place of roots that only their recipes need. Return the bytes freed."""
-
-    def use_latent_recipes(self) -> None: ...
 
     # Inverses.
     def own(self, tensor: Tensor, part_of: Value, /) -> Value:
@@ -479,14 +474,11 @@ class Store(Protocol):
 
     # Regions.
     def before_call(self) -> None: ...
-    def capture_ambient(self, arguments: list[Value], /) -> Ambient: ...
-    def before_write(self, value: Value, /) -> None: ...
-    def enter_region(self, arguments: list[Value], /) -> None: ...
-    def leave_region(self, compiled: bool, /) -> str | None:
-        """Say why the call cannot run again, if an operator inside it has shown that."""
+    def enter_region(self, tensors: list[Tensor], overwrites: list[int] | None, /) -> Ambient | None:
+        """`overwrites` has the places that a repeatable call writes, and is None for any other."""
 
-    def note_write(self, old: Value, tensor: Tensor, by: str, backup: Storage | None, /) -> bool:
-        """Enter a write to an argument. Return whether a replay could have the old contents."""
+    def leave_region(self, name: str, compiled: bool, /) -> tuple[str | None, list[int]]:
+        """Return why the call cannot run again, if it cannot, and the places that it wrote."""
 
     def claim_result(self, t: Tensor, first_id: int, producer: str, cause: str, /) -> Value | None:
         """Return the value of a result, if the call made all of it."""
@@ -498,7 +490,9 @@ class Store(Protocol):
         unchanged: list[tuple[Value, Tensor]],
         results: list[tuple[Value, int]],
         /,
-    ) -> None: ...
+    ) -> bool:
+        """Return False if it drew random numbers that cannot be drawn again safely."""
+
     def protect_from_backward(self, handle: Handle, /) -> None:
         """Copy a save that a Function's backward may overwrite, if recipes still need it."""
 

@@ -142,9 +142,8 @@ inline void hand_over(const Ptr<Handle>& handle, py::object packed, py::object p
 }
 
 // Return the bytes that were given up.
-inline int64_t release_spare_roots(Store& store, bool latent) {
-  Values group = spare_roots(store);
-  std::erase_if(group, [&](auto& root) { return bool(root->latent) != latent; });
+inline int64_t release_spare_roots(Store& store) {
+  const Values group = spare_roots(store);
   if (group.empty() || !release_roots(store, group)) return 0;
   int64_t nbytes = 0;
   for (const auto& root : group) nbytes += root->nbytes;
@@ -206,92 +205,6 @@ inline Ptr<Value> follow_state(Store& store, const Ptr<Value>& old, const c10::S
   if (!chain || !chain->is_buffer) chain = std::make_shared<Chain>(Chain{.is_buffer = true});
   next->inverse.chain = chain;
   return next;
-}
-
-// Regions.
-
-inline py::object leave_region(Store& store, bool compiled) {
-  if (!store.region) return py::none();
-  store.drawing.forget();
-  const Region region = *std::exchange(store.region, std::nullopt);
-  const char* obstacle = region.obstacle;
-  for (const auto& weak : region.foreign) {
-    const auto storage = weak.lock();
-    if (!storage) continue;
-    if (!compiled) {
-      obstacle = "writes to memory from outside";
-      continue;
-    }
-    // Inductor allocates unseen. All that compiled code can reach besides is its arguments.
-    auto is_it = [&](auto& argument) { return argument->live_storage().impl == storage.get(); };
-    auto value = store.find(storage.get());
-    if (value && value->owner == Owner::kCaller &&
-        std::none_of(region.arguments.begin(), region.arguments.end(), is_it)) {
-      value->owner = Owner::kBlock;
-    }
-  }
-  return obstacle ? py::object(py::str(obstacle)) : py::none();
-}
-
-// Return whether a replay could have the old contents again.
-inline bool note_write(Store& store, const Ptr<Value>& old, const at::Tensor& tensor, py::str by,
-                       py::object backup) {
-  if (store.find(storage_of(tensor)) == old) {
-    if (!backup.is_none()) replace_root(store, old, Held::from(backup).storage());
-    auto value = store.succeed(old, tensor.storage(), old->layout);
-    value->label.producer = by;
-    value->label.unrecorded = true;
-  }
-  const bool lost =
-      !old->any_recipe() && (!old->storage || old->storage.impl == storage_of(tensor));
-  return !lost && old->owner == Owner::kBlock;
-}
-
-inline Ptr<Value> claim_result(Store& store, const at::Tensor& tensor, int64_t first_id,
-                               py::str producer, py::str cause) {
-  if (auto known = store.find(storage_of(tensor))) {
-    if (known->id < first_id || known->owner != Owner::kBlock) return nullptr;
-  } else {
-    if (py::isinstance(wrap(tensor), python->parameter)) return nullptr;
-    auto made = store.begin(storage_of(tensor), Layout(tensor));
-    made->label.producer = producer;
-    made->label.unrecorded = true;
-  }
-  auto value = store.identify(tensor);
-  value->label.cause = cause;
-  // Bytes that no element covers are not defined.
-  const bool dense = value->nbytes && int64_t(tensor.nbytes()) == value->nbytes;
-  return dense || value->layout->covers(value->nbytes) ? value : nullptr;
-}
-
-inline void record_region(Store& store, py::object action, Ptr<Ambient> ambient,
-                          const std::vector<std::pair<Ptr<Value>, py::object>>& unchanged,
-                          const std::vector<std::pair<Ptr<Value>, int>>& results) {
-  for (const auto& [value, tensor] : unchanged) {
-    if (!value->any_recipe()) store.depend_on(value, unwrap(tensor));
-  }
-  ambient->finish(store.tables);
-  auto recipe = recipe_for(store.ledger, action, ambient);
-  recipe->is_latent = true;
-  for (const auto& [value, position] : results) recipe->makes(value, position);
-}
-
-// Give the tape a copy of a save that a Function's backward may overwrite, if recipes still need
-// it.
-inline void protect_from_backward(Store& store, const Handle& handle) {
-  if (!handle.saves || !handle.saves->is_spent(store.backward)) return;
-  const Ptr<Value> value = handle.saves->value;
-  auto outlives_node = [&](const Ptr<Value>& made) {
-    const auto saves = made->saves.lock();
-    return made->is_read() || (saves && (saves->position != handle.position || saves->count > 1));
-  };
-  auto is_needed = [&](auto& reader) {
-    const auto results = reader->results();
-    return std::any_of(results.begin(), results.end(), outlives_node);
-  };
-  if (!value->storage || !value->any_reader(is_needed)) return;
-  Working working(store);
-  value->storage = Held(copy_limited(store, *value, value->storage.storage()));
 }
 
 }  // namespace retape

@@ -2,6 +2,7 @@
 
 #include "bits.h"
 #include "commands.h"
+#include "regions.h"
 #include "report.h"
 
 namespace retape {
@@ -107,6 +108,7 @@ void bind_values(py::module_& module) {
       .def_readonly("is_leaf", &Handle::is_leaf)
       .def_readonly("is_mask", &Handle::is_mask)
       .def_property_readonly("value", [](Handle& h) { return h.saves ? h.saves->value : nullptr; })
+      .def_property_readonly("original", [](Handle& h) { return h.original && h.saves ? h.original->get() : py::none(); })
       .def_property_readonly("tensor", [](Handle& h) { return or_none(h.held_tensor()); })
       .def_property_readonly("packed", [](Handle& h) { return or_none(h.packed); })
       .def_property_readonly("notes", [](Handle& h) { return or_none(h.notes); })
@@ -162,7 +164,6 @@ void bind_queries(Class<Store>& store) {
       .def_property_readonly("fingerprint", [](Store& s) { return s.ledger->fingerprint; })
       .def_property_readonly("first_id", [](Store& s) { return s.ledger->first_id; })
       .def_property_readonly("next_id", [](Store& s) { return s.ledger->next_id; })
-      .def_property_readonly("uses_latent", [](Store& s) { return s.ledger->uses_latent; })
       .def_property_readonly("in_plain_backward", &Store::in_plain_backward)
       .def_property_readonly("in_operator", [](Store&) { return in_progress != nullptr; })
       .def_property_readonly("forward_ops", [](Store& s) { return s.stats.forward_ops; })
@@ -172,6 +173,7 @@ void bind_queries(Class<Store>& store) {
       .def_property_readonly("peak", [](Store& s) { return s.stats.peak; })
       .def_property_readonly("timeline", [](Store& s) { return s.stats.timeline.points; })
       .def_property_readonly("latest_module", [](Store& s) { return or_none(s.latest_module); })
+      .def_property_readonly("overwritten_save", [](Store& s) { return or_none(s.overwritten_save); })
       .def("__len__", [](Store& s) { return s.ledger->values.size(); })
       .def("running_module", [](Store& s) { return or_none(running_module(s)); })
       .def("value", &Store::by_id)
@@ -182,7 +184,6 @@ void bind_queries(Class<Store>& store) {
            })
       .def("is_spent",
            [](Store& s, Value& v) { return !v.is_saved() || v.saves.lock()->is_spent(s.backward); })
-      .def("is_needed_as_it_is", [](Store&, Value& v) { return is_needed_as_it_is(v); })
       .def("waiting_saves", [](Store&, Value& v) { return waiting_saves(v); })
       .def("tagged_source", [](Store&, Ptr<Value> v) { return tagged_source(v); })
       .def("checksum", [](Store& s, py::handle memory) { return s.checksum(Held::from(memory)); })
@@ -255,8 +256,7 @@ void bind_keeping(Class<Store>& store) {
       .def("forget_packed", &forget_packed)
       .def("hand_over", [](Store&, Ptr<Handle> h, py::object packed, py::object by,
                            int64_t nbytes) { hand_over(h, packed, by, nbytes); })
-      .def("release_spare_roots", &release_spare_roots)
-      .def("use_latent_recipes", &use_latent_recipes);
+      .def("release_spare_roots", &release_spare_roots);
 }
 
 void bind_inverses(Class<Store>& store) {
@@ -273,20 +273,11 @@ void bind_inverses(Class<Store>& store) {
 
 void bind_regions(Class<Store>& store) {
   store.def("before_call", &Store::before_call)
-      .def("capture_ambient",
-           [](Store&, const Values& arguments) {
-             std::vector<c10::Device> devices;
-             for (const auto& value : arguments) devices.push_back(value->device);
-             return std::make_shared<Ambient>(devices);
-           })
-      .def("before_write", &before_write)
       .def("enter_region",
-           [](Store& s, Values arguments) { s.region = {s.ledger->next_id, std::move(arguments)}; })
-      .def("leave_region", &leave_region)
-      .def("note_write",
-           [](Store& s, Ptr<Value> old, py::handle t, py::str by, py::object backup) {
-             return note_write(s, old, unwrap(t), by, backup);
+           [](Store& s, py::iterable arguments, std::optional<std::vector<int>> overwrites) {
+             return enter_region(s, tensors_in(arguments), std::move(overwrites));
            })
+      .def("leave_region", &leave_region)
       .def("claim_result",
            [](Store& s, py::handle t, int64_t first_id, py::str producer, py::str cause) {
              return claim_result(s, unwrap(t), first_id, producer, cause);
@@ -296,7 +287,7 @@ void bind_regions(Class<Store>& store) {
 }
 
 void bind_limiter(py::module_& module, Class<Store>& store) {
-  store.def("expect_peak", [](Store& s) { s.has_peak = s.ledger->uses_latent = true; })
+  store.def("expect_peak", [](Store& s) { s.has_peak = true; })
       .def(
           "add_limiter",
           [](Store& s, py::handle object) {
@@ -425,7 +416,7 @@ PYBIND11_MODULE(retape_engine, module) {
     python = new Python{
         given["layout"], given["op"],          given["buffer"],        given["entry"],
         given["origin"], given["residence"],   given["describe"],      given["parameter"],
-        given["tensor"], given["module_call"], given["is_checkpoint"], given["thread_count"],
+        given["tensor"], given["module_call"], given["is_checkpoint"], given["is_marked"], given["thread_count"],
         given["version"]};
   });
 }

@@ -25,7 +25,6 @@ struct Ledger {
   int64_t held = 0;
   int64_t next_id = 0, first_id = 0;  // the second is that of the latest block
   uint64_t fingerprint = 0;           // of that block so far; equal steps give equal fingerprints
-  bool uses_latent = false;           // latent recipes count as recipes
   ska::flat_hash_map<int64_t, Value*> values;
   ska::flat_hash_map<const c10::StorageImpl*, Value*> links;
   std::vector<Weak<Value>> loose;  // values whose link may have to be cut when the epoch ends
@@ -104,15 +103,16 @@ struct Value : std::enable_shared_from_this<Value> {
   const c10::Device device;
   int64_t epoch;
 
-  // Where it came from. A latent recipe is a last resort; until then the value is a root.
+  // Where it came from.
   Owner owner = Owner::kBlock;
   Contents contents = Contents::kOrdinary;
-  Ptr<Recipe> recipe, latent;
+  Ptr<Recipe> recipe;
   int output = 0;  // its position among the recipe's results
 
   // Who needs it.
   Weak<Saves> saves;
   c10::SmallVector<Weak<Recipe>, 2> readers;
+  int64_t weight_saved_in = -1;  // for a parameter, the first id of the last block that saved it
   int pins = 0;         // steps of a running replay that are yet to read it
   bool in_use = false;  // the running backward node has unpacked it
 
@@ -199,7 +199,6 @@ struct Value : std::enable_shared_from_this<Value> {
     return check.counter && check.counter->current_version() > check.version;
   }
   bool is_inverted() const;
-  const Ptr<Recipe>& any_recipe() const { return recipe ? recipe : latent; }
 
   // Return the data, if it is in memory for the tape's sake or anyone else's.
   Held live_storage() const {
@@ -251,7 +250,7 @@ struct Value : std::enable_shared_from_this<Value> {
   }
 
   void make_root() {
-    auto freed_last = std::make_pair(std::move(recipe), std::move(latent));
+    auto freed_last = std::move(recipe);
     mark_changed();
   }
 
@@ -306,7 +305,7 @@ struct Recipe : std::enable_shared_from_this<Recipe> {
   py::object action;            // if it is written in Python
   Value* overwrites = nullptr;  // the parent whose storage becomes the result
   bool inverse = false;         // it runs against the direction of the forward pass
-  bool exact = true, is_latent = false;
+  bool exact = true;
   bool due = false;  // a dropped value waits for it to run
   bool reported = false;
   int64_t flops = 0, read = 0, written = 0;
@@ -349,7 +348,7 @@ struct Recipe : std::enable_shared_from_this<Recipe> {
     if (parents.empty()) first_layout = layout;
     parents.push_back(value);
     ledger->note(value->id - ledger->first_id, 0);
-    if (const auto& source = value->any_recipe()) {
+    if (const auto& source = value->recipe) {
       depth = std::max(depth, source->depth);
       no_grad_depth = std::max(no_grad_depth, source->no_grad_depth);
     }
@@ -359,7 +358,7 @@ struct Recipe : std::enable_shared_from_this<Recipe> {
   void makes(const Ptr<Value>& value, int position) {
     auto self = shared_from_this();
     value->make_root();
-    (is_latent && !ledger->uses_latent ? value->latent : value->recipe) = self;
+    value->recipe = self;
     value->output = position;
     made.push_back(value);
   }
@@ -368,7 +367,7 @@ struct Recipe : std::enable_shared_from_this<Recipe> {
     c10::SmallVector<Ptr<Value>, 3> found;
     for (const auto& weak : made) {
       auto value = weak.lock();
-      if (value && value->any_recipe().get() == this) found.push_back(std::move(value));
+      if (value && value->recipe.get() == this) found.push_back(std::move(value));
     }
     return found;
   }
@@ -388,10 +387,13 @@ struct Original {
   Layout layout;
   int64_t version;
   bool swapped = false;
+  bool for_function = false;  // a Function's backward may tell it from any other object
+
+  py::object get() const { return strong ? strong : weak ? weak() : py::none(); }
 
   bool is_swapped() {
     if (swapped) return true;
-    py::object object = strong ? strong : weak ? weak() : py::none();
+    py::object object = get();
     if (object.is_none()) return false;
     const at::Tensor& tensor = unwrap(object);
     const bool moved = storage_of(tensor) != storage || !layout->describes(tensor);
@@ -404,6 +406,8 @@ struct Original {
 
   void weaken() {
     if (!strong || is_swapped()) return;
+    const bool is_intact = version_of(unwrap(strong)) == version;
+    if (for_function && is_intact && python->is_marked(strong).cast<bool>()) return;
     if (strong.ref_count() > 1) weak = py::weakref(strong);
     strong = py::object();
   }

@@ -39,6 +39,10 @@ class Exposure {
     return std::any_of(std::begin(latest_), std::end(latest_), matches);
   }
 
+  // While this has a value, it collects the storages that this thread exposes.
+  using Storages = std::vector<const c10::StorageImpl*>;
+  static inline thread_local std::optional<Storages> on_this_thread;
+
   static inline std::atomic<int64_t> now = 0;  // counts operators
 
  private:
@@ -52,6 +56,7 @@ class Exposure {
     Event& event = latest_[count_++ % kRemembered];
     event.storage = storage;
     event.time = now.load();
+    if (on_this_thread) on_this_thread->push_back(storage);
   }
 
   static inline Event latest_[kRemembered];

@@ -43,7 +43,7 @@ struct Operator {
   const Copies copies;
   const Product product;
   const Special special;
-  const bool is_aten, seeded, shape_only, fills, takes_lists, last_resort, lowered_inside;
+  const bool is_aten, seeded, shape_only, fills, takes_lists, lowered_inside;
   const bool keeps_two_values, updates, pointwise;
   const int usable_results, workspace;
   const int training, dropout, device, generator;  // the places of these arguments, or -1
@@ -65,7 +65,6 @@ struct Operator {
         shape_only(number("shape_only")),
         fills(number("fills")),
         takes_lists(number("takes_lists")),
-        last_resort(number("last_resort")),
         lowered_inside(number("lowered_inside")),
         keeps_two_values(number("keeps_two_values")),
         updates(number("updates")),

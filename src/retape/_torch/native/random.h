@@ -143,11 +143,8 @@ class DrawingAlone {
   void begin_block() {
     is_proven_ = is_proven_ || (draws_ > 1);
     draws_ = 0;
-    forget();
+    latest_.clear();
   }
-
-  // Code that is not watched may draw meanwhile.
-  void forget() { latest_.clear(); }
 
   void before_draw(const at::Generator& generator) {
     const auto found = latest_.find(generator.device());
@@ -159,6 +156,7 @@ class DrawingAlone {
     ++draws_;
   }
 
+  bool is_shared() const { return is_shared_; }
   bool is_likely() const { return is_proven_ && !is_shared_; }
 
  private:
@@ -205,6 +203,12 @@ class Ambient {
       if (!in_same_state(copy, default_generator(copy.device())))
         states_.emplace_back(copy, tables);
     }
+  }
+
+  std::vector<c10::Device> drawn_on() const {
+    std::vector<c10::Device> devices;
+    for (const auto& state : states_) devices.push_back(state.device());
+    return devices;
   }
 
   // Puts all that back, within the tape's own neutral state, in which autocast is off.

@@ -75,6 +75,24 @@ void run_operator(Store& store, const Operator& op, c10::Device device, torch::j
   run_within_limit(store, device, demand, run, reset);
 }
 
+inline bool has_other_threads() {
+  const bool has_states = PyThreadState_Next(PyInterpreterState_ThreadHead(PyInterpreterState_Get()));
+  return has_states && python->thread_count().cast<int>() > 1;
+}
+
+// Whether a replay may put the default generator of `device` back for a while. Threads often draw
+// on the CPU. On an accelerator few do, and a step shows that; a budget cannot wait for the proof.
+inline bool can_rewind(const Store& store, c10::Device device) {
+  if (!has_other_threads()) return true;
+  const bool needs_it = store.budget != std::numeric_limits<double>::infinity();
+  return !device.is_cpu() && (needs_it ? !store.drawing.is_shared() : store.drawing.is_likely());
+}
+
+inline bool can_rewind(const Store& store, const Ambient& ambient) {
+  const auto devices = ambient.drawn_on();
+  return std::all_of(devices.begin(), devices.end(), [&](auto on) { return can_rewind(store, on); });
+}
+
 class Recording {
  public:
   Recording(Store& store, const Operator& op, const c10::OperatorHandle& handle,
@@ -161,7 +179,9 @@ class Recording {
     if (op_.is_aten && op_.draws(arguments()) && (recipe_ || !device_.is_cpu())) return draw(keys);
     if (recipe_ && !op_.is_aten) call_->ambient = std::make_unique<Ambient>(std::vector{device_});
     redispatch(handle_, keys, stack_);
-    if (recipe_ && !op_.is_aten) call_->ambient->finish(store_.tables);
+    if (!recipe_ || op_.is_aten) return;
+    call_->ambient->finish(store_.tables);
+    if (!can_rewind(store_, *call_->ambient)) recipe_ = nullptr;
   }
 
   void redispatch(const c10::OperatorHandle& handle, DispatchKeySet keys,
@@ -172,12 +192,6 @@ class Recording {
     py::gil_scoped_release unlocked;
     // The keys of a call are those that its own overload does not fall through.
     handle == handle_ ? handle.redispatchBoxed(keys, &stack) : handle.callBoxed(stack);
-  }
-
-  static bool has_other_threads() {
-    const bool has_states =
-        PyThreadState_Next(PyInterpreterState_ThreadHead(PyInterpreterState_Get()));
-    return has_states && python->thread_count().cast<int>() > 1;
   }
 
   void draw(DispatchKeySet keys) {
@@ -284,10 +298,9 @@ class Recording {
     } else if (op_.generator >= 0 && !arguments()[op_.generator].isNone()) {
       region.obstacle = "draws from a generator of its own";
     }
-    const auto& given = region.arguments;
     for (const Write& write : writes_) {
       const bool older = write.old->owner != Owner::kBlock || write.old->id < region.first_id;
-      if (older && std::find(given.begin(), given.end(), write.old) == given.end()) {
+      if (older && !region.takes(storage_of(write.tensor))) {
         region.foreign.push_back(write.tensor.storage().getWeakStorageImpl());
       }
     }
@@ -321,7 +334,7 @@ class Recording {
 
   // Whether a recipe made without gradients may read `value`, and keep little alive by that.
   static bool is_near(const Value& value) {
-    const auto& recipe = value.any_recipe();
+    const auto& recipe = value.recipe;
     return recipe ? recipe->no_grad_depth < kLongestNoGradChain : value.owner != Owner::kBlock;
   }
 
@@ -333,26 +346,16 @@ class Recording {
 
   void record() {
     if (op_.repeatable == Operator::Repeatable::kNever) return;
-    bool latent = no_grad_ || op_.last_resort;
     if (op_.is_aten && op_.draws(arguments())) {
       // A mask is far quicker to unpack from bits than to sample again.
       if (device_.is_cpu() && (op_.special == Special::kBernoulli || !op_.with_generator)) return;
-      if (!op_.with_generator && !store_.drawing.is_likely() && has_other_threads()) {
-        if (store_.has_peak) return;
-        latent = true;
-      }
+      if (!op_.with_generator && !can_rewind(store_, device_)) return;
     }
     const Write* target = op_.writes.empty() || writes_.empty() ? nullptr : &writes_[0];
     if (!op_.writes.empty() && !target) return;
     if (op_.special == Special::kRecurrence && no_grad_) return;
-    if (target && !target->old->recipe) {
-      Value& old = *target->old;
-      if (old.latent && (!old.storage || !old.is_read())) {
-        latent = true;
-      } else if (no_grad_ || !old.is_read()) {
-        return;  // repeating the write would take a copy of what it replaced
-      }
-    }
+    // Repeating the write would take a copy of what it replaced.
+    if (target && !target->old->recipe && (no_grad_ || !target->old->is_read())) return;
     const bool filled =
         target && fills(op_, arguments()) && target->layout->covers(target->old->nbytes);
     const bool initialises = filled && target->old->contents == Contents::kUninitialised;
@@ -378,7 +381,7 @@ class Recording {
     if (!op_.is_aten && store_.options.describes_saves && store_.listener.is_excluded(op_.name)) {
       return;
     }
-    make_recipe(values, latent);
+    make_recipe(values);
     if (target) recipe_->overwrites = target->old.get();
   }
 
@@ -396,9 +399,8 @@ class Recording {
   }
 
   // `values` has one entry for each tensor among the arguments, empty if it is not read as a value.
-  void make_recipe(c10::ArrayRef<Ptr<Value>> values, bool latent) {
+  void make_recipe(c10::ArrayRef<Ptr<Value>> values) {
     recipe_ = make<Recipe>(store_.ledger, op_.name);
-    recipe_->is_latent = latent;
     recipe_->computation = call_ = make<OperatorCall>(op_, handle_, arguments());
     // "cuda" may mean another card when it is replayed.
     if (op_.device >= 0 && arguments()[op_.device].isDevice())
@@ -408,7 +410,7 @@ class Recording {
       const auto& value = values[index++];
       at::Tensor kept;
       if (!is_statistic(argument)) {
-        if (value && !value->recipe && !(latent && value->latent)) store_.depend_on(value, tensor);
+        if (value && !value->recipe) store_.depend_on(value, tensor);
         const Layout layout(tensor);
         const int parent = value ? recipe_->reads(value, layout) : -1;
         call_->slots.push_back({argument, item, parent, layout, tensor.device()});
@@ -448,6 +450,11 @@ class Recording {
     // Forward-mode formulas read the result before this, and have found it written.
     auto current = store_.find(storage_of(tensor));
     if (current && current != old && current->id > old->id) return;
+    const bool was_saved = old->is_saved() || old->weight_saved_in == store_.ledger->first_id;
+    const bool is_meant = is_undone(old) || old->is_inverted() || op_.writes.empty();
+    if (was_saved && !is_meant && in_forward_ && !store_.overwritten_save) {
+      store_.overwritten_save = py::make_tuple(op_.name, or_none(running_module(store_)));
+    }
     const bool resizes = op_.special == Special::kResize;
     const bool grown = int64_t(tensor.storage().nbytes()) != old->nbytes;  // `out=` may do that too
     const Layout layout = resizes || grown ? Layout(tensor) : old->layout;
@@ -513,7 +520,7 @@ class Recording {
   // Give the output of batch norm in training a quicker recipe, where that is exact.
   void shorten_batch_norm(const Values& results) const {
     const auto& slots = call_->slots;
-    if (results.size() != 3 || slots.size() != 3 || !device_.is_cpu() || recipe_->is_latent) return;
+    if (results.size() != 3 || slots.size() != 3 || !device_.is_cpu() || no_grad_) return;
     if (!call_->arguments[op_.training].toBool()) return;
     const at::Tensor& output = arguments()[0].toTensor();
     const bool dense =

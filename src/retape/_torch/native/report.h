@@ -96,7 +96,7 @@ class Entry {
     if (!value.storage && value.recipe) return "dropped";
     if (value.is_pending()) return "lent";
     if (value.inverse.chain) return "chained";
-    const bool suspect = value.label.unrecorded || value.latent || value.rule.policy;
+    const bool suspect = value.label.unrecorded || value.rule.policy;
     return !value.recipe && suspect ? "opaque" : "kept";
   }
 

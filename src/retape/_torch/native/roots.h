@@ -13,8 +13,7 @@ constexpr size_t kUnbounded = std::numeric_limits<size_t>::max();
 
 // Whether recipes read this very storage, and could not make its contents again.
 inline bool is_needed_as_it_is(Value& value) {
-  const bool unheld = value.latent && !value.storage;
-  return !value.recipe && !unheld && value.is_read();
+  return !value.recipe && value.is_read();
 }
 
 // Return the roots that no save accounts for, and that could be given up.
@@ -37,7 +36,7 @@ inline void note_spare(Store& store, const Value& root) {
 }
 
 // Return the first values downstream that are saved or still in use, oldest first.
-inline std::optional<Values> frontier_of(const Values& roots, size_t most_recipes, bool latent) {
+inline std::optional<Values> frontier_of(const Values& roots, size_t most_recipes) {
   Values found, stack = roots;
   std::unordered_set<Recipe*> seen;
   while (!stack.empty()) {
@@ -47,13 +46,11 @@ inline std::optional<Values> frontier_of(const Values& roots, size_t most_recipe
       if (recipe->inverse || seen.size() > most_recipes) return std::nullopt;
       if (!seen.insert(recipe.get()).second) continue;
       for (const auto& value : recipe->results()) {
-        if (value->latent && latent) continue;
-        const bool held = value->packed || (value->latent && value->storage);
-        (held || value->is_saved() || value->is_linked() ? found : stack).push_back(value);
+        (value->packed || value->is_saved() || value->is_linked() ? found : stack).push_back(value);
       }
     }
   }
-  auto older = [](auto& a, auto& b) { return a->any_recipe()->id < b->any_recipe()->id; };
+  auto older = [](auto& a, auto& b) { return a->recipe->id < b->recipe->id; };
   std::stable_sort(found.begin(), found.end(), older);
   return found;
 }
@@ -69,15 +66,12 @@ inline int64_t least_bytes(const Value& value) {
 // bound on the search this is a matter of choice, and the price includes tensors that the forward
 // code has not saved yet, as they could no longer be evicted.
 inline bool release_roots(Store& store, const Values& roots, size_t most_recipes = kUnbounded) {
-  // If the roots have latent recipes, all that they lead to can stay latent too.
-  const bool latent = std::all_of(roots.begin(), roots.end(), [](auto& r) { return r->latent; });
-  const auto frontier = frontier_of(roots, most_recipes, latent);
+  const auto frontier = frontier_of(roots, most_recipes);
   if (!frontier) return false;
   int64_t gain = 0;
   for (const auto& root : roots) gain += least_bytes(*root);
   for (const auto& value : *frontier) {
-    const bool counts = value->recipe && (most_recipes != kUnbounded || value->is_saved());
-    if (counts) gain -= least_bytes(*value);
+    if (most_recipes != kUnbounded || value->is_saved()) gain -= least_bytes(*value);
     // A replay now might find its weights gone.
     if (store.sharded && !value->live_storage() && !value->packed) return false;
   }
@@ -89,14 +83,12 @@ inline bool release_roots(Store& store, const Values& roots, size_t most_recipes
       const Held storage = fetch(store, value);
       if (!value->storage) store.hold(value, storage.storage());
     }
-    Ptr<Recipe> recipe = latent ? value->any_recipe() : nullptr;
     value->make_root();
-    value->latent = std::move(recipe);
     value->label.unrecorded = true;
     if (!value->label.cause) value->label.cause = first.cause ? first.cause : first.producer;
   }
   for (const auto& root : roots) {
-    if (root->is_saved() || (!latent && root->is_read())) continue;
+    if (root->is_saved() || root->is_read()) continue;
     root->release();
     root->set_packed({});
   }
@@ -126,8 +118,9 @@ inline void preserve_root(Store& store, const Ptr<Value>& root) {
 // See to it that the recipes which read `root` do not read what is about to be written.
 inline void before_write(Store& store, const Ptr<Value>& root) {
   if (!is_needed_as_it_is(*root)) return;
-  const bool proven = root->any_reader([](auto& reader) { return !reader->is_latent; });
-  if (proven || !release_roots(store, {root}) || root->is_read()) preserve_root(store, root);
+  // What was computed without gradients is seldom wanted again, and not worth a copy.
+  const bool wanted = root->any_reader([](auto& reader) { return !reader->no_grad_depth; });
+  if (wanted || !release_roots(store, {root}) || root->is_read()) preserve_root(store, root);
 }
 
 // End the recipes that read `weights`, which an optimizer is about to change outside a block.
@@ -147,7 +140,7 @@ inline void before_update(Store& store, const std::vector<at::Tensor>& weights) 
 inline void Store::settle(const Ptr<Value>& value, bool final) {
   constexpr size_t kLongestRelease = 32;
   if (!value->storage.impl->resizable() && !value->is_inverted()) {
-    if (value->any_recipe()) value->label.cause = py::str("numpy()");  // which may write to it
+    if (value->recipe) value->label.cause = py::str("numpy()");  // which may write to it
     value->make_root();
     value->contents = Contents::kOrdinary;
     value->label.unrecorded = true;
@@ -181,36 +174,6 @@ inline void Store::settle(const Ptr<Value>& value, bool final) {
   value->charge();
   if (!saved && !tagged && !release_roots(*this, {value}, kLongestRelease))
     note_spare(*this, *value);
-}
-
-// From now on use latent recipes like any other. `is_lost` says if an action can no longer run.
-inline void use_latent_recipes(Store& store) {
-  store.ledger->uses_latent = true;
-  Values found, lost;
-  for (const auto& [id, value] : store.ledger->values) {
-    if (value->latent) found.push_back(value->shared_from_this());
-  }
-  std::sort(found.begin(), found.end(), [](auto& a, auto& b) { return a->id < b->id; });
-  for (const auto& value : found) {
-    value->recipe = std::move(value->latent);
-    value->mark_changed();
-    const py::object& action = value->recipe->action;
-    if (action && action.attr("is_lost").cast<bool>()) lost.push_back(value);
-  }
-  // A call whose argument is gone cannot run again, nor can what only it could have fed.
-  while (!lost.empty()) {
-    const Ptr<Value> value = std::move(lost.back());
-    lost.pop_back();
-    value->make_root();
-    if (value->storage || value->packed) continue;
-    for (const auto& reader : value->live_readers()) {
-      for (const auto& made : reader->results()) lost.push_back(made);
-    }
-  }
-  for (const auto& value : found) {
-    const bool needed = value->is_saved() || value->rule.anchor == Anchor::kTagged;
-    if (value->is_charged() && !needed) store.drop(value);
-  }
 }
 
 }  // namespace retape

@@ -75,6 +75,7 @@ inline void bind_save(Store& store, const Ptr<Handle>& handle, py::handle object
   handle->module = running_module(store);
   if (value->is_parameter()) {
     handle->is_parameter = true;
+    value->weight_saved_in = store.ledger->first_id;
     if (tensor.is_view() && !tensor.is_leaf()) {
       handle->weights = Held(tensor.storage());
     } else {
@@ -170,6 +171,7 @@ inline py::object pack(Store& store, py::handle object, bool for_python) {
     // `checkpoint` saves its inputs with no node of its own.
     const bool is_output = is_newest(*handle, object) && !python->is_checkpoint().cast<bool>();
     bind_save(store, handle, object, is_output);
+    if (handle->original) handle->original->for_function |= for_python;
     announce(store, handle);
   }
   return packed;

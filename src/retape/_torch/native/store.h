@@ -33,11 +33,24 @@ struct Options {
 
 // A call of a custom Function or of a compiled block that is running.
 struct Region {
+  struct Argument {
+    at::Tensor tensor;
+    Ptr<Value> value;
+    bool is_suspect;      // the call may overwrite it where no operator is seen
+    c10::Storage backup;  // a copy, if its contents could not be had again after that
+  };
+
   int64_t first_id;
-  std::vector<Ptr<Value>> arguments;
+  bool is_declared;
+  std::vector<Argument> arguments;
   const char* obstacle = nullptr;  // why it cannot run again
   // Memory that it wrote and was not seen to make. What is gone by its end was a temporary.
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> foreign;
+
+  bool takes(const c10::StorageImpl* storage) const {
+    auto views_it = [&](const Argument& argument) { return storage_of(argument.tensor) == storage; };
+    return std::any_of(arguments.begin(), arguments.end(), views_it);
+  }
 };
 
 // The figures of the latest block, and of the backward passes since it began.
@@ -64,6 +77,7 @@ struct Store : std::enable_shared_from_this<Store> {
   bool is_watching = false;  // a limit may go on watching operators until the step ends
   Options options;
   py::object own_hook;
+  py::object overwritten_save;  // the first operator that wrote over a save, and its module
   bool met_other_hooks = false;
   std::optional<Region> region;
   MainStreams streams;
@@ -132,9 +146,7 @@ struct Store : std::enable_shared_from_this<Store> {
       move_saves(saves, old, value);
       hold(value, storage);
     }
-    auto needs_it_held = [](auto& reader) { return !reader->is_latent; };
-    const bool spoilt = old->latent && old->storage.impl == storage.unsafeGetStorageImpl();
-    if (old->recipe || (spoilt && !old->any_reader(needs_it_held))) old->release();
+    if (old->recipe) old->release();
     return value;
   }
 
@@ -151,7 +163,7 @@ struct Store : std::enable_shared_from_this<Store> {
       value = succeed(value, tensor.storage(), Layout(tensor));
       value->check.version = std::max(value->check.version, version);
     }
-    if (!value->any_recipe()) {
+    if (!value->recipe) {
       if (!value->is_parameter() && parameter_of(tensor)) make_parameter(value);
     } else if (!value->is_read() && !value->is_saved() && parameter_of(tensor)) {
       make_parameter(value);  // made in this block, as FSDP's may be
@@ -371,6 +383,7 @@ struct Store : std::enable_shared_from_this<Store> {
   void begin_block() {
     for (const auto& record : std::exchange(open_records, {})) record->closed = true;
     latest_module = py::object();
+    overwritten_save = py::object();
     met_other_hooks = false;
     region.reset();
     streams.clear();
@@ -395,7 +408,7 @@ struct Store : std::enable_shared_from_this<Store> {
   static bool was_written(const Value& value, const c10::StorageImpl& storage, int64_t version) {
     if (value.check.counter) return value.is_stale();
     // `numpy()` marks a storage as not resizable, and may then write at any time.
-    return version > value.check.version || (value.any_recipe() && !storage.resizable());
+    return version > value.check.version || (value.recipe && !storage.resizable());
   }
 
   static void move_saves(const Ptr<Saves>& saves, const Ptr<Value>& from, const Ptr<Value>& to) {

@@ -162,11 +162,12 @@ class FallbackBlock(Block):
 
     @compile_callees_only
     def apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if modes.top_pack_hook() is not self.pack or function_calls.transforms_active():
+        if not self.owns_hooks() or function_calls.transforms_active():
             return function_calls.real_apply(function, args, kwargs)
         with function_calls.unhooked():
             out = function_calls.real_apply(function, args, kwargs)
-        self._take_saves(function_calls.node_among(function, out if type(out) is tuple else (out,)))
+        outputs = out if isinstance(out, tuple) else (out,)
+        self._take_saves(function_calls.node_among(function, outputs))
         return out
 
     @modes.never_compile
@@ -176,7 +177,13 @@ class FallbackBlock(Block):
             is_weight = parameter_of(tensor) is not None or trainable_leaf(tensor) is not None
             wanted = self._hooks is not None or not is_weight
             if wanted and not function_calls.has_attributes(tensor):
-                slot.register_hooks(functools.partial(_given, [self._pack(tensor)]), self.unpack)
+                save = self._pack(tensor)
+                save.for_function = True
+                slot.register_hooks(functools.partial(_given, [save]), self.unpack)
+                function_calls.give_back_originals(node)
+
+    def owns_hooks(self) -> bool:
+        return modes.top_pack_hook() is self.pack
 
     def cross_entropy(self, *args: Any, **kwargs: Any) -> Tensor:
         return function_calls.stock_cross_entropy(*args, **kwargs)

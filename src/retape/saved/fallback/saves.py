@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from retape._core.layout import Layout, layout_of
+from retape._torch.function_calls import has_attributes
 from retape._torch.storage import kind_of, tensors_using, version
 from retape.saved.info import Hooks, SavedInfo
 from retape.saved.policies import calling
@@ -107,12 +108,17 @@ class Save:
     parcel: Parcel | None = None
     tensor: Tensor | None = None
     """The tensor as it is: a weight, a special one, or one whose `.data` was replaced."""
-    original: Tensor | None = None
+    held: Tensor | None = None
     """The object that was saved, while the forward code holds it too."""
     weak_original: "weakref.ref[Tensor] | None" = None
     source: "weakref.ref[Storage] | None" = None
     result_tags: dict[str, Any] | None = None
     """The metadata of its node, where a tag on that node's result is put."""
+    for_function: bool = False
+
+    @property
+    def original(self) -> Tensor | None:
+        return None if self.weak_original is None or self.stored is None else self.weak_original()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -120,7 +126,7 @@ class Save:
 
     def follow(self, original: Tensor) -> None:
         """Autograd reads the `.data` of an input anew, should that be replaced."""
-        self.original, self.weak_original = original, weakref.ref(original)
+        self.held, self.weak_original = original, weakref.ref(original)
         self.source = weakref.ref(original.untyped_storage())
 
     def notice_new_data(self) -> None:
@@ -133,10 +139,12 @@ class Save:
             self.tensor, self.stored, self.parcel = original, None, None
 
     def loosen(self, even_if_used: bool) -> None:
-        if self.original is None:
+        if self.held is None:
             return
         self.notice_new_data()
+        if self.for_function and has_attributes(self.held):
+            return  # backward may read them
         # Once it is written, its history may lead back to the node that saved it.
-        written, self.original = version(self.original) != self.version, None
+        written, self.held = version(self.held) != self.version, None
         if not (even_if_used or written) and self.weak_original is not None:
-            self.original = self.weak_original()
+            self.held = self.weak_original()

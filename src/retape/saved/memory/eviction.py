@@ -205,9 +205,6 @@ class Evictor:
             self._packer.drop_masks(self._spill)
             if not self._floor and self._is_over():
                 self._give_up_roots()
-            if not store.uses_latent and self._is_over():
-                store.use_latent_recipes()
-                self._try_again()
         if self._is_over():
             self._floor = max(self._floor, store.held - store.in_use)
 
@@ -216,14 +213,9 @@ class Evictor:
         return self._store.held - self._store.in_use > budget
 
     def _give_up_roots(self) -> None:
-        for latent in (True, False):
-            released = self._store.release_spare_roots(latent)
-            if released:
-                self.released += released
-                self._try_again()
-
-    def _try_again(self) -> None:
-        if not self.make_room():
+        released = self._store.release_spare_roots()
+        self.released += released
+        if released and not self.make_room():
             self._packer.drop_masks(self._spill)
 
     def usable_budget(self) -> int:

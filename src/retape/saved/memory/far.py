@@ -69,7 +69,7 @@ class FarMemory:
     def __init__(self, directory: Path | None) -> None:
         self.directory = directory
         self._file: SwapFile | None = None
-        self._has_announced = False
+        self.has_announced = False
         self._has_cuda_graph: bool | None = None
 
     def swap_file(self) -> SwapFile:
@@ -91,8 +91,8 @@ class FarMemory:
         return host_block(device, nbytes)
 
     def announce(self, device: torch.device, what: str) -> None:
-        if not self._has_announced:
-            self._has_announced = True
+        if not self.has_announced:
+            self.has_announced = True
             folder = self.directory or tempfile.gettempdir()
             where = f"a file in {folder}" if device.type == "cpu" else "pinned host memory"
             _log.warning(

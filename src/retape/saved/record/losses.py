@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from retape._torch import function_calls
 from retape._torch.storage import is_sole_user, kind_of
 from retape.saved.errors import RestoreError
+from retape.saved.record.declarations import repeatable
 from retape.saved.store import Origin
 
 Tensor = torch.Tensor
@@ -33,6 +34,8 @@ def in_slices(
     fits: Callable[[torch.device, int], bool], logits: Any, target: Any, *options: Any
 ) -> Tensor | None:
     """Return the loss, or None if the stock one `fits`, or this call cannot be sliced."""
+    if not function_calls.is_cross_entropy_torchs_own():
+        return None
     if len(options) != 4 or type(logits) is not Tensor or type(target) is not Tensor:
         return None
     weight, reduction, ignored, smoothing = options
@@ -53,7 +56,7 @@ def in_slices(
     classes = target.masked_fill(target == ignored, 0)
     # Made out here, or its recipe would keep the logits from being overwritten.
     zero = torch.zeros((), dtype=logits.dtype, device=logits.device)
-    picked, _ = SlicedCrossEntropy.apply(logits, classes, zero)  # type: ignore[no-untyped-call]
+    picked, _ = SlicedCrossEntropy.apply(logits, classes, zero, [target])  # type: ignore[no-untyped-call]
     # The stock reduction, over one column: the same sum in the same order.
     column = torch.where(target == ignored, -1, 0)
     return F.nll_loss(picked, column, ignore_index=-1, reduction=_REDUCTIONS[reduction])
@@ -66,6 +69,7 @@ def _slices(logits: Tensor) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(logits), step)]
 
 
+@repeatable
 class SlicedCrossEntropy(torch.autograd.Function):
     """Returns the log-probability of each row's class, as one column, and a stand-in for them all.
 
@@ -74,7 +78,11 @@ class SlicedCrossEntropy(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, classes: Tensor, zero: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, logits: Tensor, classes: Tensor, zero: Tensor, box: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        ctx.target, ctx.shape = box[0], logits.shape
+        ctx.first_target = box[0].clone()
         with function_calls.unwatched():
             # A result kept from each slice would split the heap block that the next can reuse.
             losses = logits.new_empty(len(logits))
@@ -94,11 +102,13 @@ class SlicedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, of_all: Tensor | None) -> tuple[Any, ...]:
         if grad is None and of_all is None:
-            return None, None, None
+            return None, None, None, None
         try:
             logits, classes, stand_in = ctx.saved_tensors
         except RestoreError as error:
             raise RestoreError(f"{error} They are cross_entropy's logits. {_READ_AGAIN}") from None
+        if logits.shape != ctx.shape:
+            raise RestoreError(_changed())
         classes = classes.unsqueeze(1)
         runtime = getattr(function_calls.packed_in(ctx, 0), "listener", None)
         picked = torch.empty_like(ctx.picked)
@@ -124,7 +134,8 @@ class SlicedCrossEntropy(torch.autograd.Function):
             # The stock loss does not read the logits again, so a write to them must not go unseen.
             pair = (x.view(torch.uint8) for x in (picked, ctx.picked))
             runtime.checker.check(*pair, _changed)
-        return result, None, None
+            runtime.checker.check(ctx.target, ctx.first_target, _changed)
+        return result, None, None, None
 
 
 class _Valued(torch.autograd.Function):
@@ -141,7 +152,7 @@ class _Valued(torch.autograd.Function):
 
 def _changed() -> str:
     return (
-        "The logits were changed, through .data or NumPy, after cross_entropy had read them. "
+        "The logits or targets were changed, through .data or NumPy, after cross_entropy had read them. "
         + _READ_AGAIN
     )
 

@@ -1,7 +1,6 @@
 """Running a custom Function's forward pass again, as it first ran."""
 
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -53,15 +52,6 @@ class _Derived(torch.autograd.Function):
         return box[0]
 
 
-class _Weak(weakref.ref[Any]):
-    pass
-
-
-def _weakly(item: Any) -> Any:
-    is_code = callable(item) and not isinstance(item, torch.nn.Module)
-    return _Weak(item) if type(item).__weakrefoffset__ and not is_code else item
-
-
 class Rerun(Action):
     """`sizes` has the bytes of each result that is of use, by its place."""
 
@@ -84,24 +74,11 @@ class Rerun(Action):
         read = sum(view.layout.nbytes for view in views)
         self.work = 2 * rows * matrices, read, sum(sizes.values())
 
-    def loosen(self) -> None:
-        """Stop keeping the arguments alive that are objects of their own."""
-        self._template = with_tensors(self._template, _weakly)
-
-    @property
-    def is_lost(self) -> bool:
-        items: list[Any] = []
-        with_tensors(self._template, items.append)
-        return any(type(item) is _Weak and item() is None for item in items)
-
     def run(self, read: Read) -> Sequence[Tensor]:
         copies: dict[int, Any] = {self.views[index].value.id: None for index in self._overwritten}
         tensors: list[Tensor] = []
 
         def rebuild(item: Any) -> Any:
-            if type(item) is _Weak and (item := item()) is None:
-                gone = f"An argument of {self.name} no longer exists."
-                raise RestoreError(f"{gone} {exclusion_advice(self.name)}")
             if type(item) is not Argument:
                 return item
             tensor, name = read(item.view), item.view.value.id

@@ -11,6 +11,7 @@ from retape.saved.trace import Entry
 _MOST_UNFOLDED = 8
 """Forward passes, of which a block around a whole loop has many."""
 
+_FOR_WANT_OF_A_RECIPE = ("Keep", "opaque"), ("Offload", "far")
 _Key = tuple[str | None, str | None, str | None, str, str, bool, str | None]
 _Totals = dict[_Key, tuple[int, int, int]]
 
@@ -53,7 +54,7 @@ def _added(totals: _Totals, entries: Iterable[Entry], seen: set[str]) -> _Totals
         seen.update(tags)
         if entry.saved_bytes or entry.held_bytes:
             action, reason, lossy = _outcome(entry)
-            cause = entry.cause if action == "Keep" and entry.fate == "opaque" else None
+            cause = entry.cause if (action, entry.fate) in _FOR_WANT_OF_A_RECIPE else None
             key = entry.module, entry.producer, tags[-1] if tags else None, action, reason
             count, saved, held = totals.get((*key, lossy, cause), (0, 0, 0))
             totals[(*key, lossy, cause)] = (

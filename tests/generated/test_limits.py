@@ -1,0 +1,21 @@
+"""A `peak=` holds for any stack of layers, from the first step on."""
+
+import sys
+
+import pytest
+import torch
+
+from tests.generated.limits import LAYERS, check_limits, random_stack
+from tests.support import LONG
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="far memory on the CPU needs Linux")
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_stack_of_one_kind(name):
+    check_limits([name] * 40 if name in ("cast by hooks", "fake quantized", "undeclared") else [name] * 16, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("seed", range(50 if LONG else 4))
+def test_a_random_stack(seed):
+    check_limits(random_stack(seed), torch.device("cpu"))

@@ -4,6 +4,7 @@ import contextlib
 from unittest import mock
 
 import torch
+from torch.testing import assert_close
 
 from retape._core.pytree import map_tensors
 from tests.zoo import ZOO, Case
@@ -45,6 +46,27 @@ def flat(tensors, keep=0):
 def jacobian(model, per_example):
     """Return (B, all trainable parameters)."""
     return flat(example_gradients(model, per_example).values(), 1)
+
+
+def check_derivatives(model, layers, losses, inputs=(), **tolerance):
+    """Differentiate a penalty on each kind of read, and compare with a double backward."""
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    options = {"create_graph": True, "materialize_grads": True}
+    grads = [torch.autograd.grad(loss, trainable, **options) for loss in losses]
+    rows = torch.stack([torch.cat([g.flatten() for g in own]) for own in grads])
+    formed = layers.per_example_grad(losses, create_graph=True).values()
+    for actual, expected in [
+        (layers.per_example_norms(losses, create_graph=True), rows.norm(dim=1)),
+        (layers.gram(losses, create_graph=True), rows @ rows.T),
+        (torch.cat([g.reshape(len(g), -1) for g in formed], 1), rows),
+    ]:
+        slopes, wanted = torch.randn_like(expected), [*trainable, *inputs]
+        derivatives = [
+            torch.autograd.grad(x, wanted, slopes, retain_graph=True, materialize_grads=True)
+            for x in (actual, expected)
+        ]
+        assert_close(actual, expected, **tolerance)
+        assert_close(*derivatives, **tolerance)
 
 
 @contextlib.contextmanager

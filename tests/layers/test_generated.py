@@ -27,6 +27,11 @@ def overwritten(net, x):
     return y
 
 
+def shuffled(net, x):
+    order = x[..., 0].flatten().argsort()
+    return net.norm(net.b(x.flatten(0, 1)[order]))[order.argsort()].view_as(x)
+
+
 def slope(net, x):
     return x + torch.autograd.grad(net.b(x).tanh().sum(), x, create_graph=True)[0]
 
@@ -76,6 +81,17 @@ OPERATIONS = [
     lambda net, x: (x * (1j * net.gain).exp()).real,
     lambda net, x: F.dropout(x, 0.3),
     lambda net, x: x.roll(1, 0),
+    lambda net, x: (
+        F.conv1d(x.mT, net.matrix[:, None], net.gain, padding=2, groups=WIDTH)[..., 2:].mT
+    ),
+    lambda net, x: x + F.embedding((9 * x[..., 0]).long() % WIDTH, net.matrix.T),
+    lambda net, x: x + net.matrix[(9 * x[..., 0]).long() % WIDTH],
+    lambda net, x: x @ net.matrix[[2, 0, 3, 1]],
+    lambda net, x: x @ (net.matrix * net.gain),
+    lambda net, x: x @ net.stack[1] + x.sin() @ net.stack[-1],
+    lambda net, x: (net.stack[(x[..., 0] > 0).long()] @ x[..., None])[..., 0],
+    lambda net, x: (x.flatten(0, 1).expand(3, -1, -1) @ net.stack.mT).sum(0).view_as(x),
+    shuffled,
     overwritten,
     slope,
 ]
@@ -91,6 +107,7 @@ def build(chance, device):
         return x.sin().sum((1, 2))
 
     shapes = {"matrix": (WIDTH, WIDTH), "gain": (WIDTH,), "position": (8, WIDTH), "scalar": ()}
+    shapes["stack"] = (3, WIDTH, WIDTH)
     net = Net(
         forward,
         **{name: nn.Linear(WIDTH, WIDTH) for name in ("stem", "a", "b")},
@@ -130,7 +147,8 @@ def test_program(seed, device):
         assert_close(layers.per_example_norms(losses), rows.norm(dim=1))
         assert_close(layers.gram(losses), rows @ rows.T)
 
-        sr.update_curvature(layers, losses)
+        for opt in (kfac, sr):
+            opt.update_curvature(layers, losses, weights=torch.rand_like(losses))
         net.zero_grad()
         kfac.backward(layers, losses)
         trainable = [p for p in net.parameters() if p.requires_grad]

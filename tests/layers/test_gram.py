@@ -1,18 +1,23 @@
 """Norms and Gram matrices against dense per-example gradients."""
 
+import contextlib
 import copy
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
-from retape import RetapeError, capture_layers
+from retape import Recompute, RetapeError, Rule, Tape, capture_layers
+from retape._core.pytree import tensors
 from retape.layers import shares
 from retape.layers.shares import Outer
-from tests.layers.oracle import in_double, jacobian
+from tests.layers.oracle import check_derivatives, in_double, jacobian
 from tests.zoo import ZOO, Net
 
 
@@ -20,9 +25,8 @@ def check(model, run, **tolerance):
     with capture_layers(model) as layers:
         losses = run()
     rows = jacobian(model, losses)
-    for _ in range(2):  # the second read may rest on a proof, and not on the probe
-        assert_close(layers.per_example_norms(losses).double(), rows.norm(dim=1), **tolerance)
-        assert_close(layers.gram(losses).double(), rows @ rows.T, **tolerance)
+    assert_close(layers.per_example_norms(losses).double(), rows.norm(dim=1), **tolerance)
+    assert_close(layers.gram(losses).double(), rows @ rows.T, **tolerance)
     assert all(p.grad is None for p in model.parameters())
 
 
@@ -47,6 +51,56 @@ def test_wide_layers_in_bands_and_chunks(positions, tied, device, monkeypatch):
     model.to(device, torch.float64)
     tokens = torch.randint(4, (7, positions), device=device)
     check(model, lambda: model(tokens).sin().sum((1, 2)))
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_derivatives_over_the_zoo(name, device):
+    case = in_double(name, device)
+    with sdpa_kernel(SDPBackend.MATH), capture_layers(case.model) as layers:
+        losses = case.per_example()
+    check_derivatives(case.model, layers, losses)
+
+
+@pytest.mark.parametrize("wrap", ["plain", "checkpoint", "tape"])
+@pytest.mark.parametrize("positions", [1, 2])
+def test_derivatives_of_factored_layers_and_with_respect_to_data(positions, wrap, device):
+    def forward(net, tokens, shift):
+        hidden = (net.embed(tokens) + shift) * net.gain.exp()
+        return net.head(net.mix(hidden).tanh() @ net.matrix)
+
+    parts = {"embed": nn.Embedding(20, 16), "mix": nn.Linear(16, 16), "head": nn.Linear(16, 20)}
+    parts["head"].weight = parts["embed"].weight
+    bare = {"gain": nn.Parameter(torch.rand(16)), "matrix": nn.Parameter(torch.rand(16, 16) / 16)}
+    model = Net(forward, **parts, **bare).to(device, torch.float64)
+    tokens = torch.randint(20, (5, positions), device=device)
+    shift = torch.randn(5, positions, 16).to(model.gain).requires_grad_()
+    run = (
+        functools.partial(checkpoint, model, use_reentrant=False) if wrap == "checkpoint" else model
+    )
+    tape = Tape(Rule(Recompute())) if wrap == "tape" else contextlib.nullcontext()
+    with tape, capture_layers(model) as layers:
+        losses = run(tokens, shift).sin().sum((1, 2))
+    check_derivatives(model, layers, losses, [shift])
+
+
+def test_the_derivative_of_a_norm_of_zero(device):
+    layer, x = nn.Linear(3, 2).to(device), torch.randn(3, 3, device=device)
+    with capture_layers(layer) as layers:
+        losses = layer(x).square().sum(1) * x.new_tensor([1, 0, 1])
+    norms = layers.per_example_norms(losses, create_graph=True)
+    grads = [
+        torch.autograd.grad(n.sum(), layer.weight, retain_graph=True) for n in (norms, norms[::2])
+    ]
+    assert norms[1] == 0
+    assert_close(*grads)
+
+
+def test_results_have_no_graph_by_default(device):
+    case = ZOO["einsum_envelope"](device)
+    with capture_layers(case.model) as layers:
+        losses = case.per_example()
+    results = layers.gram(losses), layers.per_example_norms(losses), layers.per_example_grad(losses)
+    assert not any(t.requires_grad for t in tensors((results, layers.grad(losses.sum()))))
 
 
 def test_terms_that_nearly_cancel(device):

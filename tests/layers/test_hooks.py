@@ -21,15 +21,6 @@ LINEAR = {
 CURVED = {"normalize": lambda g: g / g.norm(), "shift": lambda g: g + 0.1}
 
 
-def warmed(name, device):
-    """Return a case whose rules have been checked already, so that no check is due."""
-    case = ZOO[name](device)
-    with capture_layers(case.model) as layers:
-        losses = case.per_example()
-    layers.per_example_grad(losses)
-    return case
-
-
 def assert_sums_to_grad(model, layers, losses):
     gradients = layers.per_example_grad(losses)
     assert_close(gradients, example_gradients(model, losses), rtol=1e-4, atol=1e-5)
@@ -41,7 +32,7 @@ def assert_sums_to_grad(model, layers, losses):
 @pytest.mark.parametrize("hook", [*LINEAR, *CURVED, "clamp"])
 @pytest.mark.parametrize("name", ["mlp", "einsum_envelope", "lstm", "weight_used_outside"])
 def test_a_hook_on_a_parameter(name, hook, device):
-    case = warmed(name, device)
+    case = ZOO[name](device)
     title, parameter = next(case.model.named_parameters())
     parameter.register_hook((LINEAR | CURVED).get(hook, lambda g: g.clamp(-1e-3, 1e-3)))
     with capture_layers(case.model) as layers:
@@ -63,7 +54,7 @@ def add_prehook(parameter, hook):
 @pytest.mark.parametrize("hook", [*LINEAR, *CURVED])
 @pytest.mark.parametrize("name", ["mlp", "einsum_envelope", "lstm", "weight_used_outside"])
 def test_a_prehook_on_the_node_that_accumulates(name, hook, device):
-    case = warmed(name, device)
+    case = ZOO[name](device)
     title, parameter = next(case.model.named_parameters())
     parameter.register_hook(lambda g: 2 * g.flip(-1))
     _node = add_prehook(parameter, (LINEAR | CURVED)[hook])
@@ -116,7 +107,7 @@ def test_a_hook_on_a_parameter_costs_no_backward_passes(device):
 @pytest.mark.parametrize("hook", [*LINEAR, *CURVED])
 @pytest.mark.parametrize("after", [0, 1, 2])
 def test_a_hook_on_an_activation(after, hook, device):
-    model, (x,) = (case := warmed("mlp", device)).model, case.inputs
+    model, (x,) = (case := ZOO["mlp"](device)).model, case.inputs
     with capture_layers(model) as layers:
         hidden = model[: after + 1](x)
         hidden.register_hook((LINEAR | CURVED)[hook])
@@ -131,7 +122,7 @@ def test_a_hook_on_an_activation(after, hook, device):
 @pytest.mark.parametrize("kind", ["register_hook", "register_prehook"])
 @pytest.mark.parametrize("after", [0, 2])
 def test_a_hook_on_a_node(after, kind, device):
-    model, (x,) = (case := warmed("mlp", device)).model, case.inputs
+    model, (x,) = (case := ZOO["mlp"](device)).model, case.inputs
     with capture_layers(model) as layers:
         hidden = model[: after + 1](x)
         losses = model[after + 1 :](hidden).square().sum(1)

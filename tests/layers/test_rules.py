@@ -95,19 +95,13 @@ def test_gpt2(device):
     config = transformers.GPT2Config(vocab_size=13, n_positions=4, n_embd=8, n_layer=1, n_head=2)
     model = transformers.GPT2LMHeadModel(config).to(device)
     blocks = check(model, lambda: model(torch.randint(13, (4, 4), device=device)).logits)
-    assert set(notes(blocks)) == {"transformer.wpe.weight"}
+    assert not notes(blocks)
     assert blocks["transformer.h.0.attn.c_attn.bias"].input_factor.shape == (1, 9, 9)
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
-@pytest.mark.parametrize(
-    ("family", "head", "noted"),
-    [
-        ("Llama", "ForCausalLM", "norm.weight"),
-        ("Bert", "ForMaskedLM", "embeddings.weight"),
-    ],
-)
-def test_padded_language_models(family, head, noted, checkpointed, device):
+@pytest.mark.parametrize(("family", "head"), [("Llama", "ForCausalLM"), ("Bert", "ForMaskedLM")])
+def test_padded_language_models(family, head, checkpointed, device):
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 13, "hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2}
     config = getattr(transformers, family + "Config")(num_hidden_layers=1, **sizes)
@@ -117,8 +111,8 @@ def test_padded_language_models(family, head, noted, checkpointed, device):
     tokens = torch.randint(13, (4, 4), device=device)
     mask = torch.ones_like(tokens).tril(1)
     remarks = notes(check(model, lambda: model(tokens, attention_mask=mask).logits))
-    assert remarks and all(name.endswith(noted) for name in remarks)
-    assert not any("per example" in note for note in remarks.values())
+    assert all(name.endswith("norm.weight") for name in remarks)
+    assert set(remarks.values()) <= {"no layer rule"}
 
 
 @pytest.mark.parametrize(
@@ -135,7 +129,7 @@ def test_the_batch_is_found_where_shapes_cannot_tell(through, device):
 
 
 @pytest.mark.parametrize(
-    "mix", [lambda y: y[[2, 0, 3, 1]], lambda y: y @ y.T, lambda y: y[None] * y[:, :1, None]]
+    "mix", [lambda y: y + y[[2, 0, 3, 1]], lambda y: y @ y.T, lambda y: y[None] * y[:, :1, None]]
 )
 def test_rows_that_are_not_examples(mix, device):
     layer = nn.Linear(3, 2).to(device)

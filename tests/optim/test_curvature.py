@@ -111,7 +111,6 @@ def test_wide_factors_are_packed(width, bias, device):
     assert_close(packed, pack(expected[:, :width, :width], expected[:, -1, :-1] if bias else None))
     diagonal = torch.cat(packed_diagonal(packed, width), 1)
     assert_close(diagonal, expected.diagonal(dim1=1, dim2=2)[:, :width])
-    assert_close(gram(x, 1, 1, True, bias, 2.0, packed.clone()), 3 * packed)
 
 
 @pytest.mark.parametrize("rank", [1, 3])
@@ -207,8 +206,59 @@ def test_sampled_losses_with_positions_and_masks(device):
     assert losses[0].shape == (2,) and torch.equal(*losses)
     assert torch.equal(torch.autograd.grad(losses[0].sum(), logits)[0].any(1), mask.bool())
     with pytest.raises(RetapeError, match="one entry for each loss term"):
-        sampled_cross_entropy(logits, mask=mask)
+        sampled_cross_entropy(logits, dim=-1, mask=mask)
     with pytest.raises(RetapeError, match="got list"):
         sampled_cross_entropy(logits, dim=1, mask=mask.tolist())
     with pytest.raises(RetapeError, match="floating-point"):
         sampled_squared_error(mask)
+
+
+@pytest.mark.parametrize("shape", [(40_000,), (40_000, 1), (20_000, 2, 1)])
+def test_a_single_logit_is_that_of_a_sigmoid(shape, device):
+    logits = torch.full(shape, 0.8, device=device, requires_grad=True)
+    losses = sampled_cross_entropy(logits)
+    (g,) = torch.autograd.grad(losses.sum(), logits)
+    p = logits.detach().sigmoid()
+    labels = (p - g).round()
+    terms = F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+    assert_close(losses, terms.view(len(terms), -1).sum(1))
+    assert_close(g.square().mean(), (p * (1 - p)).mean(), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("head", "ambiguous"),
+    [
+        (lambda linear, conv, x: linear(x), False),
+        (lambda linear, conv, x: (linear(x) / 3).tanh()[:, :-1].double(), False),
+        (lambda linear, conv, x: linear(x.transpose(0, 1)).transpose(0, 1), False),
+        (lambda linear, conv, x: linear(conv(x).relu()), False),
+        (lambda linear, conv, x: torch.stack([linear(step) for step in x.unbind(1)], 1), False),
+        (lambda linear, conv, x: conv(x).permute(0, 2, 1), False),
+        (lambda linear, conv, x: conv(x), True),
+        (lambda linear, conv, x: F.interpolate(2 * conv(linear(x)), 9)[..., 1:], True),
+        (lambda linear, conv, x: F.max_pool1d(conv(x), 2), True),
+        (lambda linear, conv, x: F.conv_transpose1d(x, conv.weight), True),
+        (lambda linear, conv, x: linear(x).mT.contiguous(), True),
+        (lambda linear, conv, x: linear(x[:, None]), True),
+    ],
+)
+def test_the_class_dimension_is_not_guessed(head, ambiguous, device):
+    parts = nn.Linear(4, 4), nn.Conv1d(4, 4, 1), torch.randn(4, 4, 4)
+    logits = head(*(part.to(device) for part in parts))
+
+    def sampled(logits, **options):
+        generator = torch.Generator(device).manual_seed(0)
+        return sampled_cross_entropy(logits, generator=generator, **options)
+
+    assert_close(sampled(logits, dim=1), sampled(logits.movedim(1, -1), dim=-1))
+    if ambiguous:
+        with pytest.raises(RetapeError, match="Pass dim=1 or dim=-1"):
+            sampled(logits)
+    else:
+        assert_close(sampled(logits), sampled(logits, dim=-1))
+
+
+@pytest.mark.parametrize("dim", [0, -2, 2, 1.0])
+def test_a_dimension_that_cannot_hold_classes(dim):
+    with pytest.raises(RetapeError, match="not a class dimension"):
+        sampled_cross_entropy(torch.randn(3, 4), dim=dim)

@@ -33,8 +33,35 @@ def batches(stored):
     return list(zip(stored["x"].split(SIZES), stored["y"].split(SIZES), strict=True))
 
 
+def plain(model, x, y):
+    return F.cross_entropy(model(x), y, reduction="none"), None
+
+
+def padded(model, x, y):
+    hidden = model[0](F.pad(x, (0, 2, 0, 1), value=7.0))[..., :2, :2]
+    return plain(model[1:], hidden, y)
+
+
+def packed(model, x, y):
+    """The images lie side by side in one, and the windows across two of them go unused."""
+    hidden = model[0](torch.cat(list(x), 2)[None])[0]
+    return plain(model[1:], F.pad(hidden, (0, 1)).unflatten(2, (-1, 3))[..., :2].movedim(2, 0), y)
+
+
+def weighted(model, x, y):
+    """Each example's weight is split between two copies, and other examples have none."""
+    shares = torch.rand_like(x[:, 0, 0, 0])
+    weights = 5 * torch.cat([shares, 0 * shares, 1 - shares])
+    return plain(model, torch.cat([x, 9 * x, x]), y.repeat(3))[0], weights
+
+
+def functional(model, x, y):
+    return plain(model[1:], F.conv2d(x, model[0].weight, model[0].bias), y)
+
+
+@pytest.mark.parametrize("run", [plain, padded, packed, weighted, functional])
 @pytest.mark.parametrize(("sharing", "corrected"), CASES)
-def test_products_solutions_and_determinant(sharing, corrected, device):
+def test_products_solutions_and_determinant(sharing, corrected, run, device):
     stored, model = torch.load(FIXTURE, device, weights_only=True), build().to(device)
     model.load_state_dict(stored["model"])
     opt = KFAC(model, sharing=sharing, eigenvalue_correction=corrected)
@@ -43,8 +70,8 @@ def test_products_solutions_and_determinant(sharing, corrected, device):
             opt.step()
         for x, y in batches(stored):
             with capture_layers(model) as layers:
-                losses = F.cross_entropy(model(x), y, reduction="none")
-            opt.update_curvature(layers, losses)
+                losses, weights = run(model, x, y)
+            opt.update_curvature(layers, losses, weights=weights)
 
     def applied(method):
         named, results = dict(model.named_parameters()), []

@@ -6,6 +6,7 @@ import math
 import operator
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,14 +14,14 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
-from retape import RetapeError, capture_layers
+from retape import RetapeError
 from retape.optim import KFAC, SR
 from tests.optim.helpers import feed, saved
 from tests.support import LONG
 from tests.zoo import Net
 
 FIXTURES = Path(__file__).parent / "fixtures"
-KINDS = {"kfac_v1": KFAC, "kfac_v2": KFAC, "sr_v1": SR}
+KINDS = {"kfac_v1": KFAC, "kfac_v2": KFAC, "kfac_v3": KFAC, "sr_v1": SR, "sr_v2": SR}
 EXAMPLES = 10_000 if LONG else 400
 JUNK = [None, True, -7, -2.5, math.nan, "text", [], [3, 3], {}, {"key": 1}, torch.ones(2, 7)]
 
@@ -54,13 +55,11 @@ def paths(node, path=()):
 def is_optional(path, value):
     """Whether a valid state could hold `value` here. `...` stands for no entry at all."""
     if value is ...:
-        lists = ("estimates", "pending", "layouts", "batches", "state")
+        lists = ("estimates", "pending", "batches", "state")
         return path[-2:-1] in [(name,) for name in lists] or path[-3:-2] == ("gradients",)
     if value is None:
-        return path[-2:-1] in [("layouts",), ("previous",), ("gradients",)] or (
-            path[-1] == "norm_constraint"
-        )
-    empty = path[-1] in ("estimates", "batches", "layouts", "state")
+        return path[-2:-1] in [("previous",), ("gradients",)] or (path[-1] == "norm_constraint")
+    empty = path[-1] in ("estimates", "batches", "state")
     return empty and type(value) in (list, dict) and not value
 
 
@@ -81,7 +80,7 @@ def test_one_damaged_field(name):
     before, good = saved(opt), stored["optimizer"]
 
     @settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
-    @given(st.sampled_from(list(paths(good))), st.integers(0, 99))
+    @given(st.sampled_from([p for p in paths(good) if "layouts" not in p]), st.integers(0, 99))
     def check(path, choice):
         parent = state = copy.copy(good)
         for key in path[:-1]:
@@ -99,7 +98,7 @@ def test_one_damaged_field(name):
     assert saved(opt) == before
 
 
-@pytest.mark.parametrize("name", ["kfac_v1", "kfac_v2"])
+@pytest.mark.parametrize("name", ["kfac_v1", "kfac_v2", "kfac_v3"])
 def test_one_side_of_each_block_in_another_precision(name):
     stored, model, opt = opened(name)
     for path in paths(stored["optimizer"]):
@@ -127,7 +126,7 @@ def assert_resumes(stored, model, opt):
     assert_close(model.state_dict(), stored["next_model"], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["kfac_v1", "kfac_v2"])
+@pytest.mark.parametrize("name", ["kfac_v1", "kfac_v2", "kfac_v3"])
 @pytest.mark.parametrize("damage", ["overflow", "sign"])
 def test_values_that_no_gradients_give(name, damage):
     stored, _, opt = opened(name)
@@ -141,7 +140,7 @@ def test_values_that_no_gradients_give(name, damage):
         state, old = copy.deepcopy(good), at(good, path)
         new = -old - 1e-3 if damage == "sign" else old.double() + 1e300
         at(state, path[:-1])[path[-1]] = new
-        assert_refused(opt, state, f"'{path[-1]}'] should be")
+        assert_refused(opt, state, rf"\.{path[-1]}: Holds")
 
 
 def test_a_square_that_rounding_left_below_zero_loads_as_zero():
@@ -217,7 +216,7 @@ def test_momentum_is_loaded_into_memory_of_its_own():
 def test_what_the_hooks_of_loading_leave_is_checked_and_loaded(name):
     stored, model, opt = opened(name)
     with opt.register_load_state_dict_pre_hook(lambda _, s: s | {"state": {0: None}}):
-        assert_refused(opt, stored["optimizer"], "'state'")
+        assert_refused(opt, stored["optimizer"], r"state_dict\.state")
     seen = []
     opt.register_load_state_dict_pre_hook(lambda _, state: state["wrapped"])
     opt.register_load_state_dict_post_hook(lambda opt: seen.append(saved(opt)))
@@ -240,12 +239,14 @@ def test_the_other_optimizers_state(name, other):
         other(model).load_state_dict(stored["optimizer"])
 
 
-def test_a_layout_that_does_not_fit_is_named_when_it_is_used():
-    stored, model, opt = opened("kfac_v2")
-    for layout in stored["optimizer"]["curvature"]["layouts"].values():
-        layout[0] = 5
-    opt.load_state_dict(stored["optimizer"])
-    with capture_layers(model) as layers:
-        losses = model(stored["tokens"]).sum((1, 2))
-    with pytest.raises(RetapeError, match="state was damaged"):
-        opt.update_curvature(layers, losses)
+@pytest.mark.parametrize("factor", [-1, 0])
+def test_weights_that_no_batch_has(factor):
+    stored, _, opt = opened("sr_v2")
+    stored["optimizer"]["curvature"]["batches"][0]["weights"] *= factor
+    assert_refused(opt, stored["optimizer"], r"batches\[0\]\.weights")
+
+
+def test_numpy_numbers_are_options():
+    opt = KFAC(nn.Linear(2, 2), np.float32(0.1), np.float64(0.1), invert_every=np.int64(2))
+    opt.load_state_dict(opt.state_dict())
+    assert opt.param_groups[0]["invert_every"] == 2

@@ -41,7 +41,8 @@ def train(rank, make):
             with capture_layers(model) as layers:
                 losses = model(halves[half], step == 0 or half == 1)
             if step == 1:
-                opt.update_curvature(layers, losses)
+                weights = torch.arange(5.0) * (1 + 6 * half)
+                opt.update_curvature(layers, losses, weights=weights)
                 (losses.mean() / len(ranks)).backward()
             else:
                 opt.backward(layers, losses, loss_weight=1 / len(ranks))

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from retape import RetapeError, RetapeWarning, capture_layers
 from retape.optim import KFAC, SR, NonFiniteError
 from retape.optim.blocks import invert
+from tests.layers.oracle import backward_passes, example_gradients
 from tests.optim.helpers import dense, feed, same, saved, train, twins
 from tests.zoo import ZOO, Net
 
@@ -106,15 +107,14 @@ def test_one_backward_serves_both(name, device):
     same(*models)
 
 
-def test_the_steady_state_takes_a_single_backward_pass(device):
-    case, passes = ZOO["transformer"](device), []
+@pytest.mark.parametrize(("name", "expected"), [("grouped_conv", 2), ("transformer", 3)])
+def test_every_update_takes_the_same_passes(name, expected, device):
+    case = ZOO[name](device)
     opt = KFAC(case.model)
-    train(case, opt)
-    with capture_layers(case.model) as layers:
-        losses = case.per_example()
-    losses.register_hook(passes.append)
-    opt.backward(layers, losses)
-    assert len(passes) == 1
+    for _ in range(2):
+        with backward_passes() as passes:
+            train(case, opt)
+        assert len(passes) == expected
 
 
 @pytest.mark.parametrize("name", ["sequence_mlp", "tied_embedding", "einsum_envelope"])
@@ -227,10 +227,11 @@ def test_a_gradient_without_curvature_warns(kind, device):
 def test_a_hook_that_changes_a_gradient_warns(device):
     layer, x = nn.Linear(3, 2).to(device), torch.randn(4, 3, device=device)
     layer.bias.register_hook(lambda grad: grad.clone())
-    feed(layer, KFAC(layer), x)
+    kfac = KFAC(layer)
+    feed(layer, kfac, x)
     layer.weight.register_hook(torch.tril)
     with pytest.warns(RetapeWarning, match="hook on 'weight' changes its gradient"):
-        feed(layer, KFAC(layer), x)
+        feed(layer, kfac, x)
     start, opt = layer.weight.detach().clone(), SR(layer)
     opt.zero_grad()
     feed(layer, opt, x)
@@ -241,12 +242,13 @@ def test_a_hook_that_changes_a_gradient_warns(device):
 def test_packed_sequences_whose_lengths_were_equal_at_first(device):
     layer, x = nn.LayerNorm(3).to(device), torch.randn(12, 3, device=device)
     opt = KFAC(layer, decay=0)
-    for lengths, note in [([4, 4, 4], ""), ([1, 2, 9], "rows are not examples")]:
+    for lengths in ([4, 4, 4], [1, 2, 9], [5, 3, 4]):
         with capture_layers(layer) as layers:
             losses = torch.stack([part.sin().sum() for part in layer(x).split(lengths)])
         opt.update_curvature(layers, losses)
+        expected = example_gradients(layer, losses)["bias"].square().mean(0)
+        assert_close(opt.blocks()["bias"].diagonal, expected)
         opt.step()
-        assert opt.blocks()["bias"].note.partition(":")[0] == note
 
 
 def test_a_layer_that_was_left_out_is_named_as_such(device):

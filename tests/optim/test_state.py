@@ -73,9 +73,9 @@ def test_every_state_on_the_way_loads_unchanged(name, options, device):
 def test_foreign_state_is_refused(device):
     model = nn.Linear(3, 2).to(device)
     opt, newer = KFAC(model), KFAC(model).state_dict()
-    newer["curvature"]["version"] = 3
+    newer["curvature"]["version"] = 4
     for state, message in [
-        (newer, "format 3"),
+        (newer, "format 4"),
         (torch.optim.SGD(model.parameters()).state_dict(), "no K-FAC curvature"),
         (KFAC(nn.Linear(4, 2)).state_dict(), "shapes"),
     ]:

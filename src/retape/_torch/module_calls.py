@@ -1,10 +1,9 @@
 """What layer capture has to know about modules, tensors and the state of autograd."""
 
 import functools
-import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -113,13 +112,15 @@ def foreign_hooks() -> int:
     return RemovableHandle.next_id - _own_hooks
 
 
+def node_hooks(register: Callable[[Any], Any]) -> list[Callable[..., Any]]:
+    """Return the hooks that a node's `register` has added. Only a new handle leads to them."""
+    with add_own_hook(register, lambda *gradients: None) as handle:
+        return [hook for key, hook in (handle.hooks_dict_ref() or {}).items() if key != handle.id]
+
+
 def has_node_hooks(node: Node) -> bool:
-    """Whether `node` has hooks of its own. Only a new hook's handle leads to their table."""
-    found = False
-    for register in (node.register_prehook, node.register_hook):
-        with add_own_hook(register, lambda *gradients: None) as handle:
-            found |= len(handle.hooks_dict_ref() or ()) > 1
-    return found
+    """Whether `node` has hooks of its own."""
+    return bool(node_hooks(node.register_prehook) or node_hooks(node.register_hook))
 
 
 def is_sharded(parameter: Tensor) -> bool:
@@ -145,29 +146,106 @@ def output_dtypes(nodes: Iterable[Any]) -> set[torch.dtype]:
     return {dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex}
 
 
-def transposes(node: Any) -> bool | None:
-    """Whether `node` transposes a matrix or hands it on, or None if it does anything else."""
-    name = node.name()
-    if name == "TransposeBackward0":
-        return bool((node._saved_dim0 - node._saved_dim1) % 2)
+def _signed(saved: int) -> int:
+    """A negative integer that a node saved comes back unsigned."""
+    return saved - 2**64 if saved >= 2**63 else saved
+
+
+def _rank(node: Any) -> int:
+    return len(output_metadata(node, 0)[0])
+
+
+def permutation(node: Any) -> list[int] | None:
+    """Return the operand's dimension for each of the result's, if `node` only reorders them."""
+    name, order = node.name(), list(range(_rank(node)))
+    if name == "TransposeBackward0" and order:
+        first, second = _signed(node._saved_dim0), _signed(node._saved_dim1)
+        order[first], order[second] = order[second], order[first]
+        return order
     if name == "PermuteBackward0":
-        return bool(node._saved_dims[0] % 2)
+        return [order[_signed(dim)] for dim in node._saved_dims]
     if name in ("AliasBackward0", "CloneBackward0", "ToCopyBackward0"):
-        return False
-    return True if name == "TBackward0" else None
+        return order
+    return order[::-1] if name == "TBackward0" else None
+
+
+def reshapes(node: Any) -> bool:
+    """Whether the operation of `node` keeps all elements in their order."""
+    kinds = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze")
+    if node.name() == "ExpandBackward0":
+        return bool(node._saved_self_sym_sizes == output_metadata(node, 0)[0])
+    return node.name().partition("Backward")[0] in kinds
+
+
+def picked(node: Any) -> Tensor | None:
+    """Return the integers `i`, if `node` is of `operand[i]`."""
+    if node.name() == "SelectBackward0" and node._saved_dim == 0:
+        indices = [torch.tensor(_signed(node._saved_index), device=output_metadata(node, 0)[2])]
+    elif node.name() == "IndexBackward0":
+        indices = list(node._saved_indices)
+    else:
+        return None
+    if len(indices) != 1 or indices[0].dtype not in (torch.int32, torch.int64):
+        return None
+    device = output_metadata(node, 0)[2]
+    return indices[0].to(device, torch.int64) % node._saved_self_sym_sizes[0]  # type: ignore[no-any-return]
+
+
+# The names under which a product saves its operands, by slot.
+_FACTORS = {
+    "MmBackward0": {0: "self", 1: "mat2"},
+    "AddmmBackward0": {1: "mat1", 2: "mat2"},
+    "BmmBackward0": {0: "self", 1: "mat2"},
+    "GroupedMmBackward0": {0: "self", 1: "mat2"},
+    "ConvolutionBackward0": {0: "input", 1: "weight"},
+}
 
 
 def factor_slots(node: Any) -> tuple[int, ...]:
-    """Return where the left and right factor enter, if `node` is of `a @ b` or `c + a @ b`."""
-    if node.name() == "AddmmBackward0" and node._saved_alpha == 1 == node._saved_beta:
-        return 1, 2
-    return (0, 1) if node.name() == "MmBackward0" else ()
+    """Return where the two factors enter, if `node` is of a matrix product or a convolution."""
+    if node.name() == "AddmmBackward0" and not node._saved_alpha == 1 == node._saved_beta:
+        return ()
+    if node.name() == "ConvolutionBackward0" and node._saved_transposed:
+        return ()
+    return tuple(_FACTORS.get(node.name(), ()))
+
+
+def bias_slot(node: Any) -> int | None:
+    """Return where the term enters that a product adds to each row."""
+    return {"AddmmBackward0": 0, "ConvolutionBackward0": 2}.get(node.name())
 
 
 def saved_factor(node: Any, slot: int) -> Tensor:
     """Return one factor of a product. It was saved if the other one requires a gradient."""
-    names = ("self", "mat2") if node.name() == "MmBackward0" else ("", "mat1", "mat2")
-    return getattr(node, f"_saved_{names[slot]}")  # type: ignore[no-any-return]
+    return getattr(node, f"_saved_{_FACTORS[node.name()][slot]}")  # type: ignore[no-any-return]
+
+
+def saved_group_ends(node: Any) -> Tensor | None:
+    """Return the row at which each group ends, if `node` is of a `grouped_mm` with offsets."""
+    return node._saved_offs if node.name() == "GroupedMmBackward0" else None
+
+
+def saved_convolution(node: Any) -> dict[str, Any] | None:
+    """Return the stride, padding, dilation and groups, if `node` is of a convolution."""
+    if node.name() != "ConvolutionBackward0":
+        return None
+    names = ("stride", "padding", "dilation", "groups")
+    return {name: getattr(node, f"_saved_{name}") for name in names}
+
+
+def last_dimension_has_moved(tensor: Tensor) -> bool:
+    """Whether the graph shows that the last layer put its outputs in another dimension."""
+    node: Any = tensor.grad_fn
+    dim, rank = -1, tensor.dim()
+    while node is not None and not factor_slots(node) and node.name() != "ConvolutionBackward0":
+        order = permutation(node)
+        dim = order[dim] - rank if order else dim
+        operands = [(n, len(output_metadata(n, i)[0])) for n, i in node.next_functions if n]
+        keeps_last = dim == -1 and reshapes(node)
+        onward = (pair for pair in operands if pair[1] == rank or (pair[1] and keeps_last))
+        node, rank = next(onward, (None, rank))
+    is_convolution = node is not None and node.name() == "ConvolutionBackward0"
+    return dim != (1 - rank if is_convolution else -1)
 
 
 def is_plain_lookup(node: Any) -> bool:
@@ -177,8 +255,8 @@ def is_plain_lookup(node: Any) -> bool:
 
 def saved_lookup(node: Any) -> tuple[Tensor, int | None]:
     """Return the indices and the padding index of an `F.embedding`."""
-    padding = node._saved_padding_idx  # -1 for none, which comes back unsigned
-    return node._saved_indices, padding if 0 <= padding < 2**63 else None
+    padding = _signed(node._saved_padding_idx)
+    return node._saved_indices, padding if padding >= 0 else None
 
 
 _REPEATING = ("ExpandBackward0", "RepeatBackward0", "AddmmBackward0")
@@ -198,89 +276,6 @@ def broadcasts(node: Any, slot: int) -> bool:
 def unreduced_gradient(node: Any, slot: int, gradient: Tensor) -> Tensor:
     """Return a broadcast operand's gradient in the result's shape: it is the engine that sums."""
     return gradient if node.name() in _REPEATING else node(gradient)[slot]
-
-
-_RESHAPES = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze")
-_UNTAGGED_POINTWISE = (
-    *("Alias", "Clone", "Expand", "ToCopy", "Where", "NativeDropout", "Gelu", "Silu", "Relu"),
-    *("MseLoss", "BinaryCrossEntropyWithLogits"),  # if reduced, they have no dimension left
-)
-_ALONG = (
-    "Softmax",
-    "LogSoftmax",
-    "SafeSoftmax",
-    "Slice",
-    "Cat",
-    "Split",
-    "SplitWithSizes",
-    "Gather",
-)
-_REDUCTIONS = ("Sum", "Mean", "Amax", "Amin", "Logsumexp", "LinalgVectorNorm")
-_BATCH_FIRST = (
-    *("Convolution", "NativeGroupNorm", "NllLoss", "NllLoss2D"),
-    *("MaxPool2DWithIndices", "AvgPool2D", "AdaptiveAvgPool2D"),
-)
-
-
-@functools.cache
-def _operation(name: str) -> str:
-    """Return the operation that a built-in node differentiates, or "pointwise" for any such."""
-    if (match := re.fullmatch(r"(\w+)Backward\d", name)) is None:
-        return ""
-    packet = getattr(torch.ops.aten, re.sub(r"(?<!^)(?=[A-Z])", "_", match[1]).lower(), None)
-    overloads = [getattr(packet, kind, None) for kind in ("default", "Tensor", "Tensor_Tensor")]
-    tagged = any(op is not None and torch.Tag.pointwise in op.tags for op in overloads)
-    return "pointwise" if tagged or match[1] in _UNTAGGED_POINTWISE else match[1]
-
-
-def reshapes(node: Node) -> bool:
-    """Whether the operation of `node` keeps all elements in their order."""
-    return _operation(node.name()) in _RESHAPES
-
-
-def operand_dim(
-    node: Any, slot: int, dim: int, result: Sequence[int], operand: Sequence[int]
-) -> int | None:
-    """Return the dimension of an operand whose index i alone feeds index i of the result's `dim`.
-
-    That holds only if it exists and is equally long. None means that no such dimension is known.
-    """
-    name, rank = _operation(node.name()), len(operand)
-
-    def wrapped(saved: int, size: int = rank) -> int:  # a negative one comes back unsigned
-        return (saved - 2**64 if saved >= 2**63 else saved) % size
-
-    if not rank:
-        return None
-    if name == "pointwise" or (name == "Addmm" and slot == 0):
-        return dim + rank - len(result)
-    if name in ("Mm", "Addmm", "Bmm"):
-        contracted = rank - 1 if slot == (name == "Addmm") else rank - 2
-        return None if dim == contracted else dim
-    if name == "T":
-        return rank - 1 - dim
-    if name == "Transpose":
-        first, second = wrapped(node._saved_dim0), wrapped(node._saved_dim1)
-        return {first: second, second: first}.get(dim, dim)
-    if name == "Permute":
-        return wrapped(node._saved_dims[dim])
-    if name in _ALONG:
-        whole = name == "Slice" and operand == result
-        return dim if whole or (rank == len(result) and dim != wrapped(node._saved_dim)) else None
-    if name in ("Select", "Unbind"):
-        return dim + (dim >= wrapped(node._saved_dim))
-    if name == "Stack":
-        added = wrapped(node._saved_dim, rank + 1)
-        return None if dim == added else dim - (dim > added)
-    if name in _REDUCTIONS and (reduced := getattr(node, "_saved_dim", None)):
-        kept = [d for d in range(rank) if d not in map(wrapped, reduced)]
-        return kept[dim] if len(result) < rank else dim if dim in kept else None
-    if name in ("NativeLayerNorm", "FusedRmsNorm") and slot == 0:
-        return dim if dim < rank - len(node._saved_normalized_shape) else None
-    if name == "NativeBatchNorm" and slot == 0:
-        return None if node._saved_training else dim
-    attention = name.startswith("ScaledDotProduct") and slot < 3
-    return 0 if dim == 0 and (attention or (name in _BATCH_FIRST and slot == 0)) else None
 
 
 @functools.cache

@@ -1,11 +1,12 @@
 """Walk a loss's graph, to learn whether the layer rules account for every use of a parameter."""
 
-import contextlib
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
@@ -14,20 +15,23 @@ from retape._core.errors import RetapeError, RetapeWarning
 from retape._torch.module_calls import is_function_node
 from retape._torch.storage import version
 from retape.layers.pieces import parameters_of
-from retape.layers.record import EdgeKey, Record, edge_key
+from retape.layers.record import EdgeKey, Gradients, Record, edge_key, listening
 from retape.layers.recorder import Copy, Recorder
+
+Consumers = dict[Node, list[tuple[Node, int]]]  # the nodes that take a node's results, and where
 
 
 @dataclass
 class Audit:
     """What a loss depends on. Parameters are given by id()."""
 
+    loss: Tensor
     records: list[Record] = field(default_factory=list)
     explained: set[tuple[Record, int]] = field(default_factory=set)
     unexplained: set[int] = field(default_factory=set)
     accumulators: dict[int, Node] = field(default_factory=dict)
-    has_functions: bool = False
-    synchronized: bool = False  # backward mixes in the gradients of other processes
+    consumers: Consumers = field(default_factory=lambda: defaultdict(list))
+    functions: set[str] = field(default_factory=set)  # the names of `autograd.Function`s' nodes
     wrappers: list[DistributedDataParallel] = field(default_factory=list)  # that watch backward
 
 
@@ -54,9 +58,9 @@ def audit(recorder: Recorder, loss: Tensor) -> Audit:
             stacklevel=3,
         )
 
-    result = Audit()
+    result = Audit(loss)
     reached: set[Record] = set()
-    seen: set[tuple[Node, frozenset[Record]]] = set()
+    seen: dict[Node, set[frozenset[Record]]] = defaultdict(set)
     todo: list[tuple[EdgeKey, frozenset[Record]]] = [(edge_key(loss), frozenset())]
     while todo:
         edge, inside = todo.pop()
@@ -66,18 +70,19 @@ def audit(recorder: Recorder, loss: Tensor) -> Audit:
         if inside and edge in exits:
             inside = inside.difference(exits[edge])
         node = edge[0]
-        if (node, inside) in seen:
+        if inside in seen[node]:
             continue
-        seen.add((node, inside))
+        seen[node].add(inside)
         following = node.next_functions
-        for child, slot in following:
+        for slot, (child, index) in enumerate(following):
             if child is not None:
-                todo.append(((child, slot), inside))
+                todo.append(((child, index), inside))
+                if len(seen[node]) == 1:
+                    result.consumers[child].append((node, slot))
         if is_function_node(node):
-            result.has_functions = True
+            result.functions.add(node.name())
             if node.name() == "CheckpointFunctionBackward":
                 raise hidden_calls_error(list(recorder.hidden))
-            result.synchronized |= node.name() == "SyncBatchNormBackward"
             if hasattr(node, "ddp_weakref") and (wrapper := node.ddp_weakref()) is not None:
                 result.wrappers.append(wrapper)
         elif not following and hasattr(node, "variable"):
@@ -91,7 +96,7 @@ def audit(recorder: Recorder, loss: Tensor) -> Audit:
 
     result.records = [record for record in recorder.records if record in reached]
     if not reached:
-        if recorder.hidden and result.has_functions:
+        if recorder.hidden and result.functions:
             raise hidden_calls_error(list(recorder.hidden))
         raise RetapeError(
             "This loss does not depend on any captured call, so there is nothing to read. Run its "
@@ -101,21 +106,32 @@ def audit(recorder: Recorder, loss: Tensor) -> Audit:
     return result
 
 
-@contextlib.contextmanager
-def unnoticed_by(wrappers: Sequence[DistributedDataParallel]) -> Iterator[None]:
-    """Keep DDP from taking the backward passes in this block for a training step's.
+def pull_back(
+    found: Audit, weights: Tensor | None, records: Sequence[Record], parameters: Sequence[Tensor]
+) -> Gradients:
+    """Differentiate `(weights * loss).sum()`, keeping the graph and leaving `.grad` alone.
 
-    With `static_graph`, it learns from the first pass which parameters get a gradient. A read gives
-    none of them one, so it would never average any.
+    In grad mode, the gradients have a graph of their own.
     """
-    static = [wrapper for wrapper in wrappers if wrapper.static_graph]
+    targets: dict[EdgeKey | int, Any] = {id(parameter): parameter for parameter in parameters}
+    targets.update((out.key, out.edge) for record in records for out in record.differentiable)
+    if not targets:
+        return {}
+    # With `static_graph`, DDP learns from the first pass which parameters get a gradient. A read
+    # gives none of them one, so it would never average any.
+    static = [wrapper for wrapper in found.wrappers if wrapper.static_graph]
+    inputs, graph = list(targets.values()), torch.is_grad_enabled()
     try:
         for wrapper in static:
             wrapper.static_graph = False
-        yield
+        # Where a node goes on to run, autograd reports its gradient from before the tensor's hooks.
+        with listening(records) as heard:
+            grads = torch.autograd.grad(found.loss, inputs, weights, True, graph, allow_unused=True)
     finally:
         for wrapper in static:
             wrapper.static_graph = True
+    pairs = zip(targets, grads, strict=True)
+    return {key: grad.to_dense() for key, grad in pairs if grad is not None} | heard
 
 
 def hidden_calls_error(names: list[str]) -> RetapeError:

@@ -1,13 +1,11 @@
 """Rules for the layers of torch and transformers."""
 
-import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from retape.layers.call import LayerCall
-from retape.layers.pieces import Affine, FunctionalLinear, Lookup, ScaleShift
+from retape.layers.pieces import Affine, FunctionalLinear, LayerCall, Lookup, Operands, ScaleShift
 from retape.layers.record import widened
 from retape.layers.registry import register_rule
 
@@ -31,26 +29,38 @@ def _attention(layer: nn.MultiheadAttention) -> list[FunctionalLinear]:
 
 @register_rule(nn.Conv1d, nn.Conv2d, nn.Conv3d)
 def _convolution(layer: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> list[Affine]:
-    rank = len(layer.kernel_size)
-    spans = [d * (k - 1) + 1 for k, d in zip(layer.kernel_size, layer.dilation, strict=True)]
-    if layer.padding == "same":
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    operands = patches(layer.kernel_size, layer.stride, layer.padding, layer.dilation, mode)
+    return [Affine(layer.weight, layer.bias, operands, groups=layer.groups)]
+
+
+def patches(
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int] | str,
+    dilation: Sequence[int],
+    mode: str = "constant",
+) -> Operands:
+    """Return the operands of a convolution: one row for each position of the kernel."""
+    rank = len(kernel)
+    spans = [d * (k - 1) + 1 for k, d in zip(kernel, dilation, strict=True)]
+    if padding == "same":
         margins = [((span - 1) // 2, span // 2) for span in spans]
     else:
-        margins = [] if isinstance(layer.padding, str) else [(p, p) for p in layer.padding]
+        margins = [] if isinstance(padding, str) else [(p, p) for p in padding]
 
-    def patches(call: LayerCall) -> tuple[Tensor, Tensor]:
+    def operands(call: LayerCall) -> tuple[Tensor, Tensor]:
         x, grad = call.input, call.grad_output
         if x.dim() == rank + 1:
             x, grad = x[None], grad[None]
         if any(any(pair) for pair in margins):
-            mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
             x = F.pad(x, [side for pair in reversed(margins) for side in pair], mode)
         # Overlapping views, not copies: (batch, *positions, channels, *kernel).
         for dim in range(rank):
-            x = x.unfold(2 + dim, spans[dim], layer.stride[dim])[..., :: layer.dilation[dim]]
+            x = x.unfold(2 + dim, spans[dim], stride[dim])[..., :: dilation[dim]]
         return x.movedim(1, rank + 1), grad.movedim(1, -1)
 
-    return [Affine(layer.weight, layer.bias, patches, groups=layer.groups)]
+    return operands
 
 
 @register_rule(nn.Embedding)
@@ -93,31 +103,10 @@ def _instance_norm(layer: nn.InstanceNorm1d) -> list[ScaleShift]:
 
     def operands(call: LayerCall) -> tuple[Tensor, Tensor]:
         if call.input.dim() == rank + 1:
-            call = dataclasses.replace(
-                call, args=(call.input[None],), grad_output=call.grad_output[None]
-            )
+            call = LayerCall((call.input[None],), {}, call.grad_output[None])
         return batched(call)
 
     return [ScaleShift(layer.weight, layer.bias, operands)]
-
-
-def row_dims(layer: nn.Module | None, rank: int) -> range:
-    """Return the leading dimensions of an output that the rules here keep as their first rows.
-
-    None stands for `F.linear`. Layers that are left out have their batch found by the probe.
-    """
-    if (
-        layer is None
-        or isinstance(layer, nn.Linear | nn.Embedding)
-        or type(layer).__name__ == "Conv1D"
-    ):
-        return range(rank - 1)
-    if isinstance(layer, nn.LayerNorm | nn.RMSNorm):
-        return range(rank - len(layer.normalized_shape))
-    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-        return range(rank - len(layer.kernel_size) - 1)
-    always_batched = nn.GroupNorm | nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d
-    return range(isinstance(layer, always_batched))
 
 
 def _frozen_norm(layer: nn.BatchNorm1d | nn.InstanceNorm1d) -> Callable[[Tensor], Tensor] | None:
@@ -128,9 +117,7 @@ def _frozen_norm(layer: nn.BatchNorm1d | nn.InstanceNorm1d) -> Callable[[Tensor]
     return lambda x: F.batch_norm(x, mean.to(x.dtype), variance.to(x.dtype), eps=layer.eps)
 
 
-def _by_channel(
-    normalize: Callable[[Tensor], Tensor],
-) -> Callable[[LayerCall], tuple[Tensor, Tensor]]:
+def _by_channel(normalize: Callable[[Tensor], Tensor]) -> Operands:
     def operands(call: LayerCall) -> tuple[Tensor, Tensor]:
         return normalize(widened(call.input)).movedim(1, -1), call.grad_output.movedim(1, -1)
 

@@ -10,18 +10,20 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from retape._core.errors import RetapeError, RetapeWarning, UsageError
-from retape._torch.module_calls import direct_parameters, is_in_compiled_function
+from retape._core.pytree import map_tensors
+from retape._torch.module_calls import direct_parameters, is_in_compiled_function, is_scripted
 from retape.layers import shares
 from retape.layers.analysis import check_loss
-from retape.layers.audit import Audit, audit, hidden_calls_error, is_overwritten, unnoticed_by
-from retape.layers.call import LayerCall
+from retape.layers.audit import Audit, audit, hidden_calls_error, is_overwritten, pull_back
 from retape.layers.per_example import map_shares
-from retape.layers.record import Record, pull_back, widened
+from retape.layers.pieces import LayerCall
+from retape.layers.record import Record, widened
 from retape.layers.recorder import Recorder
-from retape.layers.selection import Where, own_parameters, scripted_layers, select
+from retape.layers.selection import Where, own_parameters, select
 from retape.layers.shares import Share
 
 T = TypeVar("T")
@@ -31,7 +33,7 @@ class Capture:
     """The calls made inside one `capture_layers` block, to be read during or after it.
 
     Get one from `capture_layers`, and enter it once. Every read is a backward pass that changes no
-    `.grad` and keeps the graph. Results are detached, so in a loss they are constants.
+    `.grad` and keeps the graph. Results are constants in a loss, unless `create_graph` is set.
     """
 
     _entered = False
@@ -98,20 +100,23 @@ class Capture:
             )
         recorder = self._recorder
         found = audit(recorder, loss)
-        if found.has_functions and recorder.hidden:
+        if found.functions and recorder.hidden:
             raise hidden_calls_error(list(recorder.hidden))
         _warn_of_bypass(recorder, found)
         if self._by_default:
             _warn_of_scripts(recorder.model, found)
         records = [_readable(record) for record in recorder.records if record.listed]
-        with unnoticed_by(found.wrappers):
-            gradients = pull_back(loss, None, records)
         calls: dict[str, list[LayerCall]] = {}
+        with torch.no_grad():
+            gradients = pull_back(found, None, records, ())
         for record in records:
-            calls.setdefault(record.name, []).append(record.as_call(gradients))
+            call = map_tensors(Tensor.detach, record.as_call(gradients))
+            calls.setdefault(record.name, []).append(call)
         return calls
 
-    def per_example_grad(self, per_example: Tensor) -> dict[str, Tensor]:
+    def per_example_grad(
+        self, per_example: Tensor, *, create_graph: bool = False
+    ) -> dict[str, Tensor]:
         """Return each example's gradient: (B, *shape) for each trainable parameter, by name.
 
         They are exact for any model, and add up to what `per_example.sum().backward()` would add
@@ -120,19 +125,20 @@ class Capture:
         parameter gets zeros. Each parameter takes the first way that applies:
 
         1. Its layer rule, if that accounts for all its uses and each row serves one example.
-        2. The graph, if all its uses are matrix products or lookups (a recurrent cell, `x @ w`, a
-           PDE's residual), or if all are broadcast over the batch (`x + position`).
+        2. The graph, if all its uses are matrix products, convolutions or lookups (a recurrent
+           cell, `x @ w`, fused experts), or if all are broadcast over the batch (`x + position`).
         3. Running its module again under `vmap`, if the module takes the batch first, draws no
            random numbers, and has no hooks or stateful arguments. Its buffers and attributes are
            restored. This takes two more backward passes.
         4. One backward pass for each example. With more than 8 examples, this warns once.
 
-        The first two share one backward pass. A second, with a different weight on each example,
-        finds the batch in each layer and checks the rules against autograd. After the first batch
-        it is left out, if the graph's operations prove that the examples stay apart.
+        The first two share two backward passes. One has a different weight on each example, which
+        shows whose rows are whose. Packed or routed rows take one more for up to 16 examples, two
+        for up to 256, and so on.
 
         Args:
             per_example: losses of shape (B,).
+            create_graph: whether the result can be differentiated, as a penalty must be.
 
         Examples:
             >>> model = nn.Linear(3, 2)
@@ -147,20 +153,21 @@ class Capture:
             rows = shares.shaped(shares.dense(share), parameter)
             return rows.to(parameter.dtype, copy=isinstance(share, Tensor))
 
-        found = self._map(per_example, formed)
+        found = self._map(per_example, formed, create_graph)
         return {
             name: found[id(p)] if id(p) in found else p.new_zeros(len(per_example), *p.shape)
             for name, p in self._trainable().items()
         }
 
-    def per_example_norms(self, per_example: Tensor) -> Tensor:
+    def per_example_norms(self, per_example: Tensor, *, create_graph: bool = False) -> Tensor:
         """Return the norm of each example's gradient over the model's trainable parameters, (B,).
 
         A layer's per-example gradients are formed only where that is the cheaper way. The result
-        is detached, and has at least single precision.
+        has at least single precision.
 
         Args:
             per_example: losses of shape (B,).
+            create_graph: whether the result can be differentiated, as a penalty must be.
 
         Examples:
             >>> model = nn.Linear(3, 2)
@@ -169,16 +176,20 @@ class Capture:
             >>> clip = (1.0 / layers.per_example_norms(losses)).clamp(max=1)
             >>> (clip * losses).mean().backward()
         """
-        return self._total(per_example, shares.squared_norms, 1).sqrt()
+        squares = self._total(per_example, shares.squared_norms, 1, create_graph)
+        with torch.set_grad_enabled(create_graph):
+            zero = squares == 0  # where the root's derivative is infinite
+            return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 
-    def gram(self, per_example: Tensor) -> Tensor:
+    def gram(self, per_example: Tensor, *, create_graph: bool = False) -> Tensor:
         """Return the inner products of the examples' gradients, (B, B).
 
         They are over the model's trainable parameters. For a network's outputs this is the
-        empirical neural tangent kernel. The result is detached, and has at least single precision.
+        empirical neural tangent kernel. The result has at least single precision.
 
         Args:
             per_example: losses or outputs of shape (B,).
+            create_graph: whether the result can be differentiated, as a penalty must be.
 
         Examples:
             >>> model = nn.Linear(3, 1)
@@ -187,27 +198,32 @@ class Capture:
             >>> layers.gram(outputs).shape
             torch.Size([8, 8])
         """
-        return self._total(per_example, shares.gram, 2)
+        return self._total(per_example, shares.gram, 2, create_graph)
 
     def _trainable(self) -> dict[str, Tensor]:
         return {name: p for name, p in self._recorder.model.named_parameters() if p.requires_grad}
 
-    def _map(self, per_example: Tensor, function: Callable[[Tensor, Share], T]) -> dict[int, T]:
+    def _map(
+        self, per_example: Tensor, function: Callable[[Tensor, Share], T], create_graph: bool
+    ) -> dict[int, T]:
         check_loss(per_example)
         if per_example.shape == (0,):  # Poisson sampling draws an empty batch now and then
             return {}
-        return map_shares(self._recorder, per_example, list(self._trainable().values()), function)
+        trainable = list(self._trainable().values())
+        return map_shares(self._recorder, per_example, trainable, function, 1.0, create_graph)
 
-    def _total(self, per_example: Tensor, term: Callable[[Share], Tensor], rank: int) -> Tensor:
-        total: Tensor | None = None
+    def _total(
+        self, per_example: Tensor, term: Callable[[Share], Tensor], rank: int, create_graph: bool
+    ) -> Tensor:
+        check_loss(per_example)
+        total = widened(per_example.new_zeros(per_example.shape[:1] * rank))
 
         def add(parameter: Tensor, share: Share) -> None:
             nonlocal total
-            part = term(share).to(per_example.device)
-            total = part if total is None else total + part
+            total = total + term(share).to(per_example.device)
 
-        self._map(per_example, add)
-        return widened(per_example.new_zeros([len(per_example)] * rank)) if total is None else total
+        self._map(per_example, add, create_graph)
+        return total
 
 
 def _readable(record: Record) -> Record:
@@ -226,8 +242,7 @@ def _readable(record: Record) -> Record:
         RetapeWarning,
         stacklevel=3,
     )
-    live = [output for output in record.passed if output is not None]
-    return dataclasses.replace(record, outputs=record.passed, differentiable=live)
+    return dataclasses.replace(record, outputs=record.passed)
 
 
 def _warn_of_bypass(recorder: Recorder, found: Audit) -> None:
@@ -249,8 +264,9 @@ def _warn_of_bypass(recorder: Recorder, found: Audit) -> None:
 
 
 def _warn_of_scripts(model: nn.Module, found: Audit) -> None:
-    for name, module in scripted_layers(model).items() if found.unexplained else ():
-        if any(id(p) in found.unexplained for p in own_parameters(module).values()):
+    for name, module in model.named_modules() if found.unexplained else ():
+        owned = own_parameters(module).values() if is_scripted(module) else ()
+        if any(id(p) in found.unexplained for p in owned):
             warnings.warn(
                 f"Layer {name!r} is TorchScript, which runs no hooks, so its calls are not listed. "
                 "Use the module that it was made from, choose the other layers with `where`, or "

@@ -6,6 +6,7 @@ is checked against autograd every time. The sure way is one backward pass for ea
 """
 
 import contextlib
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,9 +18,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from retape._core.errors import RetapeError, RetapeWarning
 from retape._core.pytree import flatten, unflatten
 from retape._torch.module_hooks import has_other_hooks
+from retape.layers.analysis import Analysis
 from retape.layers.audit import is_overwritten
-from retape.layers.probe import probe_weights, rounding
-from retape.layers.record import Gradients, Record, pull_back, uniform, widened
+from retape.layers.record import Gradients, Record, widened
 from retape.layers.recorder import Recorder
 from retape.layers.selection import own_parameters
 
@@ -33,48 +34,49 @@ _warned = WeakTensorKeyDictionary()  # parameters that are known to take the slo
 
 @dataclass
 class Collector:
-    """Gathers one parameter's gradients, or, to save memory, only the sum of their squares."""
+    """Gathers one parameter's gradients, or, given weights, the weighted sum of their squares."""
 
-    squares: bool
+    weights: Tensor | None
     replayed: bool = False
     parts: list[Tensor] = field(default_factory=list)
 
-    def add(self, gradients: Tensor) -> None:
-        if self.squares:
-            self.parts = [sum(self.parts, gradients.square().sum(0))]
-        else:
+    def add(self, gradients: Tensor, examples: slice) -> None:
+        if self.weights is None:
             self.parts.append(gradients)
+        else:
+            term = torch.tensordot(self.weights[examples].to(gradients), gradients.square(), 1)
+            self.parts = [sum(self.parts, term)]
 
     def result(self) -> Tensor:
         return self.parts[0] if len(self.parts) == 1 else torch.cat(self.parts)
 
 
+def irregular_weights(batch: int) -> Tensor:
+    """Return fixed weights near 1 and -1, under which examples' gradients do not cancel."""
+    index = torch.arange(batch, device="cpu")
+    return (0.5 + index * math.pi % 1) * (1 - 2 * (index % 2))
+
+
 def fallback_gradients(
-    recorder: Recorder,
-    per_example: Tensor,
-    records: Sequence[Record],
-    parameters: Sequence[Tensor],
-    scale: float,
-    squares: bool,
+    analysis: Analysis, parameters: Sequence[Tensor], weights: Tensor | None = None
 ) -> dict[int, Collector]:
-    """Collect the gradients of `per_example`, by id(parameter). Backward passes carry `scale`."""
+    """Collect the examples' gradients by id(parameter), or their squares under `weights`."""
     if not parameters:
         return {}
-    done = _by_replay(per_example, records, parameters, scale, squares)
+    recorder, batch = analysis.recorder, analysis.batch
+    done = _by_replay(analysis, parameters, weights)
     rest = [parameter for parameter in parameters if id(parameter) not in done]
-    done.update((id(parameter), Collector(squares)) for parameter in rest)
-    for example in range(len(per_example) if rest else 0):
-        weights = torch.zeros_like(per_example)
-        weights[example] = 1
-        gradients = pull_back(per_example, weights * scale, (), rest)
+    done.update((id(parameter), Collector(weights)) for parameter in rest)
+    for example in range(batch if rest else 0):
+        gradients = analysis.pull(torch.arange(batch) == example, (), rest)
         for p in rest:
             gradient = gradients[id(p)] if id(p) in gradients else torch.zeros_like(p)
-            done[id(p)].add(widened(gradient)[None] / scale)
-    fresh = [p for p in rest if p not in _warned and len(per_example) > _FEW_PASSES]
+            done[id(p)].add(widened(gradient)[None] / analysis.scale, slice(example, example + 1))
+    fresh = [p for p in rest if p not in _warned and batch > _FEW_PASSES]
     # A batch that is not finite fails every check, and says nothing about the next one.
     if fresh and all(part.isfinite().all() for p in rest for part in done[id(p)].parts):
         _warned.update((p, True) for p in fresh)
-        warnings.warn(_slowness(recorder, fresh, len(per_example)), RetapeWarning, stacklevel=4)
+        warnings.warn(_slowness(recorder, fresh, batch), RetapeWarning, stacklevel=4)
     return done
 
 
@@ -84,23 +86,18 @@ def _slowness(recorder: Recorder, parameters: Sequence[Tensor], batch: int) -> s
     return (
         f"Parameters {names}{more} take one backward pass for each example, here {batch}. The "
         "result is exact, but slow. If examples interact, as under BatchNorm in training mode, use "
-        "eval mode or GroupNorm. If the losses of several forward passes were concatenated, pass "
-        "each on its own. If sequences are packed end to end, pad them. If the loss holds "
-        "derivatives of the network, take the curvature from its output. For a fused layer such as "
-        "LSTM, use its cell. Otherwise register a layer rule, or freeze the parameters."
+        "eval mode or GroupNorm. If the loss holds derivatives of the network, take the curvature "
+        "from its output. For a fused layer such as LSTM, use its cell. Otherwise register a layer "
+        "rule, or freeze the parameters."
     )
 
 
 def _by_replay(
-    per_example: Tensor,
-    records: Sequence[Record],
-    parameters: Sequence[Tensor],
-    scale: float,
-    squares: bool,
+    analysis: Analysis, parameters: Sequence[Tensor], given_weights: Tensor | None
 ) -> dict[int, Collector]:
     wanted = {id(parameter) for parameter in parameters}
     calls: dict[Record, dict[str, nn.Parameter]] = {}
-    for record in records:
+    for record in analysis.graph.records:
         if record.module is not None and not is_overwritten(record):
             owned = own_parameters(record.module).items()
             if chosen := {name: p for name, p in owned if id(p) in wanted}:
@@ -109,12 +106,13 @@ def _by_replay(
     if not involved:
         return {}
 
-    batch, weights = len(per_example), probe_weights(per_example)
-    plain = pull_back(per_example, uniform(per_example, scale), list(calls))
-    expected = pull_back(per_example, weights * scale, (), list(involved.values()))
-    collectors = {key: Collector(squares, replayed=True) for key in involved}
-    errors = {key: widened(expected.get(key, torch.zeros_like(p))) for key, p in involved.items()}
-    errors = {key: gradient / scale for key, gradient in errors.items()}
+    batch, scale = analysis.batch, analysis.scale
+    weights = irregular_weights(batch).to(analysis.graph.loss.dtype)
+    plain = analysis.pull(torch.ones(batch), list(calls))
+    with torch.no_grad():
+        expected = analysis.pull(weights, (), list(involved.values()))
+    collectors = {key: Collector(given_weights, replayed=True) for key in involved}
+    errors = {k: widened(expected.get(k, torch.zeros_like(p))) / scale for k, p in involved.items()}
     sizes = {key: torch.linalg.vector_norm(total).square() for key, total in errors.items()}
     step = max(1, _CHUNK_ELEMENTS // max(1, sum(p.numel() for p in involved.values())))
     for start in range(0, batch, step):
@@ -132,15 +130,13 @@ def _by_replay(
             for parameter, share in zip(chosen.values(), shares, strict=True):
                 totals[id(parameter)] = totals.get(id(parameter), 0) + widened(share) / scale
         for key, collector in collectors.items():
-            collector.add(totals[key])
-            errors[key] -= torch.tensordot(weights[chunk].to(totals[key]), totals[key], 1)
-            sizes[key] += torch.linalg.vector_norm(totals[key]).square()
-    noise = rounding(per_example, records)
-    return {
-        key: collector
-        for key, collector in collectors.items()
-        if torch.linalg.vector_norm(errors[key]) <= noise * sizes[key].sqrt()
-    }
+            collector.add(totals[key], chunk)
+            rows = totals[key].detach()
+            errors[key] -= torch.tensordot(weights[chunk].to(rows), rows, 1)
+            sizes[key] += torch.linalg.vector_norm(rows).square()
+    limits = {key: analysis.noise * size.sqrt() for key, size in sizes.items()}
+    fit = [k for k, e in errors.items() if torch.linalg.vector_norm(e) < limits[k] or not e.any()]
+    return {key: collectors[key] for key in fit if key in collectors}
 
 
 def _replay(
@@ -153,7 +149,7 @@ def _replay(
         raise RetapeError("A second call would be noticed, by a hook or by a cache argument.")
     split = [i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.shape[:1] == (batch,)]
     live = [(i, gradients[o.key]) for i, o in enumerate(record.outputs) if o and o.key in gradients]
-    state = {name: parameter.detach() for name, parameter in module.named_parameters()}
+    state: dict[str, Tensor] = dict(module.named_parameters())
     state.update((name, buffer.clone()) for name, buffer in module.named_buffers())
 
     def one_example(own: dict[str, Tensor], rows: list[Tensor]) -> list[Tensor]:
@@ -167,14 +163,14 @@ def _replay(
         returned = flatten(output)[0]
         return [returned[index].squeeze(0) for index, _ in live]
 
-    count = chunk.stop - chunk.start
-    copies = {n: p.detach().expand(count, *p.shape).requires_grad_() for n, p in chosen.items()}
+    count, create_graph = chunk.stop - chunk.start, torch.is_grad_enabled()
     with torch.enable_grad(), _as_recorded(module, record.autocast):
+        copies = {name: p.expand(count, *p.shape) for name, p in chosen.items()}
         outputs = torch.vmap(one_example)(copies, [leaves[index][chunk] for index in split])
     pairs = [(y, g[chunk]) for y, (_, g) in zip(outputs, live, strict=True) if y.requires_grad]
-    return torch.autograd.grad(
-        [y for y, _ in pairs], list(copies.values()), [g for _, g in pairs], materialize_grads=True
-    )
+    ys, grads = zip(*pairs, strict=True)
+    wanted = list(copies.values())
+    return torch.autograd.grad(ys, wanted, grads, create_graph=create_graph, materialize_grads=True)
 
 
 @contextlib.contextmanager

@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from retape._torch.module_calls import attention_body, root_of
-from retape.layers.call import LayerCall
-from retape.layers.pieces import Affine, Operands
+from retape.layers.pieces import Affine, LayerCall, Operands
 
 
 class LinearWatch(TorchFunctionMode):
@@ -52,9 +51,8 @@ class LinearWatch(TorchFunctionMode):
     def _locate(self, part: Tensor | None) -> tuple[Tensor | None, tuple[int, int]]:
         """Return the parameter that `part` is some rows of, and how many come before and after."""
         if part is not None and id(whole := root_of(part)) in self.watched and part.dim():
-            before, within = divmod(
-                int(part.storage_offset() - whole.storage_offset()), whole.stride(0)
-            )
+            offset = int(part.storage_offset() - whole.storage_offset())
+            before, within = divmod(offset, whole.stride(0))
             if not within and part.shape[1:] == whole.shape[1:] and part.stride() == whole.stride():
                 return whole, (before, len(whole) - before - len(part))
         return None, (0, 0)

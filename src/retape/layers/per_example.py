@@ -1,6 +1,5 @@
 """Exact per-example gradients from captured calls, each parameter's in its most compact form."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -10,17 +9,13 @@ from torch import Tensor
 from retape._core.errors import RetapeError
 from retape._torch import module_calls
 from retape.layers import shares
-from retape.layers.analysis import analyse, full_precision
-from retape.layers.audit import unnoticed_by
-from retape.layers.fallback import fallback_gradients
-from retape.layers.hooks import Hook, hooks_of
-from retape.layers.pieces import Lookup, parameters_of
-from retape.layers.probe import probe, probe_weights, rounding, tolerance
-from retape.layers.record import Record, explaining_freed_graph, pull_back, uniform, widened
+from retape.layers.analysis import Analysis, Hook, analysed, tolerance
+from retape.layers.fallback import fallback_gradients, irregular_weights
+from retape.layers.probe import distinct_weights, is_hooked, probe
+from retape.layers.record import widened
 from retape.layers.recorder import Recorder
 from retape.layers.shares import Share
-from retape.layers.traced import consumers_in, spread_lookup
-from retape.layers.uses import Use, part_of
+from retape.layers.uses import part_of, uses_by_parameter
 
 T = TypeVar("T")
 
@@ -31,55 +26,36 @@ def map_shares(
     parameters: Sequence[Tensor],
     function: Callable[[Tensor, Share], T],
     scale: float = 1.0,
+    create_graph: bool = False,
 ) -> dict[int, T]:
     """Return `function(parameter, its per-example gradients)` by id, for those that have any.
 
-    Rules serve where each row provably belongs to one example, and the fallback elsewhere. Only one
+    Rules serve where each row belongs to one example, and the fallback elsewhere. Only one
     parameter's gradients are formed at a time. Backward passes carry `scale`.
     """
-    records, bindings, unruled, *_, accumulators, wrappers = analyse(
-        recorder, per_example, parameters
-    )
-    batch, noise = len(per_example), rounding(per_example, records)
-    with (
-        recorder.paused(),
-        full_precision(parameters),
-        explaining_freed_graph(),
-        unnoticed_by(wrappers),
-    ):
-        tables = [b for b in bindings if isinstance(b.piece, Lookup) and b.record.stock]
-        consumers = consumers_in(per_example) if tables else {}
-        spares = {binding.key: spread_lookup(consumers, binding, batch) for binding in tables}
-        calls = [b.record for group in (bindings, *spares.values()) for b in group]
-        plain = pull_back(per_example, uniform(per_example, scale), calls)
-
-        uses: dict[int, list[Use]] = defaultdict(list)
-        rest = {id(parameter): parameter for parameter in unruled}
-        for found in probe(recorder, per_example, bindings, plain, scale, noise, spares):
-            use, owners = found.use, parameters_of(found.use.piece)
-            if use.layout is not None and use.layout.exact and not found.hooked:
-                for parameter in owners:
-                    uses[id(parameter)].append(use)
-            elif found.judged or found.hooked or use.grad.any():
-                rest.update((id(parameter), parameter) for parameter in owners)
-        collected = fallback_gradients(
-            recorder, per_example, records, list(rest.values()), scale, squares=False
-        )
+    with analysed(recorder, per_example, parameters, scale, create_graph) as analysis:
+        uses = uses_by_parameter(probe(analysis, distinct_weights(analysis)))
+        mixed = [
+            p
+            for p, own in uses.items()
+            if any(use.fit != "exact" or is_hooked(recorder, use) for use in own)
+        ]
+        collected = fallback_gradients(analysis, analysis.unruled + mixed)
         looped = {key: c.result() for key, c in collected.items() if not c.replayed}
-        _check_sums(recorder, per_example, records, parameters, looped, scale)
+        _check_sums(analysis, parameters, looped)
 
         results = {}
         for p in parameters:
-            if (key := id(p)) in collected:
-                share: Share = shares.flat(collected.pop(key).result(), 1)
-            elif key in uses:
-                share = shares.combined([part_of(use, p, batch) for use in uses.pop(key)])
-                share = share if scale == 1 else shares.scaled(share, 1 / scale)
+            if id(p) in collected:
+                share: Share = shares.flat(collected.pop(id(p)).result(), 1)
+            elif p in uses:
+                share = shares.combined([part_of(use, p) for use in uses.pop(p)])
             else:
                 continue
-            if hooks := hooks_of(p, accumulators.get(key), on_tensor=key not in looped):
+            hooks = analysis.hooks_of(p, on_tensor=id(p) not in looped)
+            if hooks:
                 share = _through_hooks(recorder, p, hooks, share)
-            results[key] = function(p, share)
+            results[id(p)] = function(p, share)
         return results
 
 
@@ -92,7 +68,8 @@ def _through_hooks(recorder: Recorder, parameter: Tensor, hooks: Hook, share: Sh
 
     total = shares.weighted_sum(share, torch.ones(shares.examples(share)))
     total = shares.flat(shares.shaped(total, parameter).to(parameter.dtype)).to(total)
-    if torch.equal(expected := hooked(total), total):
+    expected = hooked(total)
+    if torch.equal(expected, total):
         return share
     rows = torch.stack([hooked(row) for row in shares.dense(share)])
     size = torch.maximum(torch.linalg.vector_norm(rows), torch.linalg.vector_norm(expected))
@@ -101,29 +78,25 @@ def _through_hooks(recorder: Recorder, parameter: Tensor, hooks: Hook, share: Sh
     return rows
 
 
+@torch.no_grad()
 def _check_sums(
-    recorder: Recorder,
-    per_example: Tensor,
-    records: Sequence[Record],
-    parameters: Sequence[Tensor],
-    gradients: dict[int, Tensor],
-    scale: float,
+    analysis: Analysis, parameters: Sequence[Tensor], gradients: dict[int, Tensor]
 ) -> None:
     """Gradients from separate backward passes add up only if backward is linear."""
-    if not gradients or len(per_example) == 1:
+    batch, scale, records = analysis.batch, analysis.scale, analysis.graph.records
+    if not gradients or batch == 1:
         return
     chosen = [p for p in parameters if id(p) in gradients]
-    totals = pull_back(per_example, uniform(per_example, scale), (), chosen)
+    totals = analysis.pull(torch.ones(batch), (), chosen)
     # A parameter's own gradient can be all rounding, like a bias's before BatchNorm. So errors are
     # measured against the gradient of the whole model, with weights that keep it from cancelling.
-    whole = pull_back(per_example, probe_weights(per_example) * scale, records, parameters)
+    whole = analysis.pull(irregular_weights(batch), records, parameters)
     floor = sum(float(torch.linalg.vector_norm(widened(g))) ** 2 for g in whole.values()) ** 0.5
-    noise = tolerance(module_calls.output_dtypes(consumers_in(per_example)))
     for p in chosen:
         total, rows = widened(totals.get(id(p), torch.zeros_like(p))) / scale, gradients[id(p)]
         size = max(floor / abs(scale), *(float(torch.linalg.vector_norm(t)) for t in (rows, total)))
-        if torch.linalg.vector_norm(rows.sum(0) - total) > noise * size:
-            raise _not_additive(recorder, p, own=module_calls.has_gradient_hooks(p))
+        if torch.linalg.vector_norm(rows.sum(0) - total) > analysis.noise * size:
+            raise _not_additive(analysis.recorder, p, own=module_calls.has_gradient_hooks(p))
 
 
 def _not_additive(recorder: Recorder, parameter: Tensor, own: bool) -> RetapeError:

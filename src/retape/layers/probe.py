@@ -1,172 +1,212 @@
 """Find out, rather than assume, which rows of a layer belong to which example.
 
-Shapes cannot tell: a layer may see (time, batch, features), flattened tokens, or positions that
-all examples share, and two of those sizes may be equal. But if the losses are weighted, the
-gradient in a row that serves only example i is scaled by weight i. The same backward pass checks
-the layer rules against autograd. That doubles its cost, so this package's own rules are checked
-only until they have agreed once about a parameter, unless something overrides the layer or a hook
-has been added. With nothing to check, and a proof from `independence`, the pass is not needed.
+Shapes cannot tell: a layer may see (time, batch, features), packed or routed tokens, or positions
+that all examples share. But if the losses are weighted, the gradient in a row that serves only
+example i is scaled by weight i. So every read compares a weighted backward pass with a plain one,
+and nothing is carried over to the next. The weights are powers of two, which change no rounding.
 
-A small share of a layer's gradient can be a large share of one example's. Under BatchNorm, each row
-gets a trace of every other example's loss, far below the rounding of half precision, and the traces
-add up over the rows. So one example has a weight of zero, which no rounding can blur: if anything
-arrives in its rows, the examples interact.
+An assignment of rows to examples is accepted only if it explains the weighted pass. Those that the
+shapes suggest are tried first. If none fits, further passes spell out each row's example.
+
+The weighted pass also checks layer rules against autograd. This package's own rules are left out of
+that, unless something overrides the layer or a hook has been added.
 """
 
-import dataclasses
+import functools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch.linalg import vector_norm
 
 from retape._core.errors import RetapeError
 from retape._torch.module_calls import has_gradient_hooks, has_node_hooks
-from retape.layers.independence import as_layout, prove
+from retape.layers.analysis import Analysis
 from retape.layers.pieces import Lookup, ScaleShift, parameters_of
-from retape.layers.record import Gradients, Record, pull_back
+from retape.layers.record import Gradients, Record
 from retape.layers.recorder import Recorder
-from retape.layers.uses import Binding, Layout, Use, by_example, example_gradients, make_use
+from retape.layers.uses import Binding, Use, grouping, make_use, uses_by_parameter, whole_gradient
 
-# Rows are taken to be examples if that explains all but this share of the weighted gradient.
+# Rows are close to being examples if that explains all but this share of what the weights changed.
 # Rows that all examples share score 1 or more.
-_MOSTLY = 0.5
+_CLOSE = 0.5
 # A single row that is off by this share is not its example's, however well all the others fit.
 _STRAY = 0.25
+# The weights that stand for the digits of an example's index. They fit into half precision.
+_DIGITS = torch.tensor([sign * 2.0**k for k in range(-5, 3) for sign in (1, -1)], device="cpu")
 
-_agreed = WeakTensorKeyDictionary()  # parameters whose built-in rules have passed the check
-
-
-class Finding(NamedTuple):
-    """What the probe learned about one binding."""
-
-    binding: Binding
-    use: Use  # in the unweighted pass, with its layout
-    judged: bool  # False if there was no finite gradient to judge by
-    hooked: bool  # a hook on the layer's node may change what reaches the parameters
+Move = Callable[[Tensor], Tensor]
 
 
-def probe_weights(per_example: Tensor) -> Tensor:
-    """Return fixed, irregular weights, with opposite signs for neighbours.
+def distinct_weights(analysis: Analysis) -> Tensor:
+    """Return weights that lie far apart, and repeat only after 62 examples (10 in float16).
 
-    The global generator is not touched.
+    Under BatchNorm, each row gets a trace of every other example's loss. That is below the rounding
+    of half precision, but adds up over the rows. So one weight is zero, which no rounding can blur.
     """
-    generator = torch.Generator().manual_seed(0)
-    sizes = 0.5 + torch.rand(len(per_example), generator=generator, device="cpu")
-    signs = 1 - 2 * (torch.arange(len(per_example), device="cpu") % 2)
-    return (sizes * signs).to(per_example)
-
-
-def rounding(per_example: Tensor, records: Iterable[Record]) -> float:
-    """Return the relative error that the least precise part of the pass can explain."""
-    dtypes = {per_example.dtype}
-    for record in records:
-        dtypes.update(record.autocast.values(), (out.dtype for out in record.differentiable))
-    return tolerance(dtypes)
-
-
-def tolerance(dtypes: Iterable[torch.dtype]) -> float:
-    """Return the relative error that a backward pass in the least precise of `dtypes` can have."""
-    bits = min(torch.finfo(dtype).bits for dtype in dtypes)
-    return 1e-9 if bits >= 64 else 1e-4 if bits >= 32 else 3e-2
+    index = torch.arange(analysis.batch, device="cpu")
+    exponents = -(index % 5) if torch.float16 in analysis.dtypes else 12 * index % 31 - 15
+    weights = (2 * (index % 2) - 1) * 2.0**exponents
+    if len(index) > 1:
+        weights[len(index) // 2] = 0
+    return weights
 
 
 def probe(
-    recorder: Recorder,
-    per_example: Tensor,
-    bindings: Sequence[Binding],
-    plain: Gradients,
-    scale: float,
-    noise: float,
-    spares: Mapping[str, Sequence[Binding]] | None = None,
-) -> list[Finding]:
-    """Locate the batch in each binding, or else in its `spares`, which describe the same use.
+    analysis: Analysis,
+    weights: Tensor,
+    last_pass: Callable[[list[Record]], Gradients] | None = None,
+) -> list[Use]:
+    """Return each binding's use, or those of its spares, with the examples first and no scale.
 
-    `plain` holds the gradients of `scale * per_example.sum()`.
+    A use whose rows are shared holds the gradients of the weighted pass. `last_pass`, if given,
+    stands in for the plain one, and frees the graph.
     """
-    spares, hooks = spares or {}, recorder.may_have_hooks()
-    everything = [binding for group in (bindings, *spares.values()) for binding in group]
-    doubted = {
-        id(p): p
-        for binding in everything
-        for p in parameters_of(binding.piece)
-        if (hooks or not binding.record.stock or p not in _agreed) and not has_gradient_hooks(p)
-    }
-    if not hooks and not doubted and (proven := _by_proof(per_example, bindings, plain, spares)):
-        return proven
-    weights = probe_weights(per_example)
-    if (batch := len(weights)) > 1:
-        weights[batch // 2] = 0
-        weights *= batch / (batch - 1)  # keeps the score of shared rows
+    hooks, scale, noise = analysis.recorder.may_have_hooks(), analysis.scale, analysis.noise
+    everything = [b for group in (analysis.bindings, *analysis.spares.values()) for b in group]
     records = [binding.record for binding in everything]
-    weighted = pull_back(per_example, weights * scale, records, list(doubted.values()))
+    doubted = [p for b in everything if hooks or not b.record.stock for p in parameters_of(b.piece)]
+    with torch.no_grad():
+        weighted = analysis.pull(weights, records, doubted) if doubted or len(weights) > 1 else {}
+    plain = last_pass(records) if last_pass else analysis.pull(torch.ones_like(weights), records)
 
-    def examine(binding: Binding) -> tuple[Finding, Use]:
-        use, reference = make_use(binding, weighted), make_use(binding, plain)
-        sizes = _norm(use.grad), _norm(reference.grad)
-        if judged := 0 < sum(sizes) < math.inf:
-            layout = _locate(use.grad, reference.grad, weights, max(sizes), noise)
-            reference = dataclasses.replace(reference, layout=layout)
-        hooked = hooks and any(has_node_hooks(o.key[0]) for o in binding.record.differentiable)
-        return Finding(binding, reference, judged, hooked), use
+    @functools.cache
+    def digit_passes() -> list[Gradients]:
+        index, passes = torch.arange(len(weights), device="cpu"), []
+        while index.any():
+            passes.append(analysis.pull(_DIGITS[index % len(_DIGITS)], records))
+            index = index // len(_DIGITS)
+        return passes
 
-    findings = []
-    checks: dict[int, list[tuple[Finding, Use]]] = defaultdict(list)
-    for binding in bindings:
-        first, _ = examined = examine(binding)
-        failed = first.judged and not (first.use.layout and first.use.layout.exact)
-        others = spares.get(binding.key, ()) if failed and not first.hooked else ()
-        for finding, use in [examine(spare) for spare in others] or [examined]:
-            findings.append(finding)
-            for key in doubted.keys() & map(id, parameters_of(binding.piece)):
-                checks[key].append((finding, use))
-    for key, uses in checks.items():
-        if not any(finding.hooked for finding, _ in uses):
-            _check_rule(doubted[key], uses, weighted.get(key, 0), noise)
-    return findings
+    def locate(binding: Binding) -> Use:
+        def digits() -> list[Tensor]:
+            return [make_use(binding, gradients).grad for gradients in digit_passes()]
 
+        use = make_use(binding, plain)
+        move: Move = functools.partial(torch.unsqueeze, dim=0)
+        if len(weights) == 1:
+            use = replace(use, fit="exact")
+        else:
+            with torch.no_grad():
+                other, rows = make_use(binding, weighted), _Rows(use.grad, noise)
+                found = rows.search(other.grad, weights, None if last_pass else digits)
+            if found is not None:
+                use, move = replace(use, fit="exact" if found[1] else "close"), found[0]
+            elif math.isfinite(rows.size):
+                use = other
+        return replace(use, grad=use.grad if scale == 1 else use.grad / scale).rearranged(move)
 
-def proven_layouts(per_example: Tensor) -> Callable[[Binding], Layout | None]:
-    """Return a function that gives a binding's layout, if the graph's operations prove one."""
-    places, batch = prove(per_example), len(per_example)
-
-    def layout(binding: Binding) -> Layout | None:
-        output = binding.record.differentiable[0]
-        return as_layout(places.get(output.key), output.shape, binding.record.row_dims, batch)
-
-    return layout
-
-
-def _by_proof(
-    per_example: Tensor,
-    bindings: Sequence[Binding],
-    plain: Gradients,
-    spares: Mapping[str, Sequence[Binding]],
-) -> list[Finding] | None:
-    layout = proven_layouts(per_example)
-    chosen = [b for own in bindings for b in (not layout(own) and spares.get(own.key)) or [own]]
-    if len(per_example) == 1 or not all(map(layout, chosen)):
-        return None
-    return [Finding(b, make_use(b, plain, layout(b)), True, False) for b in chosen]
+    uses: list[Use] = []
+    for binding in analysis.bindings:
+        own = locate(binding)
+        keep = own.fit == "exact" or is_hooked(analysis.recorder, own)
+        spares = [] if keep else analysis.spares.get(binding, [])
+        uses += [locate(spare) for spare in spares] or [own]
+    if doubted:
+        _check_rules(analysis.recorder, uses, weighted, noise)
+    return uses
 
 
-def _check_rule(
-    parameter: Tensor, uses: list[tuple[Finding, Use]], expected: Tensor | float, noise: float
-) -> None:
-    parts = [example_gradients(use, parameter, 1)[0] for _, use in uses]
-    total = sum(parts[1:], parts[0])
-    size = max(sum(_uncancelled_size(use, parameter) for _, use in uses), _norm(total))
-    error, record = _norm(total - expected), uses[0][0].binding.record
-    limit = max(3 * noise, 1e-2) * size  # loose enough for TF32, which no dtype gives away
-    if limit < error < math.inf:
+def is_hooked(recorder: Recorder, use: Use) -> bool:
+    """Whether a hook on the layer's node may change what reaches the parameters."""
+    outputs = use.binding.record.differentiable
+    return recorder.may_have_hooks() and any(has_node_hooks(out.key[0]) for out in outputs)
+
+
+class _Rows:
+    """One use's gradients in the plain pass, to compare with those in weighted ones."""
+
+    def __init__(self, plain: Tensor, noise: float) -> None:
+        sizes = row_norms(plain)
+        self.plain, self.noise, self.size = plain, noise, _norm(sizes)
+        self.limits = _STRAY * sizes.clamp_min(self.size / math.sqrt(max(sizes.numel(), 1)))
+
+    def search(
+        self, weighted: Tensor, weights: Tensor, digits: Callable[[], list[Tensor]] | None
+    ) -> tuple[Move, bool] | None:
+        """Return what puts the examples first, and whether that is exact or only close."""
+        if not math.isfinite(self.size) or (not self.size and self.plain.any()):
+            return None
+        close, lowest = None, _CLOSE * float(weights.std(correction=0)) * self.size
+        weights = weights.to(self.plain)
+        for move, factors in _regular(self.plain.shape[:-1], weights):
+            exact, error = self._compare(weighted, factors)
+            if exact:
+                return move, True
+            if error < lowest:
+                close, lowest = (move, False), error
+        # Further passes would be wasted unless each row is some multiple of the plain one.
+        if digits is None or not self._compare(weighted, self._ratios(weighted))[0]:
+            return close
+        owners = torch.zeros(self.plain.shape[:-1], dtype=torch.int64, device=self.plain.device)
+        for place, gradients in enumerate(digits()):
+            codes = _DIGITS.to(gradients)
+            digit = (self._ratios(gradients)[..., None] - codes).abs().argmin(-1)
+            if not self._compare(gradients, codes[digit])[0]:
+                return close
+            owners += digit * len(codes) ** place
+        owners = owners.clamp_max(len(weights) - 1)
+        if not self._compare(weighted, weights[owners])[0]:
+            return close
+        return grouping(owners.where(self.plain.any(-1), -1), len(weights)), True
+
+    def _compare(self, weighted: Tensor, factors: Tensor) -> tuple[bool, float]:
+        """Return whether each row is its factor times the plain one, and how far off they are."""
+        errors = row_norms(torch.addcmul(weighted, factors[..., None], self.plain, value=-1))
+        relative = errors / factors.abs().clamp_min(torch.finfo(factors.dtype).tiny)
+        exact = _norm(relative) <= self.noise * self.size and (relative <= self.limits).all()
+        return bool(exact), _norm(errors)
+
+    def _ratios(self, weighted: Tensor) -> Tensor:
+        """Divide each row by the plain one, at the latter's largest entry."""
+        largest = self.plain.abs().argmax(-1, keepdim=True)
+        return (weighted.gather(-1, largest) / self.plain.gather(-1, largest))[..., 0].nan_to_num(0)
+
+
+def _regular(rows: torch.Size, weights: Tensor) -> Iterator[tuple[Move, Tensor]]:
+    """Yield each way for one dimension to hold the batch, and the weight that each row then has."""
+    batch = len(weights)
+    for dim, length in enumerate(rows):
+        positions, shape = length // batch, (length, *[1] * (len(rows) - dim - 1))
+        if length == batch:
+            yield functools.partial(torch.movedim, source=dim, destination=0), weights.view(shape)
+        elif length % batch == 0:
+            slowest = functools.partial(_split, dim, (batch, positions), dim)
+            yield slowest, weights.repeat_interleave(positions).view(shape)
+            fastest = functools.partial(_split, dim, (positions, batch), dim + 1)
+            yield fastest, weights.repeat(positions).view(shape)
+
+
+def _split(dim: int, sizes: tuple[int, int], examples: int, tensor: Tensor) -> Tensor:
+    return torch.unflatten(tensor, dim, sizes).movedim(examples, 0)
+
+
+def row_norms(grad: Tensor) -> Tensor:
+    """Return norms over the last dimension. `vector_norm` is slow where that has a stride."""
+    return vector_norm(grad, dim=-1) if grad.stride(-1) == 1 else grad.square().sum(-1).sqrt()
+
+
+@torch.no_grad()
+def _check_rules(recorder: Recorder, uses: list[Use], weighted: Gradients, noise: float) -> None:
+    """Compare what the rules make of the weighted pass with the parameters' gradients in it."""
+    for parameter, own in uses_by_parameter(uses).items():
+        hooked = has_gradient_hooks(parameter) or any(is_hooked(recorder, use) for use in own)
+        if hooked or id(parameter) not in weighted:
+            continue
+        own = [make_use(use.binding, weighted) for use in own]
+        total = whole_gradient(own, parameter)
+        size = max(sum(_uncancelled_size(use, parameter) for use in own), _norm(total))
+        limit = max(3 * noise, 1e-2) * size  # loose enough for TF32, which no dtype gives away
+        if not limit < _norm(total - weighted[id(parameter)]) < math.inf:
+            continue
+        record = own[0].binding.record
         if not record.pieces:
             raise RetapeError(
-                f"The gradient of {record.name!r} is changed on its way from the operations that "
-                "use it, by a hook on a tensor that is computed from it. Put that hook on the "
-                "parameter itself, or remove it."
+                f"The gradient of {recorder.name_of(parameter)!r} is changed on its way from the "
+                "operations that use it, by a hook on a tensor that is computed from it. Put that "
+                "hook on the parameter itself, or remove it."
             )
         raise RetapeError(
             f"The layer rule for {record.name!r} disagrees with autograd about the gradient of its "
@@ -174,34 +214,6 @@ def _check_rule(
             "layer computes, or a hook inside the layer changes gradients. Correct the rule, or "
             "register one that returns [] to get the general fallback."
         )
-    if error < limit < math.inf and all(finding.binding.record.stock for finding, _ in uses):
-        _agreed[parameter] = True
-
-
-def _locate(
-    weighted: Tensor, plain: Tensor, weights: Tensor, size: float, noise: float
-) -> Layout | None:
-    batch = len(weights)
-    best, lowest = None, _MOSTLY
-    for dim, length in enumerate(plain.shape[:-1]):
-        for fastest in () if length % batch else (False,) if length == batch else (False, True):
-            layout = Layout(dim, fastest, False)
-            actual, expected = (by_example(g, layout, batch) for g in (weighted, plain))
-            factors = weights.to(plain).view(-1, *[1] * (expected.dim() - 1))
-            residual = torch.addcmul(actual, factors, expected, value=-1)
-            error = _norm(residual) / size
-            if error <= noise and _every_row_fits(residual, expected, factors.flatten()):
-                return layout._replace(exact=True)
-            if error < lowest:
-                best, lowest = layout, error
-    return best
-
-
-def _every_row_fits(residual: Tensor, plain: Tensor, weights: Tensor) -> bool:
-    """Look for what a norm over all rows hides. Both tensors are (batch, *positions, features)."""
-    errors, sizes = (torch.linalg.vector_norm(t, dim=-1) for t in (residual, plain))
-    typical = _norm(sizes) / math.sqrt(sizes.numel())
-    return not (errors[weights == 0].any() or (errors > _STRAY * sizes.clamp_min(typical)).any())
 
 
 def _uncancelled_size(use: Use, parameter: Tensor) -> float:
@@ -214,4 +226,4 @@ def _uncancelled_size(use: Use, parameter: Tensor) -> float:
 
 
 def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor))
+    return float(vector_norm(tensor))

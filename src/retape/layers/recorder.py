@@ -14,7 +14,6 @@ from retape._core.pytree import flatten, tensors, unflatten
 from retape._torch import module_calls, module_hooks
 from retape._torch.module_calls import root_of
 from retape._torch.storage import version
-from retape.layers.builtin_rules import row_dims
 from retape.layers.linear_watch import LinearWatch
 from retape.layers.pieces import Affine, parameters_of
 from retape.layers.record import Record, begin_record, edge_key, output_of
@@ -95,11 +94,8 @@ class Recorder:
             self._open.paused = False
 
     def _before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if (
-            module is not self.modules[name]
-            or self._open.paused
-            or module_calls.is_side_computation()
-        ):
+        ignored = self._open.paused or module_calls.is_side_computation()
+        if ignored or module is not self.modules[name]:
             return
         if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
             if module_calls.is_in_function_forward():
@@ -152,9 +148,7 @@ class Recorder:
                 continue
             if id(leaf) not in handed:
                 handed[id(leaf)] = self._with_own_edge(record, leaf, arguments, leaves)
-            record.add_output(handed[id(leaf)])
-        if record.stock and isinstance(output, Tensor):
-            record.row_dims = row_dims(record.module, output.dim())
+            record.outputs.append(output_of(handed[id(leaf)]))
         self.records.append(record)
         changed = [leaf for leaf in leaves if handed.get(id(leaf), leaf) is not leaf]
         if not changed:
@@ -184,9 +178,8 @@ class Recorder:
             if not record.pieces and leaf.layout == torch.strided and not leaf.is_nested:
                 # An optimizer's write to a parameter comes after the pass, and changes nothing.
                 counters = [_write_counter(t) for t in ([copy] if root.is_leaf else [copy, leaf])]
-                self.copies.append(
-                    Copy(record.name, StorageWeakRef(leaf.untyped_storage()), counters)
-                )
+                storage = StorageWeakRef(leaf.untyped_storage())
+                self.copies.append(Copy(record.name, storage, counters))
             return copy
         record.aliases.append((leaf.detach(), version(leaf)))
         return leaf

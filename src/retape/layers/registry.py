@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -63,22 +63,17 @@ def register_rule(*layer_types: type[nn.Module] | str) -> Callable[[R], R]:
     return register
 
 
-class Description(NamedTuple):
-    """How a module uses its parameters."""
+def describe(module: nn.Module) -> tuple[list[Piece], list[Tensor], bool]:
+    """Return a module's pieces, the parameters it passes to `F.linear`, and whether they are ours.
 
-    pieces: list[Piece]
-    watched: list[Tensor]  # the trainable parameters that it passes to `F.linear`
-    built_in: bool
-
-
-def describe(module: nn.Module) -> Description:
-    """Apply the module's rule. The lists are empty if no rule can be trusted to fit."""
+    The lists are empty if no rule can be trusted to fit.
+    """
     pieces: list[Piece] = []
     watched: list[Tensor] = []
     rule = _rule_for(type(module))  # type: ignore[arg-type]
     # Merely reading a parametrized weight runs code: spectral norm would take a power step.
     if rule is None or "forward" in vars(module) or is_parametrized(module):
-        return Description(pieces, watched, False)
+        return pieces, watched, False
     listed = rule(module)
     for piece in listed if isinstance(listed, (list, tuple)) else [None]:
         if isinstance(piece, Piece):
@@ -90,7 +85,10 @@ def describe(module: nn.Module) -> Description:
                 f"The layer rule for {type(module).__name__} returned {type(listed).__name__}. It "
                 "must return a list of Affine, Lookup, ScaleShift or FunctionalLinear."
             )
-    return Description(pieces, watched, rule.__module__ == "retape.layers.builtin_rules")
+    # A library may have replaced the `forward` that a built-in rule describes.
+    home = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
+    original = home.startswith(("torch.nn.", "transformers."))
+    return pieces, watched, original and rule.__module__ == "retape.layers.builtin_rules"
 
 
 @functools.lru_cache(maxsize=512)

@@ -42,11 +42,6 @@ def select(model: nn.Module, where: Where | None) -> dict[str, nn.Module]:
     return modules
 
 
-def scripted_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Return the modules that the default choice leaves out only because they run no hooks."""
-    return {name: m for name, m in model.named_modules() if is_scripted(m) and own_parameters(m)}
-
-
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """Return a module's parameters, with those in containers that its `forward` reads directly."""
     owned = direct_parameters(module)

@@ -11,7 +11,7 @@ many digits as their sum. The gradients are then formed after all.
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,16 +27,26 @@ class Outer(NamedTuple):
     """For each example and group, the sum over positions of `left right^T`.
 
     `right` is (examples, groups, positions, width) and `left` is (examples, groups, positions,
-    height). A `left` of integers, (examples, 1, positions), stands for one-hot vectors.
+    height). A `left` of integers, (examples, 1, positions), stands for one-hot vectors. If
+    `flipped`, the gradient is the transpose of that sum.
     """
 
     left: Tensor
     right: Tensor
     height: int
+    flipped: bool = False
 
     @property
     def one_hot(self) -> bool:
         return not self.left.is_floating_point()
+
+    @property
+    def shape(self) -> tuple[int, int, bool]:
+        """Terms can be joined only if this is equal."""
+        return self.right.shape[1], self.height, self.flipped
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Outer":
+        return self._replace(left=function(self.left), right=function(self.right))
 
 
 # Flattened real gradients, (examples, elements), or terms that add up to them.
@@ -46,7 +56,7 @@ Share = Tensor | list[Outer]
 def combined(parts: Sequence[Tensor | Outer]) -> Share:
     """Add up the uses of one parameter, into at most one one-hot term and one other."""
     terms = [part for part in parts if isinstance(part, Outer)]
-    if len(terms) < len(parts) or len({(t.right.shape[1], t.height) for t in terms}) > 1:
+    if len(terms) < len(parts) or len({term.shape for term in terms}) > 1:
         rows = [dense([part]) if isinstance(part, Outer) else part for part in parts]
         return sum(rows[1:], rows[0])
     kinds = [[term for term in terms if term.one_hot == kind] for kind in (True, False)]
@@ -58,7 +68,7 @@ def stacked(shares: Sequence[Share]) -> Share:
     if len(shares) == 1:
         return shares[0]
     factored = [share for share in shares if isinstance(share, list)]
-    kinds = {tuple((t.one_hot, t.right.shape[1], t.height) for t in share) for share in factored}
+    kinds = {tuple((t.one_hot, t.shape) for t in share) for share in factored}
     if len(factored) < len(shares) or len(kinds) > 1:
         return torch.cat([dense(share) for share in shares])
     return [_joined(_equally_long(terms), 0) for terms in zip(*factored, strict=True)]
@@ -73,16 +83,7 @@ def doubled(share: Share) -> Share:
     """Return the gradients in double precision."""
     if isinstance(share, Tensor):
         return share.double()
-    return [
-        Outer(t.left if t.one_hot else t.left.double(), t.right.double(), t.height) for t in share
-    ]
-
-
-def scaled(share: Share, factor: float) -> Share:
-    """Return `factor` times the gradients."""
-    if isinstance(share, Tensor):
-        return share * factor
-    return [term._replace(right=term.right * factor) for term in share]
+    return [t.map(lambda side: side.double() if side.is_floating_point() else side) for t in share]
 
 
 def dense(share: Share) -> Tensor:
@@ -91,12 +92,13 @@ def dense(share: Share) -> Tensor:
         return share
     rows = []
     for term in share:
-        left, right, height = term
+        left, right, height, flipped = term
         if term.one_hot:
             zeros = right.new_zeros(len(right), 1, height, right.shape[3])
-            rows.append(zeros.scatter_add_(2, left[..., None].expand_as(right), right).flatten(1))
+            matrix = zeros.scatter_add_(2, left[..., None].expand_as(right), right)
         else:
-            rows.append((left.mT @ right).flatten(1))
+            matrix = left.mT @ right
+        rows.append((matrix.mT if flipped else matrix).flatten(1))
     return sum(rows[1:], rows[0])
 
 
@@ -133,7 +135,7 @@ def sum_of_squares(share: Share) -> Tensor:
     (positions, _, elements), first = _sizes(share), share[0]
     if positions == 1 == len(share):
         left = first.left if first.one_hot else first.left.square()
-        return dense([_as_one(Outer(left, first.right.square(), first.height))])[0]
+        return dense([_as_one(first._replace(left=left, right=first.right.square()))])[0]
     sums = (sum_of_squares(dense(_examples(share, some))) for some in _chunks(share, elements))
     return functools.reduce(torch.add, sums)
 
@@ -169,8 +171,9 @@ def times(share: Share, vector: Tensor) -> Tensor:
         return share @ vector
     totals = []
     for term in share:
-        left, right, height = _as_one(term)
-        matrix = vector.view(right.shape[1], height, right.shape[3])
+        left, right, height, flipped = _as_one(term)
+        groups, width = right.shape[1], right.shape[3]
+        matrix = vector.view(groups, width, -1).mT if flipped else vector.view(groups, height, -1)
         pairs = right * (matrix[0][left] if term.one_hot else left @ matrix)
         totals.append(pairs.sum((0, 1, 3)).view(len(term.right), term.right.shape[2]).sum(1))
     return sum(totals[1:], totals[0])
@@ -229,20 +232,19 @@ def _sizes(terms: list[Outer]) -> tuple[int, int, int]:
 
 
 def _examples(terms: list[Outer], chosen: slice) -> list[Outer]:
-    return [Outer(term.left[chosen], term.right[chosen], term.height) for term in terms]
+    return [term.map(lambda side: side[chosen]) for term in terms]
 
 
 def _as_one(term: Outer) -> Outer:
     """Treat all examples as the positions of a single one."""
-    left, right = (side.transpose(0, 1).flatten(1, 2)[None] for side in term[:2])
-    return Outer(left, right, term.height)
+    return term.map(lambda side: side.transpose(0, 1).flatten(1, 2)[None])
 
 
 def _joined(terms: Sequence[Outer], dim: int) -> Outer:
     if len(terms) == 1:
         return terms[0]
-    lefts, rights, heights = zip(*terms, strict=True)
-    return Outer(torch.cat(lefts, dim), torch.cat(rights, dim), heights[0])
+    lefts, rights, *_ = zip(*terms, strict=True)
+    return terms[0]._replace(left=torch.cat(lefts, dim), right=torch.cat(rights, dim))
 
 
 def _equally_long(terms: Sequence[Outer]) -> list[Outer]:
@@ -251,7 +253,7 @@ def _equally_long(terms: Sequence[Outer]) -> list[Outer]:
     def padded(side: Tensor) -> Tensor:
         return F.pad(side, (*[0, 0] * (side.dim() - 3), 0, length - side.shape[2]))
 
-    return [Outer(padded(term.left), padded(term.right), term.height) for term in terms]
+    return [term.map(padded) for term in terms]
 
 
 def flat(tensor: Tensor, keep: int = 0) -> Tensor:

@@ -1,267 +1,204 @@
 """Uses of parameters that no layer rule describes, read from the graph itself.
 
-Two kinds are recognized, whichever module made them, or none:
+These are recognized, whichever module made them, or none:
 
-- A matrix product with the parameter or its transpose. That is a `Linear` by another name: a
-  recurrent cell's gates, a head that borrows an embedding's weight, or the derivative of a layer
-  in the residual of a differential equation. The node has saved the other operand.
-- A value that is computed from parameters alone, and then broadcast over the batch, such as
-  `x + self.position[:, :length]`. Its gradient is per example until autograd sums it.
+- A matrix product, convolution or lookup with the parameter or its transpose: a recurrent cell's
+  gates, a head that borrows an embedding's weight, or the derivative of a layer in the residual of
+  a differential equation. The node has saved the other operand.
+- Products with the matrices of a stack, as fused experts take them: one by one, gathered for a
+  `bmm`, or in a `grouped_mm`.
+- A broadcast over the batch: see `spreads`.
 
-A parameter is traced only if all its uses are of one kind. As with any rule, `probe` then finds
-the batch among the rows, and compares the result with autograd's.
+A parameter is traced only if all its uses are of one kind.
 """
 
-import dataclasses
-import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, Node
+from torch import Tensor
+from torch.autograd.graph import Node
 
+from retape._core.pytree import tensors
 from retape._torch import module_calls as nodes
-from retape.layers.call import LayerCall
-from retape.layers.pieces import Affine, Lookup, Operands, Piece, ScaleShift
-from retape.layers.record import EdgeKey, Output, Record, edge_key
-from retape.layers.uses import Binding, binding_key
-
-# Nodes between a parameter and its broadcast. A longer way is taken to be part of the network.
-_REACH = 32
-# Rows times parameters may exceed the size of the broadcast's result by this much, unless they are
-# few, or are the per-example gradients themselves.
-_SWELLING, _FEW = 4, 1 << 22
-
-Consumers = dict[Node, list[tuple[int, Node, int]]]  # output, the node that takes it, and where
+from retape.layers.audit import Audit
+from retape.layers.builtin_rules import patches
+from retape.layers.pieces import Affine, ColumnLookup, LayerCall, Lookup, Routed
+from retape.layers.record import edge_key
+from retape.layers.spreads import is_parameter, node_record, output_at, spread_parameter
+from retape.layers.uses import Binding
 
 
-def consumers_in(loss: Tensor) -> Consumers:
-    """Reverse the graph of `loss`."""
-    root = edge_key(loss)[0]
-    consumers: Consumers = {root: []}
-    todo = [root]
-    while todo:
-        node = todo.pop()
-        for slot, (child, output) in enumerate(node.next_functions):
-            if child is not None:
-                if child not in consumers:
-                    consumers[child] = []
-                    todo.append(child)
-                consumers[child].append((output, node, slot))
-    return consumers
+class _Way(NamedTuple):
+    """An operation that takes a parameter, and the form in which it gets it."""
+
+    node: Node
+    slot: int
+    shape: torch.Size
+    flipped: bool = False  # the last two dimensions are exchanged
+    reshaped: bool = False
+    experts: Tensor | None = None  # the matrices that were picked from a stack
 
 
-def trace(consumers: Consumers, parameters: dict[str, Tensor], batch: int) -> list[Binding]:
+def trace(graph: Audit, parameters: Sequence[Tensor]) -> list[Binding]:
     """Return all uses of as many of `parameters` as can be traced."""
-    parameters = {name: p for name, p in parameters.items() if not p.is_complex()}
-    found = {name: _products(consumers, p) for name, p in parameters.items()}
-    products = {use.node for uses in found.values() for use in uses if use.slot == 2}
-    biases: dict[Node, Tensor] = {}
-    pieces: dict[str, list[tuple[Record, Piece]]] = defaultdict(list)
-    for name, p in parameters.items():
-        users = consumers[edge_key(p)[0]]
-        if all(n in products and s == 0 and p.shape == _at(n).shape[1:] for _, n, s in users):
-            biases.update((node, p) for _, node, _ in users)
-        elif not found[name]:
-            for spread in _spreads(consumers, edge_key(p), batch):
-                piece = ScaleShift(None, p, _flattened(spread))
-                pieces[name].append((_spread_record(name, spread), piece))
-    for name, uses in found.items():
-        for use in uses:
-            bias = biases.get(use.node) if use.slot == 2 else None
-            operand, product = _as_piece(use, parameters[name], bias)
-            rank = len(_at(use.node).shape)
-            rows = [1] if product.operands is _by_columns else range(rank - 1)
-            pieces[name].append((_record(name, use.node, (operand,), rows), product))
-    return [
-        Binding(record, piece, binding_key(record, count, batch))
-        for uses in pieces.values()
-        for count, (record, piece) in enumerate(uses, 1)
-    ]
-
-
-def spread_lookup(consumers: Consumers, binding: Binding, batch: int) -> list[Binding]:
-    """Restate a lookup that all examples share, as of positions, as one lookup for each."""
-    indices = binding.record.as_call({}).input
-    bindings = []
-    for count, spread in enumerate(
-        _spreads(consumers, binding.record.differentiable[0].key, batch)
-    ):
-
-        def operands(call: LayerCall, spread: _Spread = spread) -> tuple[Tensor, Tensor]:
-            grad = spread.gradient(call.grad_output)
-            return indices.expand(grad.shape[:-1]), grad
-
-        record = _spread_record(binding.record.name, spread)
-        piece = dataclasses.replace(binding.piece, operands=operands)
-        bindings.append(Binding(record, piece, f"{binding.key}/{count}"))
+    ways = {p: _ways(graph, p) for p in parameters if not p.is_complex()}
+    products = {p: _stacked(p, own) or _single(p, own) for p, own in ways.items()}
+    bindings = [binding for own in products.values() for binding in own]
+    hosts = {  # products whose columns are the outputs, so that a term added to each row is a bias
+        record.differentiable[0].key[0]: index
+        for index, (record, piece) in enumerate(bindings)
+        if type(piece) is Affine and piece.operands is not _by_columns
+    }
+    records = graph.records + [binding.record for binding in bindings]
+    lengths = {n for record in records for out in record.differentiable for n in out.shape[:-1]}
+    for p, own in ways.items():
+        if own and all(way.node in hosts and _is_bias(p, way) for way in own):
+            for index in (hosts[way.node] for way in own):
+                record, piece = bindings[index]
+                bindings[index] = Binding(record, replace(piece, bias=p))  # type: ignore[arg-type]
+        elif not products[p]:
+            bindings += spread_parameter(graph, p, lengths)
     return bindings
 
 
-def _at(node: Node, index: int = 0) -> Output:
-    return Output(GradientEdge(node, index), (node, index), *nodes.output_metadata(node, index))
-
-
-def _record(name: str, node: Node, args: tuple[Tensor, ...], rows: Sequence[int]) -> Record:
-    record = Record(name, None, args, {}, [], (), {}, listed=False, stock=True, row_dims=rows)
-    record.outputs, record.differentiable = [_at(node)], [_at(node)]
-    return record
-
-
-def _spread_record(name: str, spread: "_Spread") -> Record:
-    return dataclasses.replace(_record(name, spread.node, (), spread.dims), needs_graph=True)
-
-
-class _Product(NamedTuple):
-    node: Node
-    slot: int
-    flipped: bool  # whether the operand is the parameter's transpose
-
-
-def _products(consumers: Consumers, parameter: Tensor) -> list[_Product]:
-    """Return the products and lookups that take `parameter`, or none if anything else does."""
-    uses: list[_Product] = []
-    todo = [(edge_key(parameter)[0], False)] if parameter.dim() == 2 else []
+def _ways(graph: Audit, parameter: Tensor) -> list[_Way]:
+    """Follow a parameter through its views and copies, to the operations that compute with it."""
+    found, todo = [], [_Way(edge_key(parameter)[0], 0, parameter.shape)]
     while todo:
-        source, flipped = todo.pop()
-        for _, node, slot in consumers[source]:
-            if _at(node).dtype.is_complex or _at(node).device != parameter.device:
+        source = todo.pop()
+        if source.node not in graph.consumers:  # it is the loss itself
+            return []
+        for node, slot in graph.consumers[source.node]:
+            result, way = output_at(node), source._replace(node=node, slot=slot)
+            if result.dtype.is_complex or result.device != parameter.device:
                 return []
-            if (flips := nodes.transposes(node)) is not None:
-                todo.append((node, flipped != flips))
-            elif slot in (slots := nodes.factor_slots(node)):
-                if _is_parameter(node.next_functions[sum(slots) - slot][0]):
-                    return []  # a product of two weights has no rows of data
-                uses.append(_Product(node, slot, flipped))
-            elif nodes.is_plain_lookup(node) and not flipped:
-                uses.append(_Product(node, slot, flipped))
+            onward = _through_view(parameter, way)
+            if onward is None:
+                found.append(way)
             else:
-                return []
-    return uses
+                todo.append(onward._replace(shape=result.shape))
+    return found
 
 
-def _is_parameter(node: Node | None) -> bool:
-    while node is not None and nodes.transposes(node) is not None:
-        node = node.next_functions[0][0]
-    return isinstance(getattr(node, "variable", None), nn.Parameter)
+def _through_view(parameter: Tensor, way: _Way) -> _Way | None:
+    """Return the form of the parameter after `way.node`, or None if that computes something."""
+    order, same = nodes.permutation(way.node), list(range(len(way.shape)))
+    if order == same:
+        return way
+    if nodes.reshapes(way.node):
+        return way._replace(reshaped=way.reshaped or output_at(way.node).shape != way.shape)
+    if way.reshaped:
+        return None
+    if order == same[:-2] + same[-2:][::-1]:
+        return way._replace(flipped=not way.flipped)
+    if parameter.dim() == 3 and way.experts is None:
+        experts = nodes.picked(way.node)
+        return None if experts is None else way._replace(experts=experts)
+    return None
 
 
-def _as_piece(use: _Product, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Piece]:
-    """Return a copy of the other operand, which its owner may overwrite, and the piece."""
-    if not (slots := nodes.factor_slots(use.node)):
-        indices, padding = nodes.saved_lookup(use.node)
-        return indices.clone(), Lookup(weight, padding_idx=padding)
-    operand = nodes.saved_factor(use.node, sum(slots) - use.slot).detach().clone()
-    if use.slot == slots[1]:
-        return operand, Affine(weight, bias, transposed=not use.flipped)
-    return operand, Affine(weight, None, _by_columns, transposed=use.flipped)
+def _other_factor(way: _Way) -> Tensor | None:
+    """Return a copy of what a product multiplies the parameter by. Its owner may overwrite it."""
+    slots = nodes.factor_slots(way.node)
+    if way.slot not in slots:
+        return None
+    other = sum(slots) - way.slot
+    if is_parameter(way.node.next_functions[other][0]):
+        return None  # a product of two weights has no rows of data
+    return nodes.saved_factor(way.node, other).clone()
+
+
+def _is_left(way: _Way) -> bool:
+    """Whether the parameter is the left factor, so that the rows of data are columns."""
+    return way.slot == nodes.factor_slots(way.node)[0]
+
+
+def _single(weight: Tensor, ways: list[_Way]) -> list[Binding]:
+    """Return a binding for each way, if all of them use `weight` as one layer's could."""
+    bindings = []
+    for way in ways:
+        found = _lookup(weight, way) or _convolution(weight, way) or _product(weight, way)
+        if found is None:
+            return []
+        bindings.append(Binding(node_record([way.node], (found[0],)), found[1]))
+    groups = {getattr(binding.piece, "groups", 1) for binding in bindings}
+    return bindings if len(groups) == 1 else []
+
+
+def _lookup(weight: Tensor, way: _Way) -> tuple[Tensor, Lookup] | None:
+    if weight.dim() != 2 or way.reshaped:
+        return None
+    kind = ColumnLookup if way.flipped else Lookup
+    if nodes.is_plain_lookup(way.node):
+        indices, padding = nodes.saved_lookup(way.node)
+        return indices.clone(), kind(weight, padding_idx=padding)
+    picked = nodes.picked(way.node)
+    # A single entry is not data, but a part of the parameter, which may go on to a broadcast.
+    return None if picked is None or not picked.dim() else (picked, kind(weight))
+
+
+def _convolution(weight: Tensor, way: _Way) -> tuple[Tensor, Affine] | None:
+    options = nodes.saved_convolution(way.node)
+    if options is None or way.slot != 1 or way.flipped or way.experts is not None:
+        return None
+    x = _other_factor(way) if weight.shape[:1] == way.shape[:1] else None
+    if x is None:
+        return None
+    groups, kernel = options.pop("groups"), way.shape[2:]
+    # One number may stand for all dimensions.
+    options = {name: sizes * (len(kernel) // len(sizes)) for name, sizes in options.items()}
+    return x, Affine(weight, None, patches(kernel, **options), groups=groups)
+
+
+def _product(weight: Tensor, way: _Way) -> tuple[Tensor, Affine] | None:
+    x = _other_factor(way) if weight.dim() == 2 and not way.reshaped else None
+    if x is None or nodes.saved_group_ends(way.node) is not None or x.dim() != 2:
+        return None
+    if _is_left(way):
+        return x, Affine(weight, None, _by_columns, transposed=way.flipped)
+    return x, Affine(weight, transposed=not way.flipped)
 
 
 def _by_columns(call: LayerCall) -> tuple[Tensor, Tensor]:
     return call.input.T, call.grad_output.T
 
 
-class _Spread(NamedTuple):
-    """A broadcast, and a function from its output's gradient to (*rows, *shape of the source)."""
-
-    node: Node
-    dims: list[int]  # of the output, that become the rows
-    gradient: Callable[[Tensor], Tensor]
+def _is_bias(parameter: Tensor, way: _Way) -> bool:
+    outputs = output_at(way.node).shape[1:2]
+    return way.slot == nodes.bias_slot(way.node) and parameter.shape == way.shape == outputs
 
 
-def _flattened(spread: _Spread) -> Operands:
-    def operands(call: LayerCall) -> tuple[Tensor, Tensor]:
-        grad = spread.gradient(call.grad_output)
-        rank = len(spread.dims)
-        grad = grad.reshape(*grad.shape[:rank], math.prod(grad.shape[rank:]))
-        return grad[..., :0], grad
-
-    return operands
-
-
-def _spreads(consumers: Consumers, source: EdgeKey, batch: int) -> list[_Spread]:
-    """Return the first broadcast on each way from `source` to the loss, or none if one has none."""
-    ends: list[tuple[Node, int, list[int]]] = []
-    passed, todo = {source[0]}, [source[0]]
-    while todo:
-        if not (users := consumers[todo.pop()]) or len(passed) > _REACH or batch == 1:
+def _stacked(weight: Tensor, ways: list[_Way]) -> list[Binding]:
+    """Return one binding for all products with the matrices of a stack, or none."""
+    if weight.dim() != 3 or not ways:
+        return []
+    inputs, experts = [], []
+    for way in ways:
+        plain = not way.reshaped and nodes.saved_convolution(way.node) is None
+        x = _other_factor(way) if plain else None
+        if x is None:
             return []
-        for _, node, slot in users:
-            if dims := _broadcast_dims(node, slot, batch):
-                ends.append((node, slot, dims))
-            elif node not in passed:
-                passed.add(node)
-                todo.append(node)
-    # A way that passes two of the broadcasts would be counted twice.
-    below, broadcasts = _below(passed), {node for node, _, _ in ends}
-    if below is None or not broadcasts.isdisjoint(below):
+        x = x.mT if _is_left(way) else x
+        chosen = torch.arange(len(weight), device=x.device) if way.experts is None else way.experts
+        ends = nodes.saved_group_ends(way.node)
+        if ends is None:
+            chosen = chosen[..., None].expand(x.shape[:-1])
+        else:
+            x = x[: int(ends[-1])]  # rows after the last group are not computed
+            chosen = chosen.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)))
+        inputs.append(x.flatten(0, -2))
+        experts.append(chosen.flatten())
+    sides = {_is_left(way) == way.flipped for way in ways}
+    if len(sides) > 1:
         return []
-    spreads = [_spread(source, *end, batch) for end in ends]
-    return [] if None in spreads else [spread for spread in spreads if spread]
 
+    def operands(call: LayerCall) -> tuple[Tensor, Tensor]:
+        results = zip(tensors(call.grad_output), ways, counts, strict=True)
+        grads = [(g.mT if _is_left(way) else g).flatten(0, -2)[:n] for g, way, n in results]
+        return call.input, torch.cat(grads)
 
-def _below(top: set[Node]) -> set[Node] | None:
-    """Return the nodes that `top` is computed by, if they are few, and start from parameters."""
-    seen, todo = set(top), list(top)
-    while todo:
-        node = todo.pop()
-        foreign = hasattr(node, "variable") and not _is_parameter(node)
-        if foreign or nodes.is_function_node(node) or len(seen) > 2 * _REACH:
-            return None
-        children = {child for child, _ in node.next_functions if child is not None} - seen
-        seen.update(children)
-        todo.extend(children)
-    return seen
-
-
-def _broadcast_dims(node: Node, slot: int, batch: int) -> list[int]:
-    """Return the dimensions that could hold the batch, among those an operand is repeated over."""
-    if not nodes.broadcasts(node, slot) or _at(node).dtype.is_complex:
-        return []
-    pairs = list(zip(_operand_sizes(node, slot), _at(node).shape, strict=True))
-    if any(size not in (1, full) or not full for size, full in pairs):
-        return []
-    return [dim for dim, (size, full) in enumerate(pairs) if size == 1 and full % batch == 0]
-
-
-def _operand(node: Node, slot: int) -> Output:
-    child, index = node.next_functions[slot]
-    assert child is not None
-    return _at(child, index)
-
-
-def _operand_sizes(node: Node, slot: int) -> Sequence[int]:
-    shape = _operand(node, slot).shape
-    return (*[1] * (len(_at(node).shape) - len(shape)), *shape)
-
-
-def _spread(source: EdgeKey, node: Node, slot: int, dims: list[int], batch: int) -> _Spread | None:
-    operand, origin, full = _operand(node, slot), _at(*source), _at(node).shape
-    kept = [full[d] if d in dims else size for d, size in enumerate(_operand_sizes(node, slot))]
-    rows = [full[dim] for dim in dims]
-
-    def pulled_back(grads: Tensor) -> Tensor:
-        def one(grad: Tensor) -> Tensor:
-            return torch.autograd.grad([operand.edge], [origin.edge], [grad], retain_graph=True)[0]
-
-        return torch.vmap(one)(grads.to(operand.dtype))
-
-    def gradient(grad_output: Tensor) -> Tensor:
-        grad = nodes.unreduced_gradient(node, slot, grad_output).sum_to_size(kept)
-        grad = grad.movedim(dims, list(range(len(dims)))).reshape(math.prod(rows), *operand.shape)
-        grad = grad if operand.key == source else pulled_back(grad)
-        return grad.reshape(*rows, *origin.shape)
-
-    if operand.key != source:
-        swollen = math.prod(rows) * math.prod(origin.shape) > max(_SWELLING * math.prod(full), _FEW)
-        leaf = getattr(source[0], "variable", None)
-        # A hook on the parameter would be handed vmap's tensors.
-        if (swollen and rows != [batch]) or (leaf is not None and nodes.has_gradient_hooks(leaf)):
-            return None
-        try:
-            pulled_back(torch.zeros(1, *operand.shape, device=operand.device))
-        except RuntimeError:  # a backward that vmap cannot run
-            return None
-    return _Spread(node, dims, gradient)
+    counts = [len(x) for x in inputs]
+    piece = Routed(weight, None, operands, transposed=sides.pop(), experts=torch.cat(experts))
+    return [Binding(node_record([way.node for way in ways], (torch.cat(inputs),)), piece)]

@@ -1,28 +1,27 @@
 """Uses of parameters, in the one form that all later maths works on."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from retape._core.errors import RetapeError
 from retape.layers.audit import Audit, is_overwritten
-from retape.layers.pieces import Affine, Lookup, Piece, ScaleShift, parameters_of
+from retape.layers.pieces import (
+    Affine,
+    ColumnLookup,
+    Lookup,
+    Piece,
+    Routed,
+    ScaleShift,
+    parameters_of,
+)
 from retape.layers.record import Gradients, Record
 from retape.layers.shares import Outer, combined, dense, shaped
-
-
-class Layout(NamedTuple):
-    """Where the batch is among a use's rows."""
-
-    dim: int
-    fastest: bool  # if the dimension holds positions too: whether the example varies fastest
-    exact: bool  # False if a row also feeds other examples' losses a little, as under BatchNorm
 
 
 class Binding(NamedTuple):
@@ -30,24 +29,40 @@ class Binding(NamedTuple):
 
     record: Record
     piece: Piece
-    key: str  # the same in later passes, for as long as the layout can be expected to be
 
 
 @dataclass(frozen=True, eq=False)
 class Use:
-    """`grad` is (*rows, outputs), and `input` is (*rows, *features)."""
+    """`grad` is (*rows, outputs), and `input` is (*rows, *features).
 
-    piece: Piece
+    After the probe, the rows are (examples, *positions), and `fit` says how true that is:
+
+    - "exact": each row serves its example alone.
+    - "close": a row also feeds other examples' losses a little, as under BatchNorm.
+    - "shared": rows have no example, so they all stand as the positions of a single one.
+    """
+
+    binding: Binding
     input: Tensor
     grad: Tensor
-    layout: Layout | None  # None if rows cannot be assigned to examples
+    experts: Tensor | None  # (*rows), of a `Routed` piece
+    fit: Literal["exact", "close", "shared"] = "shared"
+
+    @property
+    def piece(self) -> Piece:
+        return self.binding.piece
 
     @property
     def rows(self) -> torch.Size:
         return self.grad.shape[:-1]
 
+    def rearranged(self, move: Callable[[Tensor], Tensor]) -> "Use":
+        """Apply a function of the leading dimensions to everything that has rows."""
+        experts = None if self.experts is None else move(self.experts)
+        return Use(self.binding, move(self.input), move(self.grad), experts, self.fit)
 
-def bind(found: Audit, wanted: Collection[int], batch: int) -> list[Binding]:
+
+def bind(found: Audit, wanted: Collection[int]) -> list[Binding]:
     """Return the uses of those `wanted` parameters that need no fallback."""
     roles: dict[int, object] = {}  # None for a parameter that needs the fallback
     for record in found.records:
@@ -60,10 +75,8 @@ def bind(found: Audit, wanted: Collection[int], batch: int) -> list[Binding]:
                     roles[key] = role if roles.get(key, role) == role else None
 
     bindings = []
-    calls: dict[str, int] = {}
     for record in found.records:
         for piece in record.pieces:
-            count = calls[record.name] = calls.get(record.name, 0) + 1
             parameters = parameters_of(piece)
             dropped: dict[str, Any] = {
                 "weight" if p is piece.weight else "bias": None
@@ -72,13 +85,8 @@ def bind(found: Audit, wanted: Collection[int], batch: int) -> list[Binding]:
             }
             if len(dropped) < len(parameters):
                 piece = dataclasses.replace(piece, **dropped) if dropped else piece
-                bindings.append(Binding(record, piece, binding_key(record, count, batch)))
+                bindings.append(Binding(record, piece))
     return bindings
-
-
-def binding_key(record: Record, count: int, batch: int) -> str:
-    """Name the `count`-th piece of a layer, for finding its layout again in later passes."""
-    return f"{record.name}#{count}:{_pattern(record, batch)}"
 
 
 def _role(piece: Piece, parameter: Tensor) -> object:
@@ -90,23 +98,13 @@ def _role(piece: Piece, parameter: Tensor) -> object:
     return piece.groups if isinstance(piece, Affine) else 1
 
 
-def _pattern(record: Record, batch: int) -> str:
-    """Which output dimensions could hold the batch."""
-    if batch == 1:
-        return "single"
-    return ",".join([_multiples(output.shape, batch) for output in record.differentiable])
-
-
-@functools.lru_cache(maxsize=1024)
-def _multiples(shape: torch.Size, batch: int) -> str:
-    return "".join("-" if size % batch else "B" if size == batch else "m" for size in shape)
-
-
-def make_use(binding: Binding, gradients: Gradients, layout: Layout | None = None) -> Use:
+def make_use(binding: Binding, gradients: Gradients) -> Use:
     """Apply the layer's rule to one backward pass. The result has at least single precision."""
     piece = binding.piece
     x, grad = piece.operands(binding.record.as_call(gradients))
-    _check_shapes(binding, x, grad)
+    if not binding.record.stock:
+        _check_shapes(binding, x, grad)
+    x = x if torch.is_grad_enabled() else x.detach()
     dtype = torch.promote_types(parameters_of(piece)[0].dtype, torch.float32)
     if isinstance(piece, Lookup):
         x = x.long()
@@ -116,7 +114,7 @@ def make_use(binding: Binding, gradients: Gradients, layout: Layout | None = Non
         x = x.to_dense().to(dtype)
     if grad.dim() == 1:
         x, grad = x[None], grad[None]
-    return Use(piece, x, grad if grad.dtype == dtype else grad.to(dtype), layout)
+    return Use(binding, x, grad.to(dtype), piece.experts if isinstance(piece, Routed) else None)
 
 
 def _check_shapes(binding: Binding, x: object, grad: object) -> None:
@@ -145,34 +143,57 @@ def _check_shapes(binding: Binding, x: object, grad: object) -> None:
     )
 
 
-def by_example(tensor: Tensor, layout: Layout, batch: int) -> Tensor:
-    """View (*rows, *features) as (batch, *positions, *features)."""
-    positions = tensor.shape[layout.dim] // batch
-    sizes = (positions, batch) if layout.fastest else (batch, positions)
-    return tensor.unflatten(layout.dim, sizes).movedim(layout.dim + layout.fastest, 0)  # type: ignore[no-any-return]
+def uses_by_parameter(uses: Iterable[Use]) -> dict[Tensor, list[Use]]:
+    """Return the uses of each parameter that has any."""
+    found: dict[Tensor, list[Use]] = {}
+    for use in uses:
+        for parameter in parameters_of(use.piece):
+            found.setdefault(parameter, []).append(use)
+    return found
 
 
-def part_of(use: Use, parameter: Tensor, batch: int) -> Tensor | Outer:
-    """Return what a use adds to a parameter's gradients. Without a layout, `batch` must be 1."""
-    piece, outputs, layout = use.piece, use.grad.shape[-1], use.layout or WHOLE
-    positions = math.prod(use.rows) // batch
-    grad = by_example(use.grad, layout, batch).reshape(batch, positions, outputs)
+def grouping(keys: Tensor, count: int) -> Callable[[Tensor], Tensor]:
+    """Return a function from (*keys.shape, *features) to (count, longest group, *features).
+
+    It sorts rows by their key, and pads each group with zeros. Rows with the key -1 are dropped.
+    """
+    order = keys.flatten().argsort(stable=True)
+    dropped, sizes = torch.bincount(keys.flatten() + 1, minlength=count + 1).split([1, count])
+    filled = torch.arange(int(sizes.max()), device=keys.device) < sizes[:, None]
+    sources = torch.unravel_index(order[int(dropped) :], keys.shape)
+
+    def grouped(tensor: Tensor) -> Tensor:
+        zeros = tensor.new_zeros(*filled.shape, *tensor.shape[keys.dim() :])
+        return zeros.index_put_((filled,), tensor[sources])
+
+    return grouped
+
+
+def part_of(use: Use, parameter: Tensor) -> Tensor | Outer:
+    """Return what a use adds to the gradient of `parameter`, for each of its examples."""
+    piece, batch, positions = use.piece, len(use.grad), math.prod(use.rows[1:])
+    grad = use.grad.reshape(batch, positions, use.grad.shape[-1])
     if parameter is not piece.weight:
         return grad[:, 0] if positions == 1 else grad.sum(1)
-    inputs = math.prod(use.input.shape[len(use.rows) :])
-    x = by_example(use.input, layout, batch).reshape(batch, positions, inputs)
+    x = use.input.reshape(batch, positions, math.prod(use.input.shape[len(use.rows) :]))
     if isinstance(piece, Lookup):
-        return Outer(x.mT, grad[:, None], len(parameter))
+        flipped = isinstance(piece, ColumnLookup)
+        return Outer(x.mT, grad[:, None], parameter.shape[flipped], flipped)
     if isinstance(piece, ScaleShift):
         return (x * grad).sum(1)
-    grad, x = (t.unflatten(2, (piece.groups, -1)).transpose(1, 2) for t in (grad, x))
+    if use.experts is None:
+        grad, x = (t.unflatten(2, (piece.groups, -1)).transpose(1, 2) for t in (grad, x))
+    else:
+        count = len(parameter)
+        firsts = count * torch.arange(batch, device=grad.device)[:, None]
+        keys = firsts + use.experts.reshape(batch, positions)
+        grouped = grouping(keys.where(grad.any(2), -1), batch * count)
+        grad, x = (grouped(t).unflatten(0, (batch, count)) for t in (grad, x))
     left, right = (x, grad) if piece.transposed else (grad, x)
     return Outer(left, right, left.shape[3])
 
 
-def example_gradients(use: Use, parameter: Tensor, batch: int) -> Tensor:
-    """Return `part_of` as a tensor (batch, *shape)."""
-    return shaped(dense(combined([part_of(use, parameter, batch)])), parameter)
-
-
-WHOLE = Layout(0, False, True)  # with a batch of 1: all rows together
+def whole_gradient(uses: list[Use], parameter: Tensor) -> Tensor:
+    """Return the gradient of `parameter` over all rows of `uses`."""
+    parts = [part_of(use.rearranged(lambda rows: rows[None]), parameter) for use in uses]
+    return shaped(dense(combined(parts)), parameter)[0]

@@ -8,15 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from retape._core.errors import RetapeWarning, UsageError
-from retape.layers.analysis import check_whole
+from retape._core.errors import RetapeError, RetapeWarning, UsageError
+from retape.layers.analysis import check_per_example, check_whole
 from retape.layers.capture import Capture
 from retape.optim import distributed
-from retape.optim.measure import to_floats
-from retape.optim.options import check_options
-from retape.optim.statistics import NonFiniteError
+from retape.optim.options import check_options, checked_weights
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]]
+
+
+class NonFiniteError(RetapeError):
+    """A batch's curvature or gradient holds NaN or infinity. The optimizer is unchanged.
+
+    Examples:
+        >>> layer = nn.Linear(3, 1)
+        >>> opt = retape.optim.KFAC(layer)
+        >>> with retape.capture_layers(layer) as layers:
+        ...     losses = layer(torch.full((8, 3), torch.nan))[:, 0]
+        >>> try:
+        ...     opt.backward(layers, losses)
+        ... except retape.optim.NonFiniteError:
+        ...     opt.zero_grad()  # and go on with the next batch
+    """
 
 
 class NaturalGradient(torch.optim.Optimizer):
@@ -41,31 +54,26 @@ class NaturalGradient(torch.optim.Optimizer):
         """Add a group of the model's parameters."""
         check_options(self._title, self.defaults, self.defaults | param_group)
         super().add_param_group(param_group)
-        try:
-            self._check_parameters(self.param_groups[-1]["params"])
-        except UsageError:
-            self.param_groups.pop()
-            raise
-
-    def _check_parameters(self, parameters: Sequence[Tensor]) -> None:
-        check_whole(parameters)
+        group = self.param_groups.pop()  # torch has made a list of its parameters
+        check_whole(group["params"])
+        self.param_groups.append(group)
 
     def state_dict(self) -> dict[str, Any]:
         """Return torch's entries, less the empty ones that merely reading `state` creates."""
         usual = super().state_dict()
         return usual | {"state": {index: own for index, own in usual["state"].items() if own}}
 
-    def _load(self, state_dict: Any, restore: Callable[..., tuple[Any, dict[int, Any]]]) -> None:
-        """Load as torch does. `restore` checks the state, and returns the curvature and "state".
+    def _load(self, state_dict: Any, restore: Callable[..., tuple[Any, dict[str, Any]]]) -> None:
+        """Load as torch does. `restore` checks the state, and returns our part and torch's.
 
         It runs after the user's pre-hooks, and the curvature is in place before their post-hooks.
         """
         restored = []
 
         def check(_: object, given: dict[str, Any]) -> dict[str, Any]:
-            curvature, state = restore(given, self.param_groups, self.defaults)
+            curvature, usual = restore(given, self.param_groups, self.defaults)
             restored.append(curvature)
-            return {**given, "state": state}
+            return given | usual
 
         def install(_: object) -> None:
             self._curvature = restored.pop()
@@ -84,7 +92,9 @@ class NaturalGradient(torch.optim.Optimizer):
     def _title(self) -> str:
         return type(self).__name__
 
-    def _update(self, layers: Capture, per_example: Tensor, scale: float) -> list[int]:
+    def _update(
+        self, layers: Capture, per_example: Tensor, weights: Tensor, scale: float
+    ) -> list[int]:
         """Count the batch, or else return the parameters whose curvature is not finite.
 
         Backward passes carry `scale`, which keeps half precision in range.
@@ -92,16 +102,29 @@ class NaturalGradient(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _count_or_refuse(
-        self, layers: Capture, per_example: Tensor, scaler: torch.amp.GradScaler | None
+        self,
+        layers: Capture,
+        per_example: Tensor,
+        weights: Tensor | None,
+        scaler: torch.amp.GradScaler | None,
     ) -> None:
-        if scaler is None or not scaler.is_enabled():
-            if bad := self._update(layers, per_example, 1.0):
+        check_per_example(per_example.real if torch.is_tensor(per_example) else per_example)
+        weights = checked_weights(weights, len(per_example))
+        finite = bool(weights.isfinite().all())
+        if scaler is not None and scaler.is_enabled():
+            # The scaler adapts to another loss, so its scale may stay too large for this one.
+            for scale in (scaler.get_scale(), 1.0) if finite and weights.any() else ():
+                if not self._update(layers, per_example, weights, scale / len(per_example)):
+                    break
+        elif not finite:
+            raise NonFiniteError(
+                "`weights` holds NaN or infinity. The batch was refused, and the optimizer is "
+                "unchanged. If they are exponentials, first subtract a constant from the exponents."
+            )
+        elif weights.any():
+            bad = self._update(layers, per_example, weights, 1.0)
+            if bad:
                 raise self._refusal("curvature", bad)
-            return
-        # The scaler adapts to another loss, so its scale may stay too large for the curvature's.
-        for scale in (scaler.get_scale(), 1.0):
-            if not self._update(layers, per_example, scale / count(per_example)):
-                return
 
     def _squared_length(self, vectors: dict[int, Tensor], products: Sequence[Tensor]) -> float:
         """Return a step's squared length under the damped curvature, if that is finite.
@@ -183,9 +206,11 @@ def mean_backward(
     return backward
 
 
-def count(per_example: object) -> int:
-    """Return the batch size. A malformed loss is refused later, with a full explanation."""
-    return max(per_example.numel(), 1) if isinstance(per_example, Tensor) else 1
+def to_floats(scalars: Sequence[Tensor]) -> list[float]:
+    """Read scalars with a single wait for the device."""
+    if all(scalar.is_cpu for scalar in scalars):
+        return [scalar.item() for scalar in scalars]
+    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist()
 
 
 def shrinkage(length: float, group: dict[str, Any]) -> float:

@@ -1,39 +1,43 @@
 """The maths of curvature blocks: running averages, damped inverses and preconditioning."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 from torch import Tensor
 
 from retape._core.errors import RetapeError
 from retape.optim import eigen
 from retape.optim.form import NONE, Form, as_matrix, from_matrix
 from retape.optim.gram import diagonal, unpack
+from retape.optim.options import Count, NotNegative
 from retape.optim.statistics import Sums
 
 _RETRIES = 12
+_LEAST_COUNT = 1e-30  # sums under a smaller weight have underflowed
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(Struct, frozen=True, forbid_unknown_fields=True):
     """A block's running average, and the inverses or the spectrum that steps use."""
 
     form: Form
     factors: dict[str, Tensor]  # "input" and "output", or "diagonal"
     note: str
-    mass: float = 1.0  # total weight of the batches so far; dividing by it removes start-up bias
-    inverses: dict[str, Tensor] = field(default_factory=dict)
-    damping: float = 0.0  # what the inverses were asked to include
-    age: int = 0  # steps that have used the inverses
-    stale: bool = True  # whether the factors have changed since then
-    spectrum: dict[str, Tensor] = field(default_factory=dict)  # under the eigenvalue correction
-    spectrum_mass: float = 0.0  # of its moments; 0 while they are the factors' own eigenvalues
+    # The total weight of the steps so far. Dividing by it removes start-up bias.
+    mass: Annotated[float, Meta(ge=1, le=sys.float_info.max)]
+    inverses: dict[str, Tensor]
+    damping: NotNegative  # what the inverses were asked to include
+    age: Count  # steps that have used the inverses
+    stale: bool  # whether the factors have changed since then
+    spectrum: dict[str, Tensor]  # under the eigenvalue correction
+    spectrum_mass: NotNegative  # of its moments; 0 while they are the factors' own eigenvalues
 
 
-def normalize(pending: Mapping[Form, Sums], examples: int) -> list[Estimate]:
+def normalize(pending: Mapping[Form, Sums], examples: float) -> list[Estimate]:
     """Divide sums by their counts. Where batches disagree on a form, the most general one wins."""
     estimates: list[Estimate] = []
     taken: set[int] = set()
@@ -50,6 +54,7 @@ def normalize(pending: Mapping[Form, Sums], examples: int) -> list[Estimate]:
         rivals = [rival for rival in forms_of[form.members[0]] if rival != form]
         count = examples - sum(pending[rival].counts["examples"] for rival in rivals)
         sums = pending[form]
+        count = max(count, sums.counts["examples"], _LEAST_COUNT)
         if form.kind == "diagonal":
             factors = {"diagonal": sums.tensors["diagonal"] / count}
         else:
@@ -58,13 +63,13 @@ def normalize(pending: Mapping[Form, Sums], examples: int) -> list[Estimate]:
                 a, g = _nearest_product(a, g, other_g, other_a)
             factors = {"input": a, "output": g}
         measured = {"moments": sums.tensors["moments"] / count} if "moments" in sums.tensors else {}
-        estimates.append(Estimate(form, factors, sums.note, spectrum=measured))
+        estimates.append(Estimate(form, factors, sums.note, 1.0, {}, 0.0, 0, True, measured, 0.0))
     return estimates
 
 
-def _pair(sums: Sums, prefix: str, form: Form, examples: int) -> tuple[Tensor, Tensor]:
+def _pair(sums: Sums, prefix: str, form: Form, examples: float) -> tuple[Tensor, Tensor]:
     a, g = sums.tensors[prefix + "input"], sums.tensors[prefix + "output"]
-    rows = max(sums.counts[prefix + "rows"], 1)
+    rows = max(sums.counts[prefix + "rows"], _LEAST_COUNT)
     return (
         unpack(a, form.inputs, form.bias != NONE, rows) if form.dense_input else a / rows,
         unpack(g, form.outputs, False, examples) if form.dense_output else g / examples,
@@ -89,9 +94,13 @@ def average(old: Estimate | None, new: Estimate, decay: float) -> Estimate:
     if old is None or old.form != new.form:
         return new
     mass = decay * old.mass + 1
+    kept = dict.fromkeys(new.factors, 1 - 1 / mass)
+    if new.form.kind == "kronecker":
+        # A layer that no gradient reached, as LoRA's first at the start, has no inputs to average.
+        before, now = (bool(diagonal(e.factors["output"]).any()) for e in (old, new))
+        kept["input"] = kept["input"] if before == now else float(before)
     factors = {
-        name: factor.lerp_(old.factors[name].to(factor), 1 - 1 / mass)
-        for name, factor in new.factors.items()
+        name: x.lerp_(old.factors[name].to(x), kept[name]) for name, x in new.factors.items()
     }
     merged = replace(old, factors=factors, note=new.note, mass=mass, stale=True)
     if not new.spectrum:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from retape._core.errors import RetapeWarning, UsageError
+from retape.optim.options import described
 
 _FACTOR = 2.0
 _LOWEST, _HIGHEST = 1e-8, 1e8
@@ -39,8 +40,7 @@ def evaluate(
             if not torch.equal(buffer, before):
                 buffer.copy_(before)
     if not isinstance(value, Tensor) or value.numel() != 1 or not value.is_floating_point():
-        got = f"{value.dtype} {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-        raise UsageError(f"`adapt_to` must return the loss as a scalar tensor; got {got}.")
+        raise UsageError(f"`adapt_to` must return the loss as a scalar; got {described(value)}.")
     value = value.detach().reshape(())
     if group is not None:
         value = value / dist.get_world_size(group)

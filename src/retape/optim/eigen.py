@@ -16,7 +16,6 @@ from torch import Tensor
 
 from retape.layers import shares
 from retape.layers.shares import Outer
-from retape.layers.uses import Use, part_of
 from retape.optim.form import NONE, Form, as_matrix, from_matrix
 from retape.optim.gram import diagonal
 
@@ -67,27 +66,20 @@ def apply(
     return from_matrix(form, matrix if g is None else g @ matrix, vectors)
 
 
-def moment_sums(
-    form: Form, uses: Sequence[Use], parameter: Tensor, spectrum: Spectrum, batch: int
-) -> Tensor:
-    """Sum the examples' squared gradients in the spectrum's basis."""
-    sums = []
-    for located in {use.layout is not None for use in uses}:
-        # Under random signs, the square of the whole gradient has the right expectation.
-        pool = [use for use in uses if (use.layout is not None) == located]
-        parts = [part_of(use, parameter, batch if located else 1) for use in pool]
-        terms = [_rotated(form, part, spectrum) for part in parts]
-        sums.append(shares.sum_of_squares(shares.combined(terms)))
-    total, shape = sum(sums[1:], sums[0]), spectrum["moments"].shape
-    return (
-        total.view(shape[0], shape[2], -1).mT.contiguous() if form.transposed else total.view(shape)
-    )
+def moment_sums(form: Form, parts: Sequence[Tensor | Outer], spectrum: Spectrum) -> Tensor:
+    """Sum the squares, in the spectrum's basis, of the gradients that `parts` add up to."""
+    total = shares.sum_of_squares(shares.combined([_rotated(form, p, spectrum) for p in parts]))
+    groups, outputs, inputs = spectrum["moments"].shape
+    if form.transposed:
+        return total.view(groups, inputs, outputs).mT.contiguous()
+    return total.view(groups, outputs, inputs)
 
 
 def _rotated(form: Form, part: Tensor | Outer, spectrum: Spectrum) -> Outer:
     if isinstance(part, Tensor):  # a bias alone is a matrix with no inputs
         part = Outer(part[:, None, None], part[:, None, None, :0], part.shape[1])
-    names = ("input", "output") if form.transposed else ("output", "input")
+    inputs_first = form.transposed != part.flipped
+    names = ("input", "output") if inputs_first else ("output", "input")
     sides = []
     for side, name in zip(part[:2], names, strict=True):
         if name == "input" and form.bias != NONE:
@@ -96,4 +88,4 @@ def _rotated(form: Form, part: Tensor | Outer, spectrum: Spectrum) -> Outer:
             basis = spectrum[name].to(part.right)
             side = side @ basis if side.is_floating_point() else basis[0][side]
         sides.append(side)
-    return Outer(sides[0], sides[1], spectrum["moments"].shape[2 if form.transposed else 1])
+    return Outer(sides[0], sides[1], spectrum["moments"].shape[1 + inputs_first], part.flipped)

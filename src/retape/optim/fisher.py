@@ -5,26 +5,35 @@ gradients is then the Gauss-Newton matrix of the ordinary loss.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from retape._core.errors import UsageError
+from retape._torch.module_calls import last_dimension_has_moved
+from retape.optim.options import described
 
 
 def sampled_cross_entropy(
     logits: Tensor,
     *,
-    dim: int = -1,
+    dim: int | None = None,
     mask: Tensor | None = None,
     generator: torch.Generator | None = None,
 ) -> Tensor:
     """Return each example's cross-entropy against labels drawn from `softmax(logits, dim)`.
 
-    `logits` has the batch first and the classes in `dim`. Other dimensions are summed over, except
-    where `mask` (the shape of `logits` without `dim`) is False.
+    `logits` has the batch first. Dimensions other than the classes' are summed over, except where
+    `mask` (the shape of `logits` without the classes) is False. Labels are drawn only for positions
+    that count, so padding does not change them.
+
+    A single logit, in a shape `(B,)` or a class dimension of size 1, is that of a sigmoid, as in
+    `binary_cross_entropy_with_logits`. For several such labels, pass `logits[..., None]`.
 
     Args:
         logits: the model's unnormalized log-probabilities.
-        dim: the dimension of the classes.
+        dim: the dimension of the classes. It can be left out for `(B, C)` and a language model's
+            `(B, T, V)`. It is needed for more dimensions, and for three that come from a
+            convolution or were transposed, which may be `F.cross_entropy`'s `(B, C, T)`.
         mask: which positions count.
         generator: draws the labels. By default, the global one.
 
@@ -32,14 +41,28 @@ def sampled_cross_entropy(
         >>> sampled_cross_entropy(torch.randn(8, 5, 10)).shape
         torch.Size([8])
     """
-    _check(logits, "logits", 2)
-    if not -logits.dim() < dim < logits.dim() or dim == 0:
+    _check(logits, "logits")
+    logits = logits[:, None] if logits.dim() == 1 else logits
+    if dim is None:
+        if logits.dim() > 3 or (logits.dim() == 3 and last_dimension_has_moved(logits)):
+            raise UsageError(
+                f"The classes of logits {tuple(logits.shape)} could be in dimension 1, as for "
+                "F.cross_entropy, or in the last, as in a language model. The wrong one would give "
+                "a wrong curvature. Pass dim=1 or dim=-1."
+            )
+        dim = -1
+    if type(dim) is not int or not -logits.dim() < dim < logits.dim() or dim == 0:
         raise UsageError(
-            f"dim={dim} is not a class dimension of logits {tuple(logits.shape)}, whose first "
+            f"dim={dim!r} is not a class dimension of logits {tuple(logits.shape)}, whose first "
             "dimension is the batch."
         )
+    logits = logits.movedim(dim, -1)
+    mask = _checked_mask(mask, logits.shape[:-1], logits.device)
+    counted = logits if mask is None else logits[mask]
+    if counted.shape[-1] == 1:
+        counted = F.pad(counted, (1, 0))  # a sigmoid is a softmax whose other logit is zero
     dtype = torch.promote_types(logits.dtype, torch.float32)
-    log_p = logits.movedim(dim, -1).log_softmax(-1, dtype=dtype)
+    log_p = counted.log_softmax(-1, dtype=dtype)
     # Unlike multinomial, this draws one number for each row, and lets NaN through to the
     # optimizer, which refuses the batch.
     cumulative = log_p.detach().exp().cumsum(-1)
@@ -68,34 +91,36 @@ def sampled_squared_error(
         >>> sampled_squared_error(torch.randn(8, 3)).shape
         torch.Size([8])
     """
-    _check(prediction, "prediction", 1)
-    dtype = torch.promote_types(prediction.dtype, torch.float32)
-    noise = torch.randn(
-        prediction.shape, generator=generator, dtype=dtype, device=prediction.device
-    )
+    _check(prediction, "prediction")
+    mask = _checked_mask(mask, prediction.shape, prediction.device)
+    counted = prediction if mask is None else prediction[mask]
+    dtype = torch.promote_types(counted.dtype, torch.float32)
+    noise = torch.randn(counted.shape, generator=generator, dtype=dtype, device=counted.device)
     # In this order a large prediction cannot round the noise away.
-    residual = (prediction - prediction.detach()) - noise
+    residual = (counted - counted.detach()) - noise
     return _sum_positions(residual.square() / 2, mask)
 
 
-def _check(tensor: object, name: str, rank: int) -> None:
-    if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.dim() < rank:
-        got = (
-            f"{tensor.dtype} {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else type(tensor)
-        )
+def _check(tensor: object, name: str) -> None:
+    if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or not tensor.dim():
         raise UsageError(
-            f"`{name}` must be a floating-point tensor with at least {rank} dimension(s), batch "
-            f"first; got {got}."
+            f"`{name}` must be a floating-point tensor, batch first; got {described(tensor)}."
         )
+
+
+def _checked_mask(mask: object, shape: torch.Size, device: torch.device) -> Tensor | None:
+    if mask is None:
+        return None
+    if not isinstance(mask, Tensor) or mask.shape != shape:
+        raise UsageError(
+            f"`mask` must be a tensor with one entry for each loss term, {tuple(shape)}; got "
+            f"{described(mask)}."
+        )
+    return mask.to(device, torch.bool)
 
 
 def _sum_positions(losses: Tensor, mask: Tensor | None) -> Tensor:
+    """Sum by example. With a mask, `losses` has an entry for each position that counts."""
     if mask is not None:
-        if not isinstance(mask, Tensor) or mask.shape != losses.shape:
-            got = tuple(mask.shape) if isinstance(mask, Tensor) else type(mask).__name__
-            raise UsageError(
-                "`mask` must be a tensor with one entry for each loss term, "
-                f"{tuple(losses.shape)}; got {got}."
-            )
-        losses = losses.where(mask.bool(), 0)
+        losses = losses.new_zeros(mask.shape).index_put((mask,), losses)
     return losses.flatten(1).sum(1) if losses.dim() > 1 else losses

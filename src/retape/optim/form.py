@@ -1,28 +1,32 @@
 """The structure of a curvature block, and how it sees its parameters as one matrix."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, Literal
 
 import torch
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 from torch import Tensor
+
+from retape.optim.options import Count
 
 NONE = -1  # in place of a parameter's index
 
 
-class Form(NamedTuple):
+class Form(Struct, frozen=True, order=True, forbid_unknown_fields=True):
     """The structure of a block. Statistics can be added or averaged only within one form."""
 
-    kind: str  # "diagonal" or "kronecker"
-    weight: int  # indices into the optimizer's parameters
-    bias: int = NONE
-    sharing: str = ""
-    groups: int = 1
-    transposed: bool = False
-    inputs: int = 0  # the sizes of the factors, without the bias
-    outputs: int = 0
-    dense_input: bool = False
-    dense_output: bool = False
-    two_sided: bool = False  # also used as its transpose, like an embedding tied to a head
+    kind: Literal["diagonal", "kronecker"]
+    weight: Annotated[int, Meta(ge=NONE)]  # indices into the optimizer's parameters
+    bias: Annotated[int, Meta(ge=NONE)]
+    sharing: Literal["", "expand", "reduce"]
+    groups: Annotated[int, Meta(ge=1)]
+    transposed: bool
+    inputs: Count  # the sizes of the factors, without the bias
+    outputs: Count
+    dense_input: bool
+    dense_output: bool
+    two_sided: bool  # also used as its transpose, like an embedding tied to a head
 
     @property
     def members(self) -> list[int]:
@@ -32,8 +36,13 @@ class Form(NamedTuple):
         """Return each side's prefix in `Sums`, and the form as the uses on that side see it."""
         if not self.two_sided:
             return [("", self)]
-        flipped = self._replace(dense_input=self.dense_output, dense_output=self.dense_input)
-        return [("", self), ("other_", flipped._replace(inputs=self.outputs, outputs=self.inputs))]
+        flipped = replace(self, dense_input=self.dense_output, dense_output=self.dense_input)
+        return [("", self), ("other_", replace(flipped, inputs=self.outputs, outputs=self.inputs))]
+
+
+def diagonal_form(index: int) -> Form:
+    """Return the form of a parameter's diagonal block."""
+    return Form("diagonal", index, NONE, "", 1, False, 0, 0, False, False, False)
 
 
 def as_matrix(form: Form, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:

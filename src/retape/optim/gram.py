@@ -13,61 +13,50 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def gram(
-    x: Tensor,
-    rank: int,
-    groups: int,
-    dense: bool,
-    bias: bool = False,
-    weight: float = 1.0,
-    total: Tensor | None = None,
-) -> Tensor:
-    """Sum `weight * v v^T` over the first `rank` dimensions, where v ends in a 1 if `bias`.
-
-    If there is a `total`, the sum is added to it in place.
-    """
+def gram(x: Tensor, rank: int, groups: int, dense: bool, bias: bool = False) -> Tensor:
+    """Sum `v v^T` over the first `rank` dimensions, where v ends in a 1 if `bias`."""
     rows, width = math.prod(x.shape[:rank]), math.prod(x.shape[rank:]) // groups
     if not dense:
         term = x.square().sum(tuple(range(rank))).reshape(groups, width)
-        term = F.pad(term, (0, 1), value=rows) if bias else term
-    elif rows and _slides(x, rank):
+        return F.pad(term, (0, 1), value=rows) if bias else term
+    if rows and _slides(x, rank):
         products, sums = _sliding_products(x, rank, groups)
-        term = pack(products, sums if bias else None)
-    elif rank > 1 and x.stride(rank - 1) < x.stride(rank) and rows >= 2 * width * len(x) > 0:
+        return pack(products, sums if bias else None)
+    if rank > 1 and x.stride(rank - 1) < x.stride(rank) and rows >= 2 * width * len(x) > 0:
         # Large images with channels first: a product for each image spares a transposing copy.
         x = x.permute(0, *range(rank, x.dim()), *range(1, rank)).reshape(len(x), groups, width, -1)
-        term = pack((x @ x.mT).sum(0), x.sum((0, 3)) if bias else None)
-    elif groups > 1:
+        return pack((x @ x.mT).sum(0), x.sum((0, 3)) if bias else None)
+    if groups > 1:
         x = x.reshape(rows, groups, width).transpose(0, 1)
-        term = pack(x.mT @ x, x.sum(1) if bias else None)
-    else:
-        matrix = x if rank == 1 == x.dim() - 1 else x.reshape(rows, width)
-        return _banded_product(matrix, bias, weight, total)
-    if total is not None:
-        return total.add_(term, alpha=weight)
-    return term if weight == 1 else term.mul_(weight)
-
-
-def _banded_product(x: Tensor, bias: bool, weight: float, total: Tensor | None) -> Tensor:
-    """Write `weight * x^T x` straight into its packed form."""
-    (rows, width), (step, stride), offset = x.shape, x.stride(), int(x.storage_offset())
+        return pack(x.mT @ x, x.sum(1) if bias else None)
+    x = x.reshape(rows, width)
     bands, used = _bands(width)
-    beta = int(total is not None)  # with 0, what was in memory is not read
-    if total is None:
-        total = x.new_empty(1, used + bias * width)
-    # For a small model the count of ops matters, so each view is made in one.
+    packed = x.new_empty(used + bias * width)
     for start, stop, place in bands:
-        left = x.as_strided((stop - start, rows), (stride, step), offset + start * stride)
-        right = x if stop == width else x.as_strided((rows, stop), (step, stride))
-        out = total.as_strided((stop - start, stop), (stop, 1), place)
-        out.addmm_(left, right, beta=beta, alpha=weight)
+        band = packed[place : place + (stop - start) * stop].view(-1, stop)
+        torch.mm(x[:, start:stop].T, x[:, :stop], out=band)
     if bias:
-        out = total.as_strided((width,), (1,), used)
-        if beta or weight != 1:
-            out.addmv_(x.T, x.new_ones(rows), beta=beta, alpha=weight)
-        else:
-            torch.sum(x, 0, out=out)
-    return total
+        torch.sum(x, 0, out=packed[used:])
+    return packed[None]
+
+
+def weighted_gram(x: Tensor, weights: Tensor, groups: int, dense: bool, bias: bool) -> Tensor:
+    """Like `gram`, with a weight for each row. What a row of weight 0 holds does not matter."""
+    rank, others = weights.dim(), weights != 1
+    if not others.any():
+        return gram(x, rank, groups, dense, bias)
+    width = math.prod(x.shape[rank:]) // groups
+    if dense and _slides(x, rank) and not weights[others].any():
+        # Copying the other patches costs more than subtracting these, if that loses at most a bit.
+        whole, excess = gram(x, rank, groups, dense, bias), gram(x[others], 1, groups, dense, bias)
+        if (torch.cat(packed_diagonal(whole - 2 * excess, width), 1) >= 0).all():
+            return whole - excess
+    weights, rows = weights[weights > 0], x[weights > 0].flatten(1)
+    packed = gram(rows * weights.sqrt()[:, None], 1, groups, dense)
+    if not bias:
+        return packed
+    last = (weights @ rows).view(groups, width) if dense else weights.sum().expand(groups, 1)
+    return torch.cat([packed, last], 1)
 
 
 def packed_diagonal(packed: Tensor, width: int) -> list[Tensor]:
@@ -90,7 +79,7 @@ def pack(products: Tensor, sums: Tensor | None = None) -> Tensor:
     return torch.cat(parts if sums is None else [*parts, sums], 1)
 
 
-def unpack(packed: Tensor, width: int, bias: bool, count: int) -> Tensor:
+def unpack(packed: Tensor, width: int, bias: bool, count: float) -> Tensor:
     """Return the dense factor as a mean of `count` terms, which with a bias must be its rows."""
     bands, used = _bands(width)
     full = packed.new_empty(len(packed), width + bias, width + bias)

@@ -1,6 +1,5 @@
 """The K-FAC optimizer: state and bookkeeping. The maths is in `statistics` and `blocks`."""
 
-import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -11,20 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from retape._core.errors import RetapeError, RetapeWarning, UsageError
-from retape.layers.analysis import full_precision
+from retape.layers.analysis import check_per_example, full_precision
 from retape.layers.capture import Capture, recorder_of
 from retape.layers.record import widened
 from retape.optim import damping as adaptive
 from retape.optim import distributed
-from retape.optim.base import NaturalGradient, Params, count, mean_backward, shrinkage
+from retape.optim.base import NaturalGradient, Params, mean_backward, shrinkage, to_floats
 from retape.optim.blocks import Estimate, after_step, before_step, multiply, precondition
-from retape.optim.curvature import Curvature
-from retape.optim.kfac_state import dump, restore
-from retape.optim.measure import measure, non_finite, to_floats
+from retape.optim.kfac_state import Curvature, dump, restore
+from retape.optim.measure import measure
 from retape.optim.operator import CurvatureOperator
+from retape.optim.options import checked_weights
 from retape.optim.summary import Block, as_block, tabulate
-
-_PROBE_EVERY = 100  # updates, after which layouts and layer rules are checked again
 
 
 class KFAC(NaturalGradient):
@@ -106,35 +103,39 @@ class KFAC(NaturalGradient):
             param_group: "params", and any options that differ from the optimizer's.
         """
         super().add_param_group(param_group)
-
-    def _check_parameters(self, parameters: Sequence[Tensor]) -> None:
-        super()._check_parameters(parameters)
-        if any(parameter.is_complex() for parameter in parameters):
+        if any(parameter.is_complex() for parameter in self.param_groups[-1]["params"]):
+            self.param_groups.pop()
             raise UsageError(
                 "KFAC does not support complex parameters. Use SR, store real and imaginary parts "
                 "as real parameters, or leave these out with params=..."
             )
 
     def update_curvature(
-        self, layers: Capture, per_example: Tensor, *, scaler: torch.amp.GradScaler | None = None
+        self,
+        layers: Capture,
+        per_example: Tensor,
+        *,
+        weights: Tensor | None = None,
+        scaler: torch.amp.GradScaler | None = None,
     ) -> None:
         """Add a batch to the next step's curvature: the mean of `g g^T` over examples.
 
         No `.grad` changes and the graph is kept. Several calls before one step count as one large
         batch. After Ctrl-C, the batch has been counted wholly or not at all.
 
-        The first update, every hundredth, and one with a new pattern of shapes take an extra
-        backward pass or two, to find the batch in each layer and to check the layer rules. So does
-        every update if a layer's rows could be packed sequences, unless its block is a plain
-        "expand" one, to which that makes no difference.
+        Each call takes two backward passes, to the layers' outputs: one has a different weight on
+        each example, which shows whose rows are whose. Packed or routed rows take one more for up
+        to 16 examples, two for up to 256, and so on.
 
         Args:
             layers: the capture of the forward pass.
             per_example: of shape (B,), with the gradients g.
+            weights: of shape (B,), and not negative. The mean is then weighted, over all calls and
+                processes of the step, so only ratios matter. The default is 1 for each example.
             scaler: if enabled, a batch that is not finite is skipped, since overflow is routine.
                 Otherwise such a batch raises `NonFiniteError`.
         """
-        self._count_or_refuse(layers, per_example, scaler)
+        self._count_or_refuse(layers, per_example, weights, scaler)
 
     def backward(
         self,
@@ -144,9 +145,10 @@ class KFAC(NaturalGradient):
         loss_weight: float = 1.0,
         scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        """Do `update_curvature` and `(loss_weight * per_example.mean()).backward()` in one pass.
+        """Do `update_curvature` and `(loss_weight * per_example.mean()).backward()`.
 
-        The curvature is then the empirical Fisher.
+        The curvature is then the empirical Fisher. The two share a backward pass if every layer
+        has a dimension of the batch's size, and no parameter is broadcast over it.
 
         Args:
             layers: the capture of the forward pass.
@@ -155,27 +157,28 @@ class KFAC(NaturalGradient):
             scaler: scales `.grad` as `scaler.scale(loss)` does.
         """
         backward = mean_backward(per_example, loss_weight, scaler)
-        scaling = scaler is not None and scaler.is_enabled()
-        scale = loss_weight / count(per_example) * (1.0 if scaler is None else scaler.get_scale())
-        if (bad := self._update(layers, per_example, scale, backward)) and not scaling:
+        check_per_example(per_example)
+        batch, scaling = len(per_example), scaler is not None and scaler.is_enabled()
+        scale = loss_weight / batch * (1.0 if scaler is None else scaler.get_scale())
+        bad = self._update(layers, per_example, checked_weights(None, batch), scale, backward)
+        if bad and not scaling:
             raise self._refusal("curvature", bad)
 
     def _update(
         self,
         layers: Capture,
         per_example: Tensor,
+        weights: Tensor,
         scale: float,
         backward: Callable[[], object] | None = None,
     ) -> list[int]:
-        parameters, groups = self._members()
-        curvature = self._curvature
-        layouts = dict(curvature.layouts) if curvature.updates % _PROBE_EVERY else {}
+        curvature, unit = self._curvature, float(weights.max())
+        weights = weights / unit
         blocks = measure(
             recorder_of(layers),
             per_example,
-            parameters,
-            groups.__getitem__,
-            layouts,
+            weights,
+            *self._members(),
             {e.form: e.spectrum for e in curvature.estimates if e.spectrum},
             seed=curvature.updates,
             scale=scale,
@@ -183,10 +186,12 @@ class KFAC(NaturalGradient):
         )
         if not blocks:
             raise self._unrelated()
-        curvature = curvature.with_batch(blocks, len(per_example), layouts)
-        if not (bad := non_finite(blocks)):
+        curvature = curvature.with_batch(blocks, float(weights.sum()), unit)
+        sizes = to_floats([curvature.pending[form].magnitude() for form in blocks])
+        bad = [form for form, size in zip(blocks, sizes, strict=True) if not math.isfinite(size)]
+        if not bad:
             self._curvature = curvature
-        return bad
+        return sorted(index for form in bad for index in form.members)
 
     def step(
         self,
@@ -224,7 +229,7 @@ class KFAC(NaturalGradient):
             products = [(directions[index] * grad).sum() for index, grad in gradients.items()]
             length = self._squared_length(gradients, products)
             kept = [after_step(e, groups[e.form.members[0]]) for e in estimates]
-            curvature = dataclasses.replace(self._curvature, estimates=kept, pending={}, examples=0)
+            curvature = Curvature(kept, updates=self._curvature.updates)
 
         def move() -> None:
             for index in gradients:
@@ -278,7 +283,7 @@ class KFAC(NaturalGradient):
         parameters, groups = self._members()
         pending, examples = self._curvature.pending, self._curvature.examples
         if group is not None:
-            pending, examples = distributed.sum_over(group, pending, examples, parameters)
+            pending, examples = distributed.sum_over(group, self._curvature, parameters)
         return self._curvature.averaged(pending, examples, lambda i: float(groups[i]["decay"]))
 
     def _by_block(
@@ -374,30 +379,22 @@ class KFAC(NaturalGradient):
         | no captured call of its layer | The same: `where` left it out, or the call was not seen. |
         | one backward pass per example | The fallback takes its slow way, and has warned. |
         | examples interact | As before `BatchNorm`. Each row counts as its own example's. |
-        | rows are not examples | They are shared or routed. See below. |
+        | rows are not examples | Examples share them. An unbiased "expand" estimate stands in. |
         | none (no curvature seen) | Only the damping applies, and `step` warns of any gradient. |
-
-        Where rows are not examples, one more backward pass, with a random sign on each loss, gives
-        an unbiased "expand" estimate.
         """
         return tabulate(self._names(), self._members()[0], self.blocks())
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the usual entries, and the curvature under "curvature", in format 2."""
+        """Return the usual entries, and the curvature under "curvature", in format 3."""
         # Not in `state`, which torch casts to each parameter's dtype on loading.
         return super().state_dict() | {"curvature": dump(self._curvature, self._members()[0])}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume bit for bit, even between the batches of one step.
 
-        Formats 1 and 2 load. A damaged state is refused before anything changes.
+        Formats 1 to 3 load. A damaged state is refused before anything changes.
 
         Args:
             state_dict: from `KFAC.state_dict()`, on a model with parameters of the same shapes.
         """
         self._load(state_dict, restore)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for options in (self.defaults, *self.param_groups):
-            options.setdefault("eigenvalue_correction", False)  # absent from format 1

@@ -1,143 +1,188 @@
-"""The stored format of K-FAC's state.
+"""What K-FAC knows about curvature, and its stored format.
 
 Format 2 adds the eigenvalue correction to format 1: each estimate's "spectrum" and "spectrum_mass",
-the pending sum "moments", and the option in each parameter group.
+the pending sum "moments", and the option in each parameter group. Format 3 adds weights: "unit",
+and counts that need not be whole. It drops "layouts", which nothing reads.
 """
 
-import dataclasses
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 from torch import Tensor
 
-from retape.layers.uses import Layout
-from retape.optim.blocks import Estimate
-from retape.optim.curvature import Curvature
-from retape.optim.form import NONE, Form
+from retape.optim.blocks import Estimate, average, normalize
+from retape.optim.form import NONE, Form, diagonal_form
 from retape.optim.gram import diagonal, packed_diagonal, packed_length
+from retape.optim.options import Count, NotNegative
 from retape.optim.statistics import Sums
-from retape.optim.stored import WIDE, Stored, check_groups, open_state
+from retape.optim.stored import WIDE, Groups, copied, open_state, read, read_groups, refuse
 
-VERSION = 2
-_SINCE_2 = ("spectrum", "spectrum_mass", "eigenvalue_correction")
+VERSION = 3
 _FLOATS = (*WIDE, torch.float16, torch.bfloat16)
 _ROUNDING = 1e-6  # how far below zero a mean of squares may be, relative to the largest
 
 Shapes = dict[str, Sequence[int]]
 
 
+@dataclass(frozen=True)
+class Curvature:
+    """Running averages, and the sums of the batches since the last step.
+
+    Neither it nor its tensors ever change. The optimizer replaces it in one assignment, so a
+    refused batch or Ctrl-C cannot leave half an update.
+    """
+
+    estimates: list[Estimate] = field(default_factory=list)
+    pending: dict[Form, Sums] = field(default_factory=dict)
+    examples: float = 0.0  # the total weight of `pending`
+    unit: float = 0.0  # its largest weight, which counts as 1, so that no weights are out of range
+    updates: int = 0
+
+    def with_batch(self, blocks: dict[Form, Sums], examples: float, unit: float) -> "Curvature":
+        """Count one more batch, whose weights are in `unit`. `blocks` may be written to."""
+        largest = max(unit, self.unit)
+        pending = {form: sums.times(self.unit / largest) for form, sums in self.pending.items()}
+        for form, sums in blocks.items():
+            sums = sums.times(unit / largest)
+            if form in pending:
+                sums.absorb(pending[form])
+            pending[form] = sums
+        total = self.examples * (self.unit / largest) + examples * (unit / largest)
+        return Curvature(self.estimates, pending, total, largest, self.updates + 1)
+
+    def averaged(
+        self, pending: Mapping[Form, Sums], examples: float, decay: Callable[[int], float]
+    ) -> list[Estimate]:
+        """Return the estimates with `pending` folded in, changing nothing."""
+        known = {estimate.form: estimate for estimate in self.estimates}
+        fresh = [
+            average(known.get(new.form), new, decay(new.form.members[0]))
+            for new in normalize(pending, examples)
+        ]
+        renewed = {index for estimate in fresh for index in estimate.form.members}
+        return [old for old in self.estimates if renewed.isdisjoint(old.form.members)] + fresh
+
+
+class _Pending(Sums):
+    form: Form
+
+
+class _Stored(Struct, forbid_unknown_fields=True):
+    estimates: list[Estimate]
+    pending: list[_Pending]
+    examples: NotNegative
+    unit: NotNegative
+    updates: Count
+
+
 def dump(curvature: Curvature, parameters: Sequence[Tensor]) -> dict[str, Any]:
     """Return only what `torch.load(weights_only=True)` accepts. Later steps do not change it."""
-    return {
+    return vars(curvature) | {
         "version": VERSION,
         "shapes": [list(parameter.shape) for parameter in parameters],
-        "estimates": [vars(e) | {"form": e.form._asdict()} for e in curvature.estimates],
-        "pending": [
-            {
-                "form": form._asdict(),
-                "tensors": dict(sums.tensors),
-                "counts": dict(sums.counts),
-                "note": sums.note,
-            }
-            for form, sums in curvature.pending.items()
-        ],
-        "examples": curvature.examples,
-        "updates": curvature.updates,
-        "layouts": {key: layout and list(layout) for key, layout in curvature.layouts.items()},
+        "estimates": [asdict(e) | {"form": asdict(e.form)} for e in curvature.estimates],
+        "pending": [asdict(sums) | {"form": asdict(f)} for f, sums in curvature.pending.items()],
     }
 
 
 def restore(
-    state_dict: object, groups: Sequence[Mapping[str, Any]], options: Collection[str]
-) -> tuple[Curvature, dict[int, Any]]:
+    state_dict: Mapping[str, Any], groups: Groups, options: Collection[str]
+) -> tuple[Curvature, dict[str, Any]]:
     """Check all of a state_dict. Invert `dump` onto the parameters' devices and precisions.
 
-    Also return a copy of the entry "state", whose tensors torch would adopt and write to.
+    Also return torch's entries, with copies of the tensors that it would adopt and write to.
     """
-    stored, version = open_state(state_dict, "K-FAC", [1, VERSION], groups)
-    stored.having(["version", "shapes", "estimates", "pending", "examples", "updates", "layouts"])
-    absent = _SINCE_2 if version == 1 else ()
-    check_groups(Stored(state_dict), groups, options, absent)
+    raw, version = open_state(state_dict, "K-FAC", VERSION, groups)
+    if version < 2:
+        entries = read(raw.get("estimates"), list[dict[str, Any]], "curvature.estimates")
+        raw["estimates"] = [entry | {"spectrum": {}, "spectrum_mass": 0.0} for entry in entries]
+    if version < 3:
+        raw.pop("layouts", None)
+        raw["unit"] = 1.0 if isinstance(raw.get("pending"), list) and raw["pending"] else 0.0
+    stored = read(raw, _Stored, "curvature")
+    added = {"eigenvalue_correction": False} if version < 2 else {}
+    own_groups = read_groups(state_dict, groups, options, **added)
     parameters = [parameter for group in groups for parameter in group["params"]]
-    momenta = {}
-    for key, state in Stored(state_dict)["state"].entries():
-        p = parameters[key.integer(0, len(parameters) - 1)]
-        # Format 1 may hold empty entries, which lose nothing where there is no momentum.
-        idle = version == 1 and not any(
-            g["momentum"] for g in Stored(state_dict)["param_groups"].value
-        )
-        if not (idle and isinstance(state.value, Mapping) and not state.value):
-            buffer = state.having(["momentum_buffer"])["momentum_buffer"]
-            momenta[key.value] = {
-                "momentum_buffer": buffer.tensor(p.shape, _FLOATS, p.device, p.dtype)
-            }
 
-    estimates = [_estimate(entry, parameters, absent) for entry in stored["estimates"].items()]
+    momenta = {}
+    for index, own in read(state_dict.get("state"), dict[int, dict[str, Tensor]], "state").items():
+        if not 0 <= index < len(parameters):
+            refuse("state", f"There is no parameter {index}")
+        # Format 1 may hold empty entries, which lose nothing where there is no momentum.
+        if own or version > 1 or any(group["momentum"] for group in own_groups):
+            p, where = parameters[index], f"state[{index}]"
+            momenta[index] = _tensors(own, where, {"momentum_buffer": p.shape}, p, is_momentum=True)
+
+    estimates = [
+        _estimate(entry, f"curvature.estimates[{place}]", parameters)
+        for place, entry in enumerate(stored.estimates)
+    ]
     members = [index for estimate in estimates for index in estimate.form.members]
     if len(set(members)) < len(members):
-        stored["estimates"].refuse("a list with at most one block for each parameter")
+        refuse("curvature.estimates", "Expected at most one block for each parameter")
     rotated = {estimate.form for estimate in estimates if estimate.spectrum}
-    entries = stored["pending"].items()
-    examples = stored["examples"].integer(*((1,) if entries else (0, 0)))
-    pending = dict(_pending(entry, parameters, rotated, examples) for entry in entries)
-    if len(pending) < len(entries):
-        stored["pending"].refuse("a list with at most one entry for each form")
-    seen: Counter[int] = Counter()
-    for form, sums in pending.items():
-        seen.update(dict.fromkeys(form.members, sums.counts["examples"]))
-    if max(seen.values(), default=0) > examples:
-        stored["pending"].refuse("a list that counts each example once for each parameter")
-    layouts = {key.of_type(str): _layout(entry) for key, entry in stored["layouts"].entries()}
-    return Curvature(estimates, pending, examples, stored["updates"].integer(), layouts), momenta
+    pending = {
+        entry.form: _sums(entry, f"curvature.pending[{place}]", parameters, entry.form in rotated)
+        for place, entry in enumerate(stored.pending)
+    }
+    if not bool(pending) == bool(stored.examples) == bool(stored.unit):
+        refuse("curvature", "Expected `pending`, `examples` and `unit` together, or none of them")
+    seen: dict[int, float] = defaultdict(float)
+    for entry in stored.pending:
+        for index in entry.form.members:
+            seen[index] += entry.counts["examples"]
+    too_many = max(seen.values(), default=0) > stored.examples * (1 + _ROUNDING)
+    if too_many or len(pending) < len(stored.pending):
+        refuse("curvature.pending", "Expected sums that count each example once for a parameter")
+    curvature = Curvature(estimates, pending, stored.examples, stored.unit, stored.updates)
+    return curvature, {"state": momenta, "param_groups": own_groups}
 
 
-def _layout(stored: Stored) -> Layout | None:
-    if stored.value is None:
-        return None
-    dim, fastest, exact = stored.items(3)
-    return Layout(dim.integer(), fastest.of_type(bool), exact.of_type(bool))
-
-
-def _form(stored: Stored, parameters: Sequence[Tensor]) -> Form:
-    stored.having(Form._fields)
-    model = Form("", 0)._asdict()
-    form = Form(**{name: stored[name].of_type(type(x)) for name, x in model.items()})
-    for name in ("weight", "bias"):
-        stored[name].integer(NONE, len(parameters) - 1)
-    if stored["kind"].among(["diagonal", "kronecker"]) == "diagonal":
-        fits = form == Form("diagonal", form.weight) and form.weight != NONE
+def _owner(form: Form, where: str, parameters: Sequence[Tensor]) -> Tensor:
+    """Return the block's first parameter, if the form fits the shapes of all of them."""
+    if not form.members or max(form.members) >= len(parameters):
+        fits = False
+    elif form.kind == "diagonal":
+        fits = form == diagonal_form(form.weight)
     else:
-        stored["sharing"].among(["expand", "reduce"])
-        rows = stored["groups"].integer(1) * stored["outputs"].integer()
-        fits = form.weight != form.bias and not (form.two_sided and form.bias != NONE)
-        fits &= form.bias == NONE or parameters[form.bias].numel() == rows
+        rows = form.groups * form.outputs
+        fits = form.sharing != "" and form.weight != form.bias
+        fits &= form.bias == NONE or (parameters[form.bias].numel() == rows and not form.two_sided)
         if form.weight == NONE:
             fits &= form.inputs == 0 and not form.transposed
         else:
             weight = parameters[form.weight]
-            fits &= weight.numel() == rows * stored["inputs"].integer()
+            fits &= weight.numel() == rows * form.inputs
             fits &= (weight.shape[-1:] if form.transposed else weight.shape[:1]) == (rows,)
     if not fits:
-        stored.refuse("a block that fits the shapes of its parameters")
-    return form
+        refuse(f"{where}.form", f"{form} does not fit the shapes of its parameters")
+    return parameters[form.members[0]]
 
 
-def _tensors(stored: Stored, shapes: Shapes, parameter: Tensor) -> dict[str, Tensor]:
-    stored.having(shapes)
-    dtype = torch.promote_types(parameter.dtype, torch.float32)
+def _tensors(
+    given: dict[str, Tensor], where: str, shapes: Shapes, owner: Tensor, is_momentum: bool = False
+) -> dict[str, Tensor]:
+    if given.keys() != shapes.keys():
+        refuse(where, f"Expected the tensors {list(shapes)}, got {list(given)}")
+    cast = owner.dtype if is_momentum else torch.promote_types(owner.dtype, torch.float32)
+    dtypes = _FLOATS if is_momentum else WIDE
     return {
-        name: stored[name].tensor(shapes[name], WIDE, parameter.device, dtype) for name in shapes
+        name: copied(given[name], f"{where}.{name}", shape, dtypes, owner.device, cast)
+        for name, shape in shapes.items()
     }
 
 
-def _check_squares(stored: Stored, views: Sequence[Tensor]) -> None:
+def _check_squares(where: str, views: Sequence[Tensor]) -> None:
     """Expect no negative entry in these views of a copy, and clear any that rounding explains."""
     for view in views:
         if (view < 0).any():
             if view.min() < -_ROUNDING * view.max():
-                stored.refuse("free of negative second moments")
+                refuse(where, "Holds negative second moments")
             view.clamp_min_(0)
 
 
@@ -145,10 +190,8 @@ def _moments_shape(form: Form) -> list[int]:
     return [form.groups, form.outputs, form.inputs + (form.bias != NONE)]
 
 
-def _estimate(stored: Stored, parameters: Sequence[Tensor], absent: Collection[str]) -> Estimate:
-    stored.having(f.name for f in dataclasses.fields(Estimate) if f.name not in absent)
-    form = _form(stored["form"], parameters)
-    owner = parameters[form.members[0]]
+def _estimate(stored: Estimate, where: str, parameters: Sequence[Tensor]) -> Estimate:
+    form, owner = stored.form, _owner(stored.form, where, parameters)
     factors: Shapes = {"diagonal": owner.shape}
     bases: Shapes = {}
     if form.kind == "kronecker":
@@ -160,50 +203,39 @@ def _estimate(stored: Stored, parameters: Sequence[Tensor], absent: Collection[s
         bases = {name: shape for name, shape in factors.items() if len(shape) == 3}
         bases["moments"] = _moments_shape(form)
     # A step leaves either inverses, which include a damping, or a spectrum, which does not.
-    damping = stored["damping"].number()
-    if not damping and (absent or not bases):
-        stored["damping"].refuse("positive")
-    estimate = Estimate(
-        form,
-        _tensors(stored["factors"], factors, owner),
-        stored["note"].of_type(str),
-        stored["mass"].number(1),
-        _tensors(stored["inverses"], factors if damping else {}, owner),
-        damping,
-        stored["age"].integer(),
-        stored["stale"].of_type(bool),
-        {} if absent else _tensors(stored["spectrum"], {} if damping else bases, owner),
-        0.0 if absent else stored["spectrum_mass"].number(),
-    )
-    for field in ("factors", "inverses"):
-        for name, tensor in getattr(estimate, field).items():
-            _check_squares(stored[field][name], [diagonal(tensor) if bases else tensor])
-    if estimate.spectrum:
-        _check_squares(stored["spectrum"]["moments"], [estimate.spectrum["moments"]])
-    return estimate
+    if not stored.damping and not bases:
+        refuse(f"{where}.damping", "Expected a positive number")
+    inverses, spectrum = (factors, {}) if stored.damping else ({}, bases)
+    copies = {}
+    for part, shapes in {"factors": factors, "inverses": inverses, "spectrum": spectrum}.items():
+        copies[part] = _tensors(getattr(stored, part), f"{where}.{part}", shapes, owner)
+        for name, tensor in copies[part].items():
+            if name in ("diagonal", "moments"):
+                _check_squares(f"{where}.{part}.{name}", [tensor])
+            elif part != "spectrum":
+                _check_squares(f"{where}.{part}.{name}", [diagonal(tensor)])
+    return replace(stored, **copies)
 
 
-def _pending(
-    stored: Stored, parameters: Sequence[Tensor], rotated: Collection[Form], examples: int
-) -> tuple[Form, Sums]:
-    form = _form(stored.having(["form", "tensors", "counts", "note"])["form"], parameters)
-    owner = parameters[form.members[0]]
+def _sums(stored: _Pending, where: str, parameters: Sequence[Tensor], rotated: bool) -> Sums:
+    form, owner = stored.form, _owner(stored.form, where, parameters)
     shapes: Shapes = {"diagonal": owner.shape} if form.kind == "diagonal" else {}
-    counts = {"examples": stored["counts"]["examples"].integer(1, examples)}
+    counts = {"examples"}
     packed: dict[str, int] = {}  # the widths of dense factors
     for prefix, side in form.sides() if form.kind == "kronecker" else ():
         inputs = packed_length(side.inputs, side.dense_input, side.bias != NONE)
         shapes[prefix + "input"] = [side.groups, inputs]
         shapes[prefix + "output"] = [side.groups, packed_length(side.outputs, side.dense_output)]
-        counts[prefix + "rows"] = stored["counts"][prefix + "rows"].integer()
+        counts.add(prefix + "rows")
         packed |= {prefix + "input": side.inputs} if side.dense_input else {}
         packed |= {prefix + "output": side.outputs} if side.dense_output else {}
-    stored["counts"].having(counts)
-    if form in rotated:
+    if stored.counts.keys() != counts:
+        refuse(f"{where}.counts", f"Expected {sorted(counts)}, got {list(stored.counts)}")
+    if rotated:
         shapes["moments"] = _moments_shape(form)
-    tensors = _tensors(stored["tensors"], shapes, owner)
+    tensors = _tensors(stored.tensors, f"{where}.tensors", shapes, owner)
     tensors |= {name: tensors[name].contiguous() for name in packed}
     for name, tensor in tensors.items():
         squares = packed_diagonal(tensor, packed[name]) if name in packed else [tensor]
-        _check_squares(stored["tensors"][name], squares)
-    return form, Sums(tensors, counts, stored["note"].of_type(str))
+        _check_squares(f"{where}.tensors.{name}", squares)
+    return Sums(tensors, stored.counts, stored.note)

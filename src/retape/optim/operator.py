@@ -11,6 +11,7 @@ from retape.layers.analysis import full_precision
 from retape.layers.record import widened
 from retape.optim import eigen
 from retape.optim.blocks import Estimate
+from retape.optim.options import described
 
 
 class CurvatureOperator:
@@ -72,9 +73,8 @@ class CurvatureOperator:
         self._require_damping("a log-determinant")
         flat = sum(self._parameters[index][1].numel() for index in self._flat)
         logs = [values.log().sum() for _, _, values in self._blocks]
-        return torch.stack([x.to(logs[0].device) for x in logs]).sum() + flat * math.log(
-            self._damping
-        )
+        total = torch.stack([x.to(logs[0].device) for x in logs]).sum()
+        return total + flat * math.log(self._damping)
 
     def _require_damping(self, what: str) -> None:
         if not self._damping:
@@ -85,8 +85,7 @@ class CurvatureOperator:
 
     def _apply(self, vector: Mapping[str, Tensor], power: int) -> dict[str, Tensor]:
         given = self._checked(vector)
-        tracking = torch.is_grad_enabled()  # a quadratic penalty needs the product's gradient
-        with full_precision(given.values()), torch.set_grad_enabled(tracking):
+        with full_precision(given.values(), grad=torch.is_grad_enabled()):
             results = {i: widened(given[i]) * self._damping**power for i in self._flat}
             for form, spectrum, values in self._blocks:
                 parts = [given[index] for index in form.members]
@@ -104,16 +103,10 @@ class CurvatureOperator:
             raise UsageError(f"Expected a dict with a tensor for each of {names}; got {got}.")
         for name, parameter in self._parameters.values():
             entry = vector[name]
-            if (
-                not isinstance(entry, Tensor)
-                or entry.shape != parameter.shape
-                or entry.is_complex()
-            ):
-                got_entry = (
-                    tuple(entry.shape) if isinstance(entry, Tensor) else type(entry).__name__
-                )
+            real = isinstance(entry, Tensor) and not entry.is_complex()
+            if not real or entry.shape != parameter.shape:
                 raise UsageError(
                     f"The entry {name!r} must be a real tensor of shape {tuple(parameter.shape)}; "
-                    f"got {got_entry}."
+                    f"got {described(entry)}."
                 )
         return {index: vector[name].to_dense() for index, (name, _) in self._parameters.items()}

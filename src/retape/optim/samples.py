@@ -1,7 +1,8 @@
 """SR's linear system, solved in the space of the examples.
 
-Let J hold one row of gradients for each example, C centre the rows and divide them by the root of
-their number, and D be the damping. With O = C J the curvature is O^T O, and by Woodbury's identity
+Let J hold one row of gradients for each example, u the roots of the examples' shares of the total
+weight, and D the damping. C = (1 - u u^T) diag(u) subtracts the weighted mean. With O = C J the
+curvature is O^T O, and by Woodbury's identity
 
     (O^T O + D)^-1 v  =  D^-1 (v - O^T (1 + O D^-1 O^T)^-1 O D^-1 v).
 
@@ -29,7 +30,7 @@ from retape.layers.shares import Share
 class Rows(NamedTuple):
     """One batch's per-example gradients, by the index of each parameter that has any."""
 
-    examples: int
+    weights: Tensor  # of the examples, on the CPU and in double precision
     imaginary: bool
     gradients: dict[int, Share]
 
@@ -38,6 +39,7 @@ class Census(NamedTuple):
     """The rows of all processes, in the order of their ranks."""
 
     sizes: list[int]  # for each process
+    weights: Tensor  # for each row
     imaginary: Tensor  # for each row
     curved: set[int]  # parameters that any row depends on
 
@@ -46,7 +48,7 @@ def take_census(
     batches: Sequence[Rows], vectors: Mapping[int, Tensor], group: Any, device: torch.device
 ) -> Census:
     """Count the rows, and make sure that all processes are solving for the same `vectors`."""
-    marks = [batch.imaginary for batch in batches for _ in range(batch.examples)]
+    marks = [(w, batch.imaginary) for batch in batches for w in batch.weights.tolist()]
     found: list[Any] = [(marks, {index for batch in batches for index in batch.gradients}, None)]
     if group is not None:
         size = sum(float(vector.square().sum()) for vector in vectors.values())
@@ -59,9 +61,10 @@ def take_census(
                 "the model in DistributedDataParallel, or average `.grad` yourself. If they train "
                 "separate models, pass process_group=None."
             )
-    imaginary = torch.tensor([mark for entry in found for mark in entry[0]], device=device)
+    marks = [mark for entry in found for mark in entry[0]]
+    weights, imaginary = torch.tensor(marks, dtype=torch.float64, device=device).view(-1, 2).T
     curved = {index for entry in found for index in entry[1]}
-    return Census([len(entry[0]) for entry in found], imaginary, curved)
+    return Census([len(entry[0]) for entry in found], weights, imaginary.bool(), curved)
 
 
 def _alike(a: float, b: float) -> bool:
@@ -91,14 +94,17 @@ def solve(
     if group is not None:
         dist.all_reduce(system, group=group)
 
-    examples = total - int(census.imaginary.sum())
-    parts = torch.stack([~census.imaginary, census.imaginary], 1).to(system) * center
+    relative = census.weights / census.weights.max()
+    roots = (relative / relative[~census.imaginary].sum()).sqrt()[:, None]
+    parts = roots * torch.stack([~census.imaginary, census.imaginary], 1) * center
+    # Real batches among complex ones have no rows for their imaginary part of zero, so that u is
+    # shorter than 1. With this factor, the square of 1 - factor u u^T is still 1 - u u^T.
+    factors = 1 / (1 + (1 - parts.square().sum(0)).clamp_min(0).sqrt())
 
     def centered(rows: Tensor) -> Tensor:
-        # Real examples have an imaginary part of zero, which counts toward the mean as well.
-        return rows - parts @ (parts.T @ rows) / examples
+        return rows - (parts * factors) @ (parts.T @ rows)
 
-    matrix = centered(centered(system[:-1]).T) / examples
+    matrix = centered(roots * centered(roots * system[:-1]).T)
     matrix.diagonal().add_(1)
     root, failed = torch.linalg.cholesky_ex(matrix)
     if failed:
@@ -106,7 +112,8 @@ def solve(
             "SR's damping is lost in the rounding of its curvature, even in double precision, so "
             "the step is not determined. Raise `damping`, or scale the curvature loss down."
         )
-    weights = centered(torch.cholesky_solve(centered(system[-1, :, None]), root))[own, 0] / examples
+    solution = torch.cholesky_solve(centered(roots * system[-1, :, None]), root)
+    weights = (roots * centered(solution))[own, 0]
     explained = {index: shares.weighted_sum(share, weights) for index, share in jacobian.items()}
     if group is not None:
         for work in [dist.all_reduce(t, group=group, async_op=True) for t in explained.values()]:
@@ -118,7 +125,7 @@ def _stacked(batches: Sequence[Rows], index: int, vector: Tensor) -> Share:
     found = [
         shares.doubled(batch.gradients[index])
         if index in batch.gradients
-        else vector.new_zeros(batch.examples, len(vector))
+        else vector.new_zeros(len(batch.weights), len(vector))
         for batch in batches
     ]
     return shares.stacked(found) if found else vector.new_zeros(0, len(vector))

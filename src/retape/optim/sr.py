@@ -1,6 +1,5 @@
 """The SR optimizer: state and bookkeeping. The maths is in `samples`."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -12,12 +11,9 @@ from retape.layers import shares
 from retape.layers.analysis import full_precision
 from retape.layers.capture import Capture, recorder_of
 from retape.layers.per_example import map_shares
-from retape.layers.shares import Share
-from retape.optim.base import NaturalGradient, Params, mean_backward, shrinkage
-from retape.optim.measure import LARGEST_SCALE, to_floats
+from retape.optim.base import NaturalGradient, NonFiniteError, Params, mean_backward, shrinkage
 from retape.optim.samples import Rows, solve, take_census
 from retape.optim.sr_state import Memory, dump, restore
-from retape.optim.statistics import NonFiniteError
 
 
 class SR(NaturalGradient):
@@ -76,7 +72,12 @@ class SR(NaturalGradient):
         super().__init__(model, params, process_group, defaults)
 
     def update_curvature(
-        self, layers: Capture, per_example: Tensor, *, scaler: torch.amp.GradScaler | None = None
+        self,
+        layers: Capture,
+        per_example: Tensor,
+        *,
+        weights: Tensor | None = None,
+        scaler: torch.amp.GradScaler | None = None,
     ) -> None:
         """Add a batch's examples to the next step. No `.grad` changes and the graph is kept.
 
@@ -87,10 +88,12 @@ class SR(NaturalGradient):
             layers: the capture of the forward pass.
             per_example: of shape (B,), such as log psi. If it is complex, `S` is the real part of
                 the quantum geometric tensor.
+            weights: of shape (B,), and not negative. The means in `S` are then weighted, over all
+                calls and processes of the step, so only ratios matter. The default is 1 for each.
             scaler: if enabled, a batch that is not finite is skipped. Otherwise such a batch
                 raises `NonFiniteError`.
         """
-        self._count_or_refuse(layers, per_example, scaler)
+        self._count_or_refuse(layers, per_example, weights, scaler)
 
     def backward(
         self,
@@ -126,22 +129,21 @@ class SR(NaturalGradient):
             self._curvature = before
             raise
 
-    def _update(self, layers: Capture, per_example: Tensor, scale: float) -> list[int]:
+    def _update(
+        self, layers: Capture, per_example: Tensor, weights: Tensor, scale: float
+    ) -> list[int]:
         recorder, parameters = recorder_of(layers), self._members()[0]
-        trainable = {index: p for index, p in enumerate(parameters) if p.requires_grad}
-        parts = [per_example]
-        if isinstance(per_example, Tensor) and per_example.is_complex():
-            parts = [per_example.real, per_example.imag]
-        batches, scale = [], min(scale, LARGEST_SCALE)
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        parts = [per_example.real, per_example.imag] if per_example.is_complex() else [per_example]
+        batches = []
         for imaginary, part in enumerate(parts):
-            found = map_shares(recorder, part, list(trainable.values()), _kept, scale)
-            gradients = {index: found[id(p)] for index, p in trainable.items() if id(p) in found}
-            batches.append(Rows(len(part), bool(imaginary), gradients))
+            found = map_shares(recorder, part, trainable, lambda _, s: shares.for_gram(s), scale)
+            gradients = {i: found[id(p)] for i, p in enumerate(parameters) if id(p) in found}
+            batches.append(Rows(weights, bool(imaginary), gradients))
         entries = [entry for batch in batches for entry in batch.gradients.items()]
         if not entries:
             raise self._unrelated()
-        sizes = to_floats([shares.squared_norms(share).sum() for _, share in entries])
-        bad = {index for (index, _), x in zip(entries, sizes, strict=True) if not math.isfinite(x)}
+        bad = {i for i, share in entries if not shares.squared_norms(share).sum().isfinite()}
         if not bad:
             memory = self._curvature
             self._curvature = Memory((*memory.batches, *batches), memory.previous)
@@ -190,10 +192,10 @@ class SR(NaturalGradient):
                 "step(), call update_curvature(layers, per_example) or backward(layers, "
                 "per_example)."
             )
-        if groups[0]["center"] and (~census.imaginary).sum() == 1:
+        if groups[0]["center"] and census.weights[~census.imaginary].count_nonzero() == 1:
             raise UsageError(
                 "The covariance of a single example is zero, so SR would have no curvature. Give "
-                "it a batch, or pass center=False."
+                "it several whose weight is not zero, or pass center=False."
             )
         self._warn_if_moving({i: g for i, g in gradients.items() if i not in census.curved})
         dampings = {index: float(groups[index]["damping"]) for index in vectors}
@@ -204,13 +206,9 @@ class SR(NaturalGradient):
         return super().state_dict() | {"curvature": dump(self._curvature, self._members()[0])}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume bit for bit. A damaged state is refused before anything changes.
+        """Resume bit for bit. Formats 1 and 2 load, and a damaged state changes nothing.
 
         Args:
             state_dict: from `SR.state_dict()`, on a model with parameters of the same shapes.
         """
         self._load(state_dict, restore)
-
-
-def _kept(parameter: Tensor, share: Share) -> Share:
-    return shares.for_gram(share)

@@ -1,17 +1,23 @@
-"""What SR remembers, and its stored format."""
+"""What SR remembers, and its stored format.
+
+Format 2 has each batch's "weights" in place of format 1's number of "examples", and adds "flipped"
+to the terms of a gradient.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from msgspec import Meta, Struct
 from torch import Tensor
 
 from retape.layers.shares import Outer, Share
 from retape.optim.samples import Rows
-from retape.optim.stored import WIDE, Stored, check_groups, open_state
+from retape.optim.stored import WIDE, Groups, copied, open_state, read, read_groups, refuse
 
-VERSION = 1
+VERSION = 2
+_Examples: Any = Annotated[int, Meta(ge=1, le=2**24)]
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,24 @@ class Memory:
 
     batches: tuple[Rows, ...] = ()
     previous: dict[int, Tensor] = field(default_factory=dict)
+
+
+class _Term(Struct, forbid_unknown_fields=True):
+    left: Tensor
+    right: Tensor
+    height: Annotated[int, Meta(ge=1)]
+    flipped: bool
+
+
+class _Batch(Struct, forbid_unknown_fields=True):
+    weights: Tensor
+    imaginary: bool
+    gradients: list[Any]  # None, a tensor or terms, for each parameter
+
+
+class _Stored(Struct, forbid_unknown_fields=True):
+    previous: list[Tensor | None]
+    batches: list[_Batch]
 
 
 def dump(memory: Memory, parameters: Sequence[Tensor]) -> dict[str, Any]:
@@ -47,52 +71,68 @@ def dump(memory: Memory, parameters: Sequence[Tensor]) -> dict[str, Any]:
 
 
 def restore(
-    state_dict: object, groups: Sequence[Mapping[str, Any]], options: Collection[str]
-) -> tuple[Memory, dict[int, Any]]:
-    """Check all of a state_dict. Invert `dump` onto the parameters' devices, and add "state"."""
-    stored, _ = open_state(state_dict, "SR", [VERSION], groups)
-    stored.having(["version", "shapes", "previous", "batches"])
-    check_groups(Stored(state_dict), groups, options)
-    Stored(state_dict)["state"].having([])
+    state_dict: Mapping[str, Any], groups: Groups, options: Collection[str]
+) -> tuple[Memory, dict[str, Any]]:
+    """Check all of a state_dict, and invert `dump` onto the parameters' devices."""
+    raw, version = open_state(state_dict, "SR", VERSION, groups)
+    if version < 2:
+        entries = read(raw.get("batches"), list[dict[str, Any]], "curvature.batches")
+        for entry in entries:
+            examples = read(entry.pop("examples", None), _Examples, "curvature.batches")
+            entry["weights"] = torch.ones((), dtype=torch.float64, device="cpu").expand(examples)
+        raw["batches"] = entries
+    stored = read(raw, _Stored, "curvature")
+    usual = {"param_groups": read_groups(state_dict, groups, options)}
+    if read(state_dict.get("state"), dict[Any, Any], "state"):
+        refuse("state", "Expected an empty dict")
     parameters = [parameter for group in groups for parameter in group["params"]]
 
-    def present(entries: Stored) -> list[tuple[int, Stored, Tensor]]:
-        found = enumerate(entries.items(len(parameters)))
-        return [(i, entry, parameters[i]) for i, entry in found if entry.value is not None]
+    def present(entries: list[Any], where: str) -> list[tuple[int, Any, str, Tensor]]:
+        if len(entries) != len(parameters):
+            refuse(where, f"Expected {len(parameters)} entries, got {len(entries)}")
+        found = enumerate(entries)
+        return [(i, x, f"{where}[{i}]", parameters[i]) for i, x in found if x is not None]
 
     previous = {
-        index: entry.tensor([_elements(p)], [torch.float64], p.device)
-        for index, entry, p in present(stored["previous"])
+        index: copied(entry, where, [_elements(p)], [torch.float64], p.device)
+        for index, entry, where, p in present(stored.previous, "curvature.previous")
     }
     batches: list[Rows] = []
-    for batch in stored["batches"].items():
-        examples = batch.having(Rows._fields)["examples"].integer(1)
-        follows_real = bool(batches) and batches[-1][:2] == (examples, False)
-        imaginary = batch["imaginary"].among([False, True] if follows_real else [False])
-        found = {i: _share(entry, examples, p) for i, entry, p in present(batch["gradients"])}
-        batches.append(Rows(examples, imaginary, found))
-    return Memory(tuple(batches), previous), {}
+    for place, batch in enumerate(stored.batches):
+        where, examples = f"curvature.batches[{place}]", batch.weights.numel()
+        found = present(batch.gradients, f"{where}.gradients")
+        gradients = {i: _share(entry, path, examples, p, version) for i, entry, path, p in found}
+        weights = copied(batch.weights, f"{where}.weights", [examples], [torch.float64], "cpu")
+        if (weights < 0).any() or not weights.any():
+            refuse(f"{where}.weights", "Expected none that are negative, and some that are not 0")
+        is_second = bool(batches) and not batches[-1].imaginary
+        if batch.imaginary and not (is_second and torch.equal(batches[-1].weights, weights)):
+            refuse(where, "An imaginary part must follow the real part of the same examples")
+        batches.append(Rows(weights, batch.imaginary, gradients))
+    return Memory(tuple(batches), previous), usual
 
 
 def _elements(parameter: Tensor) -> int:
     return parameter.numel() * (1 + parameter.is_complex())
 
 
-def _share(stored: Stored, examples: int, parameter: Tensor) -> Share:
+def _share(stored: Any, where: str, examples: int, parameter: Tensor, version: int) -> Share:
     device, elements = parameter.device, _elements(parameter)
-    if not isinstance(stored.value, list) or not stored.value:
-        return stored.tensor([examples, elements], WIDE, device)
+    if not isinstance(stored, list) or not stored:
+        return copied(read(stored, Tensor, where), where, [examples, elements], WIDE, device)
+    if version < 2:
+        stored = [term | {"flipped": False} for term in read(stored, list[dict[str, Any]], where)]
     terms: list[Outer] = []
-    for term in stored.items():
-        right = term.having(Outer._fields)["right"].tensor([examples, *[None] * 3], WIDE, device)
-        height = term["height"].among([terms[0].height]) if terms else term["height"].integer(1)
-        if right.shape[1] * height * right.shape[3] != elements:
-            term["right"].refuse(f"one side of a matrix of {elements} elements and height {height}")
-        if isinstance(term["left"].value, Tensor) and term["left"].value.dim() == 3:
-            left = term["left"].tensor([examples, 1, right.shape[2]], [torch.int64], device)
-            if ((left < 0) | (left >= height)).any():
-                term["left"].refuse(f"made of indices below {height}")
+    for term in read(stored, list[_Term], where):
+        groups, positions, width = term.right.shape[1:] if term.right.dim() == 4 else (0, 0, 0)
+        right = copied(term.right, where, [examples, groups, positions, width], WIDE, device)
+        if term.left.dim() == 3:
+            left = copied(term.left, where, [examples, 1, positions], [torch.int64], device)
+            if ((left < 0) | (left >= term.height)).any():
+                refuse(where, f"Expected indices below {term.height}")
         else:
-            left = term["left"].tensor([*right.shape[:3], height], WIDE, device)
-        terms.append(Outer(left, right, height))
+            left = copied(term.left, where, [*right.shape[:3], term.height], WIDE, device)
+        terms.append(Outer(left, right, term.height, term.flipped))
+        if groups * term.height * width != elements or terms[-1].shape != terms[0].shape:
+            refuse(where, f"Expected the sides of one matrix of {elements} elements")
     return terms

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, is_dataclass
-from types import UnionType
-from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn, TypeVar
+
+import msgspec
 
 from retape._core.errors import UsageError
 
 FORMAT_VERSION = 2
 F = TypeVar("F", bound="Figures")
 Field = Literal["module", "producer", "tag", "action", "reason"]
+Count = Annotated[int, msgspec.Meta(ge=0, le=sys.maxsize)]
+Limit = Annotated[int, msgspec.Meta(ge=0)]  # a user's, which need not fit into 64 bits
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=sys.maxsize)]
 
 
 @dataclass(frozen=True)
@@ -28,11 +33,11 @@ class Row:
     """Why, such as "rule" or "cannot be recomputed"."""
     lossy: bool
     """Whether they come back changed."""
-    count: int
+    count: Count
     """How many storages."""
-    saved_bytes: int
+    saved_bytes: Count
     """What plain autograd would hold. 0 for a tensor that is held only for rebuilding others."""
-    held_bytes: int
+    held_bytes: Count
     """What the tape held when the forward pass ended."""
     cause: str | None = None
     """For a tensor that cannot be recomputed, what is at the origin of that, if not `producer`."""
@@ -49,25 +54,25 @@ class Figures:
 
     rows: tuple[Row, ...]
     """What was saved, and what became of it."""
-    budget: int | None
+    budget: Limit | None
     """The tape's budget in bytes."""
-    peak_bytes: int
+    peak_bytes: Count
     """The most that the tape held between operators, forward or backward."""
-    forward_ops: int
+    forward_ops: Count
     """Operator calls in the block, not counting views."""
-    replayed_ops: int
+    replayed_ops: Count
     """Operator calls that were run again."""
-    replayed_flops: int
+    replayed_flops: Count
     """Of the replayed matrix products, convolutions and attention."""
-    replay_seconds: float
+    replay_seconds: Seconds
     """Host time spent restoring tensors. An accelerator may still have been working."""
-    unmanaged: Mapping[str, int]
+    unmanaged: Mapping[str, Count]
     """Operators that ran under other saved-tensor hooks, and saves that no budget covers."""
-    timeline: tuple[tuple[int, bool], ...]
+    timeline: tuple[tuple[Count, bool], ...]
     """Bytes held, and whether backward was running, at up to 512 evenly spaced events."""
-    memory_limit: int | None = None
+    memory_limit: Limit | None = None
     """What `peak=` came to, in bytes."""
-    memory_timeline: tuple[tuple[int, bool], ...] = ()
+    memory_timeline: tuple[tuple[Count, bool], ...] = ()
     """Under `peak=`, the same for all tensor memory on the device."""
 
     @property
@@ -119,40 +124,24 @@ class Figures:
                 f"This is not a report in a format up to {FORMAT_VERSION} (its version is "
                 f"{found!r}). If a newer retape wrote it, upgrade."
             )
-        report: F = _read(cls, data, "report", _ADDED_IN_2 if found == 1 else ())
+        try:
+            report = msgspec.convert(dict(data), cls)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            _refuse(str(error))
+        if found > 1:  # these have defaults only for the sake of format 1
+            missing = [name for name in ("memory_limit", "memory_timeline") if name not in data]
+            missing += ["a row's cause" for row in data["rows"] if "cause" not in row]
+            if missing:
+                _refuse(f"{missing[0]} is missing")
+        if max(report.budget or 0, report.memory_limit or 0) > sys.float_info.max:
+            _refuse("its budget or memory_limit is out of range")
         for name in Total._fields:
-            if type(total := data.get(name)) is not int or total != getattr(report, name):
+            total, expected = data.get(name), getattr(report, name)
+            if type(total) is not int or total != expected:
                 what = f"{total!r:.40}" if name in data else "missing"
-                raise UsageError(
-                    f"The report is incomplete or damaged: report.{name} is {what}, but its rows "
-                    f"add up to {getattr(report, name)}."
-                )
+                _refuse(f"report.{name} is {what}, but its rows add up to {expected}")
         return report
 
 
-_ADDED_IN_2 = ("cause", "memory_limit", "memory_timeline")
-
-
-def _read(kind: Any, value: Any, where: str, optional: tuple[str, ...]) -> Any:
-    """Return JSON data as the type `kind`, or say where it does not fit."""
-    origin, parts = get_origin(kind), get_args(kind)
-    if is_dataclass(kind) and isinstance(value, Mapping):
-        hints = get_type_hints(kind)
-        names = [field.name for field in fields(kind) if field.name not in optional]
-        found = {n: _read(hints[n], value.get(n, ...), f"{where}.{n}", optional) for n in names}
-        return kind(**found)  # type: ignore[operator]
-    if origin is tuple and isinstance(value, list | tuple):
-        kinds = parts[:1] * len(value) if parts[-1] is ... else parts
-        if len(kinds) == len(value):
-            items = enumerate(zip(kinds, value, strict=True))
-            return tuple(_read(k, item, f"{where}[{i}]", optional) for i, (k, item) in items)
-    elif origin is Mapping and isinstance(value, Mapping):
-        return {
-            _read(str, k, where, ()): _read(int, n, f"{where}[{k!r}]", ()) for k, n in value.items()
-        }
-    else:
-        allowed = parts if origin is UnionType else (int, float) if kind is float else (kind,)
-        if type(value) in allowed and (not isinstance(value, int | float) or 0 <= value < 2**80):
-            return value
-    what = "missing" if value is ... else f"{value!r:.40}"
-    raise UsageError(f"The report is incomplete or damaged: {where} is {what}.")
+def _refuse(problem: str) -> NoReturn:
+    raise UsageError(f"The report is incomplete or damaged: {problem}.") from None

@@ -1,5 +1,6 @@
-"""The proof that examples stay apart, against one backward pass for each example."""
+"""Finding each row's example, against one backward pass for each example."""
 
+import itertools
 import random
 
 import pytest
@@ -8,9 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from retape import RetapeWarning, capture_layers
-from retape.layers.independence import prove
-from retape.layers.record import edge_key
+from retape import RetapeError, capture_layers
+from retape.optim import KFAC
 from tests.layers.oracle import backward_passes, example_gradients, flat, jacobian
 from tests.zoo import ZOO
 
@@ -61,37 +61,90 @@ OPERATIONS = [
 ]
 
 
-def test_whatever_is_proven_is_true():
-    chance, proven = random.Random(0), 0
-    for _ in range(500):
-        x = start = noise(N, N, N, N).requires_grad_()
-        steps = [
-            (chance.randrange(len(OPERATIONS)), chance.randrange(-4, 4), chance.randrange(-4, 4))
-            for _ in range(chance.randint(1, 3))
-        ]
-        for index, *dims in steps:
-            x = OPERATIONS[index](x, *dims)
+def test_operations_that_move_or_mix_examples():
+    chance, layer, quick = random.Random(0), nn.Linear(N, N).double(), 0
+    for _ in range(200):
+        with capture_layers(layer) as layers:
+            x = layer(noise(N, N, N, N))
+        for operation in chance.choices(OPERATIONS, k=chance.randint(1, 3)):
+            x = operation(x, chance.randrange(-4, 4), chance.randrange(-4, 4))
         losses = (x * noise(N, N, N, N)).sum((1, 2, 3))
-        if (place := prove(losses)[edge_key(start)]) is not None:
-            proven += 1
-            for example, loss in enumerate(losses):
-                (gradient,) = torch.autograd.grad(loss, start, retain_graph=True)
-                assert place.run == 1 and not gradient.select(place.dim, 1 - example).any(), steps
-    assert 150 < proven < 400
+        with backward_passes() as passes:
+            gradients = layers.per_example_grad(losses)
+        assert_close(gradients, example_gradients(layer, losses))
+        quick += len(passes) <= 3
+    assert 80 < quick < 180
 
 
 @pytest.mark.parametrize(
     "name", ["mlp", "sequence_mlp", "dropout", "embedding", "transformer", "weight_used_outside"]
 )
-def test_a_proof_leaves_one_backward_pass(name, device):
+def test_every_read_takes_the_same_two_passes(name, device):
     case = ZOO[name](device)
-    for expected in (2, 1):
+    for _ in range(2):
         with capture_layers(case.model) as layers:
             losses = case.per_example()
         with backward_passes() as passes:
             gradients = layers.per_example_grad(losses)
-        assert len(passes) == expected
+        assert len(passes) == 2
         assert_close(gradients, example_gradients(case.model, losses))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("batch", "passes"), [(2, 3), (16, 3), (17, 4), (300, 5)])
+def test_rows_in_any_order_and_number(batch, passes, dtype, device):
+    """Some examples have no rows, and some rows have no example."""
+    model = nn.Sequential(nn.Linear(3, 5), nn.LayerNorm(5), nn.Tanh(), nn.Linear(5, 1))
+    x, owners = torch.randn(3 * batch + 5, 3), torch.randint(batch + 1, (3 * batch + 5,))
+    model, x, owners = model.to(device, dtype), x.to(device, dtype), owners.to(device)
+    with capture_layers(model) as layers:
+        terms = model(x)[:, 0].float().sin()
+    losses = terms.new_zeros(batch + 1).index_add(0, owners, terms)[:batch]
+    with backward_passes() as taken:
+        actual = flat(layers.per_example_grad(losses).values(), 1)
+    rows = jacobian(model, losses)
+    assert ((actual - rows).norm(dim=1) <= 20 * torch.finfo(dtype).eps * rows.norm(dim=1)).all()
+    assert len(taken) == passes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_any_two_examples_that_change_places(dtype, device):
+    layer, x = nn.Linear(2, 2).to(device, dtype), torch.randn(12, 2).to(device, dtype)
+    with capture_layers(layer) as layers:
+        out = layer(x).sum(1)
+    for first, second in itertools.combinations(range(12), 2):
+        order = list(range(12))
+        order[first], order[second] = second, first
+        assert_close(layers.per_example_grad(out[order])["weight"][:, 0], x[order])
+
+
+def test_a_shared_row_of_one_feature_is_given_to_no_example(device):
+    """Its gradient is a multiple of itself under any weights, so it looks like some example's."""
+    layer = nn.Linear(2, 1).to(device)
+    with capture_layers(layer) as layers:
+        out = layer(torch.ones(1, 2, device=device))[0]
+    for slopes in itertools.product([-1.0, 0.0, 1.0, 2.0], repeat=3):
+        losses = out * out.new_tensor(slopes)
+        assert_close(layers.per_example_grad(losses), example_gradients(layer, losses))
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e-12, 1e12])
+def test_gradients_far_from_one(size, device):
+    layer, x = nn.Linear(3, 2).to(device), torch.randn(4, 4, 3, device=device)
+    with capture_layers(layer) as layers:
+        losses = size * layer(x).sin().sum((0, 2))
+    actual = flat(layers.per_example_grad(losses).values(), 1)
+    assert_close(actual / size, jacobian(layer, losses) / size, rtol=1e-5, atol=1e-6)
+
+
+def test_a_replaced_forward_is_checked_at_every_read(device, monkeypatch):
+    layer, x = nn.Linear(3, 2).to(device), torch.randn(4, 3, device=device)
+    opt = KFAC(layer)
+    with capture_layers(layer) as layers:
+        opt.update_curvature(layers, layer(x).sum(1))
+    monkeypatch.setattr(nn.Linear, "forward", lambda m, x: F.linear(x.sin(), m.weight, m.bias))
+    with capture_layers(layer) as layers, pytest.raises(RetapeError, match="disagrees"):
+        opt.update_curvature(layers, layer(x).sum(1))
 
 
 def test_examples_that_begin_to_interact_later(device):
@@ -127,8 +180,7 @@ def test_one_stray_row_among_thousands(device):
     def run():
         return x.new_zeros(64).index_add(0, owners, (layer(x) * slopes).sum(1))
 
-    with pytest.warns(RetapeWarning, match="packed"):
-        check_in_half_precision(layer, run, device)
+    check_in_half_precision(layer, run, device, 4)
 
 
 def test_rounding_is_not_taken_for_an_interaction(device):

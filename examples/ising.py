@@ -52,11 +52,10 @@ def solve(sites: int, field: float, tolerance: float, steps: int = 1000) -> floa
         probabilities = (2 * log_psi).softmax(0)
         psi = probabilities.sqrt()
         energy = psi @ (hamiltonian @ psi)
-        done = energy.item() - exact < tolerance
-        if done or step % 20 == 0:
-            print(
-                f"step {step:4}: energy {energy.item():.9f}, {energy.item() - exact:.1e} above exact"
-            )
+        error = energy.item() - exact
+        done = error < tolerance
+        if done or step % 10 == 0:
+            print(f"step {step:4}: energy {energy.item():.9f}, {error:.1e} above exact")
         if done:
             break
         opt.update_curvature(layers, log_psi, weights=probabilities)

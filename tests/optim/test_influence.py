@@ -15,15 +15,15 @@ pytest.importorskip("peft")
 example = runpy.run_path(str(ROOT / "examples" / "influence.py"))
 
 
-def operands(model, layers, text, sampled):
+def operands(model, layers, text, kind):
     """Return each layer's inputs and output gradients at the positions that predict a token."""
     seen = []
     handles = [m.register_forward_hook(lambda _, x, y: seen.append((x[0], y))) for m in layers]
     logits = model(text[None, :-1]).logits
     for handle in handles:
         handle.remove()
-    real = F.cross_entropy(logits[0], text[1:], reduction="sum")
-    loss = sampled_cross_entropy(logits)[0] if sampled else real
+    terms = F.cross_entropy(logits[0], text[1:], reduction="none")
+    loss = sampled_cross_entropy(logits)[0] if kind == "sampled" else terms[kind].sum()
     grads = torch.autograd.grad(loss, [y for _, y in seen])
     return [(x[0].detach(), g[0]) for (x, _), g in zip(seen, grads, strict=True)]
 
@@ -40,8 +40,9 @@ def test_scores_match_the_dense_matrix():
         m for m in model.modules() if isinstance(m, torch.nn.Linear) and m.weight.requires_grad
     ]
     torch.manual_seed(1)
-    passes = [[operands(model, layers, text, True) for text in texts] for _ in range(2)]
-    passes.append([operands(model, layers, text, False) for text in (*texts, held_out)])
+    passes = [[operands(model, layers, text, "sampled") for text in texts] for _ in range(2)]
+    passes.append([operands(model, layers, text, ...) for text in texts])
+    passes[-1].append(operands(model, layers, held_out, -1))
     expected = 0
     for index in range(len(layers)):
         first, *others = ([own[index] for own in found] for found in passes)

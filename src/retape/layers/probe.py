@@ -147,8 +147,7 @@ class _Rows:
             if not self._compare(gradients, codes[digit])[0]:
                 return close
             owners += digit * len(codes) ** place
-        owners = owners.clamp_max(len(weights) - 1)
-        if not self._compare(weighted, weights[owners])[0]:
+        if (owners >= len(weights)).any() or not self._compare(weighted, weights[owners])[0]:
             return close
         return grouping(owners.where(self.plain.any(-1), -1), len(weights)), True
 

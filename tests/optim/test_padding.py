@@ -120,11 +120,12 @@ def test_a_convolution_over_padding(fill, sharing, device):
 
 def test_a_row_of_mere_rounding_is_not_reached(device):
     layer, x = nn.Linear(3, 2, bias=False).to(device), torch.randn(4, 3, 3, device=device)
+    slopes = x.new_tensor([[1e-7, 1, 1e-3], [0, 1e-8, 1e-8], [1e-7, 0, 0], [1e-3, 0, 0]])
     opt = KFAC(layer)
     with capture_layers(layer) as layers:
-        opt.update_curvature(layers, layer(x).sum(2) @ x.new_tensor([1e-7, 1, 1e-3]))
-    a = x[:, 1:].flatten(0, 1)
-    assert_close(opt.blocks()["weight"].input_factor[0], a.T @ a / 8)
+        opt.update_curvature(layers, (layer(x).sum(2) * slopes).sum(1))
+    a = x[torch.tensor([[0, 1, 1], [0, 1, 1], [0, 0, 0], [1, 0, 0]], dtype=torch.bool)]
+    assert_close(opt.blocks()["weight"].input_factor[0], a.T @ a / 5)
 
 
 def test_a_step_that_does_not_reach_a_layer_leaves_its_inputs_alone(device):

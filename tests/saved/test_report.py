@@ -99,6 +99,12 @@ def test_format_2_opens_whole():
     assert any(row.cause for row in report.rows)
 
 
+def test_a_limit_beyond_64_bits_opens_unless_it_cannot_be_shown():
+    assert retape.Report.from_dict(stored(2) | {"budget": 2**70}).budget == 2**70
+    with pytest.raises(retape.RetapeError, match="out of range"):
+        retape.Report.from_dict(stored(2) | {"budget": 10**400})
+
+
 def places(data, path=()):
     """Yield the path of each value in a report. Of a long list, the ends are enough."""
     keys = data if isinstance(data, dict) else {0, len(data) - 1} if data else ()
@@ -147,7 +153,7 @@ def test_a_missing_or_mistyped_field_is_named(version, seed):
         else:
             wrong = [value for value in values if type(value) not in accepted]
             owner[path[-1]] = rng.choice([*wrong, -1, float("nan"), float("inf")])
-        name = [key for key in path if isinstance(key, str)][-1]
+        name = path[0] if "unmanaged" in path else [k for k in path if isinstance(k, str)][-1]
         with pytest.raises(retape.RetapeError, match=re.escape(name)):
             retape.Report.from_dict(data)
 

@@ -33,8 +33,6 @@ from retape.optim.gram import gram, pack, weighted_gram
 from retape.optim.options import NotNegative
 
 _CHUNK_ELEMENTS = 1 << 22  # bounds the copies of a convolution's patches
-# A gradient that is zero in theory, like the first query's in causal attention, may come out as
-# rounding. So a row is reached if it exceeds this many roundings of its example's largest.
 _ROUNDINGS = 100
 
 
@@ -190,11 +188,16 @@ def _occurrences(indices: Tensor, weights: Tensor, form: Form) -> Tensor:
 
 
 def _expanded(use: Use) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each row's input and gradient, and whether the loss reaches it."""
+    """Return each row's input and gradient, and whether the loss reaches it.
+
+    A gradient that is zero in theory, like the first query's in causal attention, may come out as
+    rounding. So a row must exceed that of its example's largest, or the batch's if it is alone.
+    """
     sizes = row_norms(use.grad)
     if sizes.dim() == 1 or not sizes.numel():
         return use.input, use.grad, sizes > 0
-    largest = sizes.amax(tuple(range(1, sizes.dim())), keepdim=True)
+    dims = tuple(range(1, sizes.dim()))
+    largest = sizes.amax(dims, True).where((sizes > 0).sum(dims, True) > 1, sizes.max())
     return use.input, use.grad, sizes > _ROUNDINGS * torch.finfo(sizes.dtype).eps * largest
 
 
@@ -202,7 +205,7 @@ def _reduced(uses: list[Use], form: Form) -> tuple[Tensor, Tensor, Tensor]:
     """Return each example's mean input and summed gradient, and whether the loss reaches it."""
     inputs, grads, counts = [], [], []
     for use in uses:
-        x, grad, reached = _expanded(use.rearranged(lambda rows: rows[:, None]))
+        x, grad, reached = (tensor[:, None] for tensor in _expanded(use))
         dims = tuple(range(1, reached.dim()))
         grads.append(grad.sum(dims))
         counts.append(reached.sum(dims))

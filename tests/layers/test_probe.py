@@ -147,6 +147,13 @@ def test_a_replaced_forward_is_checked_at_every_read(device, monkeypatch):
         opt.update_curvature(layers, layer(x).sum(1))
 
 
+def test_a_replaced_step_of_one_layer_is_checked(device):
+    layer = nn.Conv1d(2, 2, 3, padding=1).to(device)
+    layer._conv_forward = lambda x, *weights: F.conv1d(F.pad(x, (1, 1), "circular"), *weights)
+    with capture_layers(layer) as layers, pytest.raises(RetapeError, match="disagrees"):
+        layers.gram(layer(torch.randn(4, 2, 5, device=device)).sum((1, 2)))
+
+
 def test_examples_that_begin_to_interact_later(device):
     layer, x = nn.Linear(3, 3).to(device), torch.randn(4, 3, device=device)
     for gate in (0.0, 0.0, 1.0):

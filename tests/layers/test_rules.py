@@ -42,7 +42,14 @@ def test_zoo(name, device):
     assert check(case.model, case.per_example)
 
 
+def untracked(layer):
+    layer.track_running_stats = False
+    return layer.eval()
+
+
 LAYERS = [
+    (lambda: untracked(nn.InstanceNorm1d(3, affine=True, track_running_stats=True)), (4, 3, 5)),
+    (lambda: untracked(nn.BatchNorm1d(3)), (4, 3)),
     (lambda: nn.Linear(3, 2), (4, 2, 5, 3)),
     (lambda: nn.Conv1d(4, 6, 3, stride=2, padding=2, groups=2), (3, 4, 9)),
     (lambda: nn.Conv2d(2, 3, (4, 2), padding="same", padding_mode="circular"), (3, 2, 6, 5)),

@@ -99,7 +99,8 @@ def _batch_norm(layer: nn.BatchNorm1d) -> list[ScaleShift]:
 @register_rule(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 def _instance_norm(layer: nn.InstanceNorm1d) -> list[ScaleShift]:
     rank = 1 + isinstance(layer, nn.InstanceNorm2d) + 2 * isinstance(layer, nn.InstanceNorm3d)
-    batched = _by_channel(_frozen_norm(layer) or (lambda x: F.instance_norm(x, eps=layer.eps)))
+    frozen = _frozen_norm(layer) if layer.track_running_stats else None
+    batched = _by_channel(frozen or (lambda x: F.instance_norm(x, eps=layer.eps)))
 
     def operands(call: LayerCall) -> tuple[Tensor, Tensor]:
         if call.input.dim() == rank + 1:

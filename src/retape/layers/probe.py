@@ -47,7 +47,7 @@ def distinct_weights(analysis: Analysis) -> Tensor:
     of half precision, but adds up over the rows. So one weight is zero, which no rounding can blur.
     """
     index = torch.arange(analysis.batch, device="cpu")
-    exponents = -(index % 5) if torch.float16 in analysis.dtypes else 12 * index % 31 - 15
+    exponents = index % 5 - 2 if torch.float16 in analysis.dtypes else 12 * index % 31 - 15
     weights = (2 * (index % 2) - 1) * 2.0**exponents
     if len(index) > 1:
         weights[len(index) // 2] = 0

@@ -14,6 +14,7 @@ from retape.layers.pieces import FunctionalLinear, Piece
 Rule = Callable[[Any], Sequence[Piece | FunctionalLinear]]
 R = TypeVar("R", bound=Rule)
 
+_STEPS = ("forward", "_conv_forward", "_apply_instance_norm")  # of torch's layers
 _rules: dict[type | str, Rule] = {}
 
 
@@ -85,9 +86,10 @@ def describe(module: nn.Module) -> tuple[list[Piece], list[Tensor], bool]:
                 f"The layer rule for {type(module).__name__} returned {type(listed).__name__}. It "
                 "must return a list of Affine, Lookup, ScaleShift or FunctionalLinear."
             )
-    # A library may have replaced the `forward` that a built-in rule describes.
-    home = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
-    original = home.startswith(("torch.nn.", "transformers."))
+    # A library may have replaced what a built-in rule describes. The rule is then checked.
+    steps = [getattr(module, name) for name in _STEPS if hasattr(type(module), name)]
+    homes = [getattr(step, "__globals__", {}).get("__name__", "") for step in steps]
+    original = all(home.startswith(("torch.nn.", "transformers.")) for home in homes)
     return pieces, watched, original and rule.__module__ == "retape.layers.builtin_rules"
 
 

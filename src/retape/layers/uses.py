@@ -102,7 +102,7 @@ def make_use(binding: Binding, gradients: Gradients) -> Use:
     """Apply the layer's rule to one backward pass. The result has at least single precision."""
     piece = binding.piece
     x, grad = piece.operands(binding.record.as_call(gradients))
-    if not binding.record.stock:
+    if binding.record.pieces:  # it is a rule's, and was not read from the graph
         _check_shapes(binding, x, grad)
     x = x if torch.is_grad_enabled() else x.detach()
     dtype = torch.promote_types(parameters_of(piece)[0].dtype, torch.float32)

@@ -22,6 +22,14 @@ def group_of(model: nn.Module) -> Any:
     return dist.group.WORLD
 
 
+def gathered(own: Any, group: Any, device: torch.device) -> list[Any]:
+    """Return every process's object. NCCL sends them through the current device."""
+    found = [None] * dist.get_world_size(group)
+    with torch.accelerator.device_index(None if device.type == "cpu" else device.index):
+        dist.all_gather_object(found, own, group)
+    return found
+
+
 def sum_over(
     group: Any, curvature: Curvature, parameters: Sequence[Tensor]
 ) -> tuple[dict[Form, Sums], float]:
@@ -30,8 +38,7 @@ def sum_over(
         form: ({name: (t.shape, t.dtype) for name, t in s.tensors.items()}, s.counts, s.note)
         for form, s in curvature.pending.items()
     }
-    found: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(found, (outline, curvature.examples, curvature.unit), group)
+    found = gathered((outline, curvature.examples, curvature.unit), group, parameters[0].device)
     largest = max(unit for *_, unit in found) or 1.0
     totals: dict[Form, Sums] = {}
     for outline, _, unit in found:

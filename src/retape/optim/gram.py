@@ -51,7 +51,8 @@ def weighted_gram(x: Tensor, weights: Tensor, groups: int, dense: bool, bias: bo
         whole, excess = gram(x, rank, groups, dense, bias), gram(x[others], 1, groups, dense, bias)
         if (torch.cat(packed_diagonal(whole - 2 * excess, width), 1) >= 0).all():
             return whole - excess
-    weights, rows = weights[weights > 0], x[weights > 0].flatten(1)
+    weights, rows = weights[weights > 0], x[weights > 0]
+    rows = rows.reshape(len(rows), groups * width)
     packed = gram(rows * weights.sqrt()[:, None], 1, groups, dense)
     if not bias:
         return packed

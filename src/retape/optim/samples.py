@@ -25,6 +25,7 @@ from torch import Tensor
 from retape._core.errors import RetapeError
 from retape.layers import shares
 from retape.layers.shares import Share
+from retape.optim.distributed import gathered
 
 
 class Rows(NamedTuple):
@@ -49,11 +50,10 @@ def take_census(
 ) -> Census:
     """Count the rows, and make sure that all processes are solving for the same `vectors`."""
     marks = [(w, batch.imaginary) for batch in batches for w in batch.weights.tolist()]
-    found: list[Any] = [(marks, {index for batch in batches for index in batch.gradients}, None)]
+    found: list[Any] = [(marks, {index for batch in batches for index in batch.gradients})]
     if group is not None:
         size = sum(float(vector.square().sum()) for vector in vectors.values())
-        own, found = (*found[0][:2], (list(vectors), size)), [None] * dist.get_world_size(group)
-        dist.all_gather_object(found, own, group)
+        found = gathered((*found[0], (list(vectors), size)), group, device)
         indices, sizes = zip(*(entry[2] for entry in found), strict=True)
         if len(set(map(tuple, indices))) > 1 or not all(_alike(x, sizes[0]) for x in sizes):
             raise RetapeError(

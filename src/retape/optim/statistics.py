@@ -215,6 +215,7 @@ def _reduced(uses: list[Use], form: Form) -> tuple[Tensor, Tensor, Tensor]:
         reached = reached.view(*reached.shape, *[1] * (x.dim() - reached.dim()))
         step = max(1, _CHUNK_ELEMENTS // max(x[0].numel(), 1))
         chunks = zip(x.split(step), reached.split(step), strict=True)
-        inputs.append(torch.cat([x.where(mask, 0).sum(dims) for x, mask in chunks]).flatten(1))
+        total = torch.cat([some.where(mask, 0).sum(dims) for some, mask in chunks])
+        inputs.append(total.reshape(len(x), -1))
     positions = _total(counts)
     return _total(inputs) / positions.clamp_min(1)[:, None], _total(grads), positions > 0

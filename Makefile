@@ -60,7 +60,6 @@ bench-stacks: $(VENV)/.dev
 gpu:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
-# The programs get fresh processes: the Python recorder is slow in a heap that other tests fragmented.
 test-long:
 	RETAPE_LONG_TESTS=1 $(MAKE) pytest card
 	RETAPE_PROGRAMS=20000 $(MAKE) pytest ARGS=tests/generated/test_programs.py

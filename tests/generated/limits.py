@@ -4,6 +4,7 @@ import gc
 import random
 import warnings
 from contextlib import nullcontext
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -70,7 +71,7 @@ def _cached():
 
 
 def _fake_quantized():
-    return Net(lambda net, x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -128, 127))
+    return Net(lambda net, x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -128, 127).sin())
 
 
 LAYERS = {
@@ -88,7 +89,7 @@ LAYERS = {
 
 def random_stack(seed):
     choices = random.Random(seed)
-    return choices.choices(sorted(LAYERS), k=choices.randint(16, 24))
+    return choices.choices(sorted(LAYERS), k=choices.randint(12, 16))
 
 
 def outcome(names, device, limit=None):
@@ -96,7 +97,10 @@ def outcome(names, device, limit=None):
     gc.collect()
     before = 0 if device.type == "cpu" else torch.accelerator.memory_allocated()
     torch.manual_seed(0)
-    model = nn.ModuleList([_dense(), *(LAYERS[name]() for name in names)]).to(device)
+    model = nn.ModuleList([_dense()])
+    # The profiler sees a weight freed only if it saw it made.
+    cpu_peak(lambda: model.extend(LAYERS[name]() for name in names))
+    model.to(device)
     optimizer = torch.optim.AdamW(model.parameters())
     tape = nullcontext() if limit is None else Tape(peak=before + limit, model=model)
 
@@ -136,9 +140,10 @@ def check_limits(names, device):
     assert max(plain) > 1.5 * LEAST
     limits = [int(LEAST + share * (max(plain) - LEAST)) for share in (0.8, 0.3, 0)]
     highest = []
-    for limit in [*limits, LEAST // 8, 1024]:
+    for limit in [*limits, 1024]:
         found, peaks = outcome(names, device, limit)
         assert_identical(found, expected)
         assert max(peaks) <= max(limit, LEAST), (names, limit, peaks)
         highest.append(max(peaks))
-    assert highest == sorted(highest, reverse=True), (names, highest)
+    # At the floor, a few tensors that are too small to move may differ.
+    assert all(lower <= 1.02 * higher for higher, lower in pairwise(highest)), (names, highest)

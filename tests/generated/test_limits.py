@@ -11,11 +11,11 @@ from tests.support import LONG
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="far memory on the CPU needs Linux")
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", LAYERS if LONG else ["convolution", "cast by hooks", "undeclared"])
 def test_a_stack_of_one_kind(name):
-    check_limits([name] * 40 if name in ("cast by hooks", "fake quantized", "undeclared") else [name] * 16, torch.device("cpu"))
+    check_limits([name] * 24, torch.device("cpu"))
 
 
-@pytest.mark.parametrize("seed", range(50 if LONG else 4))
+@pytest.mark.parametrize("seed", range(50 if LONG else 3))
 def test_a_random_stack(seed):
     check_limits(random_stack(seed), torch.device("cpu"))

@@ -57,7 +57,7 @@ def test_import_loads_nothing_optional():
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     packages = {name.partition(".")[0] for name in loaded} - set(sys.stdlib_module_names)
-    assert packages <= {"retape", "torch", "filelock", "psutil", "xxhash"}
+    assert packages <= {"retape", "torch", "filelock", "msgspec", "psutil", "xxhash"}
     assert not {"torch._dynamo", "torch.utils.cpp_extension"} & set(loaded)
 
 

@@ -60,7 +60,7 @@ def test_a_budget_bounds_what_stays_in_memory(no_gc):
 
 def test_a_budget_below_what_is_kept_says_what_would_do():
     w = torch.randn(4096, requires_grad=True)
-    with pytest.raises(retape.BudgetError, match="16.0 KiB") as caught:  # noqa: SIM117
+    with pytest.raises(retape.BudgetError, match=r"16.0 KiB") as caught:  # noqa: SIM117
         with Tape(Rule(Keep()), budget=100):
             loss = (w + 1).sin().sum()
     assert caught.value.usable == w.nbytes and loss.requires_grad
@@ -143,7 +143,7 @@ def test_a_write_to_a_saved_tensor_is_an_error():
     with Tape():
         y = w.exp()
         y.add_(1)
-    with pytest.raises(RetapeError, match="inplace operation.*aten.exp"):
+    with pytest.raises(RetapeError, match=r"inplace operation.*aten.exp"):
         y.sum().backward()
 
 

@@ -103,7 +103,8 @@ def status(key):
 ctypes.CDLL(None).mallopt(-3, 2**16)  # so that the heap keeps no freed tensor
 torch.set_num_threads(1)
 small = network(2)
-train(small, OPTIMIZERS["AdamW, foreach"](small.parameters()), retape.Tape(peak="1GiB", model=small))
+tape = retape.Tape(peak="1GiB", model=small)
+train(small, OPTIMIZERS["AdamW, foreach"](small.parameters()), tape)
 before, model = status("VmRSS"), network(12, 1024)
 tape = retape.Tape(peak="48MiB", model=model)
 open("/proc/self/clear_refs", "w").write("5")

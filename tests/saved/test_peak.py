@@ -47,7 +47,7 @@ def true_peak(model, loss, context, accumulate=False, optimizer=None):
 
 def floor_of(model, loss, accumulate):
     with pytest.warns(RetapeWarning, match="cannot be met"):
-        return true_peak(model, loss, Tape(peak="1B", model=model, spill=False), accumulate)
+        return true_peak(model, loss, Tape(peak="1KiB", model=model, spill=False), accumulate)
 
 
 @pytest.mark.parametrize("accumulate", [False, True], ids=["from none", "accumulating"])
@@ -61,7 +61,7 @@ def test_no_step_exceeds_the_peak_and_the_room_is_used(build, accumulate):
     floor = floor_of(model, loss, accumulate)
     for share in (0.25, 0.7):
         limit = int(floor + share * (plain - floor))
-        tape = Tape(peak=limit, model=model)
+        tape = Tape(peak=limit, model=model, spill=False)
         peaks = [true_peak(model, loss, tape, accumulate) for _ in range(3)]
         assert_identical([p.grad for p in model.parameters()], expected)
         assert max(peaks) <= limit
@@ -73,7 +73,7 @@ def test_the_peak_holds_when_lengths_change_and_an_optimizer_makes_its_state():
     model = stack_models._llama(64, 6)
     optimizer, lengths = torch.optim.Adam(model.parameters()), random.Random(0)
     limit = 4 * size(model.parameters()) + 5 * MIB
-    tape, replays = Tape(peak=limit, model=model), 0
+    tape, replays = Tape(peak=limit, model=model, spill=False), 0
     for _ in range(12):
         ids = torch.randint(256, (2, lengths.randrange(16, 200)))
 
@@ -97,7 +97,7 @@ def test_nothing_is_dropped_that_would_have_fitted():
 
 def test_a_peak_that_cannot_be_met_is_one_warning_and_no_thrashing():
     model, loss = llama()
-    tape = Tape(peak="1MiB", model=model)
+    tape = Tape(peak="1MiB", model=model, spill=False)
     with pytest.warns(RetapeWarning, match="1.0 MiB cannot be met.*weights 16.*saved tensors"):
         true_peak(model, loss, tape)
     true_peak(model, loss, tape)
@@ -131,7 +131,7 @@ def wide_chain():
 
 def test_a_block_that_misses_the_peak_is_not_forgotten_at_the_next():
     model = wide_chain()
-    tape = Tape(peak="12MiB", model=model)
+    tape = Tape(peak="12MiB", model=model, spill=False)
     with tape:
         h = model(torch.randn(2048, 128))
         loss = h.mean() + (h.detach() @ h.detach().T).max()

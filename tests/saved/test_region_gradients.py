@@ -72,4 +72,4 @@ def test_a_parameter_that_is_thawed_before_backward():
         w.requires_grad_()
         return torch.autograd.grad(h.sum(), x)
 
-    same(scenario, Tape(peak="1MiB", model=nn.Identity()))
+    same(scenario, Tape(peak="1MiB", model=nn.Identity(), spill=False))

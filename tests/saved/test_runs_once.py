@@ -106,7 +106,7 @@ def test_backward_gets_the_object_that_was_saved(which, rule):
             return grad * scales.get(ctx.saved_tensors[0], 1.0)
 
     x = torch.ones(64, 64, requires_grad=True)
-    with Tape(*[Rule(rule)] * (rule is not None)):
+    with Tape(Rule(rule)) if rule else Tape():
         loss = Looked.apply(x * 1).sum()
     assert torch.autograd.grad(loss, x)[0].eq(4).all()
 
@@ -205,20 +205,17 @@ def test_the_patch_of_another_library_stays_and_is_called(monkeypatch):
 
 
 @pytest.mark.parametrize("change", ["labels", "logits"])
-def test_a_change_through_data_after_a_sliced_loss_is_harmless_or_an_error(change):
+def test_a_change_through_data_after_a_sliced_loss_is_an_error(change):
     model, labels = nn.Linear(4, 2048), torch.randint(2048, (768,))
     with Tape(peak="8MiB", model=model):
         logits = model(torch.randn(768, 4))
         loss = F.cross_entropy(logits, labels)
     if change == "labels":
         labels.data.clamp_(max=5)
-        with pytest.raises(RetapeError, match="changed|modified"):
-            loss.backward()
     else:
-        expected = torch.autograd.grad(F.cross_entropy(logits, labels), logits)[0].sum(0)
         logits.data = torch.empty(1)
+    with pytest.raises(RetapeError, match="changed"):
         loss.backward()
-        torch.testing.assert_close(model.bias.grad, expected)
 
 
 def test_a_peak_beyond_any_memory_is_no_limit():

@@ -59,7 +59,7 @@ def parse_peak(peak: int | str) -> int | float | str:
         raise UsageError(f'The peak {peak!r} has no unit. For a share, write peak="{number:.0%}".')
     if 1 < number < _LEAST_ROUNDED:
         raise UsageError(
-            f'The peak {peak!r} has no unit, and no step fits in that many bytes. Write "{peak}GiB" '
+            f'The peak {peak!r} has no unit, and no step fits in so few bytes. Write "{peak}GiB" '
             f'or "{peak}%".'
         )
     return min(parse_size(peak, "peak"), _LARGEST_PEAK)

@@ -213,7 +213,7 @@ def _saved_tensors(ctx: Any) -> tuple[torch.Tensor | None, ...]:
 
 
 def overwritten_by_compiled(function: Any) -> list[int] | None:
-    """Return the places of the arguments that a compiled block writes, or None if it has effects."""
+    """Return which arguments a compiled block writes, or None if it has other effects."""
     metadata = function.metadata
     if getattr(metadata, "tokens", None):
         return None

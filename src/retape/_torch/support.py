@@ -6,31 +6,23 @@ import torch
 
 _TESTED = "2.11 to 2.16"
 _PATHS = """
-    _C._autograd._get_current_graph_task_keep_graph _C._autograd._pop_saved_tensors_default_hooks
-    _C._autograd._push_saved_tensors_default_hooks _C._autograd._unsafe_set_version_counter
-    _C._functorch.is_legacy_batchedtensor _C._nn _C._set_fwd_grad_enabled
-    _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS _ops._higher_order_ops
-    autograd._engine_run_backward autograd.graph._engine_run_backward
-    autograd.function._SingleLevelFunction utils.hooks.RemovableHandle.next_id
     Tensor._version _C.DisableTorchFunctionSubclass _C.DispatchKey _C.DispatchKeySet
-    _C._DisableFuncTorch _C._DisableTorchDispatch _C._ForceDispatchKeyGuard _C._FunctionBase
-    _C._RestorePythonTLSSnapshot _C._SetExcludeDispatchKeyGuard
+    _C._DisableFuncTorch _C._DisableTorchDispatch _C._FunctionBase _C._SetExcludeDispatchKeyGuard
     _C._are_functorch_transforms_active _C._autograd _C._autograd.SavedTensor.data
-    _C._autograd._get_sequence_nr _C._autograd._top_saved_tensors_default_hooks
-    _C._current_autograd_node
-    _C._current_graph_task_id _C._dispatch_has_kernel _C._dispatch_has_kernel_for_dispatch_key
-    _C._dispatch_key_for_device _C._to_dlpack
-    _C._to_dlpack_versioned _assert_async
-    _C._dispatch_keys _C._dispatch_tls_local_exclude_set _C._dispatch_tls_local_include_set
-    _C._dynamo.eval_frame _C._dynamo.eval_frame.set_code_exec_strategy _C._functions
-    _C._functorch _C._functorch.is_functorch_wrapped_tensor _C._get_dispatch_stack_at
+    _C._autograd._get_current_graph_task_keep_graph _C._autograd._get_sequence_nr
+    _C._autograd._pop_saved_tensors_default_hooks _C._autograd._push_saved_tensors_default_hooks
+    _C._autograd._top_saved_tensors_default_hooks _C._autograd._unsafe_set_version_counter
+    _C._current_graph_task_id _C._dispatch_key_for_device _C._dispatch_keys _C._dynamo.eval_frame
+    _C._dynamo.eval_frame.set_code_exec_strategy _C._functions _C._functorch
+    _C._functorch.is_functorch_wrapped_tensor _C._functorch.is_legacy_batchedtensor
     _C._get_tracing_state _C._has_storage _C._is_any_autocast_enabled _C._is_fwd_grad_enabled
-    _C._len_torch_dispatch_stack _C._parse_dispatch_key _C._pop_torch_dispatch_stack
-    _C._push_on_torch_dispatch_stack _C._set_conj _C._set_grad_enabled _C._set_neg
-    _C._storage_Use_Count _C._storage_id _C._will_engine_execute_node nn.Module._call_impl
-    nn.Module._compiled_call_impl
-    utils._python_dispatch.TorchDispatchMode.ignore_compile_internals
-    utils._pytree.SUPPORTED_NODES
+    _C._len_torch_dispatch_stack _C._nn _C._parse_dispatch_key _C._set_conj _C._set_fwd_grad_enabled
+    _C._set_grad_enabled _C._set_neg _C._storage_Use_Count _C._storage_id _C._to_dlpack
+    _C._to_dlpack_versioned _C._will_engine_execute_node _assert_async
+    _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS _ops._higher_order_ops
+    autograd._engine_run_backward autograd.function._SingleLevelFunction
+    autograd.graph._engine_run_backward nn.Module._call_impl nn.Module._compiled_call_impl
+    utils._pytree.SUPPORTED_NODES utils.hooks.RemovableHandle.next_id
 """
 NEEDED = _PATHS.split()
 

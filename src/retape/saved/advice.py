@@ -45,7 +45,9 @@ def _undeclared(tally: Tally) -> Counter[str]:
     totals: Counter[str] = Counter()
     for row in tally.rows():
         if row.cause is not None and row.cause.endswith(UNDECLARED):
-            totals[row.cause.removesuffix(f", which {UNDECLARED}")] += row.saved_bytes or row.held_bytes
+            totals[row.cause.removesuffix(f", which {UNDECLARED}")] += (
+                row.saved_bytes or row.held_bytes
+            )
     return totals
 
 

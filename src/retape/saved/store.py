@@ -305,7 +305,7 @@ class Limiter(Protocol):
     def set_moves(self, allowed: bool, /) -> None: ...
     def start_measuring(self) -> None: ...
     def begin_call(self, name: str, arguments: Iterable[Tensor], compiled: bool, /) -> None:
-        """Keep the arguments of a region near. Make room for what compiled code allocates unseen."""
+        """Keep the arguments of a region near. Make room for what compiled code allocates."""
 
     def end_call(self, results: Iterable[Tensor], /) -> None: ...
 
@@ -474,7 +474,9 @@ class Store(Protocol):
 
     # Regions.
     def before_call(self) -> None: ...
-    def enter_region(self, tensors: list[Tensor], overwrites: list[int] | None, /) -> Ambient | None:
+    def enter_region(
+        self, tensors: list[Tensor], overwrites: list[int] | None, /
+    ) -> Ambient | None:
         """`overwrites` has the places that a repeatable call writes, and is None for any other."""
 
     def leave_region(self, name: str, compiled: bool, /) -> tuple[str | None, list[int]]:

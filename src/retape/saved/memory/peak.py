@@ -121,7 +121,7 @@ class PeakLimit:
             found.limiter.set_ceiling(ceiling - self._evictor.transfer_room())
 
     def needs_every_call(self) -> bool:
-        """Whether to watch the operators that follow the block, which on the CPU only moves need."""
+        """Whether to watch the operators after the block. On the CPU, only moves need that."""
         return any(map(_needs_every_call, self._devices.values()))
 
     def never_evicted(self) -> int:

@@ -226,7 +226,9 @@ class Regions:
         store, limiters, name = self._store, region.limiters, f"{region.name}'s backward"
         if limiters:
             weights = [tensor for tensor in saved if parameter_of(tensor) is not None]
-            node.register_prehook(lambda grads: _begin_calls(store, limiters, name, [weights, grads]))
+            node.register_prehook(
+                lambda grads: _begin_calls(store, limiters, name, [weights, grads])
+            )
             node.register_hook(lambda results, _: _end_calls(store, limiters, results))
 
     def _manage(self, region: Region, slot: Any, tensor: Tensor) -> None:

@@ -71,6 +71,21 @@ def test_a_peak_below_the_weights_holds_for_any_optimizer(make):
     assert_identical(everything(model, optimizer), expected)
 
 
+def test_the_report_says_where_everything_is_and_what_moved():
+    model, optimizer, tape = trained(steps=1, peak=LIMIT)
+    before = traffic("cpu")
+    train(model, optimizer, tape, steps=1)
+    report, weights = tape.report(), sum(weight.nbytes for weight in model.parameters())
+    sizes = {part.kind: part.near_bytes + part.far_bytes for part in report.residents}
+    assert sizes["weights"] == sizes["gradients"] == weights
+    assert sizes["optimizer state"] // weights == 3 and sizes["activations"] > 0
+    assert report.residents[0].far_bytes == far_bytes(model.parameters()) > 0
+    assert report.moves.out_bytes == traffic("cpu")[0] - before[0]
+    for shown in (str(report), report.to_html()):
+        assert "optimizer state" in shown and "to a file in" in shown
+    assert trained(peak="1GiB")[2].report().moves is None
+
+
 def test_our_own_optimizer():
     def run(limit):
         model, x = network(8), torch.randn(64, 256)

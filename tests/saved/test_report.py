@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import retape
 
+ADDED_IN_3 = {"version": 3, "residents": [], "moves": None}
 FIXTURES = Path(__file__).parent / "fixtures"
 TOTALS = ("saved_bytes", "held_bytes")
 TENSOR = 64 * 32 * 4
@@ -84,8 +85,8 @@ def test_json_round_trip(report):
 def test_format_1_opens_whole():
     data = json.loads((FIXTURES / "report-1.json").read_text())
     rows = [{**row, "cause": None} for row in data["rows"]]
-    added = {"version": 2, "rows": rows, "memory_limit": None, "memory_timeline": []}
-    assert retape.Report.from_dict(data).to_dict() == data | added
+    added = {"rows": rows, "memory_limit": None, "memory_timeline": []}
+    assert retape.Report.from_dict(data).to_dict() == data | added | ADDED_IN_3
 
 
 def stored(version):
@@ -94,9 +95,22 @@ def stored(version):
 
 def test_format_2_opens_whole():
     report = retape.Report.from_dict(data := stored(2))
-    assert report.to_dict() == data
+    assert report.to_dict() == data | ADDED_IN_3
     assert report.memory_peak == max(nbytes for nbytes, _ in data["memory_timeline"])
     assert any(row.cause for row in report.rows)
+
+
+def test_format_3_opens_whole():
+    report = retape.Report.from_dict(data := stored(3))
+    assert report.to_dict() == data
+    assert report.moves.out_bytes and all(part.far_bytes for part in report.residents)
+
+
+def test_names_of_kinds_and_places_stay_text():
+    data = stored(3)
+    data["moves"]["destination"] = data["residents"][0]["kind"] = MARKUP
+    report = retape.Report.from_dict(data)
+    assert str(report).count(MARKUP) == 2 and MARKUP not in report.to_html()
 
 
 def test_a_limit_beyond_64_bits_opens_unless_it_cannot_be_shown():
@@ -118,7 +132,7 @@ def with_true_totals(data):
     return data | {key: sum(row[key] for row in data["rows"]) for key in TOTALS}
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_rows_that_contradict_the_totals_are_refused(version):
     data = stored(version)
     first, *rest = data["rows"]
@@ -132,13 +146,15 @@ def accepted_types(path, value):
     """The format, stated apart from the dataclasses that read it."""
     if path[-1] in ("budget", "memory_limit"):
         return int, type(None)
+    if path[-1] == "moves":
+        return dict, type(None)
     if path[-1] in ("module", "producer", "tag", "cause"):
         return str, type(None)
     return (int, float) if path[-1] == "replay_seconds" else (type(value),)
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_missing_or_mistyped_field_is_named(version, seed):
     rng, whole = random.Random(seed), stored(version)
     values = [None, True, 3, 2.5, "3", [], [None], {}, {"a": None}]

@@ -11,7 +11,9 @@ from retape.saved import store
 from retape.saved.advice import Adviser
 from retape.saved.backend import Backend, Block, Settings
 from retape.saved.fallback import Fallback
-from retape.saved.report import Report
+from retape.saved.memory.meters import lasting_storages
+from retape.saved.memory.peak import DeviceLimit
+from retape.saved.report import Moves, Report, Resident, Row
 from retape.saved.report.tally import Tally
 from retape.saved.runtime import Runtime
 from retape.saved.session import Session
@@ -48,8 +50,11 @@ class EngineBackend(Runtime):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._adviser = Adviser()
+        self._at_step: list[Resident] | None = None
+        """Taken before the gradients are freed, in a step that is slow anyway for its moves."""
 
     def new_block(self, model: torch.nn.Module | None, is_tape: bool) -> Block:
+        self._at_step = None
         return Session(self, model, is_tape)
 
     def after_block(self, tally: Tally) -> None:
@@ -59,6 +64,9 @@ class EngineBackend(Runtime):
         self._adviser.after_backward(self)
 
     def after_optimizer(self) -> None:
+        fullest = None if self.peak is None else self.peak.fullest()
+        if fullest is not None and fullest.limiter.has_moved:
+            self._at_step = self._lasting(fullest.device)
         self._adviser.warn_of_peak(self)
 
     def overwritten_save(self) -> str | None:
@@ -77,8 +85,9 @@ class EngineBackend(Runtime):
         store = self.store
         with store.locked():
             fullest = None if self.peak is None else self.peak.fullest()
+            rows = tally.rows(store.entries(False))
             return Report(
-                rows=tally.rows(store.entries(False)),
+                rows=rows,
                 budget=self.settings.budget,
                 peak_bytes=store.peak,
                 forward_ops=store.forward_ops,
@@ -89,4 +98,22 @@ class EngineBackend(Runtime):
                 timeline=tuple((max(held, 0), backward) for held, backward in store.timeline),
                 memory_limit=None if fullest is None else fullest.limit,
                 memory_timeline=() if fullest is None else tuple(fullest.limiter.timeline),
+                residents=() if fullest is None else self._residents(fullest.device, rows),
+                moves=None if fullest is None else self._moves(fullest),
             )
+
+    def _residents(self, device: torch.device, rows: tuple[Row, ...]) -> tuple[Resident, ...]:
+        near = sum(row.held_bytes for row in rows)
+        far = sum(max(r.saved_bytes - r.held_bytes, 0) for r in rows if r.action == "Offload")
+        return *(self._at_step or self._lasting(device)), Resident("activations", near, far)
+
+    def _lasting(self, device: torch.device) -> list[Resident]:
+        found = []
+        for kind, storages in lasting_storages(self.model(), device).items():
+            far = sum(map(store.engine().far_bytes, storages))
+            found.append(Resident(kind, sum(s.nbytes() for s in storages) - far, far))
+        return found
+
+    def _moves(self, found: DeviceLimit) -> Moves | None:
+        traffic = found.traffic()
+        return Moves(self.far.describe(found.device), *traffic) if any(traffic) else None

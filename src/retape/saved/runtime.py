@@ -184,7 +184,7 @@ class Runtime(Backend):
         self.warn_once(message, "cannot move")
 
     def moved(self, device: torch.device) -> None:
-        self.far.announce(device, "the weights, gradients, state or saves that are needed latest")
+        self.far.announce(device)
 
     # In a backward pass.
 

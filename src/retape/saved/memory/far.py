@@ -90,15 +90,18 @@ class FarMemory:
             raise CannotMove("a CUDA graph exists, which may hold their addresses")
         return host_block(device, nbytes)
 
-    def announce(self, device: torch.device, what: str) -> None:
+    def describe(self, device: torch.device) -> str:
+        folder = self.directory or tempfile.gettempdir()
+        return f"a file in {folder}" if device.type == "cpu" else "pinned host memory"
+
+    def announce(self, device: torch.device) -> None:
         if not self.has_announced:
             self.has_announced = True
-            folder = self.directory or tempfile.gettempdir()
-            where = f"a file in {folder}" if device.type == "cpu" else "pinned host memory"
             _log.warning(
-                "retape: to meet the peak on %s, the tape is moving %s to %s. Results keep their "
-                "bits. Give spill=False to forbid this.",
-                *(device, what, where),
+                "retape: to meet the peak on %s, the tape is moving the weights, gradients, state "
+                "or saves that are needed latest to %s. Results keep their bits. Give spill=False "
+                "to forbid this.",
+                *(device, self.describe(device)),
             )
 
 

@@ -70,20 +70,28 @@ def plain_lasting_tensors(weights: list[torch.Tensor]) -> list[torch.Tensor]:
     return [*_plain([*weights, *_gradients(weights)]), *_optimizer_state()]
 
 
-def lasting_bytes(model: torch.nn.Module | None, device: torch.device) -> dict[str, int]:
-    """Return what outlives a step, by kind."""
+def lasting_storages(
+    model: torch.nn.Module | None, device: torch.device
+) -> dict[str, list[torch.UntypedStorage]]:
+    """Return what outlives a step, by kind. A shared storage comes once."""
     weights = [] if model is None else weights_of(model)
     kinds = {
         "weights": _plain(weights),
         "gradients": _plain(_gradients(weights)),
         "optimizer state": _optimizer_state(),
     }
-    totals, seen = dict.fromkeys(kinds, 0), set()
+    found: dict[str, list[torch.UntypedStorage]] = {}
+    seen: set[torch.UntypedStorage] = set()
     for kind, tensors in kinds.items():
-        for storage in (tensor.untyped_storage() for tensor in tensors if tensor.device == device):
-            totals[kind] += 0 if storage.data_ptr() in seen else storage.nbytes()
-            seen.add(storage.data_ptr())
-    return totals
+        storages = {tensor.untyped_storage() for tensor in tensors if tensor.device == device}
+        found[kind] = list(storages - seen)
+        seen |= storages
+    return found
+
+
+def lasting_bytes(model: torch.nn.Module | None, device: torch.device) -> dict[str, int]:
+    found = lasting_storages(model, device)
+    return {kind: sum(storage.nbytes() for storage in found[kind]) for kind in found}
 
 
 class Meter(Protocol):

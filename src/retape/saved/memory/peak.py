@@ -47,6 +47,12 @@ class DeviceLimit:
     """The bytes of the trained weights, and of the gradients that backward has yet to make."""
     most: int = 0
     """The highest of the earlier steps."""
+    earlier_traffic: tuple[int, int, int] = 0, 0, 0
+
+    def traffic(self) -> list[int]:
+        """Return the bytes that this step has moved out, moved back and prefetched."""
+        totals = engine().traffic(self.device)
+        return [now - before for now, before in zip(totals, self.earlier_traffic, strict=True)]
 
 
 class PeakLimit:
@@ -93,6 +99,8 @@ class PeakLimit:
     def _begin(self, found: DeviceLimit, unusual: list[torch.Tensor], is_new_step: bool) -> None:
         limiter = found.limiter
         found.most = max(found.most, limiter.highest)
+        if is_new_step:
+            found.earlier_traffic = engine().traffic(found.device)
         others = meters.plain_lasting_tensors(unusual)
         found.trained, found.coming = limiter.begin_block(self._model, others, is_new_step)
         level = limiter.level()

@@ -153,7 +153,7 @@ class _Valued(torch.autograd.Function):
 def _changed() -> str:
     return (
         "The logits or targets were changed, through .data or NumPy, after cross_entropy had read "
-        "them. Under peak= its backward reads them again. Change a clone, or do it after backward."
+        f"them. {_READ_AGAIN}"
     )
 
 

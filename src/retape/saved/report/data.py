@@ -12,7 +12,8 @@ import msgspec
 
 from retape._core.errors import UsageError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_ADDED = {"memory_limit": 2, "memory_timeline": 2, "residents": 3, "moves": 3}
 F = TypeVar("F", bound="Figures")
 Field = Literal["module", "producer", "tag", "action", "reason"]
 Count = Annotated[int, msgspec.Meta(ge=0, le=sys.maxsize)]
@@ -41,6 +42,32 @@ class Row:
     """What the tape held when the forward pass ended."""
     cause: str | None = None
     """For a tensor that cannot be recomputed, what is at the origin of that, if not `producer`."""
+
+
+@dataclass(frozen=True)
+class Resident:
+    """Where the tensors of one kind are."""
+
+    kind: str
+    """One of "weights", "gradients", "optimizer state" and "activations"."""
+    near_bytes: Count
+    """On the device."""
+    far_bytes: Count
+    """In far memory."""
+
+
+@dataclass(frozen=True)
+class Moves:
+    """The traffic between a device and far memory, since the step began."""
+
+    destination: str
+    """What far memory is, such as "pinned host memory"."""
+    out_bytes: Count
+    """Left the device. On an accelerator, a tensor whose far copy is still good is not counted."""
+    back_bytes: Count
+    """Came back."""
+    prefetched_bytes: Count
+    """Of those, the bytes that were asked for ahead of their use."""
 
 
 class Total(NamedTuple):
@@ -74,6 +101,10 @@ class Figures:
     """What `peak=` came to, in bytes."""
     memory_timeline: tuple[tuple[Count, bool], ...] = ()
     """Under `peak=`, the same for all tensor memory on the device."""
+    residents: tuple[Resident, ...] = ()
+    """Under `peak=`: activations at the end of forward, and the rest at the end of the step."""
+    moves: Moves | None = None
+    """Under `peak=`, if anything has moved."""
 
     @property
     def memory_peak(self) -> int | None:
@@ -128,11 +159,11 @@ class Figures:
             report = msgspec.convert(dict(data), cls)
         except (msgspec.ValidationError, UnicodeError) as error:
             _refuse(str(error))
-        if found > 1:  # these have defaults only for the sake of format 1
-            missing = [name for name in ("memory_limit", "memory_timeline") if name not in data]
-            missing += ["a row's cause" for row in data["rows"] if "cause" not in row]
-            if missing:
-                _refuse(f"{missing[0]} is missing")
+        # Later fields have defaults only for the sake of earlier formats.
+        missing = [name for name, since in _ADDED.items() if found >= since and name not in data]
+        missing += ["a row's cause" for row in data["rows"] if found > 1 and "cause" not in row]
+        if missing:
+            _refuse(f"{missing[0]} is missing")
         if max(report.budget or 0, report.memory_limit or 0) > sys.float_info.max:
             _refuse("its budget or memory_limit is out of range")
         for name in Total._fields:

@@ -25,6 +25,7 @@ h1 { font-size: 20px; margin: 0 0 4px } h2 { font-size: 15px; margin: 16px 0 6px
 p { margin: 2px 0 } svg { font-size: 11px } text { pointer-events: none; fill: #1c2430 }
 .leaf { stroke: #fff; stroke-width: .6 } .leaf:hover { stroke: #1c2430; stroke-width: 1.5 }
 .module { fill: #eef1f5; stroke: #fff; stroke-width: 2 }
+th, td { padding: 1px 24px 1px 0; text-align: right } tr > :first-child { text-align: left }
 .key { margin-right: 18px; white-space: nowrap }
 .key i { display: inline-block; width: 11px; height: 11px; margin-right: 5px }
 """
@@ -36,7 +37,7 @@ def render(report: Figures) -> str:
         '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>retape report</title><style>{_STYLE}</style></head><body>"
-        f"<h1>{escape(summary.headline(report))}</h1>{notes}{_memory(report)}"
+        f"<h1>{escape(summary.headline(report))}</h1>{notes}{_residents(report)}{_memory(report)}"
         f"<h2>Saved bytes by module</h2><p>{_legend(report)}</p>{_map(report)}"
         f"{_held(report)}{_causes(report)}</body></html>"
     )
@@ -45,7 +46,7 @@ def render(report: Figures) -> str:
 
 def render_frame(report: Figures) -> str:
     """Wrap the page for a notebook, whose own styles it must not touch."""
-    style = f"width: 100%; height: {1060 if report.memory_timeline else 840}px; border: 0"
+    style = f"width: 100%; height: {1240 if report.memory_timeline else 840}px; border: 0"
     return f'<div><iframe sandbox style="{style}" srcdoc="{escape(render(report))}"></iframe></div>'
 
 
@@ -97,6 +98,15 @@ def _causes(report: Figures) -> str:
             totals[f"{row.cause}, in {summary.module_pattern(row.module)}"] += row.held_bytes
     lines = (f"<p>{format_size(held)}: {escape(cause)}</p>" for cause, held in totals.most_common())
     return f"<h2>Kept because of</h2>{''.join(lines)}" if totals else ""
+
+
+def _residents(report: Figures) -> str:
+    if not report.residents:
+        return ""
+    heading, *lines = summary.residents(report)
+    rows = ["".join(f"<th>{cell}</th>" for cell in heading)]
+    rows += ["".join(f"<td>{escape(cell)}</td>" for cell in line) for line in lines]
+    return f"<h2>Where everything is</h2><table><tr>{'</tr><tr>'.join(rows)}</tr></table>"
 
 
 def _memory(report: Figures) -> str:

@@ -29,10 +29,26 @@ def notes(report: Figures) -> list[str]:
             f"{report.forward_ops}): {report.replayed_flops / 1e9:.3g} GFLOP in "
             f"{report.replay_seconds:.3g} s."
         )
+    if report.moves is not None:
+        moves = report.moves
+        lines.append(
+            f"Moved {format_size(moves.out_bytes)} to {moves.destination}, and "
+            f"{format_size(moves.back_bytes)} back, of which "
+            f"{moves.prefetched_bytes / max(moves.back_bytes, 1):.0%} was prefetched."
+        )
     if report.lossy:
         lines.append("Some tensors are lossy, so gradients are approximate.")
     lines += [f"Unmanaged: {count} x {where}." for where, count in report.unmanaged.items()]
     return [printable(line) for line in lines]
+
+
+def residents(report: Figures) -> list[tuple[str, str, str]]:
+    """Return the table of where everything is, with its heading first."""
+    lines = [
+        (printable(part.kind), format_size(part.near_bytes), format_size(part.far_bytes))
+        for part in report.residents
+    ]
+    return [("kind", "on the device", "in far memory"), *lines]
 
 
 def metrics(report: Figures) -> dict[str, float]:

@@ -18,6 +18,8 @@ _MOST_LINES = 10
 
 def render(report: Figures) -> Group:
     parts: list[RenderableType] = [Text(summary.headline(report), style="bold")]
+    if report.residents:
+        parts.append(_residents(report))
     if any(row.module is not None for row in report.rows):
         parts.append(_table(report.rows, "module", lambda row: summary.module_pattern(row.module)))
     if report.rows:
@@ -35,6 +37,16 @@ def as_text(report: Figures) -> str:
     out = io.StringIO()
     Console(file=out, width=100, color_system=None, force_jupyter=False).print(render(report))
     return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
+
+
+def _residents(report: Figures) -> Table:
+    heading, *lines = summary.residents(report)
+    table = Table(*heading, box=box.SIMPLE_HEAD)
+    for column in table.columns[1:]:
+        column.justify = "right"
+    for line in lines:
+        table.add_row(*map(Text, line))
+    return table
 
 
 def _table(listed: Iterable[Row], title: str, label: Callable[[Row], str]) -> Table:

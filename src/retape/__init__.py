@@ -9,7 +9,7 @@ from retape._torch.support import complaint as _complaint
 
 if TYPE_CHECKING:
     from retape import layers, optim
-    from retape.custom import CustomModule, check_gradients, function, implicit, stash
+    from retape.custom import CustomModule, check_gradients, function, stash
     from retape.graph import ContinuousBatch, Window, cut
     from retape.layers import capture_layers
     from retape.saved import (
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         rebuild,
         saved_tensors_hooks,
     )
+    from retape.solvers import implicit
 
     __version__: str
 
@@ -62,9 +63,10 @@ __all__ = [
 
 # Each part loads on first use, so that `import retape` costs next to nothing.
 _PARTS = {
-    "custom": ("CustomModule", "check_gradients", "function", "implicit", "stash"),
+    "custom": ("CustomModule", "check_gradients", "function", "stash"),
     "graph": ("ContinuousBatch", "Window", "cut"),
     "layers": ("capture_layers",),
+    "solvers": ("implicit",),
 }
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid

@@ -1,6 +1,5 @@
 """What a custom Function needs to know about the engine and `torch.func`."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,6 +18,7 @@ any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 set_forward_grad_enabled: Callable[[bool], None] = torch._C._set_fwd_grad_enabled
 is_legacy_batched: Callable[[torch.Tensor], bool] = _functorch.is_legacy_batchedtensor
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 unwrap_if_dead: Callable[[torch.Tensor], torch.Tensor] = _functorch.unwrap_if_dead
 
 
@@ -149,13 +149,6 @@ def _storage_id(tensor: torch.Tensor) -> int:
     if tensor.layout != torch.strided:
         tensor = tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else -id(tensor)
-
-
-def state_bytes(generator: torch.Generator) -> bytes:
-    """Return the state of `generator`, under any transform."""
-    with torch._C._DisableFuncTorch():
-        state = generator.get_state()
-        return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 def run_engine(

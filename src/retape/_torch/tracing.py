@@ -26,15 +26,6 @@ def _abort(context: Any) -> None:
     raise RuntimeError(f"{reason} Do not compile this transform, or use torch 2.13 or later.")
 
 
-def call_now(fn: Callable[[str], None], text: str) -> None:
-    """Call `fn(text)` while tracing, and leave nothing of it in the compiled code."""
-    torch._dynamo.comptime.comptime(_call_now)
-
-
-def _call_now(context: Any) -> None:
-    context.get_local("fn").as_python_constant()(context.get_local("text").as_python_constant())
-
-
 def traced_for_export() -> bool:
     """Older compilers trace `is_exporting()` as True under `torch.compile` too."""
     found = False

@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from retape._core.errors import RetapeError, UsageError
-from retape.custom.audit import uneven
-from retape.custom.closures import UntrackedUses, closure_error, leaves_behind
+from retape.custom.ambient import random_state_kept
+from retape.custom.closures import UntrackedUses, closure_error, leaves_behind, trainable
 from retape.custom.decorator import Function
-from retape.custom.derivatives import gradients
+from retape.custom.derivatives import gradients, uneven
 from retape.custom.module import CustomModule
 from retape.custom.outside import Reader
-from retape.custom.randomness import random_state_kept
-from retape.custom.skeleton import Skeleton, Taker, fill, is_continuous, paths
+from retape.custom.skeleton import Opaque, Skeleton, Taker, fill, is_continuous, paths
 
 _STEP = 1e-6
 _RELATIVE = 1e-4
@@ -109,7 +108,8 @@ def _check_level(problem: "_Problem", evaluate: Evaluate, what: str, forward: bo
         for index, jacobian, expected in zip(checked, jacobians, differences, strict=True):
             floor = _NOISE * torch.cat([values.detach(), 10 * expected.flatten()]).abs().max()
             inputs = {checked[index]: pool[index]}
-            if failure := _compare(jacobian, expected, floor, inputs, outputs):
+            failure = _compare(jacobian, expected, floor, inputs, outputs)
+            if failure:
                 failures.append(failure)
         if failures:
             raise RetapeError(
@@ -145,11 +145,13 @@ class _Problem:
         inputs += [(path[1:], index) for path, index in paths(self.target, "")]
         names = {index: name for name, index in reversed(inputs) if self.pool[index].requires_grad}
         self.checked = dict(sorted(names.items()))
-        self.callbacks = {n: s[0] for n, s in named if isinstance(s, tuple) and callable(s[0])}
+        self.callbacks = {
+            n: s.value for n, s in named if isinstance(s, Opaque) and callable(s.value)
+        }
 
     def refuse_hidden(self, name: str) -> None:
         """Raise if a callback computes with a trainable tensor that gets no gradient."""
-        uses = UntrackedUses(Reader(None).survey(self.callbacks), self.pool)
+        uses = UntrackedUses(trainable(Reader(None).survey(self.callbacks), self.pool))
         if uses.suspects:
             # Not in float64, which the callback's own tensors may not be.
             pool = [x.detach().clone().requires_grad_(x.requires_grad) for x in self.pool]
@@ -188,7 +190,8 @@ class _Problem:
 
 
 def _has_aux(f: Any, target: Any) -> bool:
-    if isinstance(function := getattr(f, "__func__", getattr(f, "func", f)), Function):
+    function = getattr(f, "__func__", getattr(f, "func", f))
+    if isinstance(function, Function):
         return function._operation.forward.has_aux
     return isinstance(target, CustomModule) and target._has_aux
 

@@ -62,6 +62,21 @@ def jvp(fn: Flat, point: Tensors, varied: Sequence[int], tangents: Tensors, like
     return vjp(lambda given: vjp(fn, point, varied, given), zeros, range(len(zeros)), tangents)
 
 
+def uneven(like: Tensor, phase: int = 0) -> Tensor:
+    """Return fixed weights between 1/2 and 3/2, since many functions ignore a shift or a scale."""
+    angles = torch.arange(phase, phase + like.numel(), device=like.device)
+    return (1 + angles.cos().view(like.shape) / 2).to(like.dtype)
+
+
+def differs(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Return whether any element is off by more than `tolerance` of its own or the usual size."""
+    if found.shape != expected.shape:
+        return True
+    size = expected.abs()
+    wrong = (found - expected).abs() > tolerance * (size + size.nanmean())
+    return bool(engine.plain(wrong).any())
+
+
 def as_tangents(fn: Flat, operands: Tensors) -> Tensors:
     """Return `fn(operands)` from a Function's `jvp`, visibly to enclosing forward transforms.
 
@@ -89,11 +104,6 @@ def deferred(fn: Callable[[Tensors, Any], Tensors], operands: Tensors, known: Te
     return _Deferred.apply(fn, len(operands), *operands, *[x.detach() for x in known])  # type: ignore[no-any-return, no-untyped-call]
 
 
-def _audited(fn: Any, results: Tensors, operands: Tensors, used: Any) -> Tensors:
-    """Let `fn` put a check in the way of the next derivative, if it has one: see audit.py."""
-    return fn.audited(results, operands, used) if hasattr(fn, "audited") else results
-
-
 class _Deferred(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -117,8 +127,6 @@ class _Deferred(torch.autograd.Function):
         given = {k: grad for k, grad in enumerate(grads) if grad is not None}
         used = list(given)
         results = vjp(lambda xs: fn(xs, used), operands, varied, [*given.values()]) if used else ()
-        if results and (torch.is_grad_enabled() or engine.forward_mode_active()):
-            results = _audited(fn, results, operands, used)
         found = dict(zip(varied, results, strict=False))
         return None, None, *[found.get(k) for k in range(count)]
 
@@ -131,7 +139,6 @@ class _Deferred(torch.autograd.Function):
 
         def derivative(values: Tensors) -> Tensors:
             like = [torch.empty(size, dtype=dtype, device=at) for size, dtype, at in shapes]
-            found = jvp(lambda xs: fn(xs, None), values[:count], varied, values[count:], like)
-            return _audited(fn, found, values[:count], None)
+            return jvp(lambda xs: fn(xs, None), values[:count], varied, values[count:], like)
 
         return tuple(as_tangents(derivative, [*operands, *[given[k] for k in varied]]))

@@ -5,7 +5,6 @@ compiler or a transform the forward runs first, as ordinary code, and a Function
 to its outputs.
 """
 
-import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,17 +14,18 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from retape._core import tags
-from retape._core.errors import RetapeError, RetapeWarning
+from retape._core.errors import RetapeError
 from retape._torch import custom_function as engine
 from retape._torch.modes import never_compile
-from retape._torch.tracing import call_now, call_untraced, leave_transform, traced_for_export
-from retape.custom.audit import untraced
+from retape._torch.tracing import call_untraced, leave_transform, traced_for_export
+from retape.custom import forward as forwards
 from retape.custom.call import Call
-from retape.custom.closures import closure_error, refuse_closed_over
+from retape.custom.closures import closure_error, describe_leaf, leaves_behind
 from retape.custom.history import run_backward, run_jvp
 from retape.custom.rules import Blank
 from retape.custom.signature import Forward, Rule
 from retape.custom.skeleton import paths
+from retape.custom.trace import nested
 
 
 class Operation:
@@ -45,24 +45,19 @@ class Operation:
         if is_dynamo_compiling():
             return call.finish(_call_compiled(call))
         if transformed:
-            with untraced():
+            with nested():
                 return call.finish(_call_transformed(call))
         if torch.compiler.is_exporting() and call.recording:
-            _warn_if_exporting(self.forward.name)
-        inputs = []
-        for tensor in call.inputs:
-            inputs.append(engine.unwrap_if_dead(tensor))
-        return call.finish(self._eager.apply(call, *inputs))
+            raise export_error("torch.export", self.forward.name)
+        return call.finish(self._eager.apply(call, *map(engine.unwrap_if_dead, call.inputs)))
 
 
-def _warn_if_exporting(name: str) -> None:
-    if torch.compiler.is_exporting():
-        warnings.warn(
-            f"torch.export records the forward of {name} without its rule, so the exported program "
-            "has other gradients. For inference, export under torch.no_grad().",
-            RetapeWarning,
-            stacklevel=2,
-        )
+def export_error(tool: str, name: str) -> RetapeError:
+    """Return the error for a tool that keeps only the operations of a forward."""
+    return RetapeError(
+        f"{tool} would record the forward of {name} without its rule, so the result would have "
+        "other gradients. For inference, run it under torch.no_grad(). To train, use torch.compile."
+    )
 
 
 class _Eager(torch.autograd.Function):
@@ -71,7 +66,7 @@ class _Eager(torch.autograd.Function):
         if call.has_run:  # a Tape is remaking what was saved
             call = call.again()
         engine.set_grad_enabled(call.recording)  # see closures.py; `apply` restores the mode
-        pool, outputs, saved = call.run(inputs), [], []
+        pool, outputs, saved = forwards.run(call, inputs), [], []
         storages: list[int] = []
         for tensor in inputs:
             index = len(storages)
@@ -80,7 +75,7 @@ class _Eager(torch.autograd.Function):
                 _refuse_new_data(call, index, tensor)
         for index in range(len(inputs), len(pool)):
             if pool[index].requires_grad and call.recording:
-                refuse_closed_over(call, inputs, pool)
+                _refuse_closed_over(call, inputs, pool)
         for index in call.outputs:
             # A new tensor object, since the old one may be held elsewhere and must get no history.
             # And new memory if it is shared: autograd would not know that a write changes both.
@@ -94,7 +89,7 @@ class _Eager(torch.autograd.Function):
         if tags.active.listener is not None:
             _tag_saved(call, dict(zip(call.saved, saved, strict=True)), tags.active.listener)
         ctx.save_for_backward(*saved)
-        if call.derived or call.loose:
+        if call.derived or call.numbers or call.hidden:
             # Only a higher derivative would need these (see history.py), so do not keep them alive.
             call.unsaved = []
             for index in range(count):
@@ -104,6 +99,29 @@ class _Eager(torch.autograd.Function):
         return tuple(outputs)
 
     backward = staticmethod(run_backward)
+
+
+def _refuse_closed_over(call: Call, inputs: Sequence[Tensor], pool: list[Tensor]) -> None:
+    """Detach what the forward made, and raise if a tensor from outside was behind the outputs.
+
+    A leaf that dies with the forward's history, as the variable of an inner optimization does,
+    cannot be waiting for a gradient.
+    """
+    own = {id(alias) for alias, tensor in zip(pool, inputs, strict=False) if alias is not tensor}
+    suspects = leaves_behind([pool[index] for index in call.outputs], own)
+    pool[len(inputs) :] = [tensor.detach() for tensor in pool[len(inputs) :]]
+    for leaf in (suspect() for suspect in suspects):
+        if leaf is None:
+            continue
+        culprit = describe_leaf(leaf, call.forward.reader)
+        for index in [index for index, tensor in enumerate(inputs) if tensor is leaf]:
+            raise RetapeError(
+                f"The output of {call.forward.name} depends on {culprit}, which is passed as "
+                f"`{call.path(index)}` but was reached by another way, which no rule could know "
+                "of: a closure, or a compiled or scripted module. Use the argument itself, and "
+                "pass modules uncompiled."
+            )
+        raise closure_error(call.forward.name, culprit)
 
 
 def _refuse_new_data(call: Call, index: int, tensor: Tensor) -> None:
@@ -135,10 +153,10 @@ def _call_compiled(call: Call) -> Sequence[Tensor]:
             "differentiation, where the compiler drops custom rules."
         )
         return _call_transformed(call)
-    if call.recording:
-        call_now(_warn_if_exporting, call.forward.name)
+    if call.recording and traced_for_export():
+        raise export_error("torch.export", call.forward.name)
     inputs = call.inputs
-    pool = call.run(inputs)
+    pool = forwards.run(call, inputs)
     outputs = pool[len(inputs) : call.outputs.stop]
     if call.recording and any(output.requires_grad for output in outputs):
         raise closure_error(call.forward.name)
@@ -152,8 +170,7 @@ def _call_compiled(call: Call) -> Sequence[Tensor]:
     # Views, since the compiler refuses a Function that gets one tensor twice.
     operands = [tensor.view_as(tensor) for tensor in pool]
     outputs = _Compiled.apply(call, *operands, *witnesses)  # type: ignore[no-untyped-call]
-    hooked = not traced_for_export()
-    return [call_untraced(_first_order, y) if hooked and y.requires_grad else y for y in outputs]
+    return [call_untraced(_first_order, y) if y.requires_grad else y for y in outputs]
 
 
 def _first_order(output: Tensor) -> Tensor:
@@ -187,11 +204,11 @@ class _Compiled(torch.autograd.Function):
 def _call_transformed(call: Call) -> Sequence[Tensor]:
     inputs = call.inputs
     with engine.memory_access_allowed():
-        pool = call.run(inputs)
+        pool = forwards.run(call, inputs)
     outputs = pool[len(inputs) : call.outputs.stop]
     if call.recording and any(map(engine.requires_grad_at_any_level, outputs)):
         raise closure_error(call.forward.name)
-    if call.derived or call.loose or call.left:  # `grad` always builds a graph of its backward
+    if call.derived or call.numbers or call.hidden:  # `grad` always builds a graph of its backward
         call.saved += [i for i in range(len(inputs)) if i not in (*call.saved, *call.edited)]
     extras = [extra.detach() for extra in pool[call.outputs.stop :]]
     return _Transformed.apply(call, *inputs, *outputs, *extras)  # type: ignore[no-any-return, no-untyped-call]

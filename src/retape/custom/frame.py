@@ -8,42 +8,58 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from retape._core import pytree
-from retape._core.errors import UsageError
+from retape._core.errors import RetapeError, UsageError
 from retape._torch.custom_function import versions
 from retape._torch.tracing import untracked_effect
 from retape.custom.signature import Forward
 
-Stashed = dict[str, tuple[Any, list[torch.Tensor], list[int]]]
-"""By name: the value, its tensors, and their versions when it was stashed."""
+
+class Frame:
+    """One run of a forward, which collects the stashed values that are `wanted`."""
+
+    def __init__(self, forward: Forward, values: Sequence[Any], wanted: Collection[str]) -> None:
+        self.forward = forward
+        self.values = values
+        self.wanted = wanted
+        # By name: the value, its tensors, and their versions when it was stashed.
+        self.stashed: dict[str, tuple[Any, list[torch.Tensor], list[int]]] = {}
+
+    def run(self) -> Any:
+        """Call the forward, and return its result."""
+        forward, frames = self.forward, running.frames
+        try:
+            if is_dynamo_compiling():
+                untracked_effect(lambda: running.frames.append(self))
+                result = forward.invoke(forward.fn, *self.values)
+                untracked_effect(lambda: running.frames.pop())
+            else:
+                frames.append(self)
+                result = forward.invoke(forward.fn, *self.values)
+                frames.pop()
+        except BaseException:  # Ctrl-C may fall before or after either of those
+            if frames and frames[-1] is self:
+                frames.pop()
+            raise
+        return result
+
+    def value(self, name: str) -> Any:
+        """Return what was stashed under `name`."""
+        value, tensors, stamp = self.stashed[name]
+        if versions(tensors) != stamp:
+            raise RetapeError(
+                f"{self.forward.name} wrote to `{name}` in place after stashing it, so its rule "
+                "would see the later value. Stash it after the last write, or stash a clone."
+            )
+        return value
 
 
 class _Running(threading.local):  # torch.compile can trace this, but not a ContextVar
     def __init__(self) -> None:
         # A stack, changed in place: the compiler's guards misread a thread-local's own attributes.
-        self.frames: list[tuple[Forward, Sequence[Any], Collection[str], Stashed]] = []
+        self.frames: list[Frame] = []
 
 
 running = _Running()
-
-
-def run_forward(forward: Forward, values: Sequence[Any], wanted: Any, stashed: Stashed) -> Any:
-    """Call `forward` on `values`, and collect in `stashed` those it stashes that are `wanted`."""
-    frame = forward, values, wanted, stashed
-    try:
-        if is_dynamo_compiling():
-            untracked_effect(lambda: running.frames.append(frame))
-            result = forward.invoke(forward.fn, *values)
-            untracked_effect(lambda: running.frames.pop())
-        else:
-            frames = running.frames
-            frames.append(frame)
-            result = forward.invoke(forward.fn, *values)
-            frames.pop()
-    except BaseException:  # Ctrl-C may fall before or after either of those
-        if running.frames and running.frames[-1] is frame:
-            running.frames.pop()
-        raise
-    return result
 
 
 def stash(**values: Any) -> None:
@@ -72,16 +88,16 @@ def stash(**values: Any) -> None:
             "stash() was called outside the forward of a retape.function or CustomModule, or on "
             "another thread, so no rule could receive the values. Call it from the forward."
         )
-    forward, _, wanted, stashed = frames[-1]
+    frame = frames[-1]
     for name, value in values.items():
-        if name in forward.taken:
+        if name in frame.forward.taken:
             raise UsageError(
                 f"stash({name}=...) uses the name of an argument, or a reserved one, so a rule "
                 "that asked for it would be ambiguous. Choose another name; arguments need no "
                 "stashing."
             )
-        if name in wanted:
+        if name in frame.wanted:
             tensors = pytree.tensors(value)
-            stashed[name] = value, tensors, versions(tensors)
+            frame.stashed[name] = value, tensors, versions(tensors)
         else:
-            stashed[name] = None, [], []  # for an error to suggest
+            frame.stashed[name] = None, [], []  # for an error to suggest

@@ -67,37 +67,44 @@ def wanted_inputs(ctx: Any) -> list[bool]:
 
 def input_gradients(call: Call, result: Any, ctx: Any) -> list[Tensor | None]:
     """Return one gradient for each input, from the dict that the backward rule returned."""
-    if type(result) is not dict and not isinstance(result, Mapping):
-        example = ", ".join(f'"{name}": ...' for name in _input_names(call)[:2])
-        raise RetapeError(
-            f"The backward rule of {call.forward.name} returned {describe(result)}. Gradients go "
-            f"back by name: return {{{example}}}."
-        )
-    shapes, index = call.shapes, call.forward.index
+    shapes, arguments, positions = call.shapes, call.arguments, call.forward.index
     gradients = [LEFT_OUT] * len(shapes)
-    for name, value in result.items():
-        at = call.arguments[index[name]] if name in index else _find(call, name)
-        fits = type(at) is int and isinstance(value, Tensor) and value.shape == shapes[at]
-        if fits and gradients[at] is LEFT_OUT:  # type: ignore[index]
-            gradients[at] = value  # type: ignore[index]
-            continue
-        matcher = Matcher(
-            f"The backward rule of {call.forward.name}", "gradient", shapes, gradients
-        )
-        if at is None:
-            raise matcher.unknown(name, name, _input_names(call))
-        matcher.put(at, value, name)
-    flags = None
-    for position, gradient in enumerate(gradients):
-        if gradient is LEFT_OUT:
-            flags = flags or wanted_inputs(ctx)
-            if flags[position] and position not in call.optional:
+    if type(result) is dict and len(result) == len(shapes):  # usually, a tensor for each argument
+        for name, value in result.items():
+            index = arguments[positions[name]] if name in positions else None
+            if type(index) is not int or type(value) is not Tensor or value.shape != shapes[index]:
+                break
+            gradients[index] = value
+        else:
+            return gradients
+    gradients = _matched(call, result)
+    for index, wanted in enumerate(wanted_inputs(ctx)):
+        if gradients[index] is LEFT_OUT:
+            if wanted and index not in call.optional:
                 raise RetapeError(
                     f"The backward rule of {call.forward.name} returned no gradient for "
-                    f"`{call.path(position)}`, which needs one. Return it, or return None for it "
+                    f"`{call.path(index)}`, which needs one. Return it, or return None for it "
                     "if it is zero."
                 )
-            gradients[position] = None
+            gradients[index] = None
+    return gradients
+
+
+def _matched(call: Call, result: Any) -> list[Any]:
+    author = f"The backward rule of {call.forward.name}"
+    if not isinstance(result, Mapping):
+        example = ", ".join(f'"{name}": ...' for name in _input_names(call)[:2])
+        raise RetapeError(
+            f"{author} returned {describe(result)}. Gradients go back by name: "
+            f"return {{{example}}}."
+        )
+    gradients = [LEFT_OUT] * len(call.shapes)
+    matcher = Matcher(author, "gradient", call.shapes, gradients)
+    for name, value in result.items():
+        skeleton = _find(call, name)
+        if skeleton is None:
+            raise matcher.unknown(name, name, _input_names(call))
+        matcher.put(skeleton, value, name)
     return gradients
 
 
@@ -168,7 +175,7 @@ class Matcher:
 def descend(skeleton: Skeleton, key: Any) -> Skeleton | None:
     """Return the part of `skeleton` under a key or dotted path, or None."""
     if not isinstance(skeleton, Node):
-        return skeleton if isinstance(skeleton, tuple) else None
+        return None if isinstance(skeleton, int) else skeleton
     if key in skeleton.children:
         return skeleton.children[key]
     head, _, rest = str(key).partition(".")
@@ -186,7 +193,9 @@ def _find(call: Call, name: Any) -> Skeleton | None:
     if head in forward.index:
         return descend(call.arguments[forward.index[head]], rest)
     for position in forward.spread:
-        if (found := descend(call.arguments[position], name)) is not None:
+        holder = call.arguments[position]
+        found = descend(holder, name) if isinstance(holder, Node) else None
+        if found is not None:
             return found
     return None
 

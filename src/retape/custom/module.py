@@ -3,19 +3,19 @@
 import functools
 import inspect
 import types
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from retape._core.errors import RetapeWarning, UsageError
+from retape._core.errors import UsageError
 from retape._torch import module_state
-from retape.custom.dispatch import Operation
+from retape.custom.bytecode import attributes_of_self
+from retape.custom.dispatch import Operation, export_error
 from retape.custom.frame import running
 from retape.custom.signature import Forward, Rule
-from retape.custom.skeleton import ATOMS, INTERMEDIATES
+from retape.custom.skeleton import ATOMS, INTERMEDIATES, Options
 
 _RULES = ("backward", "jvp")
 
@@ -71,12 +71,7 @@ class CustomModule(nn.Module):
 
     def __prepare_scriptable__(self) -> "CustomModule":
         if torch.is_grad_enabled():
-            warnings.warn(
-                f"TorchScript records the forward of {type(self).__qualname__} without its rule, "
-                "so the result has other gradients. For inference, script under torch.no_grad().",
-                RetapeWarning,
-                stacklevel=2,
-            )
+            raise export_error("TorchScript", type(self).__qualname__)
         return self
 
     def __init_subclass__(cls, has_aux: bool | None = None, **kwargs: Any) -> None:
@@ -140,12 +135,13 @@ def _check_rules_fit(cls: type[CustomModule], forward: Any, rules: dict[str, Any
 def _entry_point(operation: Operation) -> Callable[..., Any]:
     """Return the `forward` that callers see, so that calling it directly uses the rule too."""
     backward, jvp = (rule and rule.fn for rule in (operation.backward, operation.jvp))
+    names = _attributes_read([fn for fn in (operation.forward.fn, backward, jvp) if fn])
 
     def forward(self: CustomModule, /, *args: Any, **kwargs: Any) -> Any:
         kind = type(self)
         if kind._operation is not operation:
             frames = running.frames
-            if frames and any(value is self for value in frames[-1][1][:1]):
+            if frames and any(value is self for value in frames[-1].values[:1]):
                 # super().forward(...): a part of the subclass's forward, and of its stash.
                 return operation.forward.fn(self, *args, **kwargs)
         elif (
@@ -157,10 +153,38 @@ def _entry_point(operation: Operation) -> Callable[..., Any]:
                 f"A rule of {type(self).__qualname__} was assigned after the class was defined, "
                 "and would be ignored. Define it in the class, or in a subclass."
             )
-        return operation.call(operation.forward.bind(self, *args, **kwargs))
+        owner = self if names is None else _options(self, names)
+        return operation.call(operation.forward.bind(owner, *args, **kwargs))
 
     # The compiler caches, and limits recompilations, by code object: give each class its own.
     forward.__code__ = forward.__code__.replace()
     functools.update_wrapper(forward, operation.forward.fn)
     forward._operation = operation  # type: ignore[attr-defined]
     return forward
+
+
+def _attributes_read(methods: list[Any]) -> tuple[str, ...] | None:
+    """Return the attributes that `methods` read, or None if one does more with `self`."""
+    names: set[str] = set()
+    for method in methods:
+        found = attributes_of_self(method.__code__)
+        if found is None:
+            return None
+        names |= found
+    return tuple(names)
+
+
+def _options(module: CustomModule, names: tuple[str, ...]) -> Options | CustomModule:
+    """Return only the attributes `names`, if they are atoms and the module has no tensors.
+
+    On a small tensor, two stand-ins would add a third to the time of the call.
+    """
+    if torch.compiler.is_dynamo_compiling() or not module_state.is_bare(module):
+        return module
+    options, state = Options(), module.__dict__
+    for name in names:
+        value = state[name] if name in state else getattr(type(module), name, module)
+        if type(value) not in ATOMS:
+            return module
+        setattr(options, name, value)
+    return options

@@ -1,41 +1,48 @@
-"""The closed-over and global state that a function can reach.
+"""Find the outside state that a function can reach: what is closed over, global or in an object.
 
-Python reads such state when the function runs, by which time a loop or a schedule may have moved
-on. The search follows the names and constants in the function's code, and in its helpers' code.
+The search follows every key that the function or its helpers load, to any depth. It runs no
+property, and stops at the code of other installed packages.
 """
 
+import collections
 import contextlib
+import copy
 import functools
 import sys
 import types
-import warnings
-import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor, nn
 
-from retape._core.errors import RetapeError, RetapeWarning
 from retape._torch import module_state
-from retape._torch.custom_function import version
+from retape.custom.bytecode import Reads, reads
 from retape.custom.skeleton import ATOMS
 
-# State may refer to anything, a data set included, so the search is bounded.
-_PLACES = 10_000
-_UNNAMED_ITEMS = 256
-_HASHED_ELEMENTS = 2**20  # of a NumPy array, which does not count its writes
-_IMPLIED = frozenset(("__call__", "__getattr__", "__getitem__", "forward", "training"))
-_CODE = (types.FunctionType, types.MethodType, types.ModuleType, functools.partial, property)
+ITEMS = "*"  # the key of a container's contents as a whole
+_IMPLIED = Reads(frozenset(("__call__", "__getattr__", "__getitem__", "forward", "training")))
+_COMPUTED = ("getattr", "vars", "__dict__")  # with these, code can read any attribute
+_LINKS = ("__self__", "__func__", "func", "args", "keywords", "fget")
+_WRAPPERS = (types.MethodType, functools.partial, property, staticmethod, classmethod)
+_SEQUENCES = (list, tuple, collections.deque)
 _UNSET = object()
+
+Parts = Iterator[tuple[Any, Any, Any]]
+"""The holder, the key and the value of each part of something."""
 
 
 class Place(NamedTuple):
-    """A value that a function can reach."""
+    """Where a value is held."""
 
+    holder: Any
+    key: Any
     value: Any
-    slot: tuple[int, Any]  # its holder's id and its key there: the same from any function
-    spelled: bool  # whether the function's own code names each step of the way
-    mark: object = None  # something that a write to the value would change
+    passed: bool  # whether the way to it starts at an argument
+
+    @property
+    def slot(self) -> tuple[int, Any]:
+        """Identify the place, whichever function reaches it and by whatever path."""
+        return id(self.holder), self.key
 
 
 class Reader:
@@ -43,192 +50,150 @@ class Reader:
 
     def __init__(self, fn: Any) -> None:
         self.fn = fn
-        self.own = _words(fn.__code__) if isinstance(fn, types.FunctionType) else frozenset()
-        self.words = self.own | _IMPLIED  # grows by those of each helper that is found
-        self.has_state = True  # until it is known to reach nothing but code
+        self.package = _package(getattr(fn, "__module__", None))
+        self.reads = _IMPLIED  # grows by those of each helper that is found
+        self.stateless: set[tuple[type, ...]] = set()  # the `kinds` with which it found only code
 
-    def survey(self, arguments: Mapping[str, Any]) -> dict[str, Place]:
-        """Return what the function can reach, from outside and through `arguments`, by path."""
-        words, found, seen = self.words, {}, {id(self.fn)}
-        queue = [(name, (0, name), value, True) for name, value in arguments.items()]
-        queue += [(str(key), (id(at), key), value, True) for at, key, value in _code_parts(self.fn)]
-        for path, slot, value, spelled in queue:
-            if not isinstance(value, _CODE) and not _is_library_code(value):
-                found[path] = Place(value, slot, spelled)
-            if type(value) in ATOMS or id(value) in seen or len(queue) > _PLACES:
-                continue
-            seen.add(id(value))
-            if isinstance(value, torch.Tensor) or _is_library_code(value):
-                continue
-            if isinstance(value, types.FunctionType):
-                self.words = self.words | _words(value.__code__)
-            for holder, key, part in (*_code_parts(value), *_data_parts(value, words)):
-                named = spelled and key in self.own and not isinstance(value, _CODE)
-                queue.append((f"{path}.{key}", (id(holder), key), part, named))
-        if self.words != words:
-            return self.survey(arguments)
-        self.has_state = self.has_state and bool(found or arguments)
-        return found
+    def survey(self, objects: Mapping[str, Any], kinds: tuple[type, ...] = ()) -> dict[str, Place]:
+        """Return each place by path, given the objects and the module classes in the arguments."""
+        while True:
+            known = self.reads
+            places = self.search(objects, kinds, known)
+            if self.reads == known:
+                break
+        if not (places or objects):
+            self.stateless.add(kinds)
+        return places
 
+    def may_read(self, attribute: str, kinds: tuple[type, ...]) -> bool:
+        """Return whether the function may read `attribute` of a module among its arguments."""
+        if kinds not in self.stateless:
+            self.survey({}, kinds)
+        return not self.reads.keys.isdisjoint((attribute, *_COMPUTED))
 
-class Stamp:
-    """The state that `reader` reaches, as it is now. Of its outside state, only `shared` slots."""
+    def search(self, objects: Mapping[str, Any], kinds: Any, known: Reads) -> dict[str, Place]:
+        """Like `survey`, following only the keys that are `known`."""
+        places: dict[str, Place] = {}
+        seen: set[tuple[int, Any]] = set()
+        own: list[Any] = [("", self.fn, None), *[(f"{k.__name__}.", k, None) for k in kinds]]
+        given = [(f"{p}.", x, known.items_of(p.rpartition(".")[2])) for p, x in objects.items()]
+        for passed, queue in ((False, own), (True, given)):
+            for prefix, value, items in queue:
+                if type(value) in ATOMS or (id(value), items) in seen:
+                    continue
+                seen.add((id(value), items))
+                is_whole = items is None and isinstance(value, (*_SEQUENCES, Mapping))
+                for holder, key, part in self._parts(value, items, passed, known):
+                    if not _is_definition(holder, key, part):
+                        places[f"{prefix}{key}"] = Place(holder, key, part, passed)
+                    if key is not ITEMS and type(part) not in ATOMS:
+                        inner = None if is_whole else known.items_of(key)
+                        queue.append((f"{prefix}{key}.", part, inner))
+        return places
 
-    def __init__(self, reader: Reader, arguments: Any = None, shared: Any = None) -> None:
-        self.reader = reader
-        self.places = {
-            path: _marked(place)
-            for path, place in reader.survey(arguments or {}).items()
-            if (
-                # A rule may get a restored copy of an argument, and its tensors are guarded.
-                type(place.value) in ATOMS or _is_array(place.value)
-                if path.partition(".")[0] in (arguments or ())
-                else shared is None or place.slot in shared
-            )
-        }
+    def _parts(self, value: Any, items: Any, passed: bool, known: Reads) -> Parts:
+        if isinstance(value, types.FunctionType):
+            if not self._is_library(value.__globals__.get("__name__")):
+                self.reads = self.reads.union(reads(value.__code__))
+                yield from _variables(value)
+            elif hasattr(value, "__wrapped__"):
+                yield value, "__wrapped__", value.__wrapped__
+        elif isinstance(value, _WRAPPERS):
+            yield from ((value, key, getattr(value, key)) for key in _LINKS if hasattr(value, key))
+        elif isinstance(value, types.ModuleType):
+            if not self._is_library(value.__name__):
+                table = vars(value)
+                yield from ((table, key, table[key]) for key in known.keys & table.keys())
+        elif not isinstance(value, Tensor):
+            yield from self._attributes(value, passed, known)
+            yield from _items(value, items, known)
 
-    def changed(self, arguments: Mapping[str, Any]) -> list[str]:
-        """Return the path of each value that is no longer as it was."""
-        now = self._now(arguments, self.places) if self.places else {}
-        return [path for path, old in self.places.items() if _differ(old, now.get(path))]
+    def _attributes(self, value: Any, passed: bool, known: Reads) -> Parts:
+        is_class = isinstance(value, type)
+        kind = value if is_class else type(value)
+        bases = [base for base in reversed(kind.__mro__) if not self._is_library(base.__module__)]
+        tables = [vars(base) for base in bases]
+        own = {} if is_class else getattr(value, "__dict__", {})
+        found = {key: table[key] for table in (*tables, own) for key in known.keys & table.keys()}
+        if is_class:  # each call of a CustomModule has its own copy of the class's options
+            for key in getattr(value, "_class_options", ()):
+                found.pop(key, None)
+        elif isinstance(value, nn.Module):
+            for table in module_state.TABLES:
+                found |= own[table]
+        elif not known.keys.isdisjoint(_COMPUTED):
+            found |= own
+        else:  # a library's code may read these under names that the search does not see
+            for key, part in own.items():
+                is_trained = isinstance(part, (nn.Module, nn.Parameter)) and not bases
+                if is_trained or key == "__wrapped__" or (passed and type(part) in ATOMS):
+                    found[key] = part
+        found.pop("__dict__", None)
+        for key, part in found.items():
+            if isinstance(part, types.MemberDescriptorType) and not is_class:  # a slot
+                part = getattr(value, key, _UNSET)
+            yield value, key, part
 
-    def _now(self, arguments: Mapping[str, Any], marked: Any) -> dict[str, Place]:
-        places = self.reader.survey(arguments)
-        return places | {path: _marked(places[path]) for path in marked if path in places}
-
-    def guard(self, who: str, arguments: Any, fn: Callable[..., Any], /, *a: Any, **k: Any) -> Any:
-        """Call `fn`, and object if it may have read a value that has changed.
-
-        What `fn` itself then changes, such as a counter or a log, is its own business.
-        """
-        if not (changed := self.changed(arguments)):
-            return fn(*a, **k)
-        before = self._now(arguments, changed)
-        result = fn(*a, **k)
-        after = self._now(arguments, changed)
-        own = [p for p in (*before, *after) if _differ(before.get(p), after.get(p))]
-        grown = tuple(p.rpartition(".")[0] + "." for p in own if (p in before) != (p in after))
-        left = [path for path in changed if path not in own and not path.startswith(grown)]
-        for path in sorted(left, key=lambda path: not self.places[path].spelled)[:1]:
-            message = (
-                f"{who} the outside variable `{path}`, which has changed since the forward used "
-                "it. Pass its value as an argument, or stash it."
-            )
-            if self.places[path].spelled:
-                raise RetapeError(message)
-            message += " The gradient is wrong if a helper or a computed index does read it."
-            warnings.warn(message, RetapeWarning, stacklevel=2)
-        return result
-
-
-def marked(places: dict[str, Place], words: frozenset[Any]) -> dict[str, Place]:
-    """Return `places`, fit to show writes to tensors, and to arrays that one of `words` names."""
-    return {
-        path: _marked(at) if at.slot[1] in words or not _is_array(at.value) else at
-        for path, at in places.items()
-    }
-
-
-def rewritten(before: dict[str, Place], after: dict[str, Place]) -> dict[str, Place]:
-    """Return the places of `after` that have been assigned or written to since `before`."""
-    old = {at.slot: at for at in before.values()}
-    return {
-        path: at
-        for path, at in after.items()
-        if at.slot not in old or old[at.slot].value is not at.value or old[at.slot].mark != at.mark
-    }
+    def _is_library(self, module: str | None) -> bool:
+        package = _package(module)
+        if package in ("retape", "torch", "builtins"):
+            return True
+        return package != self.package and _is_installed(package)
 
 
-def _differ(old: Place | None, new: Place | None) -> bool:
-    if old is None or new is None:
-        return old is not new
-    if type(old.value) in ATOMS and type(new.value) in ATOMS:
-        return old.value is not new.value and bool(old.value != new.value)
-    return old.value is not new.value or old.mark != new.mark
+def _variables(fn: types.FunctionType) -> Parts:
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        try:
+            yield cell, name, cell.cell_contents
+        except ValueError:
+            yield cell, name, _UNSET
+    for name in reads(fn.__code__).keys & fn.__globals__.keys():
+        yield fn.__globals__, name, fn.__globals__[name]
+    defaults = (*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values())
+    for position, default in enumerate(defaults):
+        if type(default) not in ATOMS:
+            yield fn, f"defaults.{position}", default
 
 
-def _marked(place: Place) -> Place:
-    value = place.value
-    if _is_array(value):
-        sample = value.reshape(-1)[:: 1 + value.size // _HASHED_ELEMENTS]
-        return place._replace(mark=(value.shape, zlib.crc32(sample.tobytes())))
-    return place._replace(mark=version(value)) if isinstance(value, torch.Tensor) else place
-
-
-def _is_array(value: Any) -> bool:
-    return type(value).__name__ == "ndarray"
-
-
-@functools.lru_cache(maxsize=1024)
-def _words(code: types.CodeType) -> frozenset[Any]:
-    """Return the names, strings and integers in `code`: the keys by which it can reach things."""
-    inner = [_words(const) for const in code.co_consts if isinstance(const, types.CodeType)]
-    keys = [const for const in code.co_consts if type(const) in (str, int)]
-    return frozenset([*code.co_names, *keys]).union(*inner)
-
-
-def _code_parts(value: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """Yield the holder, the key and the value of all that a callable brings along."""
-    if isinstance(value, types.FunctionType):
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # not assigned yet
-                yield cell, name, cell.cell_contents
-        for name in _words(value.__code__) & value.__globals__.keys():
-            yield value.__globals__, name, value.__globals__[name]
-        if any(type(default) not in ATOMS for default in value.__defaults__ or ()):
-            yield value, "__defaults__", value.__defaults__
-    elif isinstance(value, _CODE) and not isinstance(value, types.ModuleType):
-        for name in ("__self__", "__func__", "func", "args", "keywords", "fget"):
-            if hasattr(value, name):
-                yield value, name, getattr(value, name)
-
-
-def _data_parts(value: Any, words: frozenset[Any]) -> Iterator[tuple[Any, Any, Any]]:
-    """Like `_code_parts`, for items and stored attributes. No property is run."""
-    if isinstance(value, (list, tuple)):
-        fields = getattr(value, "_fields", range(min(len(value), _UNNAMED_ITEMS)))
-        yield from ((value, key, item) for key, item in zip(fields, value, strict=False))
-        named = [k for k in words if type(k) is int and -len(value) <= k < len(value)]
-        yield from ((value, key, value[key]) for key in named)
+def _items(value: Any, items: frozenset[Any] | None, known: Reads) -> Parts:
+    """Yield the `items` of a container, or for None, its contents and all that they lead to."""
+    keys = known.keys if items is None else items
+    named: dict[Any, Any] = {}
+    if isinstance(value, _SEQUENCES):
+        named = {k: value[k] for k in keys if type(k) is int and -len(value) <= k < len(value)}
+        named |= {name: getattr(value, name) for name in getattr(value, "_fields", ())}
+    elif isinstance(value, dict):
+        named = {key: value[key] for key in keys & value.keys()}
     elif isinstance(value, Mapping):
-        # It may run its own code, which may refuse a key, or make a new object at each read.
-        with contextlib.suppress(Exception):
-            keys = list(value) if len(value) <= _UNNAMED_ITEMS else []
-            for key in [k for k in keys or words if k in words and k in value] or keys:
-                if type(item := value[key]) in ATOMS or item is value[key]:
-                    yield value, key, item
-    if isinstance(value, torch.nn.Module):
-        for table in module_state.TABLES:
-            yield from ((value, key, item) for key, item in vars(value).get(table, {}).items())
-    kinds = value.__mro__ if isinstance(value, type) else type(value).__mro__
-    tables = [*map(vars, kinds[-2::-1]), getattr(value, "__dict__", {})]
-    found = {name: t[name] for t in tables for name in words if name in t}
-    if not isinstance(value, (type, types.ModuleType, torch.nn.Module)):
-        # Code that computes a name, or that is not searched, may read any attribute.
-        if "getattr" in words:
-            found = {**tables[-1], **found}
-        elif _is_library(str(type(value).__module__)):
-            trained = (torch.nn.Module, torch.nn.Parameter)
-            found |= {name: x for name, x in tables[-1].items() if isinstance(x, trained)}
-    for name, part in found.items():
-        if isinstance(part, types.MemberDescriptorType):  # a slot
-            part = getattr(value, name, _UNSET)
-        if part is not _UNSET and (isinstance(part, _CODE) or not hasattr(type(part), "__get__")):
-            yield value, name, part
+        # It runs its own code, which may refuse a key, or make a new object at each read.
+        for key in list(value) if items is None else items:
+            with contextlib.suppress(Exception):
+                if key in value and (type(value[key]) in ATOMS or value[key] is value[key]):
+                    named[key] = value[key]
+    if items is None and isinstance(value, (list, collections.deque, dict, set)):
+        yield value, ITEMS, copy.copy(value)
+    if items is None and isinstance(value, (*_SEQUENCES, dict)):
+        parts = value.values() if isinstance(value, dict) else value
+        if not ATOMS.issuperset(map(type, parts)) and not hasattr(value, "_fields"):
+            pairs = value.items() if isinstance(value, dict) else enumerate(value)
+            named |= {key: item for key, item in pairs if type(item) not in ATOMS}
+    yield from ((value, key, item) for key, item in named.items())
 
 
-def _is_library_code(value: Any) -> bool:
-    """A library's functions, classes and modules hold no options of the user's."""
-    if isinstance(value, types.ModuleType):
-        return _is_library(value.__name__)
-    if not callable(value) or isinstance(value, (torch.nn.Module, types.MethodType)):
+def _is_definition(holder: Any, key: Any, value: Any) -> bool:
+    """Return whether `value` is an import, or a function or class under its own name."""
+    if isinstance(value, types.ModuleType) or key in ("__class__", "__wrapped__"):
+        return True
+    if isinstance(holder, types.CellType) or isinstance(value, nn.Module) or not callable(value):
         return False
-    source = value if isinstance(value, (type, types.FunctionType)) else type(value)
-    return not isinstance(value, functools.partial) and _is_library(str(source.__module__))
+    return bool(getattr(value, "__name__", None) == key)
+
+
+def _package(module: str | None) -> str:
+    return str(module).partition(".")[0]
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_library(module: str) -> bool:
-    package = module.partition(".")[0]
-    installed = "-packages" in str(getattr(sys.modules.get(package), "__file__", ""))
-    return installed or package in ("retape", "torch", *sys.stdlib_module_names)
+def _is_installed(package: str) -> bool:
+    path = str(getattr(sys.modules.get(package), "__file__", ""))
+    return "-packages" in path or package in sys.stdlib_module_names

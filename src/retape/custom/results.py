@@ -1,25 +1,22 @@
-"""What a forward hands over: its output, its aux, and values in which numbers may hide."""
+"""What a forward returns: its output and its aux."""
 
-import enum
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from retape._core import pytree
 from retape._core.errors import UsageError
 from retape._torch.custom_function import carries_derivative
 from retape.custom.skeleton import ATOMS, Skeleton, Taker, describe
 
-_EXACT = (int, str, enum.Enum, type, slice, range, set, torch.Generator, torch.nn.Module)
-
 
 class OutputTaker(Taker):
     """Takes the output of the function `name` apart, and refuses what could hide a tensor."""
 
     def __init__(self, pool: list[Tensor], name: str) -> None:
-        self.pool, self.name = pool, name
+        super().__init__(pool)
+        self.name = name
 
     def opaque(self, value: Any) -> Skeleton:
         if isinstance(value, (int, float, str, torch.SymInt)):
@@ -48,18 +45,6 @@ def split_aux(name: str, result: Any) -> tuple[Any, Any]:
                 return output, pytree.map_tensors(torch.detach, aux)
             break
     return output, aux
-
-
-def loose_parts(value: Any) -> list[Any]:
-    """Return the leaves of `value` that may hold floats of which autograd does not know."""
-    if is_dynamo_compiling():  # where there are no higher derivatives
-        return []
-    return [
-        part
-        for part in _leaves(value)
-        if is_number(part)
-        or not (type(part) in ATOMS or hasattr(part, "dtype") or isinstance(part, _EXACT))
-    ]
 
 
 def is_number(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Run a call's backward or jvp rule on given tensors."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from retape._core.errors import RetapeError
 from retape._torch.custom_function import transforms_active, versions
-from retape.custom import autocast, writes
+from retape.custom import ambient, writes
 from retape.custom.call import Call
 from retape.custom.gradients import LEFT_OUT, Matcher, Needs, input_gradients, wanted_inputs
 from retape.custom.signature import Rule
@@ -38,7 +39,12 @@ def pull(call: Call, pool: Pool, grads: Sequence[Tensor], ctx: Any) -> list[Tens
     else:
         grad = _derivative(call.output, dict(zip(call.outputs, grads, strict=True)))
     named = {"needs": Needs(call, wanted_inputs(ctx))} if rule.asks_needs else {}
-    return input_gradients(call, _invoke(call, rule, pool, grads, grad, named), ctx)
+    if call.watch is None:
+        result = _invoke(call, rule, pool, grads, grad, named, {})
+    else:
+        invoke = functools.partial(_invoke, call, rule, pool, grads, grad, named)
+        result = call.watch.guard(rule.title, invoke)
+    return input_gradients(call, result, ctx)
 
 
 def push(call: Call, pool: Pool, given: Pool, blanks: Any) -> list[Tensor | None]:
@@ -54,8 +60,8 @@ def push(call: Call, pool: Pool, given: Pool, blanks: Any) -> list[Tensor | None
     for position, name in enumerate(call.forward.names):
         by_name[name] = _derivative(call.arguments[position], tangents)
         if position in call.forward.spread:
-            by_name = {**by_name[name], **by_name}
-    result = _invoke(call, rule, pool, tangents, by_name, {})
+            by_name = {**(by_name[name] or {}), **by_name}
+    result = _invoke(call, rule, pool, tangents, by_name, {}, {})
     found = dict.fromkeys(call.outputs, LEFT_OUT)
     shapes = {index: blanks[index].shape for index in call.outputs}
     Matcher(rule.title, "tangent", shapes, found).put(call.output, result, "output")
@@ -67,22 +73,23 @@ def push(call: Call, pool: Pool, given: Pool, blanks: Any) -> list[Tensor | None
     return [blanks[index].tangent(found[index]) for index in call.outputs]
 
 
-def _invoke(call: Call, rule: Rule, pool: Pool, given: Any, first: Any, named: Any) -> Any:
+def _invoke(
+    call: Call, rule: Rule, pool: Pool, given: Any, first: Any, named: Any, made: Made
+) -> Any:
+    """Call `rule` with `first`, which holds the tensors `given`, and with what it names."""
     if len(pool) > 1 and _is_eager(call):
         pool = _independent(pool)
-    made: Made = {}
     kept = call.kept
     for name in rule.names:
         if name in kept:
-            skeleton = kept[name]
-            named[name] = pool[skeleton] if type(skeleton) is int else fill(skeleton, pool, made)
-    marks = writes.marks(made) if made and not call.is_simple and _is_eager(call) else None
+            part = kept[name]
+            named[name] = pool[part] if type(part) is int else fill(part, pool, made)
+    buffers = writes.copied_buffers(made) if call.successors and _is_eager(call) else []
     leading = (named.pop(rule.owner), first) if rule.owner else (first,)
     before = versions(given)
-    if call.stamp or call.precision or autocast.any_enabled():
-        result = autocast.run_under(
-            call.precision or {}, lambda: _guarded(call, rule, leading, named)
-        )
+    if call.precision or ambient.autocast_enabled():
+        run = functools.partial(rule.fn, *leading, **named)
+        result = ambient.with_autocast(call.precision or {}, run)
     else:
         result = rule.fn(*leading, **named)
     if versions(given) != before:
@@ -92,21 +99,12 @@ def _invoke(call: Call, rule: Rule, pool: Pool, given: Any, first: Any, named: A
             "may share. Use an out-of-place operation, or work on a clone."
         )
     if made and not call.is_rerun:
-        if marks is not None:
-            writes.pass_on_records(made, marks)
-            arguments = {n: kept[n] for n in call.forward.names if n in kept}
-            arguments.pop(call.forward.keywords or "", None)
-            writes.warn_of_lost_edits(rule.title, arguments, made)
-        if assigned := writes.assignments(made):
-            writes.write_back(made, assigned)
+        containers = [name for name in call.forward.names if type(kept.get(name)) is Container]
+        arguments = {name: kept[name] for name in containers if name != call.forward.keywords}
+        writes.refuse_lost_edits(rule.title, arguments, made)
+        writes.pass_on_statistics(buffers)
+        writes.write_back(made, writes.assignments(made))
     return result
-
-
-def _guarded(call: Call, rule: Rule, leading: Any, named: dict[str, Any]) -> Any:
-    if call.stamp is None or rule is not call.backward:
-        return rule.fn(*leading, **named)
-    objects = {name: named[name] for name in call.objects()}
-    return call.stamp.guard(f"{rule.title} uses", objects, rule.fn, *leading, **named)
 
 
 def _is_eager(call: Call) -> bool:

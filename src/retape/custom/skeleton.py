@@ -5,9 +5,10 @@ pool, and returns the value's skeleton; `fill` builds the value again around any
 skeleton holds no tensor, so keeping one until backward keeps no memory and makes no cycle.
 
 The two commonest skeletons are built-in types, for speed: a tensor's is its index in the pool,
-and a constant's is a 1-tuple.
+and an atom's is a 1-tuple.
 """
 
+import copy
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
@@ -19,9 +20,14 @@ from retape._core import pytree
 from retape._torch import module_state
 from retape._torch.module_state import ATTRIBUTES, BUFFERS, MACHINERY, MODULES, PARAMETERS, TABLES
 
-ATOMS = frozenset(
-    (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
-)
+
+class Options:
+    """Stands for a module whose forward and rules read nothing of it but these atoms."""
+
+
+_SCALARS = (type(None), bool, int, float, complex, str, bytes)
+ATOMS = frozenset((*_SCALARS, torch.dtype, torch.device, torch.Size, Options))
+"""The types of values that cannot change, and hold no tensor."""
 
 # On a CustomModule, the names of the attributes that its forward has created.
 INTERMEDIATES = "_retape_intermediates"
@@ -39,7 +45,18 @@ class Node:
         raise NotImplementedError
 
 
-Skeleton: TypeAlias = int | tuple[Any] | Node
+class Opaque:
+    """The skeleton of an object that is not taken apart. It is filled with that very object."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.before = value  # for a list or dict that a module holds, a copy from before the call
+
+    def fill(self, pool: Any, made: Made) -> Any:
+        return made[self][0] if self in made else self.value
+
+
+Skeleton: TypeAlias = int | tuple[Any] | Opaque | Node
 
 
 class Container(Node):
@@ -86,13 +103,12 @@ class Taker:
     """Takes values apart into `pool`."""
 
     owner: nn.Module | None = None  # the module that is being called, whose hooks have run
-    has_state = False  # whether a module holds more than parameters, submodules and atoms
-    objects: tuple[Any, ...] = ()  # the values that it could not look into
-    attributes: tuple[Any, ...] = ()  # and those that are attributes of modules
-    optional: tuple[int, ...] = ()  # parameters whose gradient may come through an attribute
 
     def __init__(self, pool: list[Tensor]) -> None:
         self.pool = pool
+        self.objects: list[Opaque] = []
+        self.kinds: list[type] = []  # the classes of the modules
+        self.optional: list[int] = []  # parameters whose gradient may come through an attribute
 
     def take(self, value: Any) -> Skeleton:
         if isinstance(value, nn.Module):
@@ -114,16 +130,19 @@ class Taker:
         return len(self.pool) - 1
 
     def opaque(self, value: Any) -> Skeleton:
-        self.objects = (*self.objects, value)
-        return (value,)
+        self.objects.append(Opaque(value))
+        return self.objects[-1]
 
     def module(self, module: nn.Module, seen: dict[Any, Any]) -> Skeleton:
         """`seen` keeps tied tensors tied, and shared submodules shared."""
         seen[module] = skeleton = ModuleSkeleton(module)
-        state, options, held = skeleton.state, skeleton.options, []
-        for store in TABLES:
-            if state[store]:
-                held += [(store, name, value) for name, value in state[store].items()]
+        if type(module) not in self.kinds:
+            self.kinds.append(type(module))
+        state, options = skeleton.state, skeleton.options
+        for name in getattr(type(module), "_class_options", ()):
+            if name not in state and not any(name in state[store] for store in TABLES):
+                state[name] = getattr(type(module), name)
+        held = [(store, name, value) for store in TABLES for name, value in state[store].items()]
         machinery = 0
         for name in state:
             if name in MACHINERY:
@@ -148,17 +167,29 @@ class Taker:
             return (None,)
         if store == MODULES:
             return seen[value] if value in seen else self.module(value, seen)
-        self.has_state = self.has_state or store != PARAMETERS
         if not isinstance(value, Tensor):
-            self.attributes = (*self.attributes, value)
+            self.objects.append(Opaque(value))
+            self.objects[-1].before = copy_containers(value)
+            return self.objects[-1]
+        sources = module_state.hook_sources(parent.state, name) if store == ATTRIBUTES else []
+        if sources and parent.real is not self.owner:  # left over from the module's last call
             return (value,)
-        if store == ATTRIBUTES and (sources := module_state.hook_sources(parent.state, name)):
-            if parent.real is not self.owner:  # left over from the module's last call
-                return (value,)
-            self.optional += tuple([i for s in sources for _, i in paths(parent.children[s], s)])
+        for source in sources:
+            self.optional += [index for _, index in paths(parent.children[source], source)]
         if value not in seen:
             seen[value] = self.tensor(value)
         return seen[value]
+
+
+def copy_containers(value: Any, above: tuple[Any, ...] = ()) -> Any:
+    """Copy the lists and dicts in `value`, and nothing else."""
+    if not isinstance(value, (list, dict)) or any(value is outer for outer in above):
+        return value
+    twin = copy.copy(value)
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(item, (list, dict)):
+            twin[key] = copy_containers(item, (*above, value))
+    return twin
 
 
 def fill(skeleton: Skeleton, pool: Any, made: Made) -> Any:
@@ -183,6 +214,12 @@ def walk(
 def paths(skeleton: Skeleton, path: str) -> list[tuple[str, int]]:
     """Return the dotted path and the index of each tensor."""
     return [(where, part) for where, part in walk(skeleton, path) if isinstance(part, int)]
+
+
+def objects_in(named: Mapping[str, Skeleton]) -> dict[str, Opaque]:
+    """Return the objects in some skeletons, by dotted path."""
+    parts = [part for name, skeleton in named.items() for part in walk(skeleton, name)]
+    return {path: part for path, part in parts if isinstance(part, Opaque)}
 
 
 def is_continuous(tensor: Tensor) -> bool:

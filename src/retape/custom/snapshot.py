@@ -1,16 +1,15 @@
-"""What a rule sees of containers, modules and other objects: their state as the forward left it."""
+"""What a rule sees of containers and modules: their state as the forward left it."""
 
-import copy
 import types
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from retape._core.errors import RetapeError
 from retape._torch import module_state
 from retape._torch.module_state import ATTRIBUTES, BUFFERS
-from retape.custom.objects import Remembered, Withheld, has_attributes
-from retape.custom.skeleton import INTERMEDIATES, Made, ModuleSkeleton, Node, Skeleton, Taker, paths
+from retape.custom.skeleton import INTERMEDIATES, Made, ModuleSkeleton, Opaque, Skeleton, Taker
 from retape.custom.writes import was_edited
 
 # Buffers up to this size are copied, so that updating a statistic never invalidates a graph.
@@ -23,12 +22,9 @@ class Snapshot(Taker):
     A value that is one of those keeps its index, so a stashed output has the rule's derivative.
     """
 
-    in_module = False
-
-    def __init__(
-        self, pool: list[Tensor], inputs: Any, edited: Any, made: Made, marks: dict[Any, Any]
-    ) -> None:
-        self.pool, self.inputs, self.edited, self.marks = pool, inputs, edited, marks
+    def __init__(self, pool: list[Tensor], inputs: Any, edited: Any, made: Made) -> None:
+        super().__init__(pool)
+        self.inputs, self.edited = inputs, edited
         self.indices = {pool[index]: index for index in reversed(range(len(pool)))}
         self.origins = {
             module: (node, given)
@@ -37,12 +33,8 @@ class Snapshot(Taker):
         }
         self.taken: dict[int, None] = {}  # the indices that the skeletons refer to, in order
         self.copies: list[int] = []  # of buffers
+        self.assigned: list[tuple[str, Skeleton]] = []  # the attributes that the forward set
         self.successors: dict[int, int] = {}  # what a module now has in the place of an input
-
-    def take(self, value: Any) -> Skeleton:
-        if self.in_module and isinstance(value, nn.Module):
-            return (value,)  # hidden in a list so as not to be a submodule: often the parent
-        return super().take(value)
 
     def tensor(self, tensor: Tensor) -> int:
         index = self.indices[tensor] if tensor in self.indices else super().tensor(tensor)
@@ -50,18 +42,17 @@ class Snapshot(Taker):
         return index
 
     def opaque(self, value: Any) -> Skeleton:
-        if is_dynamo_compiling():  # the rule is traced at once
-            return (value,)
-        if isinstance(value, (set, bytearray)) or type(value).__name__ == "ndarray":
-            return (value.copy(),)
-        return Remembered(value) if has_attributes(value) else (value,)
+        if isinstance(value, bytearray) or type(value).__name__ == "ndarray":
+            return (value if is_dynamo_compiling() else value.copy(),)
+        return super().opaque(value)
 
     def module(self, module: nn.Module, seen: dict[Any, Any]) -> Skeleton:
         skeleton = super().module(module, seen)
         assert isinstance(skeleton, ModuleSkeleton)
         if module in self.origins:
             before, given = self.origins[module]
-            for name in self._ambiguous(module, before, given):
+            assigned = module_state.changed_entries(module, given, before.machinery)
+            for name in self._ambiguous(module, before, given, assigned):
                 reason = (
                     f"A rule of {type(module).__name__} used self.{name}, which the forward "
                     "changed, so it could mean the old value or the new. Pass the right one with "
@@ -70,12 +61,12 @@ class Snapshot(Taker):
                 skeleton.stores.setdefault(name, ATTRIBUTES)
                 skeleton.children[name] = (Withheld(reason),)
             skeleton.real = before.real
-            freeze_class_options(skeleton)
+            parts = {**{name: (x,) for name, x in skeleton.options.items()}, **skeleton.children}
+            self.assigned += [(name, parts[name]) for name in assigned if name in parts]
         return skeleton
 
     def entry(self, parent: ModuleSkeleton, name: str, value: Any, seen: dict[Any, Any]) -> Any:
-        store = parent.stores[name]
-        if value is None or store not in (BUFFERS, ATTRIBUTES):
+        if value is None or parent.stores[name] not in (BUFFERS, ATTRIBUTES):
             return super().entry(parent, name, value, seen)
         # A module that the forward made has no earlier skeleton, and its own will do.
         before, given = self.origins.get(parent.real, (parent, {}))
@@ -88,20 +79,9 @@ class Snapshot(Taker):
             return seen[value]
         if isinstance(value, types.MethodType) and value.__self__ is parent.real:
             return (types.MethodType(value.__func__, before.real),)
-        # Where it can, leave the forward's own skeleton fit for a second run, which must neither
-        # see later changes nor add to a log.
-        same = name in given and given[name] is value
-        mark: Any = self.marks.get(before, {}).get(name) if same else None
-        if was_edited(value, mark):
-            before.children[name] = _Copied(value, mark)
-            if len(value) != len(mark):
-                return (copy.copy(value),)  # a log, which could be long
-        self.in_module = True
-        skeleton = self.take(value)
-        self.in_module = False
-        if same and not (was_edited(value, mark) or paths(skeleton, name)):
-            before.children[name] = skeleton
-        return skeleton
+        if name in given and given[name] is value:
+            return self.opaque(value)
+        return self.take(value)
 
     def _buffer(self, tensor: Tensor) -> int:
         index = self.indices[tensor] if tensor in self.indices else len(self.pool)
@@ -113,43 +93,24 @@ class Snapshot(Taker):
                 return self.tensor(tensor.clone())
         return self.tensor(tensor)
 
-    def _ambiguous(self, module: nn.Module, before: ModuleSkeleton, given: Any) -> list[str]:
+    def _ambiguous(self, module: Any, before: ModuleSkeleton, given: Any, assigned: Any) -> Any:
         """Return a CustomModule's attributes that had one value before the forward, and have
         another after it. Only the author knows which of the two the forward computed with."""
         if INTERMEDIATES not in given:
             return []
-        assigned, found = module_state.changed_entries(module, given, before.machinery), []
+        found = []
         for name, value in module_state.entries(module).items():
+            child = before.children.get(name)
             if name in assigned:
                 changed = not isinstance(value, (nn.Module, nn.Parameter))
             elif isinstance(value, Tensor):
-                changed = self.indices[value] in self.edited
+                changed = self.indices.get(value) in self.edited
             else:
-                changed = was_edited(value, self.marks.get(before, {}).get(name))
+                is_container = isinstance(value, (list, dict))
+                changed = is_container and type(child) is Opaque and was_edited(value, child.before)
             if changed and name != INTERMEDIATES and name not in module.__dict__[INTERMEDIATES]:
                 found.append(name)
-        return [name for name in found if _had_value(before, given, name)]
-
-
-class _Copied(Node):
-    """A list or dict with the contents that it had before the forward."""
-
-    def __init__(self, value: Any, contents: Any) -> None:
-        self.children, self.value, self.contents = {}, value, contents
-
-    def fill(self, pool: Any, made: Made) -> Any:
-        value = copy.copy(self.value)
-        value.clear()
-        (value.extend if isinstance(value, list) else value.update)(self.contents)
-        return value
-
-
-def freeze_class_options(skeleton: ModuleSkeleton) -> None:
-    """Give a CustomModule's stand-ins the present values of the options on its class."""
-    kind, state = type(skeleton.real), skeleton.state
-    for name in getattr(kind, "_class_options", ()):
-        if name not in state:
-            state[name] = skeleton.options[name] = getattr(kind, name)
+        return [name for name in found if given.get(name) is not None]
 
 
 def note_intermediates(made: Made, assigned: dict[Any, list[str]]) -> None:
@@ -158,11 +119,36 @@ def note_intermediates(made: Made, assigned: dict[Any, list[str]]) -> None:
         module, given = made[node]
         if INTERMEDIATES in given:
             now, known = module_state.entries(module), given[INTERMEDIATES]
-            new = [n for n in names if now.get(n) is not None and not _had_value(node, given, n)]
+            new = [name for name in names if now.get(name) is not None and given.get(name) is None]
             if any(name not in known for name in new):
                 module.__dict__[INTERMEDIATES] = (*known, *[n for n in new if n not in known])
                 names.append(INTERMEDIATES)
 
 
-def _had_value(skeleton: ModuleSkeleton, given: dict[str, Any], name: str) -> bool:
-    return (given[name] if name in given else getattr(type(skeleton.real), name, None)) is not None
+class Withheld:
+    """Takes the place of a value that a rule must not use. Any use raises the reason."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RetapeError(self.reason)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.refuse()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for argument in (*args, *(kwargs or {}).values()):
+            for value in argument if isinstance(argument, list | tuple) else (argument,):
+                if isinstance(value, cls):
+                    value.refuse()
+        return NotImplemented
+
+
+_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
+_OTHER = "bool int float complex index len iter getitem contains call neg pos abs invert round"
+for _name in f"{_BINARY} r{_BINARY.replace(' ', ' r')} {_OTHER} eq ne lt le gt ge".split():
+    setattr(Withheld, f"__{_name}__", Withheld.refuse)

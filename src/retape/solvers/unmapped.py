@@ -44,8 +44,9 @@ def _apply(run: Callable[[Sequence[Tensor]], Any], tensors: Sequence[Tensor]) ->
         if isinstance(error, RetapeError) or "escaped" not in str(error):
             raise
         raise RetapeError(
-            "A solver used a tensor that torch.func maps or differentiates, and that is not among "
-            "its arguments. A solver runs outside the transform: pass the tensor as an argument."
+            "A solver or its residual used a tensor that torch.func maps or differentiates, and "
+            "that is not among its arguments. A solver runs outside the transform: pass the tensor "
+            "as an argument."
         ) from error
     return pytree.unflatten([next(found) if x is Tensor else x for x in job.leaves], job.spec)
 

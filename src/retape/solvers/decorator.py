@@ -1,8 +1,6 @@
 """`implicit`: the derivatives of a solver, from the residual that it drives to zero."""
 
-import contextlib
 import functools
-import math
 from collections.abc import Callable
 from inspect import Parameter, Signature
 from typing import Any, ParamSpec, TypeVar
@@ -13,22 +11,21 @@ from torch import Tensor
 from retape._core import pytree
 from retape._core.errors import RetapeError, UsageError
 from retape._torch import custom_function as engine
+from retape._torch.function_calls import unhooked
+from retape._torch.module_state import BUFFERS
 from retape._torch.tracing import leave_compiler
-from retape.custom import autocast, roots
-from retape.custom.audit import differs, is_tracked, uneven
+from retape.custom import ambient, closures
 from retape.custom.call import Call
-from retape.custom.closures import leaves_behind
 from retape.custom.decorator import Function, refuse_non_function
-from retape.custom.derivatives import Tensors, linearize
-from retape.custom.objects import Withheld
+from retape.custom.derivatives import Tensors, differs, linearize, uneven
 from retape.custom.outside import Reader
-from retape.custom.randomness import random_states
 from retape.custom.results import is_number, split_aux
 from retape.custom.rules import Pool
 from retape.custom.signature import Forward, Rule, signature_of, suggestion
 from retape.custom.skeleton import (
     Made,
     ModuleSkeleton,
+    Opaque,
     Skeleton,
     Taker,
     describe,
@@ -37,8 +34,11 @@ from retape.custom.skeleton import (
     paths,
     walk,
 )
-from retape.custom.unmapped import outside_transforms
-from retape.custom.writes import with_own_buffers
+from retape.custom.snapshot import Withheld
+from retape.custom.trace import is_tracked
+from retape.solvers import newton, roots
+from retape.solvers.jacobian import Jacobian, Settings, System
+from retape.solvers.unmapped import outside_transforms
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -64,19 +64,18 @@ def implicit(
         residual: `residual(solution, ...)` is zero at the solution, and has its shapes. Further
             parameters are filled by name from the solver's arguments; the rest get no gradient.
         has_aux: Whether the solver returns `(solution, aux)`. Aux gets no gradient.
-        tolerance: The largest residual that counts as zero, relative to how much it would change if
-            each unknown moved by its own size plus one. By default 1e-3, and 1/32 in bfloat16.
-            Lower it for unknowns far below one. Infinity accepts any solution.
+        tolerance: The error that a solution may have, relative to its own norm. Pass it to accept
+            an inexact gradient; infinity accepts any solution. By default, a solution within 1e-3
+            is refined to working precision by Newton's method, and any other is an error.
         batch_dims: How many leading dimensions of the solution index independent problems. By
             default a few products with the Jacobian find out.
         linear_solve: `"direct"` builds and factors each problem's matrix. `"gmres"` needs only
             products, and keeps 33 vectors. `"auto"` is direct up to 32 unknowns a problem; above
             that it iterates while that converges fast, then tries GMRES, and last the direct method
-            up to 2,048. Or a function `(product, b)` that returns `x` with `product(x) = b`, each
+            up to 4,096. Or a function `(product, b)` that returns `x` with `product(x) = b`, each
             real and `(problems, unknowns)`. It may be called again on what is left of `b`.
-        linear_tolerance: The relative residual that a linear solve must reach. By default it aims
-            for two thirds of the precision's digits, and must reach half. Equations in far smaller
-            units than the rest are rescaled if they were left unsolved.
+        linear_tolerance: The relative residual at which a derivative's linear solve may stop, for
+            an inexact gradient. By default it goes on until it is as accurate as a direct solve.
 
     Example:
         ```python
@@ -102,20 +101,22 @@ def implicit(
             raise UsageError(f"{name} must be a positive number, or None; got {value!r}.")
     if batch_dims is not None and not (type(batch_dims) is int and batch_dims >= 0):
         raise UsageError(f"batch_dims counts leading dimensions, or is None; got {batch_dims!r}.")
-    options = {"batch_dims": batch_dims, "method": linear_solve, "tolerance": linear_tolerance}
-    return lambda solver: _Problem(residual, solver, has_aux, tolerance, options).function()
+
+    def decorate(solver: Any) -> Any:
+        refuse_non_function(solver, "retape.implicit(residual)")
+        forward = Forward(solver, has_aux)
+        settings = Settings(forward.name, tolerance, batch_dims, linear_solve, linear_tolerance)
+        return _Problem(residual, forward, settings).function()
+
+    return decorate
 
 
 class _Problem:
     """A solver and its residual, as the forward and the rules of a `function`."""
 
-    def __init__(
-        self, residual: Any, solver: Any, has_aux: bool, tolerance: float | None, options: Any
-    ) -> None:
-        refuse_non_function(solver, "retape.implicit(residual)")
-        self.residual, self.tolerance, self.options = residual, tolerance, {**options, "known": {}}
-        self.options["audited"] = set()
-        self.solver, self.reader = Forward(solver, has_aux), Reader(residual)
+    def __init__(self, residual: Any, solver: Forward, settings: Settings) -> None:
+        self.residual, self.settings = residual, settings
+        self.solver, self.reader = solver, Reader(residual)
         self.name, known = self.solver.name, self.solver.index
         first, *self.parameters = [*signature_of(residual).parameters.values()] or [_NONE]
         if first.kind > first.POSITIONAL_OR_KEYWORD or first.name in known:
@@ -139,10 +140,9 @@ class _Problem:
             if torch.compiler.is_dynamo_compiling():
                 leave_compiler("A solver under retape.implicit cannot be compiled.")
             values = solver.bind(*args, **kwargs)
-            named = {**(values[-1] if solver.keywords else {}), **dict(zip(solver.names, values))}  # noqa: B905
-            result = outside_transforms(lambda values: solver.invoke(solver.fn, *values), values)
-            solution, aux = split_aux(self.name, result) if solver.has_aux else (result, None)
-            solution = self._checked(solution, named)
+            solution, aux = outside_transforms(self._solve, values)
+            if engine.transforms_active():
+                solution = self._with_outside_derivatives(solution, values)
             return (solution, aux) if solver.has_aux else solution
 
         function = Function(forward, solver.has_aux)
@@ -175,10 +175,11 @@ class _Problem:
 
     def _system(
         self, output: Skeleton, kept: Any, pool: Pool, precision: Any, call: Call | None = None
-    ) -> tuple[roots.System, list[int]]:
+    ) -> tuple[System, list[int]]:
         """Return the residual as a function of flat tensors, and their indices in `pool`."""
         root = [index for _, index in paths(output, "") if is_continuous(pool[index])]
-        if not root or any(type(p) is tuple and is_number(p[0]) for _, p in walk(output, "")):
+        constants = [fill(p, pool, {}) for _, p in walk(output, "") if type(p) in (tuple, Opaque)]
+        if not root or any(map(is_number, constants)):
             what = "a Python number or an array" if root else "no floating-point tensor"
             raise UsageError(
                 f"{self.name} returned {what}. Return all of the solution as tensors, as with "
@@ -186,33 +187,34 @@ class _Problem:
             )
         order = root + [index for index in pool if index not in root]
         names = [p.name for p in self.parameters if p.name in kept]
+        modules = [p for n in names for _, p in walk(kept[n], "") if type(p) is ModuleSkeleton]
+        held = [(m.stores[name], i) for m in modules for name, i in m.children.items()]
+        stores = {index: store for store, index in held if type(index) is int}
+        buffers = [index for index, store in stores.items() if store == BUFFERS]
 
-        def residual(point: Tensors) -> Tensors:
+        def evaluate(point: Tensors, made: Made) -> Tensors:
             values: Pool = dict(zip(order, point, strict=True))
-            values.update({index: values[index].clone() for index in root})  # it may write to them
+            # Copies, since it may write to the solution, and a module to its statistics.
+            values.update({index: values[index].clone() for index in (*root, *buffers)})
             for index in call.derived if call else ():
                 values[index] = self._withheld(call, index)
-            made: Made = {}
             named = {name: fill(kept[name], values, made) for name in names}
-            with_own_buffers(made)
             run = functools.partial(self.residual, fill(output, values, made), **named)
-            if call and call.stamp:
-                objects = {name: named[name] for name in call.objects()}
-                who = f"The residual of {self.name} uses"
-                run = functools.partial(call.stamp.guard, who, objects, run)
-            return self._like(autocast.run_under(precision or {}, run), point[: len(root)])
+            return self._like(ambient.with_autocast(precision or {}, run), point[: len(root)])
+
+        def residual(point: Tensors) -> Tensors:
+            if call is None or call.watch is None:
+                return evaluate(point, {})
+            who = f"The residual of {self.name}"
+            return call.watch.guard(who, functools.partial(evaluate, point))  # type: ignore[no-any-return]
 
         dtypes = [pool[index].dtype for index in root]
         if precision and torch.float64 not in dtypes:  # which autocast leaves alone
             dtypes += precision.values()
         coarsest = max(map(torch.finfo, dtypes), key=lambda info: info.eps)
         # A module may keep part of a weight from autograd on purpose, as spectral_norm does.
-        modules = [p for n in names for _, p in walk(kept[n], "") if type(p) is ModuleSkeleton]
-        weights = {i for part in modules for i in part.children.values() if type(i) is int}
-        watched = [k for k, index in enumerate(order) if index not in weights]
-        return roots.System(
-            self.name, residual, len(root), coarsest, watched, **self.options
-        ), order
+        watched = [k for k, index in enumerate(order) if index not in stores]
+        return System(self.settings, residual, len(root), coarsest, watched), order
 
     def _withheld(self, call: Any, index: int) -> Withheld:
         return Withheld(
@@ -231,72 +233,88 @@ class _Problem:
             )
         return [x.to(z.dtype) for x, z in zip(found, root, strict=True)]
 
-    def _checked(self, solution: Any, named: dict[str, Any]) -> Any:
-        """Return `solution`, or raise if the residual there is not small next to its own scale."""
+    def _equation(self, solution: Any, values: Any) -> tuple[System, Tensors, Callable[..., Any]]:
+        """Return the system, its point, and a function from a root to a solution like this one."""
+        named = dict(values[-1] if self.solver.keywords else {})
+        named.update(zip(self.solver.names, values, strict=True))
         for p in self.parameters:
             if p.name not in named and p.default is p.empty:
                 raise UsageError(f"The residual of {self.name} takes `{p.name}`: pass it.")
         taker = Taker([])
-        # A copy, since a solver may reuse its memory, and NumPy's or C's writes are not counted.
-        output = taker.take(pytree.map_tensors(lambda x: x.detach().clone(), solution))
+        output = taker.take(solution)
         kept = {p.name: taker.take(named[p.name]) for p in self.parameters if p.name in named}
         pool = dict(enumerate(taker.pool))
-        system, order = self._system(output, kept, pool, autocast.current())
-        point, count = [pool[index] for index in order], system.count
-        states = random_states(kept.values())
-        residuals = _evaluate(system, point)
-        # The scale is how much the residual would change if the solution were wholly wrong.
-        step = max(system.precision.eps**0.5, 1e-3)
-        moved = [z + step * uneven(z) * (z.abs() + 1) for z in point[:count]]
-        limit = self.tolerance or max(1e-3, 4 * system.precision.eps)
-        with torch.no_grad():
-            others = _evaluate(system, moved := [*moved, *point[count:]])
-            _refuse_random(system, moved, others, random_states(kept.values()) != states)
-            for residual, other in zip(residuals, others, strict=True):
-                change = ((other - residual).abs() / step).nan_to_num(0, 0, 0)
-                size = residual.abs()
-                relative = engine.plain((size / (change + change.mean())).where(size != 0, 0))
-                if not (relative <= limit).all() and limit < math.inf:
-                    raise RetapeError(
-                        f"{self.name} did not solve its equation, so its derivatives would be "
-                        f"wrong: the residual is up to {engine.plain(size).max():.3g}, which is "
-                        f"{relative.max():.3g} of its scale, above the tolerance of {limit:.3g}. "
-                        "Run the solver for longer, check that the residual is the equation that "
-                        "it solves, or pass a larger `tolerance` to `implicit`."
-                    )
-        # If a tensor from outside took part, so that the residual has history, pass that on to the
-        # solution, where the call finds it.
-        outside = [r.sum().real * 0 for r in residuals if is_tracked(r)]
-        for index in order[:count] if outside else ():
-            pool[index] = pool[index] + sum(outside)
-        return fill(output, pool, {})
+        system, order = self._system(output, kept, pool, ambient.autocast_settings())
+
+        def rebuild(root: Tensors) -> Any:
+            return fill(output, pool | dict(zip(order, root, strict=False)), {})
+
+        return system, [pool[index] for index in order], rebuild
+
+    def _solve(self, values: Any) -> tuple[Any, Any]:
+        """Return a solution that is as accurate as was asked, and aux. All tensors are plain."""
+        result = self.solver.invoke(self.solver.fn, *values)
+        solution, aux = split_aux(self.name, result) if self.solver.has_aux else (result, None)
+        # A copy, since a solver may reuse its memory, and NumPy's or C's writes are not counted.
+        solution = pytree.map_tensors(lambda x: x.detach().clone(), solution)
+        system, point, rebuild = self._equation(solution, values)
+        if torch.is_inference_mode_enabled():  # which has no derivatives, even for a check
+            return solution, aux
+        # Hooks would take these graphs for the caller's, and a checkpoint would recompute them.
+        with unhooked():
+            residuals = self._residuals(system, point)
+            with torch.no_grad():
+                _refuse_random(system, point, ambient.generators(map(Opaque, values)))
+                root = ambient.with_autocast({}, lambda: newton.checked(system, point, residuals))
+        return rebuild(root), aux
+
+    def _with_outside_derivatives(self, solution: Any, values: Any) -> Any:
+        """If the residual closes over a tensor that a transform differentiates, pass that
+        derivative on to the solution, where the call refuses it."""
+        system, point, rebuild = self._equation(solution, values)
+        residuals = linearize(system.residual, point, range(system.count))[0]
+        zeros = [r.sum().real * 0 for r in residuals if is_tracked(r)]
+        return rebuild([z + sum(zeros) for z in point[: system.count]])
+
+    def _residuals(self, system: System, point: Tensors) -> Tensors:
+        """Return the residual, and raise if a tensor from outside gives it a derivative."""
+        jacobian = Jacobian(system, point)
+        own = {id(tensor) for tensor in (*jacobian.variables, *jacobian.results)}
+        suspects = closures.leaves_behind(jacobian.results, own) if torch.is_grad_enabled() else []
+        if any(engine.carries_derivative(y, False) for y in jacobian.results):
+            raise closures.closure_error(self.name)
+        residuals = [y.detach() for y in jacobian.results]
+        del jacobian  # and with it any leaf that the residual made for its own use
+        for leaf in (suspect() for suspect in suspects):
+            if leaf is not None:
+                raise closures.closure_error(self.name, closures.describe_leaf(leaf, self.reader))
+        return residuals
 
 
-def _refuse_random(system: roots.System, point: Tensors, first: Tensors, drew: bool) -> None:
-    """Raise unless the residual at `point` is `first` again. At the root, noise may not show.
+def _refuse_random(system: System, point: Tensors, generators: list[torch.Generator]) -> None:
+    """Raise unless the residual is the same each time.
 
-    With `drew`, a generator has advanced. That may have been another thread, so values decide.
+    A generator that has advanced may be another thread's doing, so values decide. They are taken
+    away from the root and from zero, where noise may not show.
     """
-    if drew:  # noise that multiplies a zero would not show either
-        dense = [is_continuous(x) and x.layout == torch.strided for x in point]
-        point = [x.where(x != 0, 1e-3) if ok else x for x, ok in zip(point, dense, strict=True)]
-        first = _evaluate(system, point)
+
+    def evaluate(point: Tensors) -> Tensors:
+        return [y.detach() for y in Jacobian(system, point).results]
+
+    root, parameters = point[: system.count], point[system.count :]
+    moved = [*[z + uneven(z) * (z.abs() + 1) / 32 for z in root], *parameters]
+    states = [generator.get_state() for generator in generators]
+    first = evaluate(moved)
+    drew = any(not g.get_state().equal(state) for g, state in zip(generators, states, strict=True))
+    if drew:
+        dense = [is_continuous(x) and x.layout == torch.strided for x in moved]
+        moved = [x.where(x != 0, 1e-3) if ok else x for x, ok in zip(moved, dense, strict=True)]
+        first = evaluate(moved)
     tolerance = system.precision.eps**0.25  # above the noise of a kernel that sums in any order
     for _ in range(_REDRAWS if drew else 1):
-        if any(map(differs, _evaluate(system, point), first, [tolerance] * len(first))):
+        if any(differs(a, b, tolerance) for a, b in zip(evaluate(moved), first, strict=True)):
             raise RetapeError(
-                f"The residual of {system.name} is random, so its derivative would be that of "
-                "another equation than the one solved. Draw a dropout mask or noise once, before "
-                "the call, and pass it as an argument."
+                f"The residual of {system.settings.name} is random, so its derivative would be "
+                "that of another equation than the one solved. Draw a dropout mask or noise once, "
+                "before the call, and pass it as an argument."
             )
-
-
-def _evaluate(system: roots.System, point: Tensors) -> Tensors:
-    """Return the residual, with a history only if a tensor from outside gives it one."""
-    with contextlib.suppress(RuntimeError):
-        return system.residual(point)
-    # Either it fails again, or it runs autograd on the solution.
-    results = linearize(system.residual, point, range(system.count))[0]
-    if engine.transforms_active() or len(leaves_behind(list(results), set())) > system.count:
-        return results
-    return [result.detach() for result in results]

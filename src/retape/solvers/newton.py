@@ -1,0 +1,163 @@
+"""Judge a solution by its distance from the root, which a step of Newton's method estimates.
+
+A residual cannot say that: it has units of its own, and a badly conditioned problem has a small one
+far from the root. But a residual that is all rounding noise is as good as a direct solve leaves, so
+that case, which needs no linear solve, comes first.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from retape._core.errors import RetapeError
+from retape._torch.custom_function import transforms_active
+from retape._torch.edges import base_of
+from retape.custom.derivatives import Flat, Tensors
+from retape.custom.frame import running
+from retape.solvers.iterative import norm
+from retape.solvers.jacobian import Jacobian, System, flatten, unflatten
+from retape.solvers.roots import visible
+
+_REFINED = 1e-3  # the largest relative error that is taken for a solver's stopping rule
+_STEPS = 8
+_SAMPLES = 4  # of the noise
+_JITTER = 8  # roundings by which they move each value, so that a move is not itself rounded away
+_DIRECT = 4  # times the noise: the residual that a direct solve may leave
+_SURELY = 32  # times the noise: a residual that is surely more than noise
+
+
+def checked(system: System, point: Tensors, residuals: Tensors) -> Tensors:
+    """Return the root in `point`, refined to working precision unless there is a `tolerance`.
+
+    Raise if it is too far off.
+    """
+    root, parameters = point[: system.count], point[system.count :]
+    tolerance, eps = system.settings.tolerance, system.precision.eps
+    if tolerance == math.inf or not flatten(residuals).any():
+        return root
+    if not flatten(residuals).isfinite().all():
+        raise _unsolved(system, "the residual there is not finite")
+    noise, first = _noise(system, point, residuals), root
+    for count in range(_STEPS):
+        excess = _excess(flatten(residuals), flatten(noise))
+        if _typical(excess) <= _DIRECT and excess.max() <= _SURELY:
+            return root
+        step, is_stuck, dims = _step(system, [*root, *parameters], residuals)
+        rows, left, level = (flatten(x, dims) for x in (root, residuals, noise))
+        excess = _typical(_excess(left, level))
+        is_stuck &= _size(left) > _SURELY * _size(level)
+        error = (_size(step) / _size(flatten(first, dims))).nan_to_num(0, math.inf)
+        error = error.where(~is_stuck, math.inf).where(excess > _SURELY, 0)
+        if count == 0:
+            # A root at zero has no scale, and any solver but an exact one is far from it.
+            is_zero = ~is_stuck & (_size(rows - step) <= _REFINED * _size(step))
+            _refuse(system, error.where(~is_zero, 0), tolerance or _REFINED)
+            if tolerance is not None:
+                return root
+        # Within the noise, a step would only put other rounding errors in the place of these.
+        root = unflatten((rows - step).where((excess > _DIRECT) & ~is_stuck, rows), root)
+        if (error <= eps).all():
+            return root
+        residuals = [y.detach() for y in Jacobian(system, [*root, *parameters]).results]
+    _refuse(system, error, eps)
+    return root
+
+
+def _excess(residual: Tensor, noise: Tensor) -> Tensor:
+    return (residual.abs() / noise).where(residual != 0, 0)
+
+
+def _typical(rows: Tensor) -> Tensor:
+    return norm(rows) / rows.shape[1] ** 0.5
+
+
+def _step(system: System, point: Tensors, residuals: Tensors) -> tuple[Tensor, Tensor, int]:
+    """Return Newton's step as rows, which of them have none, and the dimensions that index them."""
+    jacobian = Jacobian(visible(system), point)
+    product = jacobian.push
+    if product is None and sum(z.numel() for z in jacobian.root) > 2048:
+        product = _by_differences(system, point)
+    goal = system.precision.eps ** (1 / 2 if jacobian.push else 1 / 3)
+    found, dims = jacobian.solve(residuals, product, False, goal)
+    return found.x, ~(found.unsolved + found.unreachable < 0.5), dims
+
+
+def _by_differences(system: System, point: Tensors) -> Flat:
+    """Return a product with the Jacobian, to a few digits, for a large residual that has none."""
+    root, parameters = point[: system.count], point[system.count :]
+    length = system.precision.eps ** (1 / 3) * (float(_size(flatten(root))) or 1.0)
+
+    def product(vectors: Tensors) -> Tensors:
+        h = length / (float(_size(flatten(vectors))) or 1.0)
+        sides = [[z + s * v for z, v in zip(root, vectors, strict=True)] for s in (h, -h)]
+        above, below = (Jacobian(system, [*side, *parameters]).results for side in sides)
+        return [(a - b).detach() / (2 * h) for a, b in zip(above, below, strict=True)]
+
+    return product
+
+
+def _size(rows: Tensor) -> Tensor:
+    """Return the norm of each row, with no square that could overflow or underflow."""
+    peak = rows.abs().amax(1, keepdim=True)
+    return peak * norm(rows / peak).nan_to_num(1)
+
+
+def _refuse(system: System, errors: Tensor, limit: float) -> None:
+    worst, limit = float(errors.max()), max(limit, 8 * system.precision.eps)
+    if worst == math.inf:
+        raise _unsolved(system, "the residual there is not zero, and no small step makes it so")
+    if worst > limit:
+        count = f"{int((errors > limit).sum())} of {len(errors)} problems"
+        found = f"Newton's method puts it {worst:.2g} of its own size from the root, in {count}"
+        raise _unsolved(system, found)
+
+
+def _unsolved(system: System, found: str) -> RetapeError:
+    return RetapeError(
+        f"{system.settings.name} did not solve its equation: {found}. Its derivatives would be "
+        "wrong. Run the solver for longer, and check that the residual is the equation that it "
+        "solves. For an inexact gradient, give `implicit` a `tolerance` above that error."
+    )
+
+
+def _noise(system: System, point: Tensors, residuals: Tensors) -> Tensors:
+    """Return how much each element of the residual changes with other rounding errors."""
+    jitter, centre = _Jitter(point[0].device), flatten(residuals)
+    total = torch.zeros_like(centre)
+    for _ in range(_SAMPLES):
+        with torch.enable_grad():
+            root = [jitter.shaken(z).requires_grad_() for z in point[: system.count]]
+            with jitter:
+                results = system.residual([*root, *point[system.count :]])
+        total += (flatten(results).detach() - centre).abs().nan_to_num(0, 0, 0)
+        del results
+    return unflatten(total / (_SAMPLES * _JITTER), residuals)
+
+
+class _Jitter(TorchFunctionMode):
+    """Moves each new tensor that depends on the root by a few units in its last place.
+
+    That is the stochastic arithmetic of Vignes (1993). It sees what the sizes of the root and the
+    Jacobian cannot: `z.exp() - 1 - a` has the noise of a number near 1, however small `z` is.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.generator = torch.Generator(device).manual_seed(0)
+        self.depth = len(running.frames)
+
+    def shaken(self, tensor: Tensor) -> Tensor:
+        draws = torch.rand(tensor.shape, generator=self.generator, device=self.generator.device)
+        shift = (2 * draws - 1).to(tensor) * _JITTER * torch.finfo(tensor.dtype).eps
+        return tensor * (1 + shift)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not isinstance(result, Tensor) or len(running.frames) > self.depth:
+            return result
+        is_new = base_of(result) is None and not any(result is argument for argument in args)
+        is_plain = result.layout == torch.strided and not transforms_active()
+        return self.shaken(result) if is_new and is_plain and result.requires_grad else result

@@ -2,9 +2,10 @@
 
     minimize  z'Qz / 2 + p'z    subject to  Gz <= h  and, optionally,  Az = b
 
-The forward is a primal-dual interior-point method with Mehrotra's correction. The backward
-differentiates the optimality (KKT) conditions at the solution, as in OptNet (Amos and Kolter,
-arXiv 1703.00443), so it costs one linear solve however many iterations the forward took.
+The solver is a primal-dual interior-point method with Mehrotra's correction. `retape.implicit`
+differentiates the optimality (KKT) conditions at its solution, as in OptNet (Amos and Kolter, arXiv
+1703.00443). At a vertex, or with duplicate constraints, the multipliers are not unique and those
+conditions are singular, but `z` still has a derivative.
 
     python examples/qp_layer.py
 """
@@ -38,7 +39,6 @@ class Report:
     gap: Tensor
 
 
-@retape.function(has_aux=True)
 def solve_qp(Q, p, G, h, A=None, b=None, *, tolerance=1e-9, max_iterations=50):
     """Return `(Solution, Report)`. An argument without a batch dimension is shared by the batch.
 
@@ -47,42 +47,29 @@ def solve_qp(Q, p, G, h, A=None, b=None, *, tolerance=1e-9, max_iterations=50):
     """
     if (A is None) != (b is None):
         raise ValueError("Pass both A and b, or neither.")
-    problem = _batched(Q, p, G, h, A, b)
-    if torch.linalg.cholesky_ex(problem[0]).info.any():
-        raise ValueError("Q must be positive definite.")
-    solution, slack, report = _interior_point(*problem, tolerance, max_iterations)
-    solved = torch.tensor([status == SOLVED for status in report.status], device=p.device)[:, None]
-    retape.stash(solved=solved, active=solution.lam > slack)
+    (solution, solved), report = _solve(*_batched(Q, p, G, h, A, b), tolerance, max_iterations)
     return Solution(*(x.where(solved, torch.nan).to(p.dtype) for x in solution)), report
 
 
-@solve_qp.backward
-def _(grad, output, Q, p, G, h, A, b, solved, active, needs):
-    if any(g.where(~solved, 0).any() for g in grad):
-        raise ValueError("The loss depends on a problem that was not solved: see report.status.")
-    shapes = {
-        name: x.shape for name, x in zip("QpGhAb", (Q, p, G, h, A, b), strict=True) if name in needs
-    }
-    Q, _, G, _, A, _ = _batched(Q, p, G, h, A, b)
-    z, lam, nu = (x.double().where(solved, 0) for x in output)
+def optimality(found, Q, p, G, h, A, b):
+    """The KKT conditions. A problem that was not solved gets the equation `unknowns = 0`."""
+    (z, lam, nu), solved = found
+    conditions = (
+        _times(Q, z) + p + _times(G.mT, lam) + _times(A.mT, nu),
+        torch.minimum(lam, h - _times(G, z)),
+        _times(A, z) - b,
+    )
+    return [r.where(solved, x) for r, x in zip(conditions, (z, lam, nu), strict=True)]
 
-    # Near the solution an active constraint is an equality, and an inactive one has lam = 0.
-    active = active & solved
-    matrix = _kkt(Q, G * active[..., None], A * solved[..., None], ~active, ~solved.expand_as(nu))
-    right = -torch.cat([grad.z, grad.lam * active, grad.nu], dim=1).double()
-    # Not solve(): with redundant active constraints the matrix is singular.
-    step = _times(torch.linalg.pinv(matrix, hermitian=True), right)
-    dz, dlam, dnu = step.split([x.shape[1] for x in output], dim=1)
-    formulas = {
-        "Q": lambda: (_outer(dz, z) + _outer(z, dz)) / 2,
-        "p": lambda: dz,
-        "G": lambda: _outer(dlam, z) + _outer(lam * active, dz),
-        "h": lambda: -dlam,
-        "A": lambda: _outer(dnu, z) + _outer(nu, dz),
-        "b": lambda: -dnu,
-    }
-    # A shared argument takes part in every problem, so its gradient is the sum over the batch.
-    return {name: formulas[name]().sum_to_size(shape) for name, shape in shapes.items()}
+
+# An interior point comes only as near to a barely active constraint as the square root of its gap.
+@retape.implicit(optimality, has_aux=True, batch_dims=1, tolerance=1e-3)
+def _solve(Q, p, G, h, A, b, tolerance, max_iterations):
+    if torch.linalg.cholesky_ex(Q).info.any():
+        raise ValueError("Q must be positive definite.")
+    solution, report = _interior_point(Q, p, G, h, A, b, tolerance, max_iterations)
+    solved = torch.tensor([status == SOLVED for status in report.status], device=p.device)[:, None]
+    return ([x.where(solved, 0) for x in solution], solved), report
 
 
 def _batched(Q, p, G, h, A, b):
@@ -117,7 +104,7 @@ def _interior_point(Q, p, G, h, A, b, tolerance, max_iterations):
             break
         iterations += running
 
-        factors = torch.linalg.lu_factor_ex(_kkt(Q, G, A, slack / lam, torch.zeros_like(b)))[:2]
+        factors = torch.linalg.lu_factor_ex(_kkt(Q, G, A, slack / lam))[:2]
         target = torch.zeros_like(lam)  # for lam * slack: first predict with 0, then correct
         for _ in range(2):
             right = -torch.cat([dual, inequality - slack + target / lam, equality], dim=1)
@@ -140,7 +127,7 @@ def _interior_point(Q, p, G, h, A, b, tolerance, max_iterations):
         SOLVED if done else INFEASIBLE if impossible else UNFINISHED
         for done, impossible in zip(solved.tolist(), infeasible.tolist(), strict=True)
     ]
-    return Solution(z, lam, nu), slack, Report(status, iterations, *residuals)
+    return (z, lam, nu), Report(status, iterations, *residuals)
 
 
 def _proves_infeasible(G, h, A, b, lam, nu):
@@ -154,18 +141,14 @@ def _proves_infeasible(G, h, A, b, lam, nu):
     return -(limits * weights).sum(1) > 1e5 * distance * _largest(_times(rows.mT, weights))
 
 
-def _kkt(Q, G, A, inequality_diagonal, equality_diagonal):
+def _kkt(Q, G, A, diagonal):
     rows = torch.cat([G, A], dim=1)
-    corner = -torch.cat([inequality_diagonal, equality_diagonal], dim=1).double().diag_embed()
+    corner = -torch.nn.functional.pad(diagonal, (0, A.shape[1])).diag_embed()
     return torch.cat([torch.cat([Q, rows.mT], dim=2), torch.cat([rows, corner], dim=2)], dim=1)
 
 
 def _times(matrix, vector):
     return (matrix @ vector[..., None])[..., 0]
-
-
-def _outer(left, right):
-    return left[:, :, None] * right[:, None, :]
 
 
 def _largest(*vectors):

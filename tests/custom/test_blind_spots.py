@@ -1,6 +1,6 @@
 """Dependence that leaves little trace: in C, at high orders, in rough solvers and in noise."""
 
-import contextlib
+import functools
 import itertools
 import types
 
@@ -12,7 +12,7 @@ from torch.autograd import grad
 from torch.testing import assert_close
 
 import retape
-from retape import RetapeError, RetapeWarning
+from retape import RetapeError
 from tests.custom.test_unseen import cube, derivative
 
 
@@ -39,35 +39,30 @@ def test_a_factor_from_a_kernel(copy):
             derivative(root, 1)
 
 
-def test_an_outside_constant_passes_and_a_residual_is_audited_for_it_once():
-    three, runs = torch.tensor(3.0, dtype=torch.float64), []
-    assert derivative(cube(lambda g, x, _: g * three * x * x), 3) == 6
-    root = retape.implicit(lambda z, a: runs.append(None) or three * z - a)(lambda a: a / 3)
-    counts = []
-    for _ in range(3):
-        runs.clear()
+def test_outside_constants_pass():
+    three = torch.tensor(3.0, dtype=torch.float64)
+    cached = functools.cache(three.clone)
+    for constant in (lambda: three, cached, lambda: torch.from_numpy(np.array(3.0))):
+        assert derivative(cube(lambda g, x, _, k=constant: g * k() * x * x), 3) == 6
+        root = retape.implicit(lambda z, a, k=constant: k() * z - a)(lambda a: a / 3)
         assert derivative(root, 1) == pytest.approx(1 / 3)
-        counts.append(len(runs))
-    assert counts[0] > counts[1] == counts[2]
 
 
-def exact_to(order, x):
-    """Return exp(x), of which autograd gets the first `order` derivatives right."""
-    step, terms = x - x.detach(), [1, 1, 1 / 2, 1 / 6][: order + 1]
-    return x.detach().exp() * sum(c * step**k if k else c for k, c in enumerate(terms))
+def exact_to_first_order(x):
+    """Return exp(x), of which autograd gets only the first derivative right."""
+    return x.detach().exp() * (1 + x - x.detach())
 
 
-@pytest.mark.parametrize("order", [1, 2, 3])
 @pytest.mark.parametrize("stashed", [False, True])
-def test_every_order_is_checked(order, stashed):
-    f = retape.function(lambda x: retape.stash(slope=exact_to(order, x)) or x.exp())
+def test_a_term_that_only_a_third_derivative_would_miss(stashed):
+    f = retape.function(lambda x: retape.stash(slope=exact_to_first_order(x)) or x.exp())
     if stashed:
         f.backward(lambda grad, x, slope: {"x": grad * slope})
     else:
-        f.backward(lambda grad, x: {"x": grad * exact_to(order, x)})
-    assert derivative(f, order + 1) == pytest.approx(np.exp(2))
-    with pytest.raises(RetapeError, match="autograd cannot see"):
-        derivative(f, order + 2)
+        f.backward(lambda grad, x: {"x": grad * exact_to_first_order(x)})
+    assert derivative(f, 1) == pytest.approx(np.exp(2))
+    with objection():
+        derivative(f, 3)
 
 
 @pytest.mark.parametrize("outer", list(itertools.product(["jacrev", "jacfwd"], repeat=2)), ids=str)
@@ -79,23 +74,41 @@ def test_third_derivatives_are_checked_under_transforms(outer):
         first, second = (getattr(torch.func, name) for name in outer)
         return first(second(torch.func.grad(f)))(torch.tensor(2.0, dtype=torch.float64))
 
-    assert third(lambda x: exact_to(3, x)).item() == pytest.approx(np.exp(2))
-    with pytest.raises(RetapeError, match="autograd cannot see"):
-        third(lambda x: exact_to(1, x))
+    assert third(torch.exp).item() == pytest.approx(np.exp(2))
+    with objection():
+        third(exact_to_first_order)
 
 
-@contextlib.contextmanager
 def objection():
-    """The suite makes a RetapeWarning an error."""
-    with pytest.raises((RetapeError, RetapeWarning), match=r"autograd cannot see|cannot check"):
-        yield
+    return pytest.raises(RetapeError, match="autograd cannot see")
 
 
-def test_half_precision_is_too_coarse_to_check():
-    f = cube(lambda g, x, _: g * (2.9 * x * x + 0.1 * x * x.detach()))
-    with pytest.warns(RetapeWarning, match="in half precision"):
-        derivative(f, 2, torch.bfloat16)
-    assert derivative(cube(lambda g, x, _: g * 3 * x * x), 2, torch.bfloat16) == 12
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_hidden_term_of_any_size_in_any_precision(dtype):
+    with objection():
+        derivative(cube(lambda g, x, _: g * (3 * x * x + 1e-9 * x.detach())), 2, dtype)
+    assert derivative(cube(lambda g, x, _: g * 3 * x * x), 2, dtype) == 12
+
+
+def test_a_hidden_term_that_is_written_into_a_view():
+    def rule(g, x, _):
+        parts = x.new_zeros(2)
+        parts[0] = 2 * x * x
+        parts[1:].copy_(x.detach() ** 2)
+        return g * parts.sum()
+
+    with objection():
+        derivative(cube(rule), 2)
+
+
+def test_only_the_tensors_that_are_differentiated_must_stay_in_sight():
+    f = retape.function(lambda x, k: k * x**3)
+    f.backward(lambda grad, x, k: {"x": grad * 3 * k.item() * x * x, "k": grad * x**3})
+    f.jvp(lambda tangents, x, k: tangents["x"] * 3 * k * x * x + tangents["k"] * x**3)
+    x, k = torch.tensor(2.0), torch.tensor(5.0)
+    assert torch.func.hessian(f)(x, k) == derivative(lambda x: f(x, k), 2) == 60
+    with objection():
+        torch.func.hessian(f, (0, 1))(x, k)
 
 
 @pytest.mark.parametrize("steps", [3, 5, 7, 9])
@@ -149,7 +162,7 @@ def test_a_value_that_the_forward_writes_to_outside_state(kind):
         return x * x
 
     square.backward(lambda grad, x: {"x": grad * torch.as_tensor(box.twice)})
-    with pytest.warns(RetapeWarning, match=r"takes `box\.twice`, which the forward set"):
+    with pytest.raises(RetapeError, match=r"`box\.twice`, which the forward set"):
         derivative(lambda x: square(x) + x * x, 2)
 
 
@@ -159,7 +172,7 @@ def test_an_option_behind_a_computed_name():
     f.backward(lambda grad: {"x": grad * getattr(config, name)})
     y = f(torch.ones((), requires_grad=True))
     config.rate = 3.0
-    with pytest.warns(RetapeWarning, match=r"`config\.rate`, which has changed"):
+    with pytest.raises(RetapeError, match=r"`config\.rate`, which has changed"):
         y.backward()
 
 
@@ -172,11 +185,11 @@ def test_a_module_inside_a_librarys_object():
     Engine.__module__ = Engine.run.__module__ = "numpy"
     engine = Engine()
     engine.net = nn.Linear(2, 2)
-    with pytest.warns(RetapeWarning, match=r"depends on `engine\.net\..*under no_grad"):
+    with pytest.raises(RetapeError, match=r"depends on `engine\.net\..*under no_grad"):
         retape.function(lambda x: engine.run(x))(torch.ones(2, requires_grad=True))
 
 
-def test_compiled_code_warns_as_eager_code_does():
+def test_compiled_code_refuses_as_eager_code_does():
     weight = torch.ones(2, requires_grad=True)
 
     @retape.function
@@ -193,8 +206,8 @@ def test_compiled_code_warns_as_eager_code_does():
     edits.backward(lambda grad: {"xs": [2 * grad]})
     x = torch.ones(2, requires_grad=True)
     for run, message in ((lambda: hidden(x), "under no_grad"), (lambda: edits([x]), "only a copy")):
-        with pytest.warns(RetapeWarning, match=message):
-            torch.compile(run, backend="eager", fullgraph=True)()
+        with pytest.raises(RetapeError, match=message):
+            torch.compile(run, backend="eager")()
 
 
 NOISE = {

@@ -130,10 +130,10 @@ def test_noise_and_masks_are_constants(compute):
     "compute, message",
     [
         (lambda x: x * torch.rand_like(x), "came out different"),
-        (lambda x: torch.from_numpy(x.numpy() ** 2), "that failed with"),
-        (lambda x: torch.from_numpy(x.detach().numpy() ** 2), "autograd cannot see"),
-        (lambda x: torch.from_numpy(x.detach().numpy() ** 3), "autograd cannot see"),
-        (lambda x: x.detach().softmax(0), "autograd cannot see"),
+        (lambda x: torch.from_numpy(x.numpy() ** 2), "the forward fails"),
+        (lambda x: torch.from_numpy(x.detach().numpy() ** 2), "the forward detaches"),
+        (lambda x: torch.from_numpy(x.detach().numpy() ** 3), "the forward detaches"),
+        (lambda x: x.detach().softmax(0), "the forward detaches"),
     ],
 )
 def test_stash_whose_history_cannot_be_found(compute, message):
@@ -155,7 +155,7 @@ def test_stashed_number_that_depends_on_an_input(compute):
     f.backward(lambda grad, x, value: {"x": grad * x * torch.as_tensor(value)})
     x = leaf(3)
     assert_close(grad(f(x).sum(), x)[0], x * torch.as_tensor(compute(x.detach())))
-    with pytest.raises(RetapeError, match="stashed `value` holds a Python number or NumPy array"):
+    with pytest.raises(RetapeError, match="autograd cannot see, because the stashed `value`"):
         derivatives(f, x, 2)
 
 
@@ -208,8 +208,10 @@ def test_rule_that_autograd_cannot_see():
 
     x = leaf(3)
     for _ in range(2):
-        with pytest.raises(RetapeError, match="gradient for `x` has no history"):
-            grad(square(x, x).sum(), x, create_graph=True)
+        (first,) = grad(square(x, x).sum(), x, create_graph=True)
+        assert_close(first, 2 * x)
+        with pytest.raises(RetapeError, match="computes with one under no_grad"):
+            first.sum().backward()
     assert not grad(square(x.detach(), x).sum(), x, create_graph=True)[0].any()
 
 

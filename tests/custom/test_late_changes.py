@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch.autograd import grad
+from torch.utils.checkpoint import checkpoint
 
 import retape
 from retape import RetapeError
@@ -174,7 +175,7 @@ def test_callback_that_closes_over_a_loop_variable():
         late = linear(lambda z: z * rate, late)  # noqa: B023
         bound = linear(functools.partial(torch.mul, other=rate), bound)
     assert grad(bound, x) == (6,)
-    with pytest.raises(RetapeError, match="reads the outside variable `rate`"):
+    with pytest.raises(RetapeError, match=r"reads the outside variable `fn\.rate`"):
         late.backward()
 
 
@@ -206,3 +207,76 @@ def test_container_that_the_forward_edits_is_refused_to_the_rule(rates, key):
     module.rates = rates
     with pytest.raises(RetapeError, match=r"used self\.rates, which the forward changed"):
         module(leaf()).backward()
+
+
+def reversal(config):
+    f = retape.function(lambda x: x.clone())
+    f.backward(lambda grad: {"x": -config.rate * grad})
+    return f
+
+
+@pytest.mark.parametrize("one_function", [True, False])
+def test_an_option_that_differed_between_live_calls(one_function):
+    config, x = types.SimpleNamespace(), leaf()
+    functions = [reversal(config)] * 2 if one_function else [reversal(config), reversal(config)]
+    outputs = []
+    for config.rate, f in zip((1.0, 0.1), functions, strict=True):
+        outputs.append(f(x))
+    with pytest.raises(RetapeError, match=r"`config\.rate`, which differed between two calls"):
+        grad(sum(outputs), x, retain_graph=True)
+    for config.rate, y in zip((1.0, 0.1), outputs, strict=True):  # each as at its own call
+        assert grad(y, x) == (-config.rate,)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_an_option_that_only_the_rule_reads_may_be_set_for_backward(checkpointed):
+    config, x, losses = types.SimpleNamespace(rate=0.0), leaf(), []
+    f = reversal(config)
+
+    def block(x):
+        return f(x).exp().log()
+
+    for step in range(1, 4):
+        y = checkpoint(block, x, use_reentrant=False) if checkpointed else block(x)
+        losses.append(y + f(x))  # the old graphs stay referenced
+        config.rate = step
+        assert grad(losses[-1], x)[0].item() == pytest.approx(-2 * step)
+
+
+def test_a_call_whose_graph_is_gone_does_not_count(no_gc):
+    config, x = types.SimpleNamespace(rate=1.0), leaf()
+    f = reversal(config)
+    f(x)
+    config.rate = 2.0
+    y = f(x)
+    config.rate = 3.0
+    assert grad(y, x) == (-3,)
+
+
+def test_an_option_that_a_modules_helper_reads():
+    class Reverse(retape.CustomModule):
+        def rate(self):
+            return rates["now"]
+
+        def forward(self, x):
+            return x
+
+        def backward(self, grad):
+            return {"x": -self.rate() * grad}
+
+    rates, module, x = {"now": 1.0}, Reverse(), leaf()
+    first = module(x)
+    rates["now"] = 2.0
+    assert grad(first, x, retain_graph=True) == (-2,)
+    with pytest.raises(RetapeError, match=r"rates\.now`, which differed"):
+        grad(first + module(x), x)
+
+
+def test_an_item_under_a_computed_key_in_a_long_table():
+    table = {"known": 1.0, **dict.fromkeys(range(5000), 2.0)}
+    f = retape.function(lambda x, key: x * table["known"] * table[key])
+    f.backward(lambda grad, key: {"x": grad * table["known"] * table[key]})
+    y = f(leaf(), 4999)
+    table[4999] = 3.0
+    with pytest.raises(RetapeError, match="outside variable `table`"):
+        y.backward()

@@ -104,7 +104,7 @@ def test_tensor_in_an_option_object_changed():
     config = types.SimpleNamespace(k=torch.tensor(4.0))
     y = f(leaf(), config)
     config.k.mul_(6)
-    with pytest.raises(RetapeError, match="attribute of one of its options"):
+    with pytest.raises(RetapeError, match=r"`config\.k`, which has changed"):
         y.backward()
 
 
@@ -196,7 +196,7 @@ def test_forward_rearranges_or_replaces_an_argument():
         return xs[0] * xs[1]
 
     f.backward(lambda grad, xs: {"xs": [grad * xs[1], grad * xs[0]]})
-    with pytest.raises(RetapeError, match=r"moved `xs\.1` to `xs\.0`"):
+    with pytest.raises(RetapeError, match="changed `xs`, of which it has only a copy"):
         f([leaf(), leaf()], False)
     with pytest.raises(RetapeError, match=r"assigned to `xs\.0\.data`"):
         f([leaf(), leaf()], True)

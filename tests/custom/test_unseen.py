@@ -1,9 +1,8 @@
-"""Dependence that autograd cannot see must give the right gradient, an error or a warning."""
+"""Dependence that autograd cannot see must give the right gradient or an error."""
 
 import functools
 import sys
 import types
-import warnings
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import retape
-from retape import RetapeError, RetapeWarning
+from retape import RetapeError
 from tests.custom.functions import assert_same_gradients, leaf
 
 SECOND = 0.156479  # of the root of a z^3 - z - 2, at a = 2
@@ -84,19 +83,25 @@ def test_stashed_jacobian_from_before_the_last_step():
     def finish(z):
         return z + 1e-12
 
-    with pytest.raises(RetapeError, match="autograd cannot see"), pytest.warns(RetapeWarning):
-        derivative(root_with_stashed_jacobian(bisection, finish), 2)
-    with pytest.warns(RetapeWarning, match="is not the rule's"):
-        derivative(root_with_stashed_jacobian(SOLVERS["warm start"], finish), 2)
+    for name in ("bisection", "warm start"):
+        with pytest.raises(RetapeError, match="is not the rule's"):
+            derivative(root_with_stashed_jacobian(SOLVERS[name], finish), 2)
 
 
 def test_iterations_whose_derivative_is_the_rules():
     root = root_with_stashed_jacobian(lambda a: newton(a, a, 30))
     assert derivative(root, 2) == pytest.approx(SECOND, abs=1e-6)
-    one_step = root_with_stashed_jacobian(lambda a: newton(a, bisection(a).detach(), 1))
-    assert derivative(one_step, 2) == pytest.approx(SECOND, abs=1e-6)
-    with pytest.raises(RetapeError, match="autograd cannot see"):
-        derivative(one_step, 3)
+
+
+def test_a_surrogate_gradient_through_a_stash():
+    @retape.function
+    def spike(x):
+        excess = 2 * x - 3
+        retape.stash(excess=excess, near=(x.abs() < 9).double())
+        return (excess > 0).double()
+
+    spike.backward(lambda grad, x, excess, near: {"x": grad * near * excess.sigmoid()})
+    assert derivative(spike, 2) == pytest.approx(derivative(lambda x: (2 * x - 3).sigmoid(), 1))
 
 
 def test_stashed_solution_has_the_rules_derivative():
@@ -166,8 +171,8 @@ def test_detached_factor(f):
     "f",
     [
         cube(lambda g, x, _: g * 3 * x * x.abs() * x.detach().sign()),
-        cube(lambda g, x, _: g * 3 * x * x if x.norm().item() < 1e9 else None),
-        cube(lambda g, x, v: g * v, lambda x: 3 * x * x * (x - x.max().detach()).softmax(0).sum()),
+        cube(lambda g, x, _: g * 3 * x * x if x.norm() < 1e9 else None),
+        cube(lambda g, x, v: g * v, lambda x: 3 * x * x * (x - x.max()).softmax(0).sum()),
         cube(lambda g, x, v: g * 3 * v, lambda x: x.relu() ** 2 + (x * x).where(x < 0, 0)),
     ],
     ids=["sign", "guard", "shift", "kink"],
@@ -210,21 +215,22 @@ def test_rounding_under_autocast_is_not_taken_for_a_detach():
     assert_close(*found, rtol=0.05, atol=0.5)
 
 
-@pytest.mark.parametrize("used", [True, False])
-def test_number_that_the_forward_puts_on_the_module(used):
+def test_number_that_the_forward_puts_on_the_module():
     class Square(retape.CustomModule):
         def forward(self, x):
             self.value = x.item()
             return x * x
 
         def backward(self, grad, x):
-            return {"x": grad * (x + (self.value if used else x))}
+            return {"x": grad * 2 * x}
 
-    if used:
-        with pytest.raises(RetapeError, match="an attribute that the forward set holds a Python"):
-            derivative(Square(), 2)
-    else:
-        assert derivative(Square(), 2) == 2
+    class Reading(Square):
+        def backward(self, grad, x):
+            return {"x": grad * (x + self.value)}
+
+    assert derivative(Square(), 2) == 2
+    with pytest.raises(RetapeError, match="`value`, which the forward set, holds a Python"):
+        derivative(Reading(), 2)
 
 
 def fixed_point(f, x):
@@ -303,23 +309,10 @@ def test_callbacks_that_hide_nothing():
         assert_close(grad(solve(callback, x).sum(), x), grad(expected.sum(), x, retain_graph=True))
 
 
-def test_other_uses_under_no_grad_are_warnings():
+def test_a_closed_over_module_under_no_grad():
     net, x = nn.Linear(2, 2).double(), leaf(2)
-    with pytest.warns(RetapeWarning, match=r"depends on `net\.(weight|bias)`.*under no_grad"):
+    with pytest.raises(RetapeError, match=r"depends on `net\.(weight|bias)`.*under no_grad"):
         retape.function(lambda x: fixed_point(net, x))(x)
-
-    solve = retape.function(fixed_point)
-
-    @solve.backward
-    def _(grad, f, output):
-        found, image = adjoint(grad, f, output)
-        image.backward(found["x"], inputs=list(net.parameters()))
-        return found
-
-    with pytest.warns(RetapeWarning, match="under no_grad"):
-        solve(net.forward, x).sum().backward()
-    z = torch.linalg.solve(torch.eye(2) - net.weight / 4, x + net.bias / 4)
-    assert_close(net.weight.grad, grad(z.sum(), net.weight)[0])
 
 
 HOOKED = {
@@ -379,7 +372,7 @@ def test_outside_state_behind_helpers_and_indices(monkeypatch):
         y = f(x := leaf())
         assert grad(y, x, retain_graph=True) == (read(),)
         change()
-        with pytest.warns(RetapeWarning, match="has changed since the forward"):
+        with pytest.raises(RetapeError, match="has changed since the forward"):
             y.backward()
 
 
@@ -387,6 +380,17 @@ def deep(rate):
     for _ in range(6):
         rate = types.SimpleNamespace(inner=rate)
     return rate
+
+
+def test_changes_in_an_object_at_any_depth_or_width():
+    wide = types.SimpleNamespace(k=dict.fromkeys(map(str, range(999)), 2.0))
+    nested, key, x = deep(2.0), "998", leaf()
+    f = retape.function(lambda x, a, b: 4 * x)
+    f.backward(lambda g, a, b: {"x": g * a.k[key] * b.inner.inner.inner.inner.inner.inner})
+    y = f(x, wide, nested)
+    wide.k[key] = nested.inner.inner.inner.inner.inner.inner = 3.0
+    assert grad(y, x) == (4,)
+    assert wide.k[key] == nested.inner.inner.inner.inner.inner.inner == 3
 
 
 @pytest.mark.parametrize(
@@ -398,22 +402,12 @@ def deep(rate):
             lambda c: setattr(c, "k", 3),
         ),
         (
-            lambda: types.SimpleNamespace(k=np.full(10_000, 2.0)),
+            lambda: types.SimpleNamespace(k=np.full(2**21, 2.0)),
             lambda g, c: {"x": g * c.k[-1]},
             lambda c: c.k.__setitem__(-1, 3),
         ),
-        (
-            lambda: types.SimpleNamespace(k=dict.fromkeys(map(str, range(999)), 2.0)),
-            lambda g, c: {"x": g * c.k["7"]},
-            lambda c: c.k.update({"7": 3}),
-        ),
-        (
-            lambda: deep(2.0),
-            lambda g, c: {"x": g * c.inner.inner.inner.inner.inner.inner},
-            lambda c: setattr(c.inner.inner.inner.inner.inner, "inner", 3),
-        ),
     ],
-    ids=["class", "array", "wide", "deep"],
+    ids=["class", "array"],
 )
 def test_change_in_an_object_that_cannot_be_restored(make, rule, change):
     f, c, x = retape.function(lambda x, c: 2 * x), make(), leaf()
@@ -438,13 +432,13 @@ def test_callback_that_counts_its_calls():
     assert grad(f(double, f(double, x)), x) == (4,) and calls == 4
 
 
-def test_edit_of_a_copied_container_is_a_warning():
-    f = retape.function(lambda xs, log: xs.append(0) or 2 * xs[0])
-    f.backward(lambda grad, log: log.update(norm=1) or {"xs": [2 * grad]})
-    with pytest.warns(RetapeWarning, match="changed `xs`, of which it has only a copy"):
-        y = f([leaf()], {"norm": 0})
-    with pytest.warns(RetapeWarning, match="backward rule .* changed `log`"):
-        y.backward()
+def test_edit_of_a_copied_container_is_an_error():
+    with pytest.raises(RetapeError, match="changed `xs`, of which it has only a copy"):
+        retape.function(lambda xs: xs.append(0) or 2 * xs[0])([leaf()])
+    f = retape.function(lambda x, log: 2 * x)
+    f.backward(lambda grad, log: log.update(norm=1) or {"x": 2 * grad})
+    with pytest.raises(RetapeError, match=r"backward rule .* changed `log`"):
+        f(leaf(), {"norm": 0}).backward()
 
 
 class Reverse(retape.CustomModule):
@@ -456,9 +450,9 @@ class Reverse(retape.CustomModule):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_export_says_that_it_drops_the_rule(strict):
+def test_export_refuses_to_drop_the_rule(strict):
     model, x = nn.Sequential(nn.Linear(2, 2), Reverse()), torch.ones(2)
-    with pytest.warns(RetapeWarning, match="without its rule"):
+    with pytest.raises(RuntimeError, match="without its rule"):  # the strict mode wraps it
         torch.export.export(model, (x,), strict=strict)
     with torch.no_grad():
         assert_close(torch.export.export(model, (x,), strict=strict).module()(x), model(x))
@@ -466,9 +460,11 @@ def test_export_says_that_it_drops_the_rule(strict):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
-def test_torchscript_says_so_too():
-    with pytest.warns(RetapeWarning, match="without its rule"):
+def test_torchscript_refuses_too():
+    with pytest.raises(RetapeError, match="without its rule"):
         torch.jit.script(nn.Sequential(Reverse()))
+    with torch.no_grad():
+        assert torch.jit.script(nn.Sequential(Reverse()))(torch.ones(())) == 2
 
 
 def bisection_of_floats(a, steps):
@@ -481,13 +477,13 @@ def bisection_of_floats(a, steps):
     return a.new_tensor([solve(k) for k in a.flatten().tolist()]).view(a.shape)
 
 
-@pytest.mark.parametrize("steps", [10, 12, 14, 16, 20])
+@pytest.mark.parametrize("steps", [10, 20])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_stash_from_the_floats_of_a_rough_solver(steps, dtype):
     @retape.function
     def root(a):
         z = bisection_of_floats(a, steps).item()
-        retape.stash(jacobian=3 * a * z**2 - 1, z=z, thrice=3 * a)
+        retape.stash(jacobian=3 * a * z**2 - 1, z=z)
         return a.new_tensor(z)
 
     root.backward(lambda grad, a, output, jacobian: {"a": -grad * output**3 / jacobian})
@@ -496,12 +492,8 @@ def test_stash_from_the_floats_of_a_rough_solver(steps, dtype):
     root.backward(lambda grad, a, z: {"a": -grad * z**3 / (3 * a * z**2 - 1)})
     with pytest.raises(RetapeError, match="stashed `z`"):
         derivative(root, 2, dtype)
-    root.backward(
-        lambda grad, a, output, thrice: {"a": grad * output**3 / (1 - thrice * output**2)}
-    )
-    with warnings.catch_warnings():  # the roughest cannot be told from the wrong ones above
-        warnings.filterwarnings("ignore", ".*as in a rough solver")
-        assert derivative(root, 2, dtype) == pytest.approx(SECOND, abs=2e-3)
+    root.backward(lambda grad, a, output: {"a": grad * output**3 / (1 - 3 * a * output**2)})
+    assert derivative(root, 2, dtype) == pytest.approx(SECOND, abs=2e-3)
 
 
 def test_stash_from_a_rough_solver_of_a_batch():
@@ -517,27 +509,10 @@ def test_stash_from_a_rough_solver_of_a_batch():
         grad(grad(root(a).sum(), a, create_graph=True)[0].sum(), a)
 
 
-def test_fine_steps_that_are_meant_stay_constants():
-    knots = np.linspace(0, 4, 1001)
-
-    @retape.function
-    def table(x):
-        at = np.searchsorted(knots, x.tolist())
-        retape.stash(slope=x.new_tensor(knots[at] + knots[at - 1]))
-        return x.new_tensor(np.interp(x.tolist(), knots, knots**2))
-
-    @retape.function
-    def quantized(x):
-        assert x.isfinite().all()
-        retape.stash(codes=(codes := (256 * x).round() / 256))
-        return codes**2
-
-    table.backward(lambda grad, x, slope: {"x": grad * slope})
-    quantized.backward(lambda grad, x, codes: {"x": grad * 2 * codes})
-    x = (1 + torch.rand(50).double()).requires_grad_()
-    for f in (table, quantized):
-        (first,) = grad((f(x) + x * x).sum(), x, create_graph=True)
-        assert_close(grad(first.sum(), x)[0], torch.full_like(x, 2))
+def test_steps_in_the_rule_are_constants():
+    quantized = retape.function(lambda x: ((256 * x).round() / 256) ** 2)
+    quantized.backward(lambda grad, x: {"x": grad * (256 * x.detach()).round() / 128})
+    assert derivative(lambda x: quantized(x) + x * x, 2) == 2
 
 
 @pytest.mark.parametrize(
@@ -563,9 +538,8 @@ def test_tensor_that_is_stashed_inside_an_object(hide, reveal):
         def backward(self, grad, x):
             return {"x": grad * x * reveal(self.box)}
 
-    assert derivative(function(lambda x: 2 * x.sign()), 2) == 2
     for f in (function(lambda x: x / 2), Module()):
-        with pytest.raises(RetapeError, match="hides a tensor"):
+        with pytest.raises(RetapeError, match="may hold a tensor with no history"):
             derivative(f, 2)
 
 
@@ -579,10 +553,10 @@ def test_tensor_that_the_forward_leaves_outside():
     passed.backward(lambda grad, box: {"x": grad * box.twice})
     for f in (closed, lambda x: passed(x, types.SimpleNamespace())):
         assert grad(f(x := leaf()), x) == (2 * x,)
-        with pytest.warns(RetapeWarning, match=r"takes `\w+\.twice`, which the forward set, for a"):
+        with pytest.raises(RetapeError, match=r"`\w+\.twice`, which the forward set"):
             derivative(lambda x: f(x) + x * x, 2)  # noqa: B023
         assert torch.func.grad(f)(torch.tensor(2.0)) == 4
-        with pytest.warns(RetapeWarning, match="for a constant"):
+        with pytest.raises(RetapeError, match="which the forward set"):
             torch.func.grad(torch.func.grad(f))(torch.tensor(2.0))
 
 

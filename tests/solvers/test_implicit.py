@@ -299,12 +299,10 @@ def test_tape_checkpoint_and_compile():
 def test_unsolved_equation_is_an_error_at_any_scale(scale):
     solve = retape.implicit(lambda z, a: scale * (z * z - a))(lambda a, off: a.sqrt() + off)
     a = torch.tensor([4.0], dtype=torch.float64, requires_grad=True)
-    assert grad(solve(a, 1e-9), a)[0].item() == pytest.approx(0.25)
-    with pytest.raises(
-        RetapeError, match=f"residual is up to {0.41 * scale:.3g}".replace("+", ".")
-    ):
+    assert grad(solve(a, 1e-4), a)[0].item() == pytest.approx(0.25, rel=1e-15)
+    with pytest.raises(RetapeError, match=r"an estimated 0\.046 of its own size from the root"):
         solve(a, 0.1)
-    with pytest.raises(RetapeError, match="residual is up to nan"):
+    with pytest.raises(RetapeError, match="residual there is not finite"):
         vmap(solve)(a, torch.tensor([torch.nan]))
 
 
@@ -313,12 +311,17 @@ def test_tolerance_can_be_relaxed():
     with pytest.raises(RetapeError, match="did not solve its equation"):
         equilibrium()(cell, x, steps=1)
     assert_close(equilibrium(tolerance=float("inf"))(cell, x, steps=1), iterate(cell, x, steps=1))
+    rough, exact = iterate(cell, x, steps=2), iterate(cell, x)
+    error = ((rough - exact).norm() / rough.norm()).item()
+    assert torch.equal(equilibrium(tolerance=1.2 * error)(cell, x, steps=2), rough)
+    with pytest.raises(RetapeError, match="did not solve its equation"):
+        equilibrium(tolerance=0.8 * error)(cell, x, steps=2)
 
 
 @pytest.mark.parametrize("method", ["direct", "gmres", lambda product, b: b * 0])
 def test_linear_solve_that_fails_is_an_error(method):
     cube = retape.implicit(lambda z, a: z**3 - a, linear_solve=method)(lambda a: a ** (1 / 3))
-    with pytest.raises(RetapeError, match=r"relative residual is 1, above .* of 2 problems"):
+    with pytest.raises(RetapeError, match=r"relative residual of 1, in . of 2 problems"):
         cube(torch.tensor([0.0, 1.0], requires_grad=True)).sum().backward()
 
 
@@ -429,7 +432,7 @@ def test_late_changes():
             {"linear_solve": lambda p, b: b[0]},
             "must return a tensor",
         ),
-        (lambda z, a: z.detach() - a, lambda a: a, {}, "may be singular"),
+        (lambda z, a: z.detach() - a, lambda a: a, {}, "Jacobian is singular"),
     ],
 )
 def test_mistakes(residual, solver, options, message):
@@ -469,7 +472,7 @@ def test_residual_that_autograd_cannot_see(image):
 
 def test_harmless_constants_in_a_residual():
     def residual(z, a, dt):
-        return (z * z - dt.item() * a) / z.detach().norm()
+        return (z * z - dt.item() * a) * z.detach().sign()
 
     solve = retape.implicit(residual)(lambda a, dt: (dt * a).sqrt())
     a, dt = (1 + torch.rand(3).double()).requires_grad_(), torch.tensor(0.5).double()

@@ -39,6 +39,11 @@ def forward_mode_active() -> bool:
     return forward_ad._current_level >= 0
 
 
+def forward_grad_on() -> Any:
+    """Return a context that turns forward mode on, as it is outside any Function's forward."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
 def forward_mode_depth() -> int:
     """Return the number of `torch.func.jvp` calls in progress."""
     return len(_jvp_levels())
@@ -141,6 +146,14 @@ def storage_id(tensor: torch.Tensor) -> int:
         return torch._C._storage_id(tensor)  # type: ignore[attr-defined, no-any-return]
     except RuntimeError:
         return _storage_id(plain(tensor))
+
+
+def mark(tensor: torch.Tensor) -> tuple[int, int]:
+    """Return the `version` and the `storage_id` of a tensor, quickly."""
+    try:
+        return tensor._version, torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+    except RuntimeError:
+        return version(tensor), storage_id(tensor)
 
 
 def _storage_id(tensor: torch.Tensor) -> int:

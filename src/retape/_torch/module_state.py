@@ -22,12 +22,6 @@ def state_of(module: nn.Module) -> dict[str, Any]:
     return state
 
 
-def is_bare(module: nn.Module) -> bool:
-    """Return whether the module has no parameters, buffers or submodules."""
-    state = module.__dict__
-    return not (state[PARAMETERS] or state[BUFFERS] or state[MODULES])
-
-
 def build(kind: type[nn.Module], state: dict[str, Any]) -> nn.Module:
     """Return a module with the attributes and hooks in `state`, and with empty tables."""
     module, state = object.__new__(kind), state.copy()

@@ -22,13 +22,13 @@ class Call:
     """The arguments of a call. `forward.run` fills in the rest, and the rules only read it."""
 
     output: Skeleton
-    outputs: range
+    outputs = range(0)
     shapes: list[torch.Size]  # of the inputs
-    kept: dict[str, Skeleton]  # what the rules ask for
+    kept: Mapping[str, Skeleton] = {}  # what the rules ask for
     saved: list[int]  # the tensors in `kept`
 
     # Defaults for what most calls never set.
-    has_run = is_rerun = False
+    has_run = is_rerun = keeps_objects = False
     is_flat = True  # every argument is a tensor or an atom
     objects: Sequence[Opaque] = ()  # in the arguments
     kinds: tuple[type, ...] = ()  # of the modules in the arguments

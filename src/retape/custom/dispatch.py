@@ -1,30 +1,28 @@
 """Join a call to autograd.
 
-An eager call runs its forward inside a Function, so that a Tape sees it as one step. Under the
-compiler or a transform the forward runs first, as ordinary code, and a Function then gives history
-to its outputs.
+Under the compiler or a transform the forward runs first, as ordinary code, and a Function then gives
+history to its outputs. Other calls take eager.py, or if they are simple enough, shortcut.py.
 """
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
-from retape._core import tags
 from retape._core.errors import RetapeError
 from retape._torch import custom_function as engine
 from retape._torch.modes import never_compile
 from retape._torch.tracing import call_untraced, leave_transform, traced_for_export
 from retape.custom import forward as forwards
 from retape.custom.call import Call
-from retape.custom.closures import closure_error, describe_leaf, leaves_behind
+from retape.custom.closures import closure_error
+from retape.custom.eager import Eager
 from retape.custom.history import run_backward, run_jvp
 from retape.custom.rules import Blank
+from retape.custom.shortcut import Shortcut
 from retape.custom.signature import Forward, Rule
-from retape.custom.skeleton import paths
 from retape.custom.trace import nested
 
 
@@ -35,7 +33,8 @@ class Operation:
         self.forward = forward
         self.backward: Rule | None = None
         self.jvp: Rule | None = None
-        self._eager = engine.unwrapped(_Eager, node_name)
+        self._eager = engine.unwrapped(Eager, node_name)
+        self._shortcut = engine.unwrapped(Shortcut, node_name)
 
     @never_compile
     def call(self, values: Sequence[Any]) -> Any:
@@ -47,9 +46,14 @@ class Operation:
         if transformed:
             with nested():
                 return call.finish(_call_transformed(call))
-        if torch.compiler.is_exporting() and call.recording:
+        if is_exporting() and call.recording:
             raise export_error("torch.export", self.forward.name)
-        return call.finish(self._eager.apply(call, *map(engine.unwrap_if_dead, call.inputs)))
+        rule, inputs = self.backward, map(engine.unwrap_if_dead, call.inputs)
+        is_simple = rule and rule.is_simple and call.is_flat and call.recording
+        if is_simple and () in rule.reader.stateless and () in self.forward.reader.stateless:  # type: ignore[union-attr]
+            outputs = self._shortcut.apply(call, *inputs)
+            return call.finish(outputs) if call.outputs else outputs[0]
+        return call.finish(self._eager.apply(call, *inputs))
 
 
 def export_error(tool: str, name: str) -> RetapeError:
@@ -58,92 +62,6 @@ def export_error(tool: str, name: str) -> RetapeError:
         f"{tool} would record the forward of {name} without its rule, so the result would have "
         "other gradients. For inference, run it under torch.no_grad(). To train, use torch.compile."
     )
-
-
-class _Eager(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
-        if call.has_run:  # a Tape is remaking what was saved
-            call = call.again()
-        engine.set_grad_enabled(call.recording)  # see closures.py; `apply` restores the mode
-        pool, outputs, saved = forwards.run(call, inputs), [], []
-        storages: list[int] = []
-        for tensor in inputs:
-            index = len(storages)
-            storages.append(engine.storage_id(tensor))
-            if pool[index] is not tensor and engine.storage_id(pool[index]) != storages[index]:
-                _refuse_new_data(call, index, tensor)
-        for index in range(len(inputs), len(pool)):
-            if pool[index].requires_grad and call.recording:
-                _refuse_closed_over(call, inputs, pool)
-        for index in call.outputs:
-            # A new tensor object, since the old one may be held elsewhere and must get no history.
-            # And new memory if it is shared: autograd would not know that a write changes both.
-            storage, tensor = engine.storage_id(pool[index]), pool[index]
-            pool[index] = tensor.detach().clone() if storage in storages else tensor.detach()
-            storages.append(storage)
-            outputs.append(pool[index])
-        count, ctx.call = len(inputs), call
-        for index in call.saved:
-            saved.append(inputs[index] if index < count else pool[index])
-        if tags.active.listener is not None:
-            _tag_saved(call, dict(zip(call.saved, saved, strict=True)), tags.active.listener)
-        ctx.save_for_backward(*saved)
-        if call.derived or call.numbers or call.hidden:
-            # Only a higher derivative would need these (see history.py), so do not keep them alive.
-            call.unsaved = []
-            for index in range(count):
-                if index not in call.saved:
-                    tensor = inputs[index]
-                    call.unsaved.append((index, weakref.ref(tensor), engine.version(tensor)))
-        return tuple(outputs)
-
-    backward = staticmethod(run_backward)
-
-
-def _refuse_closed_over(call: Call, inputs: Sequence[Tensor], pool: list[Tensor]) -> None:
-    """Detach what the forward made, and raise if a tensor from outside was behind the outputs.
-
-    A leaf that dies with the forward's history, as the variable of an inner optimization does,
-    cannot be waiting for a gradient.
-    """
-    own = {id(alias) for alias, tensor in zip(pool, inputs, strict=False) if alias is not tensor}
-    suspects = leaves_behind([pool[index] for index in call.outputs], own)
-    pool[len(inputs) :] = [tensor.detach() for tensor in pool[len(inputs) :]]
-    for leaf in (suspect() for suspect in suspects):
-        if leaf is None:
-            continue
-        culprit = describe_leaf(leaf, call.forward.reader)
-        for index in [index for index, tensor in enumerate(inputs) if tensor is leaf]:
-            raise RetapeError(
-                f"The output of {call.forward.name} depends on {culprit}, which is passed as "
-                f"`{call.path(index)}` but was reached by another way, which no rule could know "
-                "of: a closure, or a compiled or scripted module. Use the argument itself, and "
-                "pass modules uncompiled."
-            )
-        raise closure_error(call.forward.name, culprit)
-
-
-def _refuse_new_data(call: Call, index: int, tensor: Tensor) -> None:
-    """Raise for an input whose alias ended on another storage, as a subclass's always may."""
-    plain = type(tensor) in (Tensor, torch.nn.Parameter) and engine.storage_id(tensor) > 0
-    if plain and not call.is_rerun:
-        raise RetapeError(
-            f"{call.forward.name} assigned to `{call.path(index)}.data`. The forward has only "
-            "an alias of it, so the caller and the rule would keep the old value. Compute a "
-            "new tensor, or make the assignment before the call."
-        )
-
-
-def _tag_saved(call: Call, pool: dict[int, Tensor], listener: tags.Listener) -> None:
-    """Give each tensor that is about to be saved the name that the rule knows it by."""
-    for name, skeleton in call.kept.items():
-        if type(skeleton) is int:
-            listener.tag(pool[skeleton], name, {}, True)
-        elif type(skeleton) is not tuple:
-            for path, index in paths(skeleton, name):
-                label = path[len(name) + 1 :] if name == call.forward.owner else name
-                listener.tag(pool[index], label, {}, True)
 
 
 def _call_compiled(call: Call) -> Sequence[Tensor]:

@@ -67,9 +67,19 @@ def run(call: Call, inputs: Sequence[Tensor], detach: bool = True) -> list[Tenso
         result = _run_compiled(call, frame)
     else:
         result, earlier = _run_watched(call, frame, inputs)
-    after = versions(pool)
-    edited = () if after == before else [k for k, old in enumerate(before) if after[k] != old]
+    call.shapes = shapes
+    record(call, frame, result, inputs, pool, before, made)
+    if rule and (earlier or call.keeps_objects) and not (call.is_rerun or is_dynamo_compiling()):
+        _start_watch(call, *(earlier or ({}, ())))
+    return pool
 
+
+def record(
+    call: Call, frame: Frame, result: Any, inputs: Any, pool: Any, before: list[int], made: Made
+) -> None:
+    """Add to `pool` and `call` what the forward made, given the inputs' versions `before` it."""
+    forward, after = call.forward, versions(pool)
+    edited = () if after == before else [k for k, old in enumerate(before) if after[k] != old]
     if forward.has_aux:
         result, call.aux = split_aux(forward.name, result)
     if isinstance(result, Tensor):
@@ -77,7 +87,7 @@ def run(call: Call, inputs: Sequence[Tensor], detach: bool = True) -> list[Tenso
         pool.append(result)
     else:
         call.output = OutputTaker(pool, forward.name).take(result)
-    call.outputs, call.shapes = range(len(inputs), len(pool)), shapes
+    call.outputs = range(len(inputs), len(pool))
 
     assigned = writes.assignments(made) if made else None
     if assigned:
@@ -87,7 +97,7 @@ def run(call: Call, inputs: Sequence[Tensor], detach: bool = True) -> list[Tenso
         _keep_others(call, frame, others, Snapshot(pool, inputs, edited, made))
     call.values, call.inputs, call.has_run = (), [], True
     if call.is_rerun:
-        return pool
+        return
     if edited:
         _refuse_edits(call, edited, inputs)
     if made:
@@ -95,9 +105,6 @@ def run(call: Call, inputs: Sequence[Tensor], detach: bool = True) -> list[Tenso
         named.pop(forward.keywords or "", None)  # a copy in any Python call
         writes.refuse_lost_edits(forward.name, named, made)
         writes.write_back(made, assigned or {})
-    if rule and (earlier or others) and not is_dynamo_compiling():
-        _start_watch(call, *(earlier or ({}, ())))
-    return pool
 
 
 def _fill_arguments(call: Call, inputs: Any, pool: list[Tensor], made: Made) -> list[Any]:
@@ -214,7 +221,7 @@ def _keep_others(call: Call, frame: Frame, names: list[str], snapshot: Snapshot)
         for name, part in snapshot.assigned:
             if any(reader.may_read(name, call.kinds) for reader in readers):
                 _note_loose_parts(call, f"the attribute `{name}`, which the forward set,", part)
-    call.successors = snapshot.successors
+    call.successors, call.keeps_objects = snapshot.successors, bool(snapshot.objects)
     call.saved += [index for index in snapshot.taken if index not in call.saved]
     extras = [k for k in range(call.outputs.stop, len(pool)) if k not in snapshot.copies]
     call.derived = [index for index in extras if is_continuous(pool[index])]

@@ -29,17 +29,20 @@ class Frame:
         forward, frames = self.forward, running.frames
         try:
             if is_dynamo_compiling():
-                untracked_effect(lambda: running.frames.append(self))
-                result = forward.invoke(forward.fn, *self.values)
-                untracked_effect(lambda: running.frames.pop())
-            else:
-                frames.append(self)
-                result = forward.invoke(forward.fn, *self.values)
-                frames.pop()
+                return self._run_compiled()
+            frames.append(self)
+            result = forward.invoke(forward.fn, *self.values)
+            frames.pop()
         except BaseException:  # Ctrl-C may fall before or after either of those
             if frames and frames[-1] is self:
                 frames.pop()
             raise
+        return result
+
+    def _run_compiled(self) -> Any:
+        untracked_effect(lambda: running.frames.append(self))
+        result = self.forward.invoke(self.forward.fn, *self.values)
+        untracked_effect(lambda: running.frames.pop())
         return result
 
     def value(self, name: str) -> Any:

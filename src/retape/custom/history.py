@@ -87,7 +87,7 @@ def _saved(call: Call, ctx: Any) -> Pool:
             f"forward, so the gradient would be wrong. Change a clone, or wait until after "
             f"backward. ({error})"
         ) from error
-    return dict(zip(call.saved, tensors, strict=True))
+    return dict(zip(call.saved, tensors))  # noqa: B905 (a keyword triples the time)
 
 
 def _differentiably(run: Run, call: Call, pool: Pool, given: Tensors) -> list[Any]:
@@ -99,23 +99,26 @@ def _differentiably(run: Run, call: Call, pool: Pool, given: Tensors) -> list[An
         results = run(call, pool, given)
     found = [x for x in results if x is not None]
     point = [*[x for x in pool.values() if isinstance(x, Tensor)], *given]
-    hides, strangers = trace.hides(found, point), trace.strangers(found, point)
-    if not (hides or strangers or call.numbers or call.hidden):
+    hidden, strangers = trace.hidden(found, point), trace.strangers(found, point)
+    if not (hidden or strangers or call.numbers or call.hidden):
         return results
     indices = [index for index, x in pool.items() if isinstance(x, Tensor)]
     withheld = {index: x for index, x in pool.items() if index not in indices}
 
     def check(values: Tensors, _: Any) -> Tensors:
-        """Return zero, as a function of `point` that raises when it is differentiated."""
+        """Return zero, as a function of `point` that runs only when it is differentiated."""
         moved = withheld | dict(zip(indices, values, strict=False))
         if call.hidden:
             raise _refusal(call, f"{call.hidden} is or may hold a tensor with no history")
         if call.numbers:
             _check_numbers(call, [moved[index] for index in range(len(call.shapes))])
-        if strangers and not hides:
+        is_lost = any(values[k].requires_grad for k in hidden)
+        if strangers and not is_lost:
             with Trace() as second, ambient.random_state_kept(call.arguments):
-                run(call.again(), moved, values[len(indices) : -1])
-        if hides or (strangers and not strangers <= second.untracked):
+                again = run(call.again(), moved, values[len(indices) : -1])
+            new = second.strangers([x for x in again if x is not None], values) - trace.untracked
+            is_lost = bool(new)
+        if is_lost:
             raise _refusal(call, f"its rule {_HIDES}")
         return [torch.zeros(())]
 
@@ -187,15 +190,17 @@ def _stash(call: Call, operands: Tensors, used: Sequence[int] | None) -> Tensors
     labels = {i: path for name, kept in call.kept.items() for path, i in paths(kept, name)}
     subjects = {k: f"the stashed `{call.path(call.derived[k])}`" for k in used}
     twin, pool, trace = _rerun(call, inputs, subjects[used[0]])
-    found = {path: pool[i] for name, kept in twin.kept.items() for path, i in paths(kept, name)}
+    places = {path: i for name, kept in twin.kept.items() for path, i in paths(kept, name)}
     results = []
     for k, subject in subjects.items():
-        result = found.get(labels[call.derived[k]])
+        label = labels[call.derived[k]]
+        result = pool[places[label]] if label in places else None
         if result is None or (result.requires_grad and differs(result, known[k], trace.eps**0.5)):
             raise _refusal(call, f"{subject} came out different on a second run of the forward")
         strangers = trace.strangers([result], inputs)
         if strangers:
-            strangers -= _rerun(call, inputs, subject)[2].untracked
+            _, again, second = _rerun(call, inputs, subject)
+            strangers = second.strangers([again[places[label]]], inputs) - trace.untracked
         if strangers or trace.hides([result], inputs):
             raise _refusal(call, f"on the way to {subject}, the forward {_HIDES}")
         if not _moves_as_ruled(twin, pool, trace, result):
@@ -216,9 +221,8 @@ def _moves_as_ruled(twin: Call, pool: list[Tensor], trace: Trace, stashed: Tenso
     given, sources = trace.ancestors(inputs, True), trace.ancestors([stashed], True)
     shared = (sources & trace.ancestors(outputs, True)) - given
     branched = not given.isdisjoint(trace.ancestors(trace.conditions, True))
-    if not (twin.backward and varied) or (
-        given.isdisjoint(trace.ancestors(shared, True)) and not branched
-    ):
+    is_apart = not branched and given.isdisjoint(trace.ancestors(shared, True))
+    if is_apart or not (twin.backward and varied):
         return True
     grads = [uneven(output) for output in outputs]
     own = gradients(outputs, [inputs[k] for k in varied], grads, False)

@@ -8,9 +8,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from retape._core.errors import UsageError
 from retape._torch import module_state
+from retape._torch.module_state import BUFFERS, MODULES, PARAMETERS
 from retape.custom.bytecode import attributes_of_self
 from retape.custom.dispatch import Operation, export_error
 from retape.custom.frame import running
@@ -62,8 +64,8 @@ class CustomModule(nn.Module):
         return module
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if torch.compiler.is_dynamo_compiling() and isinstance(value, torch.Tensor):
-            buffers = module_state.store(self, module_state.BUFFERS)
+        if is_dynamo_compiling() and isinstance(value, torch.Tensor):
+            buffers = module_state.store(self, BUFFERS)
             if name in buffers:  # `nn.Module`'s way to set one cannot be traced on a stand-in
                 buffers[name] = value
                 return
@@ -135,6 +137,7 @@ def _check_rules_fit(cls: type[CustomModule], forward: Any, rules: dict[str, Any
 def _entry_point(operation: Operation) -> Callable[..., Any]:
     """Return the `forward` that callers see, so that calling it directly uses the rule too."""
     backward, jvp = (rule and rule.fn for rule in (operation.backward, operation.jvp))
+    bind = operation.forward.bind
     names = _attributes_read([fn for fn in (operation.forward.fn, backward, jvp) if fn])
 
     def forward(self: CustomModule, /, *args: Any, **kwargs: Any) -> Any:
@@ -147,14 +150,14 @@ def _entry_point(operation: Operation) -> Callable[..., Any]:
         elif (
             "backward" in self.__dict__
             or getattr(kind, "backward", None) is not backward
-            or getattr(kind, "jvp", None) is not jvp
+            or (jvp and getattr(kind, "jvp", None) is not jvp)
         ):
             raise UsageError(
                 f"A rule of {type(self).__qualname__} was assigned after the class was defined, "
                 "and would be ignored. Define it in the class, or in a subclass."
             )
-        owner = self if names is None else _options(self, names)
-        return operation.call(operation.forward.bind(owner, *args, **kwargs))
+        owner = self if names is None or is_dynamo_compiling() else _options(self, names)
+        return operation.call(bind(owner, *args, **kwargs))
 
     # The compiler caches, and limits recompilations, by code object: give each class its own.
     forward.__code__ = forward.__code__.replace()
@@ -179,9 +182,9 @@ def _options(module: CustomModule, names: tuple[str, ...]) -> Options | CustomMo
 
     On a small tensor, two stand-ins would add a third to the time of the call.
     """
-    if torch.compiler.is_dynamo_compiling() or not module_state.is_bare(module):
-        return module
     options, state = Options(), module.__dict__
+    if state[PARAMETERS] or state[BUFFERS] or state[MODULES]:
+        return module
     for name in names:
         value = state[name] if name in state else getattr(type(module), name, module)
         if type(value) not in ATOMS:

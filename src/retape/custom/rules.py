@@ -78,7 +78,7 @@ def _invoke(
 ) -> Any:
     """Call `rule` with `first`, which holds the tensors `given`, and with what it names."""
     if len(pool) > 1 and _is_eager(call):
-        pool = _independent(pool)
+        pool = independent(pool)
     kept = call.kept
     for name in rule.names:
         if name in kept:
@@ -93,11 +93,7 @@ def _invoke(
     else:
         result = rule.fn(*leading, **named)
     if versions(given) != before:
-        what = "gradient" if rule is call.backward else "tangents"
-        raise RetapeError(
-            f"{rule.title} wrote in place to the {what} that it was given, which other operations "
-            "may share. Use an out-of-place operation, or work on a clone."
-        )
+        raise write_error(rule, "gradient" if rule is call.backward else "tangents")
     if made and not call.is_rerun:
         containers = [name for name in call.forward.names if type(kept.get(name)) is Container]
         arguments = {name: kept[name] for name in containers if name != call.forward.keywords}
@@ -107,11 +103,18 @@ def _invoke(
     return result
 
 
+def write_error(rule: Rule, what: str) -> RetapeError:
+    return RetapeError(
+        f"{rule.title} wrote in place to the {what} that it was given, which other operations "
+        "may share. Use an out-of-place operation, or work on a clone."
+    )
+
+
 def _is_eager(call: Call) -> bool:
     return not (is_dynamo_compiling() or call.transformed or transforms_active())
 
 
-def _independent(pool: Pool) -> Pool:
+def independent(pool: Pool) -> Pool:
     """Return aliases of which none is computed from another, if that could matter.
 
     A rule may call `autograd.grad` on its arguments. If `x` came from `weight`, that would count

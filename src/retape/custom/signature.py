@@ -83,6 +83,10 @@ class Rule:
         self.asks_needs = "needs" in names
         self.names = tuple(name for name in (self.owner, *names) if name and name != "needs")
         self.optional = frozenset(p.name for p in rest if p.default is not p.empty)
+        # For shortcut.py: whether it reads only arguments, at these positions, and the output.
+        self.sources = [(name, forward.index.get(name)) for name in self.names]
+        is_direct = {*forward.names, "output"}.issuperset(names)
+        self.is_simple = is_direct and not (self.asks_needs or forward.has_aux)
 
     def _check(self, parameter: Parameter, forward: Forward, kind: str) -> None:
         name = parameter.name

@@ -7,7 +7,7 @@ kernel that it knows nothing of. A value that went on only to a *step*, such as 
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,11 +40,6 @@ def operands(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
     return [tensor for value in values for tensor in pytree.tensors(value)]
 
 
-def is_tracked(tensor: Tensor) -> bool:
-    """Return whether any derivative may pass through `tensor`."""
-    return carries_derivative(unwrap_if_dead(tensor), True)
-
-
 class _Nesting(threading.local):
     depth = 0
 
@@ -75,6 +70,7 @@ class Trace(TorchFunctionMode):
         self.conditions: list[Tensor] = []  # values that Python branched on
         self.untracked: set[Tensor] = set()  # operands
         self.eps = 0.0  # of the coarsest precision that was used
+        self._recording = torch.is_grad_enabled()
         self._depth = _nesting.depth
         self._outside_functions = forward_grad_enabled()
 
@@ -101,12 +97,24 @@ class Trace(TorchFunctionMode):
                 self.parents.setdefault(base, []).append(plain(tensor))
         self.eps = max([self.eps, *[torch.finfo(tensor.dtype).eps for tensor in smooth]])
         if judged:
-            self.untracked.update(plain(tensor) for tensor in read if not is_tracked(tensor))
+            self.untracked.update(plain(tensor) for tensor in read if not self._is_tracked(tensor))
             if name.rstrip("_") in _STEPS:
                 self.steps.update(map(plain, smooth))
-            elif _is_cut(name, read, smooth) and not (kwargs and kwargs.get("create_graph")):
+            elif self._is_cut(name, read, smooth) and not (kwargs and kwargs.get("create_graph")):
                 self.cuts.update(map(plain, smooth))
         return result
+
+    def _is_tracked(self, tensor: Tensor) -> bool:
+        return carries_derivative(unwrap_if_dead(tensor), self._recording)
+
+    def _is_cut(self, name: str, read: list[Tensor], smooth: list[Tensor]) -> bool:
+        if not any(map(self._is_tracked, read)):
+            return False
+        # Under torch.func, a result may look tracked by one transform and be lost to another.
+        is_paused = self._recording and not torch.is_grad_enabled()
+        if is_paused and any(unwrap_if_dead(tensor).requires_grad for tensor in read):
+            return True
+        return name in _CUTS or not any(map(self._is_tracked, smooth))
 
     def is_step(self, tensor: Tensor) -> bool:
         return tensor in self.steps or not is_continuous(tensor)
@@ -121,29 +129,25 @@ class Trace(TorchFunctionMode):
                 queue += [*self.parents.get(tensor, ()), *([] if base is None else [base])]
         return found
 
-    def hides(self, results: Iterable[Tensor], operands: Iterable[Tensor]) -> bool:
-        """Return whether `results` may move with a tracked operand, unseen by autograd."""
+    def hidden(self, results: Iterable[Tensor], operands: Iterable[Tensor]) -> list[int]:
+        """Return the positions of the operands that may move `results` unseen by autograd."""
         if not (self.cuts or self.exported):
-            return False
+            return []
         lost = self.ancestors([*(self.ancestors(results) & self.cuts), *self.exported])
-        return any(plain(tensor) in lost for tensor in operands if is_tracked(tensor))
+        return [k for k, tensor in enumerate(operands) if plain(tensor) in lost]
+
+    def hides(self, results: Iterable[Tensor], operands: Sequence[Tensor]) -> bool:
+        """Return whether any operand that requires a gradient is `hidden`."""
+        return any(operands[k].requires_grad for k in self.hidden(results, operands))
 
     def strangers(self, results: Iterable[Tensor], operands: Iterable[Tensor]) -> set[Tensor]:
         """Return what `results` were computed from that is no operand, and no operation's result.
 
-        One that a second run meets again is a constant. Any other came from a kernel.
+        If an earlier run read it too, it is a constant. Otherwise it came from a kernel.
         """
         unknown = self.untracked - self.parents.keys() - {plain(tensor) for tensor in operands}
         strangers = {x for x in unknown if base_of(x) is None and not _is_from_numpy(x)}
         return strangers and strangers & self.ancestors(results)
-
-
-def _is_cut(name: str, read: list[Tensor], smooth: list[Tensor]) -> bool:
-    if not any(map(is_tracked, read)):
-        return False
-    # Under torch.func, a result may look tracked by one transform and be lost to another.
-    unrecorded = not torch.is_grad_enabled() and any(unwrap_if_dead(x).requires_grad for x in read)
-    return name in _CUTS or unrecorded or not any(map(is_tracked, smooth))
 
 
 def _is_from_numpy(tensor: Tensor) -> bool:

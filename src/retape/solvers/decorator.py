@@ -35,7 +35,6 @@ from retape.custom.skeleton import (
     walk,
 )
 from retape.custom.snapshot import Withheld
-from retape.custom.trace import is_tracked
 from retape.solvers import newton, roots
 from retape.solvers.jacobian import Jacobian, Settings, System
 from retape.solvers.unmapped import outside_transforms
@@ -157,7 +156,7 @@ class _Problem:
         flat: Any = functools.partial(fn)
         flat.__signature__ = Signature([*head, *[p.replace(kind=keyword) for p in self.parameters]])
         rule = Rule(flat, self.solver, "backward")
-        rule.flat, rule.reader = True, self.reader
+        rule.flat, rule.is_simple, rule.reader = True, False, self.reader
         return rule
 
     def _pull(self, call: Call, pool: Pool, grads: Tensors, wanted: list[bool]) -> list[Any]:
@@ -261,7 +260,7 @@ class _Problem:
         if torch.is_inference_mode_enabled():  # which has no derivatives, even for a check
             return solution, aux
         # Hooks would take these graphs for the caller's, and a checkpoint would recompute them.
-        with unhooked():
+        with unhooked(), engine.forward_grad_on():
             residuals = self._residuals(system, point)
             with torch.no_grad():
                 _refuse_random(system, point, ambient.generators(map(Opaque, values)))
@@ -273,7 +272,7 @@ class _Problem:
         derivative on to the solution, where the call refuses it."""
         system, point, rebuild = self._equation(solution, values)
         residuals = linearize(system.residual, point, range(system.count))[0]
-        zeros = [r.sum().real * 0 for r in residuals if is_tracked(r)]
+        zeros = [r.sum().real * 0 for r in residuals if engine.carries_derivative(r, True)]
         return rebuild([z + sum(zeros) for z in point[: system.count]])
 
     def _residuals(self, system: System, point: Tensors) -> Tensors:

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from retape._core.errors import RetapeError, UsageError
-from retape._torch.custom_function import run_engine
+from retape._torch.custom_function import plain, run_engine
 from retape.custom.derivatives import Flat, Tensors, gradients, uneven
 from retape.solvers import dense, linear
-from retape.solvers.iterative import Method, norm
+from retape.solvers.iterative import Method
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,11 +67,8 @@ class Jacobian:
             given = [torch.zeros_like(z).requires_grad_() for z in self.root]
             pulled = _connected(gradients(self.results, self.variables, given, True))
             push = functools.partial(_backward, pulled, given)
-            # A backward that is not differentiable may also drop its terms in silence.
             v, w = ([uneven(z, phase) - 1 for z in self.root] for phase in (0, 1))
-            forth, back = flatten(push(v)) * flatten(w), flatten(self.pull(w)) * flatten(v)
-            noise = self.system.precision.eps**0.5 * (norm(forth) + norm(back))
-            if not (forth.sum() - back.sum()).abs() > noise:
+            if are_adjoint(v, push(v), w, self.pull(w), self.system.precision.eps):
                 return push
         return None
 
@@ -148,6 +145,13 @@ class Jacobian:
             if not ((found - expected).abs() > 16 * eps * expected.abs().amax(1, True)).any():
                 return dims
         return least
+
+
+def are_adjoint(v: Tensors, pushed: Tensors, w: Tensors, pulled: Tensors, eps: float) -> bool:
+    """Return whether `w . Jv` is `v . J'w`. A backward with no derivative can drop terms of `Jv`."""
+    pairs = [*zip(w, pushed, strict=True), *[(-a, b) for a, b in zip(v, pulled, strict=True)]]
+    terms = torch.cat([(a.conj() * b).to_dense().real.flatten().detach() for a, b in pairs])
+    return not plain(terms.sum().abs() > eps**0.5 * terms.abs().sum()).any()
 
 
 def no_second_backward(name: str) -> RetapeError:

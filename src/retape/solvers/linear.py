@@ -102,8 +102,8 @@ def _iterated(
             products = (lambda v: product(v) * scales), (lambda v: measured(v) * scales)
             x, left = _iterate(*products, b * scales, method, aim, has_fallback)
     share = _share(left, b * weights)
-    # A singular system stalls at the rounding noise in `b`.
-    is_solved = share <= (tolerance or 2 * eps)
+    # A singular system stalls at the rounding noise in `b`. Only its matrix could confirm that.
+    is_solved = share <= (tolerance or (aim if has_fallback else 8 * eps))
     if tolerance is None:  # what the residual cannot show must not hide a singular matrix
         is_solved &= eps * norm(terms * weights) <= norm(b * weights) * (
             1e-4 if has_fallback else 1

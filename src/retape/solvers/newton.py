@@ -19,6 +19,7 @@ from retape.custom.derivatives import Flat, Tensors
 from retape.custom.frame import running
 from retape.solvers.iterative import norm
 from retape.solvers.jacobian import Jacobian, System, flatten, unflatten
+from retape.solvers.linear import Solution
 from retape.solvers.roots import visible
 
 _REFINED = 1e-3  # the largest relative error that is taken for a solver's stopping rule
@@ -45,12 +46,12 @@ def checked(system: System, point: Tensors, residuals: Tensors) -> Tensors:
         excess = _excess(flatten(residuals), flatten(noise))
         if _typical(excess) <= _DIRECT and excess.max() <= _SURELY:
             return root
-        step, is_stuck, dims = _step(system, [*root, *parameters], residuals)
+        found, dims = _step(system, [*root, *parameters], residuals)
         rows, left, level = (flatten(x, dims) for x in (root, residuals, noise))
-        excess = _typical(_excess(left, level))
-        is_stuck &= _size(left) > _SURELY * _size(level)
+        step, excess = found.x, _typical(_excess(left, level))
         error = (_size(step) / _size(flatten(first, dims))).nan_to_num(0, math.inf)
-        error = error.where(~is_stuck, math.inf).where(excess > _SURELY, 0)
+        is_stuck = ~(found.unsolved + found.unreachable < 0.5)
+        error = error.where(~is_stuck, _misfit(left, level, found, eps)).where(excess > _SURELY, 0)
         if count == 0:
             # A root at zero has no scale, and any solver but an exact one is far from it.
             is_zero = ~is_stuck & (_size(rows - step) <= _REFINED * _size(step))
@@ -58,12 +59,29 @@ def checked(system: System, point: Tensors, residuals: Tensors) -> Tensors:
             if tolerance is not None:
                 return root
         # Within the noise, a step would only put other rounding errors in the place of these.
-        root = unflatten((rows - step).where((excess > _DIRECT) & ~is_stuck, rows), root)
+        root = unflatten(_moved(rows, step.where((excess > _DIRECT) & ~is_stuck, 0), eps), root)
         if (error <= eps).all():
             return root
         residuals = [y.detach() for y in Jacobian(system, [*root, *parameters]).results]
     _refuse(system, error, eps)
     return root
+
+
+def _misfit(left: Tensor, noise: Tensor, found: Solution, eps: float) -> Tensor:
+    """Stand in for the error where no step helps, with the residual's share of its own terms.
+
+    At a degenerate root, such as a vertex with a constraint to spare, half the digits will do.
+    """
+    share = (eps * _size(left) / _size(noise)).nan_to_num(0, math.inf)
+    singular = share.where(share > eps**0.5, 0)
+    return singular.where(found.unsolved == 0, math.inf).where(share > _SURELY * eps, 0)
+
+
+def _moved(rows: Tensor, step: Tensor, eps: float) -> Tensor:
+    """Take a step. An unknown that it cancels, as at a bound, must not end just below zero."""
+    moved = rows - step
+    is_cancelled = (rows == 0) | (moved.abs() <= _REFINED * rows.abs())
+    return moved.where(~(is_cancelled & (moved.abs() <= _SURELY * eps * _size(step))), 0)
 
 
 def _excess(residual: Tensor, noise: Tensor) -> Tensor:
@@ -74,15 +92,14 @@ def _typical(rows: Tensor) -> Tensor:
     return norm(rows) / rows.shape[1] ** 0.5
 
 
-def _step(system: System, point: Tensors, residuals: Tensors) -> tuple[Tensor, Tensor, int]:
-    """Return Newton's step as rows, which of them have none, and the dimensions that index them."""
+def _step(system: System, point: Tensors, residuals: Tensors) -> tuple[Solution, int]:
+    """Return Newton's step as rows, and the number of dimensions that index them."""
     jacobian = Jacobian(visible(system), point)
     product = jacobian.push
     if product is None and sum(z.numel() for z in jacobian.root) > 2048:
         product = _by_differences(system, point)
     goal = system.precision.eps ** (1 / 2 if jacobian.push else 1 / 3)
-    found, dims = jacobian.solve(residuals, product, False, goal)
-    return found.x, ~(found.unsolved + found.unreachable < 0.5), dims
+    return jacobian.solve(residuals, product, False, goal)
 
 
 def _by_differences(system: System, point: Tensors) -> Flat:
@@ -111,7 +128,7 @@ def _refuse(system: System, errors: Tensor, limit: float) -> None:
         raise _unsolved(system, "the residual there is not zero, and no small step makes it so")
     if worst > limit:
         count = f"{int((errors > limit).sum())} of {len(errors)} problems"
-        found = f"Newton's method puts it {worst:.2g} of its own size from the root, in {count}"
+        found = f"it is an estimated {worst:.2g} of its own size from the root, in {count}"
         raise _unsolved(system, found)
 
 

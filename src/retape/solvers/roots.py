@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from retape._core.errors import RetapeError
-from retape._torch.custom_function import is_legacy_batched, transforms_active
+from retape._torch.custom_function import forward_grad_on, is_legacy_batched, transforms_active
+from retape._torch.modes import forward_grad_enabled
 from retape.custom.ambient import with_autocast
-from retape.custom.derivatives import Tensors, as_tangents, jvp, vjp
+from retape.custom.derivatives import Tensors, as_tangents, jvp, uneven, vjp
 from retape.custom.skeleton import is_continuous
 from retape.custom.trace import Trace
-from retape.solvers.jacobian import Jacobian, System, no_second_backward, unflatten
+from retape.solvers.jacobian import Jacobian, System, are_adjoint, no_second_backward, unflatten
 
 
 def pull(system: System, point: Tensors, varied: Sequence[int], grads: Tensors) -> Tensors:
@@ -34,6 +35,11 @@ def push(system: System, point: Tensors, tangents: dict[int, Tensor]) -> Tensors
     root = point[: system.count]
     tangents = dict(enumerate(map(torch.zeros_like, root))) | tangents  # for `visible`
     moved = jvp(visible(system).residual, point, list(tangents), [*tangents.values()], root)
+    with torch.no_grad():
+        weights = [uneven(z.detach()) - 1 for z in root]
+        pulled = vjp(system.residual, point, list(tangents), weights)
+        if not are_adjoint([*tangents.values()], moved, weights, pulled, system.precision.eps):
+            raise no_second_backward(system.settings.name)
     return _Linear.apply(system, False, *[-t for t in moved], *point)  # type: ignore[no-any-return, no-untyped-call]
 
 
@@ -41,13 +47,18 @@ def visible(system: System) -> System:
     """Return a system that raises unless autograd sees how the watched tensors move it."""
 
     def residual(point: Tensors) -> Tensors:
+        if not (forward_grad_enabled() or transforms_active()):
+            # A trace knows the inside of a Function by forward mode being off there.
+            with forward_grad_on():
+                residual([x.detach().requires_grad_(x.requires_grad) for x in point])
+            return system.residual(point)
         with Trace() as trace:
             results = system.residual(point)
         strangers = trace.strangers(results, point)
         if strangers:
             with Trace() as second:
-                system.residual(point)
-            strangers -= second.untracked
+                again = system.residual(point)
+            strangers = second.strangers(again, point) - trace.untracked
         if strangers or trace.hides(results, [point[k] for k in system.watched]):
             raise RetapeError(
                 f"The residual of {system.settings.name} uses the solution or an argument in a way "
@@ -152,9 +163,9 @@ def _solve(system: System, transposed: bool, operands: Tensors) -> Tensors:
         raise RetapeError(
             f"The linear solve for a derivative of {settings.name} did not converge "
             f"({_worst(found.unsolved, 0)}), so the derivative could be off by that times the "
-            "Jacobian's condition number. Or batch_dims may join problems that are not independent. "
-            "Pass linear_solve='direct' or a solver of your own, or use float64. For an inexact "
-            "gradient, pass a linear_tolerance above that residual."
+            "Jacobian's condition number. Or batch_dims may join problems that are not "
+            "independent. Pass linear_solve='direct' or a solver of your own, or use float64. "
+            "For an inexact gradient, pass a linear_tolerance above that residual."
         )
     return unflatten(found.x, b)
 

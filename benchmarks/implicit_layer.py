@@ -1,7 +1,8 @@
 """Time the backward pass of an equilibrium layer, z = tanh(W z + x), against hand-written adjoints.
 
-All contenders solve the adjoint equation for each example to the same relative residual. The peak
-memory of a whole step is then measured for several numbers of forward iterations.
+All contenders solve the adjoint equation for each example to the same relative residual: 1e-5, or
+with --exact, the working precision that `implicit` aims for by default. The peak memory of a whole
+step is then measured for several numbers of forward iterations.
 """
 
 import argparse
@@ -12,8 +13,6 @@ import torch
 from timing import interleave, ratio
 
 import retape
-
-TOLERANCE = 1e-5
 
 
 def step(z, weight, x):
@@ -27,9 +26,9 @@ def iterate(weight, x, steps):
     return z
 
 
-def fixed_point(transposed, grad):
+def fixed_point(transposed, grad, tolerance):
     """Iterate u = grad + J'u, as the usual implementations do."""
-    u, limit = grad, TOLERANCE * grad.norm(dim=1)
+    u, limit = grad, tolerance * grad.norm(dim=1)
     while True:
         u, previous = grad + transposed(u), u
         if ((u - previous).norm(dim=1) <= limit).all():
@@ -40,8 +39,8 @@ class ByAutograd(torch.autograd.Function):
     """The adjoint that one writes for any cell."""
 
     @staticmethod
-    def forward(ctx, weight, x, steps):
-        z = iterate(weight, x, steps)
+    def forward(ctx, tolerance, weight, x, steps):
+        z, ctx.tolerance = iterate(weight, x, steps), tolerance
         ctx.save_for_backward(z, weight, x)
         return z
 
@@ -50,8 +49,12 @@ class ByAutograd(torch.autograd.Function):
         z, weight, x = (tensor.detach().requires_grad_() for tensor in ctx.saved_tensors)
         with torch.enable_grad():
             image = step(z, weight, x)
-        u = fixed_point(lambda u: torch.autograd.grad(image, z, u, retain_graph=True)[0], grad)
-        return *torch.autograd.grad(image, (weight, x), u), None
+
+        def transposed(u):
+            return torch.autograd.grad(image, z, u, retain_graph=True)[0]
+
+        u = fixed_point(transposed, grad, ctx.tolerance)
+        return None, *torch.autograd.grad(image, (weight, x), u), None
 
 
 class ByHand(ByAutograd):
@@ -61,15 +64,15 @@ class ByHand(ByAutograd):
     def backward(ctx, grad):
         z, weight, _ = ctx.saved_tensors
         slope = 1 - z * z
-        inner = slope * fixed_point(lambda u: (slope * u) @ weight, grad)
-        return inner.T @ z, inner, None
+        inner = slope * fixed_point(lambda u: (slope * u) @ weight, grad, ctx.tolerance)
+        return None, inner.T @ z, inner, None
 
 
 def ours(**options):
     def residual(z, weight, x):
         return step(z, weight, x) - z
 
-    return retape.implicit(residual, linear_tolerance=TOLERANCE, **options)(iterate)
+    return retape.implicit(residual, **options)(iterate)
 
 
 def peak_bytes(run):
@@ -86,17 +89,20 @@ def main():
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--gain", type=float, default=0.95, help="the spectral norm of W")
+    parser.add_argument("--exact", action="store_true", help="solve to working precision")
     args = parser.parse_args()
+    # A hand-written iteration stalls at a rounding or so, and could not stop at less.
+    tolerance, asked = (2e-7, None) if args.exact else (1e-5, 1e-5)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     weight = torch.nn.init.orthogonal_(torch.empty(args.width, args.width), args.gain)
     x, grad = torch.randn(2, args.batch, args.width) / 2
     inputs = weight.requires_grad_(), x.requires_grad_()
     layers = {
-        "adjoint by autograd": ByAutograd.apply,
-        "adjoint on paper": ByHand.apply,
-        "retape.implicit": ours(),
-        "retape.implicit, batch_dims=1": ours(batch_dims=1),
+        "adjoint by autograd": functools.partial(ByAutograd.apply, tolerance),
+        "adjoint on paper": functools.partial(ByHand.apply, tolerance),
+        "retape.implicit": ours(linear_tolerance=asked),
+        "retape.implicit, batch_dims=1": ours(linear_tolerance=asked, batch_dims=1),
     }
     backwards = {
         name: functools.partial(torch.autograd.grad, layer(*inputs, 100), inputs, grad, True)
@@ -116,8 +122,8 @@ def main():
     print(f"\n{'peak MiB at iterations':32}{50:8}{200:8}{800:8}")
     for name, layer in {
         "unrolled": iterate,
-        "adjoint by autograd": ByAutograd.apply,
-        "retape.implicit": ours(),
+        "adjoint by autograd": layers["adjoint by autograd"],
+        "retape.implicit": layers["retape.implicit"],
     }.items():
         peaks = [
             peak_bytes(lambda f=layer, n=steps: torch.autograd.grad(f(*inputs, n), inputs, grad))

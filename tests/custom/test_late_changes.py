@@ -280,3 +280,14 @@ def test_an_item_under_a_computed_key_in_a_long_table():
     table[4999] = 3.0
     with pytest.raises(RetapeError, match="outside variable `table`"):
         y.backward()
+
+
+def test_a_global_that_is_first_assigned_after_a_call(monkeypatch):
+    f, x = retape.function(lambda x: x.clone()), leaf()
+    f.backward(lambda grad: {"x": -LATE_RATE * grad})  # noqa: F821
+    outputs = [f(x)]
+    for rate in (1.0, 2.0):
+        monkeypatch.setitem(globals(), "LATE_RATE", rate)
+        outputs.append(f(x))
+    with pytest.raises(RetapeError, match="`LATE_RATE`, which differed"):
+        outputs[1].backward()

@@ -196,3 +196,32 @@ def test_a_barrier_solution_is_refined_to_its_bounds():
     p = leaf(6)
     assert torch.equal(layer(p) == 0, p < 0)
     assert_same_gradients(layer(p), p.relu(), [p])
+
+
+class CoarseProduct(torch.autograd.Function):
+    """A float32 product of operands that are rounded to ten bits, which simulates TF32."""
+
+    @staticmethod
+    def forward(ctx, z, weight):
+        ctx.weight = weight
+        mantissa, exponent = z.frexp()
+        return ((mantissa * 2048).round() / 2048).ldexp(exponent) @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        return CoarseProduct.apply(grad, ctx.weight.T), None
+
+
+@pytest.mark.parametrize("width", [8, 64])
+def test_kernels_that_are_coarser_than_their_dtype(width):
+    weight, x = torch.randn(width, width) / (3 * width**0.5), leaf(4, width, dtype=torch.float32)
+
+    def iterate(x):
+        z = x
+        for _ in range(30):
+            z = torch.tanh(z @ weight + x)
+        return z
+
+    layer = retape.implicit(lambda z, x: torch.tanh(CoarseProduct.apply(z, weight) + x) - z)
+    found, expected = (grad(f(x).sum(), x) for f in (layer(iterate), iterate))
+    assert_close(found, expected, rtol=0, atol=3e-3)

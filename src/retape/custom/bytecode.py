@@ -29,7 +29,8 @@ class Reads(NamedTuple):
 def reads(code: types.CodeType) -> Reads:
     """Return what `code` loads, in its inner functions too. What it only stores is left out."""
     steps = _instructions(code)
-    keys, picks, whole = set(), set(), set()
+    keys, whole = set(), set()
+    picks: set[tuple[Any, Any]] = set()
     for position, step in enumerate(steps):
         if step.opname in _LOADS:
             rest = steps[position + 1 :]
@@ -45,6 +46,14 @@ def reads(code: types.CodeType) -> Reads:
     found = Reads(frozenset(keys), frozenset(picks), frozenset(whole))
     inner = [reads(const) for const in code.co_consts if isinstance(const, types.CodeType)]
     return functools.reduce(Reads.union, inner, found)
+
+
+@functools.lru_cache(maxsize=1024)
+def global_names(code: types.CodeType) -> frozenset[str]:
+    """Return the global variables that `code` loads, in its inner functions too."""
+    names = [step.argval for step in _instructions(code) if step.opname == "LOAD_GLOBAL"]
+    inner = [global_names(const) for const in code.co_consts if isinstance(const, types.CodeType)]
+    return frozenset(names).union(*inner)
 
 
 def _items_read(first: dis.Instruction, second: dis.Instruction) -> list[Any] | None:

@@ -1,7 +1,7 @@
 """Join a call to autograd.
 
-Under the compiler or a transform the forward runs first, as ordinary code, and a Function then gives
-history to its outputs. Other calls take eager.py, or if they are simple enough, shortcut.py.
+Under the compiler or a transform the forward runs first, as ordinary code, and a Function then
+gives history to its outputs. Other calls take eager.py, or if they are simple enough, shortcut.py.
 """
 
 from collections.abc import Sequence
@@ -49,8 +49,8 @@ class Operation:
         if is_exporting() and call.recording:
             raise export_error("torch.export", self.forward.name)
         rule, inputs = self.backward, map(engine.unwrap_if_dead, call.inputs)
-        is_simple = rule and rule.is_simple and call.is_flat and call.recording
-        if is_simple and () in rule.reader.stateless and () in self.forward.reader.stateless:  # type: ignore[union-attr]
+        is_simple = rule and rule.is_simple and () in rule.reader.stateless
+        if is_simple and call.is_flat and call.recording and () in self.forward.reader.stateless:
             outputs = self._shortcut.apply(call, *inputs)
             return call.finish(outputs) if call.outputs else outputs[0]
         return call.finish(self._eager.apply(call, *inputs))

@@ -33,10 +33,7 @@ _EXACT = (int, str, enum.Enum, type, slice, range, set, torch.Generator, Withhel
 
 
 def run(call: Call, inputs: Sequence[Tensor], detach: bool = True) -> list[Tensor]:
-    """Run the forward on `inputs`, detached unless told otherwise, and return the pool.
-
-    Every call pays for this function, so all that is not needed for plain tensors is elsewhere.
-    """
+    """Run the forward on `inputs`, detached unless told otherwise, and return the pool."""
     forward, transformed = call.forward, call.transformed
     pool, shapes, differentiated = [], [], transformed or call.is_rerun
     for tensor in inputs:
@@ -169,7 +166,8 @@ def _start_watch(call: Call, earlier: dict[Any, watch.Reading], used: Any) -> No
 
 def _keep_tensors(call: Call, frame: Frame, pool: list[Tensor]) -> list[str]:
     """Keep the tensors and atoms that the rules name, and return the other names."""
-    call.kept = kept = {}
+    kept: dict[str, Any] = {}
+    call.kept = kept
     call.saved = saved = []
     positions, others = call.forward.index, []
     for name in frame.wanted:
@@ -204,14 +202,15 @@ def _keep_stashed(call: Call, tensor: Tensor, pool: list[Tensor]) -> int:
 def _keep_others(call: Call, frame: Frame, names: list[str], snapshot: Snapshot) -> None:
     """Keep stashed values, and arguments with parts, as they are after the forward."""
     forward, pool, values = call.forward, snapshot.pool, frame.values
+    call.kept = kept = dict(call.kept)
     for name in names:
         if name in forward.index:
-            call.kept[name] = snapshot.take(values[forward.index[name]])
+            kept[name] = snapshot.take(values[forward.index[name]])
         elif name in frame.stashed:
-            call.kept[name] = snapshot.take(frame.value(name))
-            _note_loose_parts(call, f"the stashed `{name}`", call.kept[name])
+            kept[name] = snapshot.take(frame.value(name))
+            _note_loose_parts(call, f"the stashed `{name}`", kept[name])
         elif forward.keywords and name in values[-1]:
-            call.kept[name] = snapshot.take(values[-1][name])
+            kept[name] = snapshot.take(values[-1][name])
         else:
             for rule in (call.backward, call.jvp):
                 if rule and name in rule.names and name not in rule.optional:

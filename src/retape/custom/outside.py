@@ -4,6 +4,7 @@ The search follows every key that the function or its helpers load, to any depth
 property, and stops at the code of other installed packages.
 """
 
+import builtins
 import collections
 import contextlib
 import copy
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from retape._torch import module_state
-from retape.custom.bytecode import Reads, reads
+from retape.custom.bytecode import Reads, global_names, reads
 from retape.custom.skeleton import ATOMS
 
 ITEMS = "*"  # the key of a container's contents as a whole
@@ -84,7 +85,7 @@ class Reader:
                 seen.add((id(value), items))
                 is_whole = items is None and isinstance(value, (*_SEQUENCES, Mapping))
                 for holder, key, part in self._parts(value, items, passed, known):
-                    if not _is_definition(holder, key, part):
+                    if not self._is_definition(holder, key, part):
                         places[f"{prefix}{key}"] = Place(holder, key, part, passed)
                     if key is not ITEMS and type(part) not in ATOMS:
                         inner = None if is_whole else known.items_of(key)
@@ -134,6 +135,21 @@ class Reader:
                 part = getattr(value, key, _UNSET)
             yield value, key, part
 
+    def _is_definition(self, holder: Any, key: Any, value: Any) -> bool:
+        """Return whether `value` is a function under its own name, or a library's class or module.
+
+        Those are no state, and a function that reaches nothing else needs no watching.
+        """
+        if key in ("__class__", "__wrapped__"):
+            return True
+        if isinstance(value, types.ModuleType):
+            return self._is_library(value.__name__)
+        if isinstance(holder, types.CellType) or isinstance(value, nn.Module):
+            return False
+        if isinstance(value, type) and not self._is_library(value.__module__):
+            return False
+        return callable(value) and getattr(value, "__name__", None) == key
+
     def _is_library(self, module: str | None) -> bool:
         package = _package(module)
         if package in ("retape", "torch", "builtins"):
@@ -147,8 +163,9 @@ def _variables(fn: types.FunctionType) -> Parts:
             yield cell, name, cell.cell_contents
         except ValueError:
             yield cell, name, _UNSET
-    for name in reads(fn.__code__).keys & fn.__globals__.keys():
-        yield fn.__globals__, name, fn.__globals__[name]
+    for name in global_names(fn.__code__):
+        if name in fn.__globals__ or not hasattr(builtins, name):  # it may be assigned later
+            yield fn.__globals__, name, fn.__globals__.get(name, _UNSET)
     defaults = (*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values())
     for position, default in enumerate(defaults):
         if type(default) not in ATOMS:
@@ -178,15 +195,6 @@ def _items(value: Any, items: frozenset[Any] | None, known: Reads) -> Parts:
             pairs = value.items() if isinstance(value, dict) else enumerate(value)
             named |= {key: item for key, item in pairs if type(item) not in ATOMS}
     yield from ((value, key, item) for key, item in named.items())
-
-
-def _is_definition(holder: Any, key: Any, value: Any) -> bool:
-    """Return whether `value` is an import, or a function or class under its own name."""
-    if isinstance(value, types.ModuleType) or key in ("__class__", "__wrapped__"):
-        return True
-    if isinstance(holder, types.CellType) or isinstance(value, nn.Module) or not callable(value):
-        return False
-    return bool(getattr(value, "__name__", None) == key)
 
 
 def _package(module: str | None) -> str:

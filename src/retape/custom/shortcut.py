@@ -1,7 +1,7 @@
 """A faster way through the commonest eager call: tensors and atoms in, and one tensor out.
 
-On small tensors it saves a third of what a custom function adds to a hand-written Function. It
-decides nothing: whatever is out of the ordinary, it hands over to the general code.
+On small tensors it saves a third of what a custom function adds to a hand-written Function, and so
+it is written in plain loops. Whatever is out of the ordinary, it hands over to the general code.
 """
 
 from typing import Any
@@ -69,7 +69,7 @@ class Shortcut(torch.autograd.Function):
             saved = [*rules.independent(dict(enumerate(saved))).values()]
         rule, named, tensors = call.backward, {}, iter(saved)
         for name, position in rule.sources:
-            part = 0 if position is None else call.arguments[position]
+            part: Any = 0 if position is None else call.arguments[position]
             named[name] = next(tensors) if type(part) is int else part[0]
         before = mark(grads[0])
         if rule.owner:

@@ -161,8 +161,8 @@ class Watch:
 def _can_copy(value: Any) -> bool:
     if isinstance(value, (type, types.FunctionType, types.ModuleType, nn.Module, Tensor)):
         return False
-    has_attributes = hasattr(value, "__dict__") or getattr(type(value), "__slots__", ())
-    return isinstance(value, (list, dict, set, types.MethodType)) or bool(has_attributes)
+    has_attributes = hasattr(value, "__dict__") or bool(getattr(type(value), "__slots__", ()))
+    return isinstance(value, (list, dict, set, types.MethodType)) or has_attributes
 
 
 def _copy_with(value: Any, parts: dict[Any, Any]) -> Any:

@@ -44,8 +44,9 @@ def copied_buffers(made: Made) -> list[tuple[Tensor, Tensor, int]]:
         if type(node) is ModuleSkeleton and INTERMEDIATES in given:
             for name, store in node.stores.items():
                 twin, real = given[name], module_state.store(node.real, store).get(name)
-                is_copy = isinstance(twin, Tensor) and isinstance(real, Tensor) and twin is not real
-                if is_copy and store in (BUFFERS, ATTRIBUTES) and twin.shape == real.shape:
+                if store not in (BUFFERS, ATTRIBUTES) or not isinstance(real, Tensor):
+                    continue
+                if isinstance(twin, Tensor) and twin is not real and twin.shape == real.shape:
                     found.append((twin, real, version(twin)))
     return found
 

@@ -28,7 +28,7 @@ def refine(
     product: Product,
     x: Tensor,
     left: Tensor,
-    method: Method,
+    method: Product,
     goal: Tensor,
     rounds: int,
     rate: float,
@@ -45,7 +45,7 @@ def refine(
         pending = size > goal
         if not pending.any():
             break
-        step = method(product, left * pending)
+        step = method(left * pending)
         if not isinstance(step, Tensor) or step.shape != left.shape:
             raise UsageError(
                 f"linear_solve must return a tensor of the shape of b, {tuple(left.shape)}; it "

@@ -17,7 +17,7 @@ from retape._core.errors import RetapeError, UsageError
 from retape._torch.custom_function import plain, run_engine
 from retape.custom.derivatives import Flat, Tensors, gradients, uneven
 from retape.solvers import dense, linear
-from retape.solvers.iterative import Method
+from retape.solvers.iterative import Method, Product, norm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +72,16 @@ class Jacobian:
                 return push
         return None
 
+    def roundoff(self) -> float:
+        """Measure the relative noise of a product."""
+
+        def product(rows: Tensor) -> Tensor:
+            return flatten(self.pull(unflatten(rows, self.root)))
+
+        x = linear.probe(flatten(self.root))
+        image = product(x)
+        return float((linear.roundoff(product, x, image) / norm(image)).nan_to_num(0, 0, 0))
+
     def solve(
         self, b: Tensors, product: Flat | None, transposed: bool, tolerance: float | None
     ) -> tuple[linear.Solution, int]:
@@ -105,7 +115,7 @@ class Jacobian:
     ) -> linear.Solution:
         right = flatten(b, dims)
 
-        def on_rows(fn: Flat) -> linear.Product:
+        def on_rows(fn: Flat) -> Product:
             if len(b) == 1 and (right.shape, right.dtype) == (b[0].shape, b[0].dtype):
                 return lambda rows: fn([rows])[0]  # on a small layer, even a reshape shows
             return lambda rows: flatten(fn(unflatten(rows, b)), dims)
@@ -148,7 +158,7 @@ class Jacobian:
 
 
 def are_adjoint(v: Tensors, pushed: Tensors, w: Tensors, pulled: Tensors, eps: float) -> bool:
-    """Return whether `w . Jv` is `v . J'w`. A backward with no derivative can drop terms of `Jv`."""
+    """Return whether `w . Jv` is `v . J'w`: a backward with no derivative drops terms of `Jv`."""
     pairs = [*zip(w, pushed, strict=True), *[(-a, b) for a, b in zip(v, pulled, strict=True)]]
     terms = torch.cat([(a.conj() * b).to_dense().real.flatten().detach() for a, b in pairs])
     return not plain(terms.sum().abs() > eps**0.5 * terms.abs().sum()).any()

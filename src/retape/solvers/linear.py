@@ -42,6 +42,11 @@ def probe(like: Tensor, seed: int = 1) -> Tensor:
     return (steps.square() * seed % 10007).to(like.dtype).sin().expand_as(like)
 
 
+def roundoff(product: Product, x: Tensor, image: Tensor) -> Tensor:
+    """Measure the noise in `image`, the product of `x`. Under TF32 it is far above the dtype's."""
+    return norm(product(0.7 * x) / 0.7 - image)
+
+
 def solve(operator: Operator, b: Tensor, method: str | Method, tolerance: float | None) -> Solution:
     """Solve as accurately as a direct method can, or only to a relative residual of `tolerance`."""
     # Methods get rows near 1, so that no square overflows. A row that is not finite stays so, as a
@@ -71,9 +76,13 @@ def _direct(operator: Operator, measured: Product, b: Tensor) -> Solution:
     matrix, eps = operator.matrix(), operator.precision.eps
     x, outside = dense.solve(matrix, b, eps, operator.rebuild)
     for _ in range(CYCLE):  # only problems that are not quite independent need a second round
-        left = b - outside - measured(x)
+        image = measured(x)
+        left = b - outside - image
         terms = b.abs() + (matrix.abs() @ x.abs()[..., None])[..., 0]
-        is_solved = norm(left) <= _SLACK * eps * b.shape[1] ** 0.5 * norm(terms).clamp(min=1)
+        noise = eps * b.shape[1] ** 0.5 * norm(terms).clamp(min=1)
+        is_solved = norm(left) <= _SLACK * noise
+        if not is_solved.all():
+            is_solved = norm(left) <= _SLACK * (noise + roundoff(measured, x, image))
         if is_solved.all() or not (norm(left) < norm(b) / 2)[~is_solved].all():
             break
         x = x + dense.solve(matrix, left.where(~is_solved, 0), eps, operator.rebuild)[0]
@@ -117,15 +126,17 @@ def _iterate(
     """Return `x` and its residual. With `hurry`, spend no more than building the matrix would."""
     goal = aim * norm(b).clamp(min=1)
     x, left = torch.zeros_like(b), b
+
+    def by(fn: Callable[..., Tensor], target: Tensor) -> Callable[[Tensor], Tensor]:
+        return lambda residual: fn(product, residual, target)
+
     if method == "auto":
         # The sum of many steps has a few roundings' worth of error, which a second round removes.
-        first = torch.maximum(goal, 16 * torch.finfo(b.dtype).eps * norm(b))
-        for target in (first, goal):
-            step = functools.partial(fixed_point, goal=target)
-            x, left = refine(measured, x, left, lambda _, r, f=step: f(product, r), target, 1, 1)
-    step = method if callable(method) else functools.partial(gmres, goal=goal)
+        for target in (torch.maximum(goal, 16 * torch.finfo(b.dtype).eps * norm(b)), goal):
+            x, left = refine(measured, x, left, by(fixed_point, target), target, 1, 1)
+    step = functools.partial(method, product) if callable(method) else by(gmres, goal)
     rounds, rate = (max(b.shape[1] // CYCLE, 3), 0.7) if hurry else (_ROUNDS, 0.9)
-    return refine(measured, x, left, lambda _, r: step(product, r), goal, rounds, rate)
+    return refine(measured, x, left, step, goal, rounds, rate)
 
 
 def _share(part: Tensor, b: Tensor) -> Tensor:

@@ -46,7 +46,11 @@ def checked(system: System, point: Tensors, residuals: Tensors) -> Tensors:
         excess = _excess(flatten(residuals), flatten(noise))
         if _typical(excess) <= _DIRECT and excess.max() <= _SURELY:
             return root
-        found, dims = _step(system, [*root, *parameters], residuals)
+        jacobian = Jacobian(visible(system), [*root, *parameters])
+        if count == 0:  # a kernel may round more coarsely than its dtype says
+            coarseness = max(jacobian.roundoff() / (_DIRECT * eps), 1)
+            noise = [coarseness * x for x in noise]
+        found, dims = _step(jacobian, system, residuals)
         rows, left, level = (flatten(x, dims) for x in (root, residuals, noise))
         step, excess = found.x, _typical(_excess(left, level))
         error = (_size(step) / _size(flatten(first, dims))).nan_to_num(0, math.inf)
@@ -89,15 +93,14 @@ def _excess(residual: Tensor, noise: Tensor) -> Tensor:
 
 
 def _typical(rows: Tensor) -> Tensor:
-    return norm(rows) / rows.shape[1] ** 0.5
+    return rows.square().mean(1, keepdim=True).sqrt()
 
 
-def _step(system: System, point: Tensors, residuals: Tensors) -> tuple[Solution, int]:
+def _step(jacobian: Jacobian, system: System, residuals: Tensors) -> tuple[Solution, int]:
     """Return Newton's step as rows, and the number of dimensions that index them."""
-    jacobian = Jacobian(visible(system), point)
     product = jacobian.push
     if product is None and sum(z.numel() for z in jacobian.root) > 2048:
-        product = _by_differences(system, point)
+        product = _by_differences(system, jacobian.point)
     goal = system.precision.eps ** (1 / 2 if jacobian.push else 1 / 3)
     return jacobian.solve(residuals, product, False, goal)
 

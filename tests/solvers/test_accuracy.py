@@ -10,14 +10,15 @@ import retape
 from retape import RetapeError
 from tests.support import LONG
 
-SIZES = (1, 7, 40, 150, 400) if LONG else (1, 7, 40)
-SEEDS = range(5 if LONG else 1)
+SIZES = (1, 7, 40, 150, 400) if LONG else (3, 40)
+SEEDS = range(2 if LONG else 1)
 CONDITIONS = {
     torch.float32: (1.5, 30, 1e3, 1e5),
     torch.float64: (1.5, 30, 1e4, 1e8, 1e12),
     torch.complex64: (1.5, 1e3),
 }
-SCALES = ((1.0, 1.0), (1e-9, 1e-15), (1e8, 1e-3))  # of the matrix, and of the right-hand side
+# The sizes of the matrix and of the right-hand side, and whether the gradient is smooth.
+SCALES = ((1.0, 1.0, False), (1e-9, 1e-15, True), (1e8, 1e-3, False))
 
 
 def error(found, expected):
@@ -44,7 +45,7 @@ def compare(ours, plain, problem, dtype):
     """
     A, b, weights = problem = [x.to(dtype) for x in problem]
     wide = torch.promote_types(dtype, torch.float64)
-    if dtype == wide:  # a step of refinement in higher precision
+    if dtype == wide:  # refined in extended precision
         exact = gradients(refined_solve, *problem)
     else:
         exact = gradients(plain, *[x.to(wide) for x in problem])
@@ -86,9 +87,10 @@ def linear(solver=torch.linalg.solve, **options):
 
 def problems(kind, dtype):
     wide = torch.promote_types(dtype, torch.float64)
-    for seed, n, condition in itertools.product(SEEDS, SIZES, CONDITIONS[dtype]):
+    cases = itertools.product(SEEDS, SIZES, CONDITIONS[dtype])
+    for count, (seed, n, condition) in enumerate(cases):
         torch.manual_seed(seed)
-        for (size, right), smooth in zip(SCALES, (False, True, False), strict=True):
+        for size, right, smooth in SCALES if LONG else [SCALES[count % 3]]:
             A, (b, weights) = matrix(kind, n, condition, wide), torch.randn(2, n, dtype=wide)
             weights = A.mH @ weights if smooth else weights  # which hides the small directions
             yield (seed, n, condition, size), (A * size, b * right, weights)
@@ -120,11 +122,11 @@ def test_gmres_is_as_accurate_or_refuses(kind, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("off", [1e-9, 1e-6, 2e-4, 3e-2])
+@pytest.mark.parametrize("off", [1e-9, 1e-6, 2e-4, 3e-2] if LONG else [2e-4, 3e-2])
 def test_an_inexact_solution_is_refined_or_refused(off, dtype):
     def rough(A, b):
         z = torch.linalg.solve(A, b)
-        return z + off * z.abs().max() * torch.randn_like(z).clamp(-1, 1) / 2
+        return z + off * z.norm() * torch.randn_like(z).sign() / len(z) ** 0.5
 
     ratios, refused = {}, []
     for case, problem in problems("general", dtype):

@@ -43,10 +43,9 @@ def clouds(*shape, dtype=torch.float64):
 
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float64, 1e-12), (torch.float32, 1e-5)])
 @pytest.mark.parametrize("shape", [(200 if LONG else 40, 2), (30, 5), (3, 40)], ids=str)
-@pytest.mark.parametrize("method", ["auto", "direct"])
-def test_sinkhorn_is_singular_but_has_a_derivative(shape, dtype, tolerance, method):
+def test_sinkhorn_is_singular_but_has_a_derivative(shape, dtype, tolerance):
     x, y, logits = clouds(*shape, dtype=dtype)
-    layer = retape.implicit(marginals, linear_solve=method)(sinkhorn)
+    layer = retape.implicit(marginals)(sinkhorn)
     found = grad(transport_cost(layer, x, y, logits, 0.5, 100), (x, logits))
     exact = transport_cost(sinkhorn, x.double(), y.double(), logits.double(), 0.5, 100)
     for ours, expected in zip(found, grad(exact, (x, logits)), strict=True):

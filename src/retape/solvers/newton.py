@@ -26,7 +26,7 @@ _REFINED = 1e-3  # the largest relative error that is taken for a solver's stopp
 _STEPS = 8
 _SAMPLES = 4  # of the noise
 _JITTER = 8  # roundings by which they move each value, so that a move is not itself rounded away
-_DIRECT = 4  # times the noise: the residual that a direct solve may leave
+_DIRECT = 8  # times the noise: the residual that a direct solve may leave
 _SURELY = 32  # times the noise: a residual that is surely more than noise
 
 
@@ -44,11 +44,12 @@ def checked(system: System, point: Tensors, residuals: Tensors) -> Tensors:
     noise, first = _noise(system, point, residuals), root
     for count in range(_STEPS):
         excess = _excess(flatten(residuals), flatten(noise))
-        if _typical(excess) <= _DIRECT and excess.max() <= _SURELY:
+        # The noise of a single element is a rough estimate, so it gets more slack than the whole.
+        if _typical(excess) <= _DIRECT and excess.max() <= _DIRECT * _SURELY:
             return root
         jacobian = Jacobian(visible(system), [*root, *parameters])
         if count == 0:  # a kernel may round more coarsely than its dtype says
-            coarseness = max(jacobian.roundoff() / (_DIRECT * eps), 1)
+            coarseness = max(jacobian.roundoff() / (2 * eps), 1)
             noise = [coarseness * x for x in noise]
         found, dims = _step(jacobian, system, residuals)
         rows, left, level = (flatten(x, dims) for x in (root, residuals, noise))

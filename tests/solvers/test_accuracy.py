@@ -41,7 +41,7 @@ def gradients(solve, A, b, weights):
 def compare(ours, plain, problem, dtype):
     """Return our error over plain autograd's, or over a few roundings if that is less.
 
-    One error of plain autograd's may be small by luck, so it is the mean over reorderings.
+    Plain autograd's is the mean over a few orders of the unknowns.
     """
     A, b, weights = problem = [x.to(dtype) for x in problem]
     wide = torch.promote_types(dtype, torch.float64)

@@ -29,6 +29,8 @@ def solve(
     right = b.to(wide)[..., None] * rows
     factors = torch.linalg.lu_factor_ex(scaled)[:2]
     x, outside = torch.linalg.lu_solve(*factors, right), torch.zeros_like(right)
+    if b.dtype == torch.float64:  # for which the factors have no digits to spare
+        x = x + torch.linalg.lu_solve(*factors, _accurate_residual(scaled, x, right))
     rounding = eps + b.shape[1] ** 0.5 * torch.finfo(wide).eps
     is_finite = scaled.isfinite().all(2).all(1)
     doubtful = is_finite & ~(_condition(scaled, factors) * rounding < 1 / (4 * _MOST_NOISE))
@@ -45,10 +47,22 @@ def solve(
     return (x * columns)[..., 0].to(b.dtype), (outside / rows)[..., 0].to(b.dtype)
 
 
+def _accurate_residual(matrix: Tensor, x: Tensor, b: Tensor) -> Tensor:
+    """Return `b - matrix @ x` to six more digits, for float64 entries near 1.
+
+    The leading 20 bits of the two factors multiply and add up with no rounding at all.
+    """
+    unit = (x.abs().amax(1, keepdim=True).log2().ceil() - 20).exp2()
+    coarse_matrix = (matrix * 2**20).round() / 2**20
+    coarse_x = ((x / unit).round() * unit).nan_to_num(0, 0, 0)
+    rest = (matrix - coarse_matrix) @ coarse_x + matrix @ (x - coarse_x)
+    return b - coarse_matrix @ coarse_x - rest
+
+
 def _equilibrate(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Scale rows and columns by powers of two, so that their units do not look like singularity."""
     rows, columns = torch.ones_like(matrix[..., :1]), torch.ones_like(matrix[..., :1])
-    for _ in range(12):  # each pass halves the exponents that are left (Ruiz, 2001)
+    for _ in range(12):  # each pass halves the exponents that are left
         sizes = matrix.abs()
         row, column = (_inverse_root(sizes.amax(dim))[..., None] for dim in (2, 1))
         if (row == 1).all() and (column == 1).all():

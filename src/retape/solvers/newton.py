@@ -19,7 +19,7 @@ from retape.custom.derivatives import Flat, Tensors
 from retape.custom.frame import running
 from retape.solvers.iterative import norm
 from retape.solvers.jacobian import Jacobian, System, flatten, unflatten
-from retape.solvers.linear import Solution
+from retape.solvers.linear import Solution, probe
 from retape.solvers.roots import visible
 
 _REFINED = 1e-3  # the largest relative error that is taken for a solver's stopping rule
@@ -51,25 +51,58 @@ def checked(system: System, point: Tensors, residuals: Tensors) -> Tensors:
         if count == 0:  # a kernel may round more coarsely than its dtype says
             coarseness = max(jacobian.roundoff() / (2 * eps), 1)
             noise = [coarseness * x for x in noise]
-        found, dims = _step(jacobian, system, residuals)
-        rows, left, level = (flatten(x, dims) for x in (root, residuals, noise))
-        step, excess = found.x, _typical(_excess(left, level))
-        error = (_size(step) / _size(flatten(first, dims))).nan_to_num(0, math.inf)
-        is_stuck = ~(found.unsolved + found.unreachable < 0.5)
-        error = error.where(~is_stuck, _misfit(left, level, found, eps)).where(excess > _SURELY, 0)
+        step = _Step(system, jacobian, residuals, noise, first)
         if count == 0:
-            # A root at zero has no scale, and any solver but an exact one is far from it.
-            is_zero = ~is_stuck & (_size(rows - step) <= _REFINED * _size(step))
-            _refuse(system, error.where(~is_zero, 0), tolerance or _REFINED)
-            if tolerance is not None:
-                return root
-        # Within the noise, a step would only put other rounding errors in the place of these.
-        root = unflatten(_moved(rows, step.where((excess > _DIRECT) & ~is_stuck, 0), eps), root)
-        if (error <= eps).all():
+            _refuse(system, step.error_of_solver(), tolerance or _REFINED)
+        if tolerance is not None:
+            return root
+        root = step.taken()
+        if (step.error <= eps).all():
             return root
         residuals = [y.detach() for y in Jacobian(system, [*root, *parameters]).results]
-    _refuse(system, error, eps)
+    _refuse(system, step.error, eps)
     return root
+
+
+class _Step:
+    """A step of Newton's method, with a row for each independent problem."""
+
+    def __init__(
+        self, system: System, jacobian: Jacobian, residuals: Tensors, noise: Tensors, scale: Tensors
+    ) -> None:
+        self.system, self.jacobian, self.eps = system, jacobian, system.precision.eps
+        found, self.dims = _solve(system, jacobian, residuals)
+        self.step = found.x
+        self.root = flatten(jacobian.root, self.dims)
+        self.noise = flatten(noise, self.dims)
+        left = flatten(residuals, self.dims)
+        self.excess = _typical(_excess(left, self.noise))
+        self.is_stuck = ~(found.unsolved + found.unreachable < 0.5)
+        error = (_size(self.step) / _size(flatten(scale, self.dims))).nan_to_num(0, math.inf)
+        error = error.where(~self.is_stuck, _misfit(left, self.noise, found, self.eps))
+        self.error = error.where(self.excess > _SURELY, 0)
+
+    def error_of_solver(self) -> Tensor:
+        """Return `error`, less the cases in which no solver could be expected to do better."""
+        size, like = _size(self.step), self.jacobian.root
+        # A root at zero has no scale, and any solver but an exact one is far from it.
+        is_excused = _size(self.root - self.step) <= _REFINED * size
+        if (self.error > (self.system.settings.tolerance or _REFINED)).any():
+            # A badly conditioned Jacobian makes a long step of mere noise.
+            shake = unflatten(self.noise * probe(self.noise), like)
+            idle = unflatten(_solve(self.system, self.jacobian, shake)[0].x, like)
+            is_excused |= size <= _DIRECT * _size(flatten(idle, self.dims))
+        return self.error.where(self.is_stuck | ~is_excused, 0)
+
+    def taken(self) -> Tensors:
+        """Return the root after the step."""
+        # Within the noise, a step would only put other rounding errors in the place of these.
+        step = self.step.where((self.excess > _DIRECT) & ~self.is_stuck, 0)
+        moved = self.root - step
+        # An unknown that the step cancels, as at a bound, must not end just below zero.
+        is_cancelled = (self.root == 0) | (moved.abs() <= _REFINED * self.root.abs())
+        is_cancelled &= moved.abs() <= _SURELY * self.eps * _size(step)
+        return unflatten(moved.where(~is_cancelled, 0), self.jacobian.root)
 
 
 def _misfit(left: Tensor, noise: Tensor, found: Solution, eps: float) -> Tensor:
@@ -82,13 +115,6 @@ def _misfit(left: Tensor, noise: Tensor, found: Solution, eps: float) -> Tensor:
     return singular.where(found.unsolved == 0, math.inf).where(share > _SURELY * eps, 0)
 
 
-def _moved(rows: Tensor, step: Tensor, eps: float) -> Tensor:
-    """Take a step. An unknown that it cancels, as at a bound, must not end just below zero."""
-    moved = rows - step
-    is_cancelled = (rows == 0) | (moved.abs() <= _REFINED * rows.abs())
-    return moved.where(~(is_cancelled & (moved.abs() <= _SURELY * eps * _size(step))), 0)
-
-
 def _excess(residual: Tensor, noise: Tensor) -> Tensor:
     return (residual.abs() / noise).where(residual != 0, 0)
 
@@ -97,7 +123,7 @@ def _typical(rows: Tensor) -> Tensor:
     return rows.square().mean(1, keepdim=True).sqrt()
 
 
-def _step(jacobian: Jacobian, system: System, residuals: Tensors) -> tuple[Solution, int]:
+def _solve(system: System, jacobian: Jacobian, residuals: Tensors) -> tuple[Solution, int]:
     """Return Newton's step as rows, and the number of dimensions that index them."""
     product = jacobian.push
     if product is None and sum(z.numel() for z in jacobian.root) > 2048:
@@ -161,7 +187,7 @@ def _noise(system: System, point: Tensors, residuals: Tensors) -> Tensors:
 class _Jitter(TorchFunctionMode):
     """Moves each new tensor that depends on the root by a few units in its last place.
 
-    That is the stochastic arithmetic of Vignes (1993). It sees what the sizes of the root and the
+    That is stochastic arithmetic. It sees what the sizes of the root and the
     Jacobian cannot: `z.exp() - 1 - a` has the noise of a number near 1, however small `z` is.
     """
 

@@ -27,11 +27,12 @@ def iterate(weight, x, steps):
 
 
 def fixed_point(transposed, grad, tolerance):
-    """Iterate u = grad + J'u, as the usual implementations do."""
-    u, limit = grad, tolerance * grad.norm(dim=1)
+    """Solve u = grad + J'u by iteration, as the usual implementations do."""
+    u, change, limit = grad, grad, tolerance * grad.norm(dim=1)
     while True:
-        u, previous = grad + transposed(u), u
-        if ((u - previous).norm(dim=1) <= limit).all():
+        change = transposed(change)
+        u = u + change
+        if (change.norm(dim=1) <= limit).all():
             return u
 
 
@@ -91,8 +92,7 @@ def main():
     parser.add_argument("--gain", type=float, default=0.95, help="the spectral norm of W")
     parser.add_argument("--exact", action="store_true", help="solve to working precision")
     args = parser.parse_args()
-    # A hand-written iteration stalls at a rounding or so, and could not stop at less.
-    tolerance, asked = (2e-7, None) if args.exact else (1e-5, 1e-5)
+    tolerance, asked = (torch.finfo().eps / 4, None) if args.exact else (1e-5, 1e-5)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     weight = torch.nn.init.orthogonal_(torch.empty(args.width, args.width), args.gain)

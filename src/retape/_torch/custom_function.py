@@ -1,6 +1,5 @@
 """What a custom Function needs to know about the engine and `torch.func`."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,6 +18,7 @@ any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 set_forward_grad_enabled: Callable[[bool], None] = torch._C._set_fwd_grad_enabled
 is_legacy_batched: Callable[[torch.Tensor], bool] = _functorch.is_legacy_batchedtensor
+keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 unwrap_if_dead: Callable[[torch.Tensor], torch.Tensor] = _functorch.unwrap_if_dead
 
 
@@ -37,6 +37,11 @@ def unwrapped(function: type[torch.autograd.Function], name: str) -> Any:
 def forward_mode_active() -> bool:
     """Return whether tensors may be carrying tangents."""
     return forward_ad._current_level >= 0
+
+
+def forward_grad_on() -> Any:
+    """Return a context that turns forward mode on, as it is outside any Function's forward."""
+    return forward_ad._set_fwd_grad_enabled(True)
 
 
 def forward_mode_depth() -> int:
@@ -143,19 +148,20 @@ def storage_id(tensor: torch.Tensor) -> int:
         return _storage_id(plain(tensor))
 
 
+def mark(tensor: torch.Tensor) -> tuple[int, int]:
+    """Return the `version` and the `storage_id` of a tensor, quickly."""
+    try:
+        return tensor._version, torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+    except RuntimeError:
+        return version(tensor), storage_id(tensor)
+
+
 def _storage_id(tensor: torch.Tensor) -> int:
     if tensor.is_mkldnn:
         return int(torch.ops.mkldnn.data_ptr(tensor))
     if tensor.layout != torch.strided:
         tensor = tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else -id(tensor)
-
-
-def state_bytes(generator: torch.Generator) -> bytes:
-    """Return the state of `generator`, under any transform."""
-    with torch._C._DisableFuncTorch():
-        state = generator.get_state()
-        return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 def run_engine(

@@ -1,31 +1,29 @@
 """Join a call to autograd.
 
-An eager call runs its forward inside a Function, so that a Tape sees it as one step. Under the
-compiler or a transform the forward runs first, as ordinary code, and a Function then gives history
-to its outputs.
+Under the compiler or a transform the forward runs first, as ordinary code, and a Function then
+gives history to its outputs. Other calls take eager.py, or if they are simple enough, shortcut.py.
 """
 
-import warnings
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
-from retape._core import tags
-from retape._core.errors import RetapeError, RetapeWarning
+from retape._core.errors import RetapeError
 from retape._torch import custom_function as engine
 from retape._torch.modes import never_compile
-from retape._torch.tracing import call_now, call_untraced, leave_transform, traced_for_export
-from retape.custom.audit import untraced
+from retape._torch.tracing import call_untraced, leave_transform, traced_for_export
+from retape.custom import forward as forwards
 from retape.custom.call import Call
-from retape.custom.closures import closure_error, refuse_closed_over
+from retape.custom.closures import closure_error
+from retape.custom.eager import Eager
 from retape.custom.history import run_backward, run_jvp
 from retape.custom.rules import Blank
+from retape.custom.shortcut import Shortcut
 from retape.custom.signature import Forward, Rule
-from retape.custom.skeleton import paths
+from retape.custom.trace import nested
 
 
 class Operation:
@@ -35,7 +33,8 @@ class Operation:
         self.forward = forward
         self.backward: Rule | None = None
         self.jvp: Rule | None = None
-        self._eager = engine.unwrapped(_Eager, node_name)
+        self._eager = engine.unwrapped(Eager, node_name)
+        self._shortcut = engine.unwrapped(Shortcut, node_name)
 
     @never_compile
     def call(self, values: Sequence[Any]) -> Any:
@@ -45,87 +44,24 @@ class Operation:
         if is_dynamo_compiling():
             return call.finish(_call_compiled(call))
         if transformed:
-            with untraced():
+            with nested():
                 return call.finish(_call_transformed(call))
-        if torch.compiler.is_exporting() and call.recording:
-            _warn_if_exporting(self.forward.name)
-        inputs = []
-        for tensor in call.inputs:
-            inputs.append(engine.unwrap_if_dead(tensor))
+        if is_exporting() and call.recording:
+            raise export_error("torch.export", self.forward.name)
+        rule, inputs = self.backward, map(engine.unwrap_if_dead, call.inputs)
+        is_simple = rule and rule.is_simple and () in rule.reader.stateless
+        if is_simple and call.is_flat and call.recording and () in self.forward.reader.stateless:
+            outputs = self._shortcut.apply(call, *inputs)
+            return call.finish(outputs) if call.outputs else outputs[0]
         return call.finish(self._eager.apply(call, *inputs))
 
 
-def _warn_if_exporting(name: str) -> None:
-    if torch.compiler.is_exporting():
-        warnings.warn(
-            f"torch.export records the forward of {name} without its rule, so the exported program "
-            "has other gradients. For inference, export under torch.no_grad().",
-            RetapeWarning,
-            stacklevel=2,
-        )
-
-
-class _Eager(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
-        if call.has_run:  # a Tape is remaking what was saved
-            call = call.again()
-        engine.set_grad_enabled(call.recording)  # see closures.py; `apply` restores the mode
-        pool, outputs, saved = call.run(inputs), [], []
-        storages: list[int] = []
-        for tensor in inputs:
-            index = len(storages)
-            storages.append(engine.storage_id(tensor))
-            if pool[index] is not tensor and engine.storage_id(pool[index]) != storages[index]:
-                _refuse_new_data(call, index, tensor)
-        for index in range(len(inputs), len(pool)):
-            if pool[index].requires_grad and call.recording:
-                refuse_closed_over(call, inputs, pool)
-        for index in call.outputs:
-            # A new tensor object, since the old one may be held elsewhere and must get no history.
-            # And new memory if it is shared: autograd would not know that a write changes both.
-            storage, tensor = engine.storage_id(pool[index]), pool[index]
-            pool[index] = tensor.detach().clone() if storage in storages else tensor.detach()
-            storages.append(storage)
-            outputs.append(pool[index])
-        count, ctx.call = len(inputs), call
-        for index in call.saved:
-            saved.append(inputs[index] if index < count else pool[index])
-        if tags.active.listener is not None:
-            _tag_saved(call, dict(zip(call.saved, saved, strict=True)), tags.active.listener)
-        ctx.save_for_backward(*saved)
-        if call.derived or call.loose:
-            # Only a higher derivative would need these (see history.py), so do not keep them alive.
-            call.unsaved = []
-            for index in range(count):
-                if index not in call.saved:
-                    tensor = inputs[index]
-                    call.unsaved.append((index, weakref.ref(tensor), engine.version(tensor)))
-        return tuple(outputs)
-
-    backward = staticmethod(run_backward)
-
-
-def _refuse_new_data(call: Call, index: int, tensor: Tensor) -> None:
-    """Raise for an input whose alias ended on another storage, as a subclass's always may."""
-    plain = type(tensor) in (Tensor, torch.nn.Parameter) and engine.storage_id(tensor) > 0
-    if plain and not call.is_rerun:
-        raise RetapeError(
-            f"{call.forward.name} assigned to `{call.path(index)}.data`. The forward has only "
-            "an alias of it, so the caller and the rule would keep the old value. Compute a "
-            "new tensor, or make the assignment before the call."
-        )
-
-
-def _tag_saved(call: Call, pool: dict[int, Tensor], listener: tags.Listener) -> None:
-    """Give each tensor that is about to be saved the name that the rule knows it by."""
-    for name, skeleton in call.kept.items():
-        if type(skeleton) is int:
-            listener.tag(pool[skeleton], name, {}, True)
-        elif type(skeleton) is not tuple:
-            for path, index in paths(skeleton, name):
-                label = path[len(name) + 1 :] if name == call.forward.owner else name
-                listener.tag(pool[index], label, {}, True)
+def export_error(tool: str, name: str) -> RetapeError:
+    """Return the error for a tool that keeps only the operations of a forward."""
+    return RetapeError(
+        f"{tool} would record the forward of {name} without its rule, so the result would have "
+        "other gradients. For inference, run it under torch.no_grad(). To train, use torch.compile."
+    )
 
 
 def _call_compiled(call: Call) -> Sequence[Tensor]:
@@ -135,10 +71,10 @@ def _call_compiled(call: Call) -> Sequence[Tensor]:
             "differentiation, where the compiler drops custom rules."
         )
         return _call_transformed(call)
-    if call.recording:
-        call_now(_warn_if_exporting, call.forward.name)
+    if call.recording and traced_for_export():
+        raise export_error("torch.export", call.forward.name)
     inputs = call.inputs
-    pool = call.run(inputs)
+    pool = forwards.run(call, inputs)
     outputs = pool[len(inputs) : call.outputs.stop]
     if call.recording and any(output.requires_grad for output in outputs):
         raise closure_error(call.forward.name)
@@ -152,8 +88,7 @@ def _call_compiled(call: Call) -> Sequence[Tensor]:
     # Views, since the compiler refuses a Function that gets one tensor twice.
     operands = [tensor.view_as(tensor) for tensor in pool]
     outputs = _Compiled.apply(call, *operands, *witnesses)  # type: ignore[no-untyped-call]
-    hooked = not traced_for_export()
-    return [call_untraced(_first_order, y) if hooked and y.requires_grad else y for y in outputs]
+    return [call_untraced(_first_order, y) if y.requires_grad else y for y in outputs]
 
 
 def _first_order(output: Tensor) -> Tensor:
@@ -187,11 +122,11 @@ class _Compiled(torch.autograd.Function):
 def _call_transformed(call: Call) -> Sequence[Tensor]:
     inputs = call.inputs
     with engine.memory_access_allowed():
-        pool = call.run(inputs)
+        pool = forwards.run(call, inputs)
     outputs = pool[len(inputs) : call.outputs.stop]
     if call.recording and any(map(engine.requires_grad_at_any_level, outputs)):
         raise closure_error(call.forward.name)
-    if call.derived or call.loose or call.left:  # `grad` always builds a graph of its backward
+    if call.derived or call.numbers or call.hidden:  # `grad` always builds a graph of its backward
         call.saved += [i for i in range(len(inputs)) if i not in (*call.saved, *call.edited)]
     extras = [extra.detach() for extra in pool[call.outputs.stop :]]
     return _Transformed.apply(call, *inputs, *outputs, *extras)  # type: ignore[no-any-return, no-untyped-call]

@@ -1,0 +1,210 @@
+"""Judge a solution by its distance from the root, which a step of Newton's method estimates.
+
+A residual cannot say that: it has units of its own, and a badly conditioned problem has a small one
+far from the root. But a residual that is all rounding noise is as good as a direct solve leaves, so
+that case, which needs no linear solve, comes first.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from retape._core.errors import RetapeError
+from retape._torch.custom_function import transforms_active
+from retape._torch.edges import base_of
+from retape.custom.derivatives import Flat, Tensors
+from retape.custom.frame import running
+from retape.solvers.iterative import norm
+from retape.solvers.jacobian import Jacobian, System, flatten, unflatten
+from retape.solvers.linear import Solution, probe
+from retape.solvers.roots import visible
+
+_REFINED = 1e-3  # the largest relative error that is taken for a solver's stopping rule
+_STEPS = 8
+_SAMPLES = 4  # of the noise
+_JITTER = 8  # roundings by which they move each value, so that a move is not itself rounded away
+_DIRECT = 8  # times the noise: the residual that a direct solve may leave
+_SURELY = 32  # times the noise: a residual that is surely more than noise
+
+
+def checked(system: System, point: Tensors, residuals: Tensors) -> Tensors:
+    """Return the root in `point`, refined to working precision unless there is a `tolerance`.
+
+    Raise if it is too far off.
+    """
+    root, parameters = point[: system.count], point[system.count :]
+    tolerance, eps = system.settings.tolerance, system.precision.eps
+    if tolerance == math.inf or not flatten(residuals).any():
+        return root
+    if not flatten(residuals).isfinite().all():
+        raise _unsolved(system, "the residual there is not finite")
+    noise, first = _noise(system, point, residuals), root
+    for count in range(_STEPS):
+        excess = _excess(flatten(residuals), flatten(noise))
+        # The noise of a single element is a rough estimate, so it gets more slack than the whole.
+        if _typical(excess) <= _DIRECT and excess.max() <= _DIRECT * _SURELY:
+            return root
+        jacobian = Jacobian(visible(system), [*root, *parameters])
+        if count == 0:  # a kernel may round more coarsely than its dtype says
+            coarseness = max(jacobian.roundoff() / (2 * eps), 1)
+            noise = [coarseness * x for x in noise]
+        step = _Step(system, jacobian, residuals, noise, first)
+        if count == 0:
+            _refuse(system, step.error_of_solver(), tolerance or _REFINED)
+        if tolerance is not None:
+            return root
+        root = step.taken()
+        if (step.error <= eps).all():
+            return root
+        residuals = [y.detach() for y in Jacobian(system, [*root, *parameters]).results]
+    _refuse(system, step.error, eps)
+    return root
+
+
+class _Step:
+    """A step of Newton's method, with a row for each independent problem."""
+
+    def __init__(
+        self, system: System, jacobian: Jacobian, residuals: Tensors, noise: Tensors, scale: Tensors
+    ) -> None:
+        self.system, self.jacobian, self.eps = system, jacobian, system.precision.eps
+        found, self.dims = _solve(system, jacobian, residuals)
+        self.step = found.x
+        self.root = flatten(jacobian.root, self.dims)
+        self.noise = flatten(noise, self.dims)
+        left = flatten(residuals, self.dims)
+        self.excess = _typical(_excess(left, self.noise))
+        self.is_stuck = ~(found.unsolved + found.unreachable < 0.5)
+        error = (_size(self.step) / _size(flatten(scale, self.dims))).nan_to_num(0, math.inf)
+        error = error.where(~self.is_stuck, _misfit(left, self.noise, found, self.eps))
+        self.error = error.where(self.excess > _SURELY, 0)
+
+    def error_of_solver(self) -> Tensor:
+        """Return `error`, less the cases in which no solver could be expected to do better."""
+        size, like = _size(self.step), self.jacobian.root
+        # A root at zero has no scale, and any solver but an exact one is far from it.
+        is_excused = _size(self.root - self.step) <= _REFINED * size
+        if (self.error > (self.system.settings.tolerance or _REFINED)).any():
+            # A badly conditioned Jacobian makes a long step of mere noise.
+            shake = unflatten(self.noise * probe(self.noise), like)
+            idle = unflatten(_solve(self.system, self.jacobian, shake)[0].x, like)
+            is_excused |= size <= _DIRECT * _size(flatten(idle, self.dims))
+        return self.error.where(self.is_stuck | ~is_excused, 0)
+
+    def taken(self) -> Tensors:
+        """Return the root after the step."""
+        # Within the noise, a step would only put other rounding errors in the place of these.
+        step = self.step.where((self.excess > _DIRECT) & ~self.is_stuck, 0)
+        moved = self.root - step
+        # An unknown that the step cancels, as at a bound, must not end just below zero.
+        is_cancelled = (self.root == 0) | (moved.abs() <= _REFINED * self.root.abs())
+        is_cancelled &= moved.abs() <= _SURELY * self.eps * _size(step)
+        return unflatten(moved.where(~is_cancelled, 0), self.jacobian.root)
+
+
+def _misfit(left: Tensor, noise: Tensor, found: Solution, eps: float) -> Tensor:
+    """Stand in for the error where no step helps, with the residual's share of its own terms.
+
+    At a degenerate root, such as a vertex with a constraint to spare, half the digits will do.
+    """
+    share = (eps * _size(left) / _size(noise)).nan_to_num(0, math.inf)
+    singular = share.where(share > eps**0.5, 0)
+    return singular.where(found.unsolved == 0, math.inf).where(share > _SURELY * eps, 0)
+
+
+def _excess(residual: Tensor, noise: Tensor) -> Tensor:
+    return (residual.abs() / noise).where(residual != 0, 0)
+
+
+def _typical(rows: Tensor) -> Tensor:
+    return rows.square().mean(1, keepdim=True).sqrt()
+
+
+def _solve(system: System, jacobian: Jacobian, residuals: Tensors) -> tuple[Solution, int]:
+    """Return Newton's step as rows, and the number of dimensions that index them."""
+    product = jacobian.push
+    if product is None and sum(z.numel() for z in jacobian.root) > 2048:
+        product = _by_differences(system, jacobian.point)
+    goal = system.precision.eps ** (1 / 2 if jacobian.push else 1 / 3)
+    return jacobian.solve(residuals, product, False, goal)
+
+
+def _by_differences(system: System, point: Tensors) -> Flat:
+    """Return a product with the Jacobian, to a few digits, for a large residual that has none."""
+    root, parameters = point[: system.count], point[system.count :]
+    length = system.precision.eps ** (1 / 3) * (float(_size(flatten(root))) or 1.0)
+
+    def product(vectors: Tensors) -> Tensors:
+        h = length / (float(_size(flatten(vectors))) or 1.0)
+        sides = [[z + s * v for z, v in zip(root, vectors, strict=True)] for s in (h, -h)]
+        above, below = (Jacobian(system, [*side, *parameters]).results for side in sides)
+        return [(a - b).detach() / (2 * h) for a, b in zip(above, below, strict=True)]
+
+    return product
+
+
+def _size(rows: Tensor) -> Tensor:
+    """Return the norm of each row, with no square that could overflow or underflow."""
+    peak = rows.abs().amax(1, keepdim=True)
+    return peak * norm(rows / peak).nan_to_num(1)
+
+
+def _refuse(system: System, errors: Tensor, limit: float) -> None:
+    worst, limit = float(errors.max()), max(limit, 8 * system.precision.eps)
+    if worst == math.inf:
+        raise _unsolved(system, "the residual there is not zero, and no small step makes it so")
+    if worst > limit:
+        count = f"{int((errors > limit).sum())} of {len(errors)} problems"
+        found = f"it is an estimated {worst:.2g} of its own size from the root, in {count}"
+        raise _unsolved(system, found)
+
+
+def _unsolved(system: System, found: str) -> RetapeError:
+    return RetapeError(
+        f"{system.settings.name} did not solve its equation: {found}. Its derivatives would be "
+        "wrong. Run the solver for longer, and check that the residual is the equation that it "
+        "solves. For an inexact gradient, give `implicit` a `tolerance` above that error."
+    )
+
+
+def _noise(system: System, point: Tensors, residuals: Tensors) -> Tensors:
+    """Return how much each element of the residual changes with other rounding errors."""
+    jitter, centre = _Jitter(point[0].device), flatten(residuals)
+    total = torch.zeros_like(centre)
+    for _ in range(_SAMPLES):
+        with torch.enable_grad():
+            root = [jitter.shaken(z).requires_grad_() for z in point[: system.count]]
+            with jitter:
+                results = system.residual([*root, *point[system.count :]])
+        total += (flatten(results).detach() - centre).abs().nan_to_num(0, 0, 0)
+        del results
+    return unflatten(total / (_SAMPLES * _JITTER), residuals)
+
+
+class _Jitter(TorchFunctionMode):
+    """Moves each new tensor that depends on the root by a few units in its last place.
+
+    That is stochastic arithmetic. It sees what the sizes of the root and the
+    Jacobian cannot: `z.exp() - 1 - a` has the noise of a number near 1, however small `z` is.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.generator = torch.Generator(device).manual_seed(0)
+        self.depth = len(running.frames)
+
+    def shaken(self, tensor: Tensor) -> Tensor:
+        draws = torch.rand(tensor.shape, generator=self.generator, device=self.generator.device)
+        shift = (2 * draws - 1).to(tensor) * _JITTER * torch.finfo(tensor.dtype).eps
+        return tensor * (1 + shift)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not isinstance(result, Tensor) or len(running.frames) > self.depth:
+            return result
+        is_new = base_of(result) is None and not any(result is argument for argument in args)
+        is_plain = result.layout == torch.strided and not transforms_active()
+        return self.shaken(result) if is_new and is_plain and result.requires_grad else result

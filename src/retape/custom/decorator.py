@@ -93,7 +93,7 @@ class Function(Generic[P, R]):
 
     def _function_classes(self) -> list[type]:
         """What `retape.repeatable` declares."""
-        return [self._operation._eager.__self__]
+        return self._operation.function_classes()
 
     def __repr__(self) -> str:
         return f"<retape.function {self.__qualname__}>"

@@ -36,6 +36,9 @@ class Operation:
         self._eager = engine.unwrapped(Eager, node_name)
         self._shortcut = engine.unwrapped(Shortcut, node_name)
 
+    def function_classes(self) -> list[type]:
+        return [self._eager.__self__, self._shortcut.__self__]
+
     @never_compile
     def call(self, values: Sequence[Any]) -> Any:
         """Call the forward with a value for each of its parameters."""

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from retape._torch.modes import backward_id
+from retape._torch.aliases import current_hooks
+from retape._torch.modes import backward_id, forward_grad_enabled
 
 # torch.autograd.graph.Node is abstract, and describes only part of what real nodes offer.
 Node = Any
@@ -82,6 +84,37 @@ def is_sealed(node: Node) -> bool:
     return "Checkpoint" in name or "CppNode" in name or name.startswith("Foreach")
 
 
+def is_checkpointed(node: Node) -> bool:
+    """Tell whether backward calls a function of the user's again on behalf of `node`."""
+    hooks = (slot.unpack_hook for slot in saved_slots(node))
+    return "Checkpoint" in node.name() or any(map(_belongs_to_checkpoint, hooks))
+
+
+def in_checkpoint() -> bool:
+    """Tell whether the caller may be inside a checkpoint, of either kind."""
+    if not forward_grad_enabled():  # In the forward of a Function, or in inference mode.
+        return not torch.is_inference_mode_enabled()
+    hooks = current_hooks()
+    return hooks is not None and _belongs_to_checkpoint(hooks[1])
+
+
+def _belongs_to_checkpoint(hook: object) -> bool:
+    return "checkpoint" in getattr(hook, "__qualname__", "")
+
+
+def is_whole_call(node: Node) -> bool:
+    """Tell whether `node` stands for many operators, so that one output may come from another."""
+    return any(kind in node.name() for kind in ("Checkpoint", "Compiled", "DifferentiableGraph"))
+
+
+def edges_with_gradient(node: Node) -> list[Node]:
+    """Return the nodes that `node` leads to, except for what a `copy_` has overwritten."""
+    found = (
+        node.next_functions[1:] if type(node).__name__ == "CopyBackwards" else node.next_functions
+    )
+    return [child for child, _ in found if child is not None]
+
+
 def attributes(node: Node) -> list[object]:
     """Return the tensors, modules and functions that a Python Function has set on its `ctx`."""
     if not is_python_function(node):
@@ -114,6 +147,17 @@ def drop_hooks(tensor: torch.Tensor) -> None:
     if tensor._backward_hooks is not None:
         tensor._backward_hooks.clear()  # Its node holds this same dict.
         tensor._backward_hooks = None
+
+
+@contextmanager
+def hooks_paused(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Within the block, run none of the hooks that `register_hook` has added to `tensors`."""
+    with ExitStack() as stack:
+        for tensor in tensors:
+            if tensor._backward_hooks:
+                stack.callback(tensor._backward_hooks.update, dict(tensor._backward_hooks))
+                tensor._backward_hooks.clear()
+        yield
 
 
 class Cut(torch.autograd.Function):
@@ -157,6 +201,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 def in_backward() -> bool:
     """Tell whether this thread is inside a backward pass."""
     return backward_id() != -1
+
+
+def keeps_graph() -> bool:
+    """Tell whether the running backward pass has `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def is_backward_compiled() -> bool:

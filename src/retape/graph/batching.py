@@ -8,7 +8,6 @@ A "step" here is one call of the user's function, for one time step or a chunk o
 hands only between steps, so the function never has to restart a state itself.
 """
 
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -20,11 +19,12 @@ import torch
 
 from retape._core import pytree
 from retape._core.counts import whole_number
-from retape._core.errors import RetapeError, RetapeWarning, UsageError
+from retape._core.errors import RetapeError, UsageError
 from retape._torch.edges import Node
 from retape.graph import checks, native
 from retape.graph.feed import Feed, Sequence
 from retape.graph.history import History
+from retape.graph.independence import MIXED_ROWS, Independence
 from retape.graph.rows import reset_rows
 from retape.graph.state import flatten_state
 
@@ -50,6 +50,10 @@ class _Step:
     recorded: bool  # Whether it ran with grad on.
 
 
+class _NotFinite(RetapeError):
+    """Sequences cannot be trained on, through the fault of another."""
+
+
 class ContinuousBatch:
     """Runs sequences of different lengths in one batch, refilling each row as soon as it ends.
 
@@ -60,6 +64,9 @@ class ContinuousBatch:
 
     A sequence that cannot join the batch is an error that gives its position, and is skipped. After
     that, or an exception from `step`, iteration can go on and loses no other sequence.
+
+    A `step` that mixes rows or looks ahead is an error. To find out, the first steps are also run
+    on altered inputs, about ten calls in all, after which modules and generators are restored.
 
     Args:
         step: `step(inputs, state)` returns the next state and one loss for each row. Rows are
@@ -138,6 +145,7 @@ class ContinuousBatch:
                 )
         self._feed = Feed(sequences, self._chunk)
         self._history = History()
+        self._independence = Independence(self._dim, self._chunk)
         self._state: list[Any] = []
         self._entrance: list[Node] = []
         self._rows: list[Sequence | None] = [None] * self._size
@@ -154,11 +162,13 @@ class ContinuousBatch:
                 self._advance()
             if not self._ended:
                 raise StopIteration
-            group = list(self._ended)[: self._merge]
-            finished = self._backward(sorted(group, key=lambda sequence: sequence.index))
-            for _ in group:
-                self._ended.popleft()
-            self._drop_unneeded()
+            group = sorted(list(self._ended)[: self._merge], key=lambda sequence: sequence.index)
+            try:
+                finished = self._backward(group)
+            except _NotFinite:
+                self._retire(len(group))
+                raise
+            self._retire(len(group))
             return finished
 
     def _refill(self) -> bool:
@@ -180,12 +190,9 @@ class ContinuousBatch:
         """Take one step. If it fails, nothing has changed and it can be taken again."""
         now = self._history.steps
         rows = [sequence for sequence in self._rows if sequence is not None]
-        state = pytree.unflatten(self._entering_state(now, len(rows)), self._spec)
-        try:
-            result = self._step(self._feed.gather(rows, now), state)
-        except StopIteration as error:  # It would pass for the end of the stream.
-            raise RetapeError("`step` raised StopIteration.") from error
-        leaves, losses = self._check_result(result, len(rows))
+        inputs, state = self._feed.gather(rows, now), self._entering_state(now, len(rows))
+        self._independence.check(self._call, inputs, state)
+        leaves, losses = self._call(inputs, state)
 
         self._state, gate = self._history.push(leaves)
         owners = [sequence.index for sequence in rows]
@@ -199,6 +206,14 @@ class ContinuousBatch:
             if sequence.stop == now + 1:
                 sequence.inputs = []
                 self._ended.append(sequence)
+
+    def _call(self, inputs: list[Any], state: list[Any]) -> tuple[list[Any], torch.Tensor]:
+        arguments = pytree.unflatten(inputs, self._feed.spec), pytree.unflatten(state, self._spec)
+        try:
+            result = self._step(*arguments)
+        except StopIteration as error:  # It would pass for the end of the stream.
+            raise RetapeError("`step` raised StopIteration.") from error
+        return self._check_result(result, len(inputs[0]))
 
     def _entering_state(self, now: int, count: int) -> list[Any]:
         dim = self._dim
@@ -273,7 +288,7 @@ class ContinuousBatch:
                     "trained. To evaluate, iterate under torch.no_grad()."
                 )
             if not sums[-1].isfinite() and totals.isfinite().all():
-                _warn_not_finite(indices, steps)
+                raise _not_finite(indices, steps)
             scale = sum(lengths) if self._reduction == "mean" else 1
             with ExitStack() as stack:
                 for gate, others in _foreign_rows(steps, set(indices)):
@@ -283,7 +298,10 @@ class ContinuousBatch:
                 self._history.backward(totals.sum() / scale, None, stop=steps[0].entrance)
         return Finished(indices, lengths, totals.detach())
 
-    def _drop_unneeded(self) -> None:
+    def _retire(self, count: int) -> None:
+        """Forget the first `count` of the ended sequences, and the steps that only they needed."""
+        for _ in range(count):
+            self._ended.popleft()
         waiting = [s for s in (*self._rows, *self._ended) if s is not None and s.length]
         first = min((sequence.start for sequence in waiting), default=self._history.steps)
         self._history.drop_before(first)
@@ -310,26 +328,20 @@ def _require_zero(dim: int, rows: list[int] | None, grads: tuple[torch.Tensor | 
         grad is not None
         and ((grad if rows is None else grad.movedim(dim, 0)[rows]).abs() > 0).any()
     ):
-        raise RetapeError(
-            "A sequence's gradient reached the state of another sequence, so `step` lets rows "
-            "affect one another, as batch normalization does in training mode. Compute each row "
-            "from that row alone."
-        )
+        raise RetapeError(MIXED_ROWS)
 
 
-def _warn_not_finite(indices: tuple[int, ...], steps: list[_Step]) -> None:
+def _not_finite(indices: tuple[int, ...], steps: list[_Step]) -> _NotFinite:
     culprits = {
         owner
         for step in steps
         for owner, losses in zip(step.owners, step.losses, strict=True)
         if not losses.isfinite().all()
     }
-    warnings.warn(
+    return _NotFinite(
         f"The losses of the sequences {indices} are finite, but they shared steps with the "
-        f"sequences {sorted(culprits)}, whose losses or filler are not. Their gradients may be NaN "
-        "as well, since a weight's gradient is summed over all rows. Skip this update.",
-        RetapeWarning,
-        stacklevel=4,
+        f"sequences {sorted(culprits)}, whose losses or filler are not. A weight's gradient is "
+        "summed over all rows, so theirs would be NaN. They were skipped, and iteration can go on."
     )
 
 

@@ -12,7 +12,6 @@ can be mended only from downstream, which is what `_tidy` does.
 """
 
 import sys
-import warnings
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +21,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from retape._core.errors import RetapeError, RetapeWarning, UsageError
+from retape._core.errors import RetapeError, UsageError
 from retape._torch import aliases, edges
 from retape._torch.edges import Node
 from retape._torch.storage import version, version_watch
@@ -62,7 +61,9 @@ def cut(*tensors: Any, check: bool = False, roots: Any = ()) -> None:
     it or its base is written to later. Uses from before an in-place write were of another value,
     and are not cut. A cut tensor keeps `requires_grad`, loses its hooks and gets no gradient.
 
-    A call during backward, or inside `torch.compile` or `torch.func`, is an error.
+    A call during backward, or inside `torch.compile` or `torch.func`, is an error. A compiled or
+    reentrant call is one node, so if only some of its results are cut, a gradient that reaches
+    another is an error.
 
     Args:
         tensors: Tensors, transformers caches, or nested containers of them. Tensors that need no
@@ -103,6 +104,7 @@ def cut(*tensors: Any, check: bool = False, roots: Any = ()) -> None:
     producers: dict[Node, bool] = {}  # Whether a view was among the node's cut outputs.
     for tensor in targets:
         node, is_view = tensor.grad_fn, edges.base_of(tensor) is not None
+        _guard_whole_call(tensor, line)
         if _mask_output(tensor, line, check, cpp):
             producers[node] = producers.get(node, False) or is_view
     for base, count in bases.items():
@@ -153,6 +155,30 @@ def _cuts(node: Node) -> dict[int, _CutOutput]:
     return cuts
 
 
+def _guard_whole_call(tensor: torch.Tensor, line: str) -> None:
+    """If one node stands for the call that made `tensor`, refuse gradients of its other outputs."""
+    base = edges.base_of(tensor)
+    # The compiler returns a view by way of its base.
+    output = tensor if base is None or edges.is_whole_call(tensor.grad_fn) else base
+    node: Node = output.grad_fn
+    if node is None or not edges.is_whole_call(node):
+        return
+    if "retape.call_cuts" not in node.metadata:
+        node.metadata["retape.call_cuts"] = set()
+        node.register_prehook(partial(_refuse_siblings, node.metadata["retape.call_cuts"], line))
+    node.metadata["retape.call_cuts"].add(output.output_nr)
+
+
+def _refuse_siblings(cut_outputs: set[int], line: str, grads: Grads) -> None:
+    others = (grad for index, grad in enumerate(grads) if index not in cut_outputs)
+    if any(grad is not None and grad.any() for grad in others):
+        raise RetapeError(
+            f"The tensor that was cut at {line} came from a compiled or reentrant call, and a "
+            "gradient has reached another result of that call. If that was computed from the cut "
+            "tensor, the gradient bypasses the cut. Compute it outside the call, or cut it too."
+        )
+
+
 def _mask_output(tensor: torch.Tensor, line: str, check: bool, cpp: ModuleType | None) -> bool:
     """Mask `tensor` at its producer and give it a stub. Return False if it was cut already."""
     node: Node = tensor.grad_fn
@@ -180,7 +206,7 @@ def _mask_output(tensor: torch.Tensor, line: str, check: bool, cpp: ModuleType |
 
 
 def _watch_other_views(base: torch.Tensor, cut_views: int, line: str) -> None:
-    """Warn in backward if a view that was taken from a cut one may have found a way around it.
+    """Raise in backward if a view that was taken from a cut one may have found a way around it.
 
     After a write, torch derives every view anew from its base. Views cannot be found from their
     base, so all that can be known is that some exist.
@@ -193,19 +219,15 @@ def _watch_other_views(base: torch.Tensor, cut_views: int, line: str) -> None:
     before = version(watch)
 
     @unserializable_hook  # type: ignore[untyped-decorator, unused-ignore]
-    def warn_if_written(grad: torch.Tensor | None) -> None:
-        if grad is None or version(watch) == before:
-            return
-        handle.remove()
-        warnings.warn(
-            f"The base of the view that was cut at {line} had other views, and has since been "
-            "written to in place. If one of them was taken from the cut view and used after the "
-            "write, its gradient bypasses the cut. Cut a clone of the view, or write to a clone.",
-            RetapeWarning,
-            stacklevel=1,
-        )
+    def refuse_if_written(grad: torch.Tensor | None) -> None:
+        if grad is not None and version(watch) != before:
+            raise RetapeError(
+                f"The base of the view that was cut at {line} had other views, and has since been "
+                "written to in place. If one of them was taken from the cut view, its gradient "
+                "bypasses the cut. Cut a clone of the view, or write to a clone."
+            )
 
-    handle = base.register_hook(warn_if_written)
+    base.register_hook(refuse_if_written)
 
 
 def _zero(barrier: _Barrier, grad: torch.Tensor | None) -> torch.Tensor | None:

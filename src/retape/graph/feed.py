@@ -40,7 +40,7 @@ class Feed:
         self._count = 0
         self._run = range(0)
         self._stacked: list[torch.Tensor] = []  # The inputs of the steps in `_run`.
-        self._spec: pytree.Spec | None = None
+        self.spec: pytree.Spec | None = None
         self._signature: list[tuple[object, ...]] | None = None
 
     def read(self, start: int) -> Sequence | None:
@@ -76,8 +76,8 @@ class Feed:
         times = torch.arange(steps * self._chunk).clamp(max=length - 1).view(steps, self._chunk)
         return Sequence(index, start, start + steps, length, [leaf[times] for leaf in leaves])
 
-    def gather(self, rows: list[Sequence], step: int) -> Any:
-        """Return the inputs of `rows` at `step`, batched, in the structure of a sequence."""
+    def gather(self, rows: list[Sequence], step: int) -> list[torch.Tensor]:
+        """Return the inputs of `rows` at `step`, batched. They are the leaves of `spec`."""
         if step not in self._run:
             # Rows stay the same until one ends, and stacking costs little more for several steps.
             stop = min(step + _MAX_RUN, *(row.stop for row in rows))
@@ -86,8 +86,7 @@ class Feed:
                 for i in range(len(rows[0].inputs))
             ]
             self._run = range(step, stop)
-        leaves = [leaf[step - self._run.start].clone() for leaf in self._stacked]
-        return pytree.unflatten(leaves, self._spec)
+        return [leaf[step - self._run.start].clone() for leaf in self._stacked]
 
     def _check_like_others(
         self, index: int, leaves: list[torch.Tensor], spec: pytree.Spec | None
@@ -95,8 +94,8 @@ class Feed:
         signature: list[tuple[object, ...]]
         signature = [(tuple(leaf.shape[1:]), leaf.dtype, str(leaf.device)) for leaf in leaves]
         if self._signature is None:
-            self._signature, self._spec = signature, spec
-        elif spec != self._spec:
+            self._signature, self.spec = signature, spec
+        elif spec != self.spec:
             raise UsageError(
                 f"Sequence {index} is not structured like the earlier ones, so they cannot share "
                 "a batch. Use the same containers and keys, with time as each tensor's first "

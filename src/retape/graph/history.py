@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from retape._core.errors import RetapeError
 from retape._torch import aliases, edges, modes
 from retape._torch.edges import Node
 from retape.graph import updates
+from retape.graph.constants import Constants
 from retape.graph.hooks import Hooks
 from retape.graph.overwrites import Overwrites
 from retape.graph.rewind import Rewinder
@@ -40,7 +42,8 @@ class History:
         self._last_closed: list[Node] = []
         self._weights = Weights()
         self._hooks, self._sweeper = Hooks(self._weights), Sweeper(self._weights)
-        self._rewinder = Rewinder(self._weights)
+        self._constants = Constants(self._weights)
+        self._rewinder = Rewinder(self._weights, self._constants)
         self._overwrites = Overwrites()
         self._cpp: ModuleType | None = None
         self._is_recording = False
@@ -49,6 +52,7 @@ class History:
         self._has_run_backward = False
         self._frozen = _Moment()  # When the weights were last frozen.
         self._unchanged_since = 0  # Nodes numbered below this may have had other weights.
+        self._spoiled_before = 0  # Steps before this one may have lost their weights.
         self._thread = threading.get_ident()
         updates.listen(self)
 
@@ -65,6 +69,7 @@ class History:
             if self._hooked:
                 self._opaque = True
                 stack.enter_context(self._hooks.install())
+            stack.enter_context(self._constants.watching())
             stack.callback(self._freeze, [])
             stack.callback(setattr, self, "_is_recording", False)
             self._is_recording = True
@@ -85,6 +90,9 @@ class History:
         if self.steps == self._frozen.steps:
             # A write before this step came straight after the freeze, where it is allowed.
             self._note_writes(self._frozen.nodes)
+            if gate:
+                self._weights.pin(self._opaque)
+        self._constants.end_span(self.steps)
         self._gates.append(gate)
         self.steps += 1
         return gated, gate
@@ -98,7 +106,11 @@ class History:
                     node.register_hook(_block)
                 else:
                     self._cpp.take_edges(node)
-            self._last_closed = gate or self._last_closed
+            if gate:
+                for node in self._last_closed:
+                    node.register_prehook(_refuse_old_step)
+                self._last_closed = gate
+        self._constants.drop_before(step)
         self._sweeper.drop_before(step)
         self._rewinder.drop_before(step)
 
@@ -114,6 +126,12 @@ class History:
             self._hooks.search(roots)
         self._has_run_backward = True
         self._freeze(roots)
+        if self.steps - len(self._gates) < self._spoiled_before:
+            raise RetapeError(
+                "A weight was changed through `.data` or a pointer, after a step and before the "
+                "backward pass that follows it, so the value that the step ran with is lost. "
+                "Update weights with a torch.optim.Optimizer, or straight after a backward pass."
+            )
         with ExitStack() as stack:
             if self._opaque:
                 stack.callback(self._complete_snapshots)
@@ -170,6 +188,9 @@ class History:
     def _freeze(self, roots: list[Node], again: bool = False) -> None:
         """Freeze the new steps and all behind `roots`, or, with `again`, every open step."""
         now = _Moment(self.steps, modes.sequence_number())
+        self._constants.end_span(self.steps)
+        if self._weights.written_unseen():
+            self._spoiled_before = self.steps
         # After a push, there is no telling which of the new steps ran before a write.
         self._note_writes(self._frozen.nodes if now.steps == self._frozen.steps else now.nodes)
         if roots or again or now != self._frozen:
@@ -178,10 +199,13 @@ class History:
                 self._hooks.freeze()
                 if self._cpp is not None and not self._hooked:
                     self._opaque |= self._sweeper.freeze(self._cpp, roots + new, old, self.steps)
+                if self.steps and not self._frozen.steps:  # From now on, the walks will tell.
+                    self._constants.expects_checkpoints = False
                 if self._opaque:
                     stops = old + self._last_closed
                     self._rewinder.freeze(roots + new, stops, self._unchanged_since, self.steps)
             self._weights.note_versions()
+        self._weights.unpin()  # Not earlier, so that the saves could share the pinned copies.
         self._frozen = now
 
     def _note_writes(self, nodes: int) -> None:
@@ -195,6 +219,17 @@ class History:
         gates = list(self._gates)
         split = max(step - (self.steps - len(gates)), 0)
         return [n for g in gates[:split] for n in g], [n for g in gates[split:] for n in g]
+
+
+def _refuse_old_step(grads: tuple[torch.Tensor | None, ...]) -> None:
+    """Guard a gate that lies behind a closed one, and so can be reached only by going around."""
+    if any(grad is not None and grad.any() for grad in grads):
+        raise RetapeError(
+            "Backward reached a step that is older than the window, where its gradient would stop "
+            "short. Either a term of the loss is that old: run backward at least every `steps` "
+            "pushes. Or some state went around the window: push all of it in one call, and use "
+            "what push returns."
+        )
 
 
 def _block(results: tuple[Any, ...], grads: tuple[Any, ...]) -> tuple[None, ...]:

@@ -4,7 +4,6 @@ Fused kernels do that to save memory, through pointers that raise no version. A 
 through a step several times without the user asking for `retain_graph`, so it has to look.
 """
 
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,7 +11,7 @@ from typing import Any
 
 import torch
 
-from retape._core.errors import RetapeWarning
+from retape._core.errors import RetapeError
 from retape._torch import aliases, edges
 from retape._torch.edges import Node
 from retape.graph.hooks import held_by
@@ -27,7 +26,7 @@ class Overwrites:
 
     @contextmanager
     def watching(self, roots: list[Node]) -> Iterator[None]:
-        """Make each node that overwrites its tensors in this block warn if it is run again."""
+        """Make each node that overwrites its tensors in this block raise if it is run again."""
         spoiled: list[Node] = []
         with ExitStack() as stack:
             if self._has_found or not self._has_watched:
@@ -35,7 +34,7 @@ class Overwrites:
                     _watch(node, spoiled, stack)
             yield
         for node in spoiled:
-            node.register_prehook(partial(_warn, node.name()))
+            node.register_prehook(partial(_refuse, node.name()))
         self._has_watched, self._has_found = True, self._has_found or bool(spoiled)
 
 
@@ -63,12 +62,10 @@ def _fingerprint(tensor: torch.Tensor) -> str | None:
         return repr((tensor.sum().item(), torch.linalg.vector_norm(tensor).item()))
 
 
-def _warn(name: str, grads: tuple[torch.Tensor | None, ...]) -> None:
+def _refuse(name: str, grads: tuple[torch.Tensor | None, ...]) -> None:
     if any(grad is not None and grad.any() for grad in grads):
-        warnings.warn(
+        raise RetapeError(
             f"Backward reached {name} again, whose earlier run wrote over a tensor that it had "
-            "saved. If it reads that tensor, the gradient is wrong. Turn off its in-place mode, or "
-            "run it under checkpoint, which makes the tensor anew for each pass.",
-            RetapeWarning,
-            stacklevel=1,
+            "saved, so this gradient would be wrong. Turn off its in-place mode, or run it under "
+            "checkpoint, which makes the tensor anew for each pass."
         )

@@ -30,7 +30,7 @@ from retape._torch import aliases, edges, modes
 from retape._torch.edges import Node
 from retape._torch.saved_slots import node_number
 from retape._torch.storage import version
-from retape.graph.constants import Constants, Versions
+from retape.graph.constants import Constants, Span
 from retape.graph.hooks import is_foreign
 from retape.graph.weights import Weights, copying
 
@@ -74,12 +74,11 @@ class _Snapshot:
 class Rewinder:
     """Keeps snapshots of the weights, from when a node that hides them is first seen."""
 
-    def __init__(self, weights: Weights) -> None:
-        self._weights = weights
+    def __init__(self, weights: Weights, constants: Constants) -> None:
+        self._weights, self._constants = weights, constants
         self._recent: deque[_Snapshot] = deque()  # For nodes that no walk has reached yet.
         self._alive: weakref.WeakSet[_Snapshot] = weakref.WeakSet()
-        self._constants = Constants(weights)
-        self._running: Versions | None = None  # The constants when `rewinding` began.
+        self._is_rewinding = False
         self._in_place: object = None  # What the last hook was called with, and in which pass.
         self._displaced: dict[torch.Tensor, tuple[_Value, _Value]] = {}  # Present and stand-in.
 
@@ -99,13 +98,14 @@ class Rewinder:
         found = [node for node in nodes if _hides_weights(node, storages)]
         if found or self._recent:
             self._take(since, step)
-        versions = self._constants.note()
+        self._constants.expects_checkpoints |= any(map(edges.is_checkpointed, found))
         for node in found:
             if token not in (marks := node.metadata.setdefault(_MARK, [])):
                 marks.append(token)
                 number = node_number(node)
                 snapshot = next((s for s in self._recent if s.start <= number < s.stop), None)
-                node.register_prehook(partial(self._enter, snapshot, versions, node.name()))
+                span = self._constants.span_of(number)
+                node.register_prehook(partial(self._enter, snapshot, span, node.name()))
 
     def _take(self, since: int, step: int) -> None:
         self.complete()
@@ -141,7 +141,6 @@ class Rewinder:
     @contextmanager
     def rewinding(self) -> Iterator[None]:
         """Let the backward pass in this block change the weights, and put them back after it."""
-        before = self._constants.note()
         with ExitStack() as stack:
             if self._alive:
                 if edges.is_backward_compiled():
@@ -151,24 +150,24 @@ class Rewinder:
                     )
                 # Each device would otherwise have a thread, and each want other weights in place.
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-                stack.enter_context(self._constants.learning(before))
             try:
-                self._running = before
+                self._is_rewinding = True
                 yield
                 self._check_untouched()
             finally:
-                self._running = None
+                self._is_rewinding = False
                 self.restore()
 
     def restore(self) -> None:
-        """Put the present weights back."""
+        """Put the present weights back, and the modules' other state."""
+        self._constants.restore()
         self._in_place = None
         if self._displaced:
             self._put({weight: present for weight, (present, _) in self._displaced.items()})
             self._displaced.clear()
 
     def _enter(
-        self, snapshot: _Snapshot | None, versions: Versions, name: str, grads: tuple[Any, ...]
+        self, snapshot: _Snapshot | None, span: Span | None, name: str, grads: tuple[Any, ...]
     ) -> None:
         if all(grad is None for grad in grads) and snapshot is None:
             return
@@ -178,16 +177,16 @@ class Rewinder:
                 "block of its own), and those it ran with were not kept. Update weights by hand "
                 "only straight after a backward pass, and keep no such loss beyond the window."
             )
-        if self._in_place == (modes.backward_id(), snapshot, versions):
+        self._constants.enter(span)
+        if self._in_place == (modes.backward_id(), snapshot):
             return
-        self._constants.check(versions, self._running or self._constants.note())
         self._check_untouched()
         wanted = {
             weight: value
             for weight, value in snapshot.values.items()
             if weight in self._displaced or not value.is_held_by(weight)
         }
-        if wanted and self._running is None:
+        if wanted and not self._is_rewinding:
             raise RetapeError(
                 f"Backward reached {name}, which ran before the last weight update and would read "
                 "the new weights. Use window.backward(loss), which puts the old ones back."
@@ -203,7 +202,7 @@ class Rewinder:
                 held = self._displaced.get(weight)
                 self._displaced[weight] = held[0] if held else self._value_of(weight), value
         self._put(wanted)
-        self._in_place = modes.backward_id(), snapshot, versions
+        self._in_place = modes.backward_id(), snapshot
 
     def _put(self, values: dict[torch.Tensor, _Value]) -> None:
         written: set[int | None] = set()

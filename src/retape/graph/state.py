@@ -8,7 +8,7 @@ kind of layer and each release of transformers has its own.
 import enum
 import numbers
 import sys
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ _HOLDS_NO_TENSOR = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dty
 def flatten_state(tree: Any, what: str, by_row: bool = False) -> tuple[list[Any], Spec | None]:
     """Flatten `tree`, refusing objects in which a tensor could hide and keep its history.
 
-    With `by_row`, the caller will restart single rows, which a cache does not allow.
+    With `by_row`, the caller will restart single rows, so a cache is a leaf, if it can do that.
     """
     leaves: list[Any] = []
     return leaves, _flatten(tree, leaves, what, by_row)
@@ -45,16 +45,30 @@ def tensors_of(cache: Any) -> list[torch.Tensor]:
     return found
 
 
+def map_tensors(fn: Callable[[torch.Tensor], torch.Tensor], cache: Any) -> None:
+    """Replace each tensor that `cache` holds by `fn` of it."""
+    _refill([fn(tensor) for tensor in tensors_of(cache)], cache)
+
+
+def recurrent_states(cache: Any) -> list[torch.Tensor]:
+    """Return the states of the state-space or linear-attention layers of `cache`."""
+    layers = getattr(cache, "layers", ())
+    return tensors_of([getattr(layer, "recurrent_states", None) for layer in layers])
+
+
 def _flatten(node: Any, leaves: list[Any], what: str, by_row: bool) -> Spec | None:
     if isinstance(node, torch.Tensor):
         leaves.append(node)
         return None
     if _is_cache(node):
-        if by_row:
+        if by_row and not hasattr(node, "reset_rows"):
             raise UsageError(
-                f"{what} includes a {type(node).__name__}, whose rows share one length and so "
-                "cannot restart one by one. Use a Window, and cache.reset() between texts."
+                f"{what} includes a {type(node).__name__}, whose rows cannot restart one by one. "
+                "Use a BoundedCache in a Window, or cache.reset() between texts."
             )
+        if by_row:
+            leaves.append(node)
+            return None
         tensors = tensors_of(node)
         leaves += tensors
         return Spec(_refill, node, (None,) * len(tensors))

@@ -33,6 +33,7 @@ class Weights:
         self._versions: list[tuple[weakref.ref[torch.Tensor], int]] = []
         self._copies: weakref.WeakValueDictionary[int | None, torch.UntypedStorage]
         self._copies = weakref.WeakValueDictionary()
+        self._pinned: list[tuple[weakref.ref[torch.Tensor], int, torch.Tensor]] = []
 
     def __contains__(self, leaf: torch.Tensor) -> bool:
         known = self._leaves.get(id(leaf))
@@ -69,6 +70,29 @@ class Weights:
         """Set the point that `written` compares with."""
         pairs = ((ref, ref()) for ref in self._leaves.values())
         self._versions = [(ref, version(leaf)) for ref, leaf in pairs if leaf is not None]
+
+    def pin(self, hidden: bool) -> None:
+        """Copy now the weights that may be saved, or all if steps have `hidden` their use."""
+        with copying():
+            self._pinned = [
+                (weakref.ref(leaf), version(leaf), self.copy(leaf))
+                for leaf in self.by_storage().values()
+                if hidden or aliases.may_be_saved(leaf)
+            ]
+
+    def written_unseen(self) -> bool:
+        """Tell whether a weight has changed since `pin` with no trace in its version."""
+        with copying():
+            for ref, old, memory in self._pinned:
+                leaf = ref()
+                if leaf is None or version(leaf) != old or aliases.memory_key(leaf) is None:
+                    continue
+                if not aliases.has_bytes(leaf, memory):
+                    return True
+        return False
+
+    def unpin(self) -> None:
+        self._pinned = []
 
     def expect_change(self) -> None:
         """Spare `copy` a comparison that would fail, and that makes a GPU wait."""

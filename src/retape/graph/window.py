@@ -4,7 +4,6 @@ This is the scheme of Williams and Peng, "An Efficient Gradient-Based Algorithm 
 Training of Recurrent Network Trajectories" (1990), with no step run twice.
 """
 
-import warnings
 import weakref
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
@@ -13,13 +12,13 @@ import torch
 
 from retape._core import pytree
 from retape._core.counts import whole_number
-from retape._core.errors import RetapeError, RetapeWarning, UsageError
+from retape._core.errors import RetapeError, UsageError
 from retape._torch import edges
-from retape._torch.edges import Node
 from retape._torch.storage import version
 from retape.graph import checks, native
 from retape.graph.history import History
-from retape.graph.rows import reset_rows
+from retape.graph.routes import Routes
+from retape.graph.rows import reset_rows, row_mask
 from retape.graph.state import caches_in, flatten_state, tensors_of
 
 State = TypeVar("State")
@@ -63,7 +62,7 @@ class Window:
         self._history = History()
         self._recording: AbstractContextManager[None] | None = None
         self._caches: list[weakref.ref[Any]] = []  # Those of the latest push.
-        self._first_gate: list[Node] = []  # Kept until the second push has been checked.
+        self._routes = Routes()
 
     @property
     def steps(self) -> int:
@@ -95,18 +94,17 @@ class Window:
 
         Args:
             state: A tensor, a transformers cache, or a nested container of them. Push all of it in
-                one call: history that the next step reaches by any other route is never dropped.
-                A cache is changed in place, and returned. A loss on `state` itself reaches one step
-                further back than a loss on the result.
+                one call: a gradient that reaches an old step by another route is an error. A cache
+                is changed in place, and returned. A loss on `state` itself reaches one step further
+                back than a loss on the result.
         """
         self._check_context("Window.push()")
         bare = isinstance(state, torch.Tensor)  # Worth a shortcut when the cell is small.
         leaves, spec = ([state], None) if bare else flatten_state(state, "The state")
         history = self._history
-        if self._first_gate:
-            _warn_if_bypassed(self._first_gate, leaves)
         caches = caches_in(spec)
-        self._caches = [weakref.ref(_nonempty(cache)) for cache in caches]
+        self._routes.check(leaves, caches)
+        self._caches = [weakref.ref(cache) for cache in caches]
         if caches and torch.is_grad_enabled():
             # The next step may write in place to keys that this one has saved. The gate copies
             # only those that need a gradient, which under LoRA is not all.
@@ -114,15 +112,15 @@ class Window:
             leaves = [cast(Any, x).clone() if id(x) in fixed else x for x in leaves]
         history.drop_before(history.steps + 1 - self._steps)
         gated, gate = history.push(leaves)
-        self._first_gate = gate if history.steps == 1 else []
         pushed: State = gated[0] if bare else pytree.unflatten(gated, spec)
+        self._routes.note(gate, caches)
         return pushed
 
     def reset(self, state: State, rows: Any, initial: Any = 0, *, dim: int = 0) -> State:
         """Return `state` with some rows restarted, so that no gradient crosses a sequence's end.
 
         Args:
-            state: What `push` returned.
+            state: What `push` returned. It may include a `BoundedCache`, whose rows restart empty.
             rows: One bool for each row, true where a new sequence starts.
             initial: A number or tensor to restart from, or a container of them in the structure
                 of `state`. Tensors are broadcast, and may be learned.
@@ -139,14 +137,15 @@ class Window:
             )
         if not isinstance(dim, int):
             raise UsageError(f"`dim` must be the index of the batch dimension; got {dim!r}.")
-        return cast(State, pytree.unflatten(reset_rows(leaves, _mask(rows), starts, dim), spec))
+        leaves = reset_rows(leaves, row_mask(rows), starts, dim)
+        return cast(State, pytree.unflatten(leaves, spec))
 
     def backward(self, loss: torch.Tensor, gradient: torch.Tensor | None = None) -> None:
         """Do `loss.backward(gradient)`, and keep what later backward passes will need.
 
         Args:
-            loss: Computed from any of the steps so far. A term that is older than the window trains
-                only what came after its push, such as a head.
+            loss: Computed from the states in the window, and the one that they began from. A term
+                from an older step is an error.
             gradient: That of `loss`, if it is not a scalar.
         """
         self._check_context("Window.backward()")
@@ -156,6 +155,14 @@ class Window:
         before = [[(t, _writes(t)) for t in tensors_of(cache)] for cache in caches]
         try:
             self._history.backward(loss, gradient)
+        except RuntimeError as error:
+            if not caches or "modified by an inplace operation" not in str(error):
+                raise
+            raise RetapeError(
+                "A tensor that a step had saved was modified by an inplace operation. State-space "
+                "models write over their state in this way. Call the model through "
+                "retape.integrations.transformers.read_chunk, which keeps what backward needs."
+            ) from error
         finally:  # If torch's own check of the checkpoint has failed, this is the cause.
             for cache, held in zip(caches, before, strict=True):
                 _require_unchanged(cache, held)
@@ -185,44 +192,3 @@ def _require_unchanged(cache: Any, held: list[tuple[torch.Tensor, int]]) -> None
             "later state of it, and the gradients are wrong. Put the step in a Tape block with a "
             "budget instead, which does not call the model twice."
         )
-
-
-def _warn_if_bypassed(gate: list[Node], leaves: list[Any]) -> None:
-    """Warn if `leaves` were computed from what went into `gate`, and not from what came out."""
-    starts = [t.grad_fn for t in leaves if isinstance(t, torch.Tensor) and t.grad_fn is not None]
-    reached = set(edges.walk(starts))
-    sources = [node.next_functions[0][0] for node in gate]
-    if reached.isdisjoint(gate) and any(
-        source in reached and not edges.is_accumulator(source) for source in sources
-    ):
-        warnings.warn(
-            "This state was computed from what the previous push was given, and not from what it "
-            "returned, so the window cannot limit its history. Write `state = window.push(state)`, "
-            "with all of the state in one call.",
-            RetapeWarning,
-            stacklevel=3,
-        )
-
-
-def _nonempty(cache: Any) -> Any:
-    if not any(tensor.is_floating_point() and tensor.numel() for tensor in tensors_of(cache)):
-        warnings.warn(
-            f"The {type(cache).__name__} that was pushed is empty, so the next step will see "
-            "nothing of this one. transformers leaves out the cache when gradient checkpointing is "
-            "on: turn that off, and give a Tape a budget instead.",
-            RetapeWarning,
-            stacklevel=4,
-        )
-    return cache
-
-
-def _mask(rows: Any) -> torch.Tensor:
-    try:
-        mask = torch.as_tensor(rows)
-    except (RuntimeError, TypeError, ValueError):
-        found = type(rows).__name__
-    else:
-        if mask.dtype == torch.bool and mask.ndim == 1:
-            return mask
-        found = f"{mask.dtype} of shape {tuple(mask.shape)}"
-    raise UsageError(f"`rows` must hold one bool for each row of the batch; got {found}.")

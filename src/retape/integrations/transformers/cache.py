@@ -1,11 +1,15 @@
-"""A key/value cache of bounded size, written so that `Undo()` can run it backwards.
+"""A cache of bounded size, written so that `Undo()` can run it backwards.
 
 transformers builds the causal mask from two numbers, the count of slots and the position of the
 first. Tokens stay in order here and the new chunk comes last, so if the slots are numbered as
 though they ended at the newest token, every survivor is visible and the chunk is causal within
 itself. Keys carry their true positions, which were applied before they arrived.
+
+When a row restarts, its slots become *stale*. They are masked like padding on the left, and are
+the first to be evicted, so the row holds the same tokens as it would in a cache of its own.
 """
 
+import copy
 import inspect
 import itertools
 import traceback
@@ -14,23 +18,31 @@ from types import FrameType
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers import PreTrainedConfig, cache_utils
+from transformers.cache_utils import Cache, DynamicCache
 
 from retape._core.counts import whole_number
 from retape._core.errors import UsageError
-from retape._core.tags import tag
+from retape.graph.rows import reset_rows, row_mask
+from retape.graph.state import map_tensors, tensors_of
 from retape.integrations.transformers.eviction import Eviction, KeepRecent
-from retape.saved import rebuild
-from retape.saved.inverse.reversal import complement
+from retape.integrations.transformers.layer import Layer
 
 Tensor = torch.Tensor
 # These compute a bias or a window from slot numbers, which stop being positions after an eviction.
 _POSITIONS_FROM_SLOTS = ("bloom", "mpt", "gpt_neo")
+_ATTENTION = {"full_attention": False, "sliding_attention": True}
+_HYBRID = {"hybrid": False, "hybrid_sliding": True}
+_NO_ATTENTION = ("linear_attention", "conv", "moe", "mlp")
+# Early 5.x releases have no such layer, and give each state-space model a cache of its own.
+_Recurrent: Any = getattr(cache_utils, "LinearAttentionLayer", type("Missing", (), {}))
+_RWKV_INITIAL = (0.0, 0.0, 0.0, 0.0, -1e30)
 
 
 class BoundedCache(Cache):
-    """Holds at most `size` tokens in each layer, the chunk being read included.
+    """Holds at most `size` tokens in each attention layer, the chunk being read included.
+
+    State-space and linear-attention layers keep their state, whose size is fixed anyway.
 
     A model's `forward` and `generate` accept it. Its buffers are tagged "keys" and "values", with
     the field `layer`. `get_seq_length()` counts evicted tokens too, `reset()` empties the cache,
@@ -38,8 +50,8 @@ class BoundedCache(Cache):
     padding is an error once tokens are evicted, except under `KeepRecent(sinks=0)`.
 
     Args:
-        config: `model.config`. ALiBi, encoder-decoder models, and layers with neither full nor
-            sliding-window attention are refused.
+        config: `model.config`. ALiBi, encoder-decoder models, and attention that is neither full
+            nor over a sliding window are refused.
         size: Tokens in each layer. A longer chunk is an error.
         evict: Picks the tokens that leave a full layer. The default is `KeepRecent()`, and
             sliding-window layers always keep the newest. Any function `evict(keys, values, count)`
@@ -68,101 +80,128 @@ class BoundedCache(Cache):
                 f" not {evict!r}."
             )
         evict = KeepRecent() if evict is None else evict
-        windows = enumerate(_windows(config))
-        super().__init__(layers=[_Layer(index, size, evict, window) for index, window in windows])
+        super().__init__(layers=_layers(config, size, evict))
+        self._is_rwkv = config.model_type == "rwkv"
+        self._rwkv_state: list[Tensor] = []
         self._trusts_config = bool(getattr(config.get_text_config(decoder=True), "layer_types", 0))
+        self._is_masked = False  # Whether the model is being told which slots are stale.
+
+    def reset(self) -> None:
+        # transformers would zero a recurrent state in place, and so keep its history.
+        self._rwkv_state = []
+        for layer in self.layers:
+            if isinstance(layer, _Recurrent):
+                _Recurrent.__init__(layer, number_of_states=layer.number_of_states)
+            if isinstance(layer, Layer):
+                Layer.reset(layer)
+
+    def reset_rows(self, rows: Any) -> None:
+        """Restart the rows of the batch for which `rows` is true, as `Window.reset` does.
+
+        From then on the model has to be called through `read_chunk`, which masks their old tokens.
+        """
+        mask = row_mask(rows)
+        sizes = {len(tensor) for tensor in tensors_of(self) if tensor.dim()}
+        if sizes - {len(mask)}:
+            raise UsageError(
+                f"The cache holds a batch of {max(sizes)}, and `rows` has {len(mask)}."
+            )
+        if not mask.any():
+            return
+        if mask.all():
+            return self.reset()
+
+        def zeroed(state: Tensor) -> Tensor:
+            return reset_rows([state], mask, [0], 0)[0] if state.dim() else state
+
+        if self._rwkv_state:
+            self._rwkv_state = reset_rows(self._rwkv_state, mask, list(_RWKV_INITIAL), 0)
+        map_tensors(zeroed, self.layers)
+        layers = [layer for layer in attention_layers(self) if layer.seen]
+        for layer in layers:
+            layer.restart(mask.tolist())
+        # The mask is as long as the count of tokens, which must not grow with an endless stream.
+        spare = min((min(*layer.starts, layer.seen - layer.held) for layer in layers), default=0)
+        for layer in layers:
+            layer.renumber(spare)
+
+    def update(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if not self._is_masked and has_restarted(self):
+            raise UsageError(
+                "Some rows of this cache have restarted, and the model would attend to their old "
+                "slots. Call it through retape.integrations.transformers.read_chunk."
+            )
+        return super().update(*args, **kwargs)
 
     def get_mask_sizes(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         """A config may carry a `sliding_window` that its model ignores. The mask shows that."""
         if not self._trusts_config and any(self.is_sliding):
             if any(frame.f_code.co_name == "create_causal_mask" for frame in _masking_frames()):
-                for layer in self.layers:
-                    assert isinstance(layer, _Layer)
+                for layer in attention_layers(self):
                     layer.slide(None)
             self._trusts_config = True
-        return super().get_mask_sizes(*args, **kwargs)
-
-
-class _Layer(DynamicLayer):
-    is_croppable = False
-
-    def __init__(self, index: int, size: int, evict: Eviction, window: int | None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self.index, self.size, self._rule, self.seen = index, size, evict, 0
-        self.slide(window)
-
-    def slide(self, window: int | None) -> None:
-        self.window, self.is_sliding = window, window is not None
-        self.evict = KeepRecent(sinks=0) if self.is_sliding else self._rule
-
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        count = key_states.shape[2]
-        survivors = self._survivors(count)
-        keys, values = [key_states], [value_states]
-        if survivors:
-            assert self.keys is not None and self.values is not None
-            if self.keys.shape[0] != key_states.shape[0]:
-                raise UsageError(
-                    f"The cache holds a batch of {self.keys.shape[0]}, and was given one of "
-                    f"{key_states.shape[0]}. Call cache.reset() between texts."
-                )
-            kept = self._kept(self.keys, self.values, survivors)
-            keys[:0], values[:0] = _take(self.keys, kept), _take(self.values, kept)
-        # Even a lone chunk is copied, as it may be a view of a larger projection.
-        self.keys = tag(torch.cat(keys, dim=2), "keys", layer=self.index)
-        self.values = tag(torch.cat(values, dim=2), "values", layer=self.index)
-        self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
-        self.seen += count
-        return self.keys, self.values
-
-    def _survivors(self, count: int) -> int:
-        if count > self.size:
-            raise UsageError(
-                f"A chunk of {count} tokens does not fit in a cache of {self.size}. Feed the text "
-                "in shorter chunks, as chunked_loss does, or use a larger cache."
-            )
-        held = self.keys.shape[2] if self.seen and self.keys is not None else 0
-        return min(held, self.size - count, held if self.window is None else self.window - 1)
-
-    def _kept(self, keys: Tensor, values: Tensor, survivors: int) -> Tensor | list[slice]:
-        held = keys.shape[2]
-        count = held - survivors
-        if not count:
-            return [slice(None)]
-        with torch.no_grad():
-            leaving = self.evict(keys, values, count)
-        if isinstance(leaving, slice):
-            start, stop, step = leaving.indices(held)
-            if step == 1 and stop - start == count:
-                return [part for part in (slice(0, start), slice(stop, held)) if _length(part)]
-            leaving = torch.arange(start, stop, step)
-        slots = _checked(leaving, keys, count)
-        # Autograd saves the index of every survivor, and those follow from the few that left.
-        return rebuild(_others(slots, held), _others, slots, held)
-
-    def get_mask_sizes(self, query_length: int | Tensor) -> tuple[int, int]:
-        # Early 5.x releases pass the positions themselves.
-        count = query_length.shape[0] if isinstance(query_length, Tensor) else query_length
-        survivors = self._survivors(count)
-        if survivors < self.seen and self.evict != KeepRecent(sinks=0):
+        sizes: tuple[int, int] = super().get_mask_sizes(*args, **kwargs)
+        keeps_newest = all(layer.evict == KeepRecent(sinks=0) for layer in attention_layers(self))
+        if sizes[1] and not keeps_newest and not self._is_masked:
             _check_padding(_mask_being_built())
-        return survivors + count, self.seen - survivors
+        return sizes
 
-    def get_seq_length(self) -> int:
-        """Return the number of tokens read, from which the model numbers the next ones."""
-        return self.seen
 
-    def reset(self) -> None:
-        self.keys = self.values = None
-        self.seen, self.is_initialized = 0, False
+class _Hybrid(_Recurrent, Layer):  # type: ignore[misc]
+    """A layer with both attention and a recurrent state."""
 
-    def crop(self, *args: Any, **kwargs: Any) -> None:
-        raise UsageError(
-            "A BoundedCache cannot be rolled back, since the tokens that it evicted are gone. "
-            "Use DynamicCache for assisted generation."
-        )
+    is_compileable = is_croppable = False
+    get_seq_length = Layer.get_seq_length
+    crop = Layer.crop
+
+    def __init__(self, states: int, *args: Any) -> None:
+        Layer.__init__(self, *args)
+        _Recurrent.__init__(self, number_of_states=states)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        Layer.reorder_cache(self, beam_idx)
+        _Recurrent.reorder_cache(self, beam_idx)
+
+
+def attention_layers(cache: Cache) -> list[Layer]:
+    return [layer for layer in cache.layers if isinstance(layer, Layer)]
+
+
+def is_recurrent(cache: Cache) -> bool:
+    """Tell whether the model writes over some of the state in `cache`."""
+    layers = cache.layers
+    return getattr(cache, "_is_rwkv", False) or any(isinstance(x, _Recurrent) for x in layers)
+
+
+def has_restarted(cache: Cache) -> bool:
+    return any(layer.starts for layer in attention_layers(cache))
+
+
+def empty_like(cache: Cache, size: int | None = None) -> Cache:
+    """Return an empty cache of the same kind. If it is bounded, it may get another `size`."""
+    twin = copy_of(cache)
+    if not isinstance(twin, BoundedCache):
+        map_tensors(lambda tensor: tensor.detach().clone(), twin)  # `reset` may write in place.
+    twin.reset()
+    for layer in attention_layers(twin):
+        layer.size = size or layer.size
+    return twin
+
+
+def copy_of(cache: Cache) -> Cache:
+    """Return a copy of `cache` that shares its tensors, and its rules for eviction."""
+    rules = [rule for layer in attention_layers(cache) for rule in (layer.rule, layer.evict)]
+    return copy.deepcopy(cache, {id(shared): shared for shared in (*tensors_of(cache), *rules)})
+
+
+def rwkv_state(cache: BoundedCache, config: Any, rows: int, like: Tensor) -> list[Tensor]:
+    """Return the state for RWKV to write to. It takes a list of tensors, and no cache."""
+    if not cache._rwkv_state:
+        shape = rows, config.hidden_size, config.num_hidden_layers
+        dtypes = [like.dtype] * 2 + [torch.promote_types(like.dtype, torch.float32)] * 3
+        pairs = zip(_RWKV_INITIAL, dtypes, strict=True)
+        cache._rwkv_state = [like.new_full(shape, value, dtype=dtype) for value, dtype in pairs]
+    return cache._rwkv_state
 
 
 def _masking_frames() -> Iterator[FrameType]:
@@ -190,43 +229,8 @@ def refuse_left_padding(real: Tensor) -> None:
         )
 
 
-def _length(part: slice) -> int:
-    return int(part.stop - part.start)
-
-
-def _others(slots: Tensor, held: int) -> Tensor:
-    return complement(slots, 2, held).clone(memory_format=torch.contiguous_format)
-
-
-def _take(buffer: Tensor, kept: Tensor | list[slice]) -> list[Tensor]:
-    if isinstance(kept, list):
-        return [buffer[:, :, part] for part in kept]
-    batch, heads, _, features = buffer.shape
-    return [buffer.gather(2, kept[..., None].expand(batch, heads, -1, features))]
-
-
-def _checked(leaving: object, keys: Tensor, count: int) -> Tensor:
-    """Return an eviction's answer in three dimensions."""
-    batch, heads, held, _ = keys.shape
-    if not isinstance(leaving, Tensor) or leaving.dtype not in (torch.int32, torch.int64):
-        found = str(getattr(leaving, "dtype", type(leaving).__name__))
-    else:
-        slots = leaving[(None,) * (3 - leaving.dim())].to(keys.device)
-        if slots.shape not in [(b, h, count) for b in (1, batch) for h in (1, heads)]:
-            found = f"shape {tuple(leaving.shape)}"
-        else:
-            slots = slots.int().sort().values
-            if (slots[..., 0] >= 0).all() & (slots[..., -1] < held).all() & slots.diff().all():
-                return slots
-            found = "a slot that is repeated or out of range"
-    raise UsageError(
-        f"evict returned {found}. It must return {count} distinct slots from 0 to {held - 1}, as a "
-        f"slice or as an integer tensor that broadcasts to {(batch, heads, count)}."
-    )
-
-
-def _windows(config: PreTrainedConfig) -> list[int | None]:
-    """Return each layer's sliding window, having refused what a bounded cache would get wrong."""
+def _layers(config: PreTrainedConfig, size: int, evict: Eviction) -> list[Any]:
+    """Return the layers of a cache, having refused what a bounded one would get wrong."""
     name = config.model_type
     if config.is_encoder_decoder:
         raise UsageError(f"BoundedCache is for decoder-only models, and {name} has an encoder.")
@@ -237,15 +241,29 @@ def _windows(config: PreTrainedConfig) -> list[int | None]:
             "attention), which is wrong once tokens are evicted. Use a model with rotary or "
             "learned positions."
         )
+    if name == "rwkv":
+        return []
     window = getattr(text, "sliding_window", None)
     kinds = getattr(text, "layer_types", None)
     if not kinds:
         kind = "sliding_attention" if window else "full_attention"
-        kinds = [kind] * text.num_hidden_layers
-    if others := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise UsageError(
-            f"BoundedCache supports full and sliding-window attention, and {name} has layers of "
-            f"type {', '.join(sorted(others))}."
-        )
+        kinds = [kind] * getattr(text, "num_hidden_layers", 0)
     kinds = kinds[: len(kinds) - (getattr(text, "num_kv_shared_layers", None) or 0)]
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    known = {*_ATTENTION}
+    if hasattr(cache_utils, "LinearAttentionLayer"):
+        known |= {*_HYBRID, *_NO_ATTENTION}
+    if not kinds or not known.issuperset(kinds):
+        others = ", ".join(sorted(set(kinds) - known)) or "unknown"
+        raise UsageError(
+            f"{name} has layers of type {others}, which BoundedCache does not support with this "
+            "release of transformers. Use DynamicCache(config=config), which is not bounded."
+        )
+    stock: Any = None if _ATTENTION.keys() >= set(kinds) else DynamicCache(config=config).layers
+    layers: list[Any] = []
+    for index, kind in enumerate(kinds):
+        settings = index, size, evict, window if (_ATTENTION | _HYBRID).get(kind) else None
+        if kind in _HYBRID:
+            layers.append(_Hybrid(stock[index].number_of_states, *settings))
+        else:
+            layers.append(Layer(*settings) if kind in _ATTENTION else stock[index])
+    return layers

@@ -1,126 +1,178 @@
-"""The language-model head and its cross-entropy, a few rows of logits at a time."""
+"""A model's own loss, a few rows of logits at a time.
+
+That loss is taken to have two parts: what its `loss_function` returns, which is a mean over the
+labels, and a *rest*, which is a mean over the tokens. probe.py checks that.
+"""
 
 import itertools
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 from retape._core.errors import UsageError
 from retape._torch.module_hooks import runs_class_forward_only
-from retape.saved.runtime.peak import process
+from retape.integrations.transformers.heap import Heap
+from retape.integrations.transformers.sums import WideSums, wide
+from retape.integrations.transformers.tail import Tail, loss_in
 
 Tensor = torch.Tensor
 IGNORED = -100
 _LOGITS_AT_ONCE = 2**23
-_HEAP_GROWTH = 2**28
-_SUMMED_AT_ONCE = 8
-"""Half-precision gradients of the blocks are added in a tree this wide, to bound the rounding."""
 
 
 class Head:
-    """What a causal model does to its decoder's output in order to get logits."""
+    """Computes the two parts from a `Tail`. Make it before `loss_function` is replaced."""
 
-    def __init__(self, model: Any) -> None:
-        self.name = type(model).__name__
-        self.layer: Any = model.get_output_embeddings()
-        config = model.config.get_text_config(decoder=True)
-        self.rows = max(_LOGITS_AT_ONCE // config.vocab_size, 64)
-        self.factor = getattr(config, "logit_scale", None) or 1
-        self.divisor = getattr(config, "logits_scaling", None) or 1
-        self.cap = getattr(config, "final_logit_softcapping", None)
-        self._growth = process.Growth(_HEAP_GROWTH)
+    def __init__(self, causal: Any, rows: int | None = None) -> None:
+        self.loss_function = causal.loss_function
+        vocabulary = getattr(causal.config.get_text_config(decoder=True), "vocab_size", 1)
+        self._rows = rows or max(_LOGITS_AT_ONCE // vocabulary, 64)
+        self._heap = Heap()
+        self.is_direct = False
+        """Whether the loss function is the cross-entropy of the output embedding's result."""
+        self.calls_loss_function = True
+        """If not, the model is taken to compute the cross-entropy by itself."""
 
-    def logits(self, hidden: Tensor, *weights: Tensor) -> Tensor:
-        """`weights` stand for those of a plain linear layer."""
-        if hidden.shape[-1] != getattr(self.layer, "in_features", hidden.shape[-1]):
-            raise self._other_logits()
-        logits = F.linear(hidden, *weights) if weights else self.layer(hidden)
-        if self.factor != 1:
-            logits = logits * self.factor
-        if self.divisor != 1:
-            logits = logits / self.divisor
-        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+    def note_logits(self, tail: Tail, logits: Tensor) -> None:
+        """Learn from the `logits` that the model has made of the last token."""
+        self.is_direct = tail.is_unchanged(logits) and self.loss_function is ForCausalLMLoss
 
-    @torch.no_grad()
-    def probe(self, hidden: Tensor) -> Tensor:
-        """Return the logits of the last token, for `verify`."""
-        return self.logits(hidden[:, -1:])
+    def rest_of_last(self, tail: Tail, targets: Tensor) -> Tensor | None:
+        """Return the rest for the last token alone, or None if the loss has no such part."""
+        seen: list[Tensor] = []
 
-    def verify(self, ours: Tensor, logits: Tensor) -> None:
-        """Refuse a model whose own `logits` for the last token are not those from `probe`."""
-        theirs = logits[:, -1:].detach().to(ours.device)
-        if ours.shape == theirs.shape:
-            # A logit that one side masks must not widen the tolerance.
-            scale = torch.minimum(ours.abs(), theirs.abs()).nan_to_num(0, 0).max()
-            tolerance = max(4 * torch.finfo(ours.dtype).eps, 1e-5) * scale
-            if not ((ours - theirs).abs() > tolerance).any():
-                return
-        raise self._other_logits()
+        def nothing(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            seen.append(logits)
+            return _zero(logits)
 
-    def _other_logits(self) -> UsageError:
-        return UsageError(
-            f"The logits of {self.name} are not its output embedding applied to its decoder's "
-            "output, so a loss in slices would train on other logits than the model's. If the head "
-            "has dropout, turn it off. Otherwise compute the loss from the model's own logits."
-        )
+        try:
+            out = tail.again(None, targets[:, -1:], nothing)
+        except Exception as error:
+            if seen:
+                raise other_loss(tail.causal) from error
+        if not seen:
+            self.calls_loss_function = False
+            return None
+        self.note_logits(tail, seen[0])
+        rest = loss_in(out)
+        return rest if rest.requires_grad or rest != 0 else None
 
-    def total_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """Return the summed cross-entropy of the tokens of `hidden`."""
-        layer, hidden = self.layer, hidden.flatten(0, -2)
-        targets = targets.flatten().to(hidden.device)
-        plain = (
-            type(layer) is torch.nn.Linear
-            and runs_class_forward_only(layer)
-            and (layer.weight.device, layer.in_features) == (hidden.device, hidden.shape[1])
-        )
-        if (
-            plain
-            and hasattr(F, "linear_cross_entropy")
-            and (self.factor, self.divisor, self.cap) == (1, 1, None)
-            # In half precision torch's version would round each token's loss.
-            and hidden.dtype == layer.weight.dtype in (torch.float32, torch.float64)
-            and not torch.is_autocast_enabled(hidden.device.type)
-        ):
-            options = torch.nn.LinearCrossEntropyOptions(
-                batch_chunk_size=min(self.rows, len(hidden)), chunking_method=None
-            )
-            # A scalar reduction would hold a weight-sized gradient from now on, out of any
-            # budget's sight, and by default refuse a second backward.
-            losses = F.linear_cross_entropy(
-                hidden,
-                layer.weight,
-                targets,
-                linear_bias=layer.bias,
-                reduction="none",
-                options=options,
-            )
-            inputs = hidden, layer.weight, layer.bias
-            return cast(Tensor, _Sum.apply(losses, targets, *inputs))  # type: ignore[no-untyped-call]
-        blocks = list(zip(hidden.split(self.rows), targets.split(self.rows), strict=True))
-        narrow = plain and layer.weight.itemsize < 4
+    def labels_total(self, tail: Tail, targets: Tensor) -> Tensor:
+        """Return the sum over the labels of what `loss_function` takes the mean of."""
+        targets = targets.to(tail.hidden.device)
+        if not self.is_direct:
+            return self._in_blocks(partial(self._own_labels_total, tail), tail, targets)
+        if _can_fuse(tail.layer, tail.hidden):
+            return _fused_total(tail.layer, tail.hidden, targets, self._rows)
+        return self._in_blocks(partial(_direct_total, tail.layer), tail, targets)
+
+    def rest_total(self, tail: Tail, targets: Tensor) -> Tensor:
+        """Return the sum of the rest over the tokens."""
+
+        def total(rows: Tensor, labels: Tensor) -> Tensor:
+            return loss_in(tail.again(rows, labels, _zero)) * labels.numel()
+
+        return self._in_blocks(total, tail, targets)
+
+    def _own_labels_total(self, tail: Tail, rows: Tensor, targets: Tensor) -> Tensor:
+        if not self.calls_loss_function:
+            return _cross_entropy(tail.again(rows, None, _zero).logits, targets)
+        totals = []
+
+        def keep(logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            count = None if self.loss_function is ForCausalLMLoss else (targets != IGNORED).sum()
+            if not count:
+                totals.append(_cross_entropy(logits, targets))
+                return _zero(logits)
+            if kwargs.get("num_items_in_batch") is not None:
+                kwargs["num_items_in_batch"] = count
+            # The function shifts the labels, so each side gets the token that it leaves out.
+            logits, labels = F.pad(logits, (0, 0, 0, 1)), F.pad(targets, (1, 0), value=IGNORED)
+            if args:
+                mean = self.loss_function(logits, labels, *args, **kwargs)
+            else:
+                mean = self.loss_function(logits=logits, labels=labels, **kwargs)
+            totals.append(mean * count)
+            return _zero(logits)
+
+        tail.again(rows, targets, keep)
+        return totals.pop()
+
+    def _in_blocks(
+        self, total: Callable[[Tensor, Tensor], Tensor], tail: Tail, targets: Tensor
+    ) -> Tensor:
+        heap, sums = self._heap, WideSums(tail.layer)
+
+        def block(rows: Tensor, labels: Tensor) -> Tensor:
+            if rows.is_cpu:
+                heap.bound()
+            with sums.call():
+                return total(rows, labels)
+
+        rows = tail.hidden.flatten(0, 1)[None].split(self._rows, dim=1)
+        labels = targets.reshape(1, -1).split(self._rows, dim=1)
         # Blocks that shared one cast of the weight would sum its gradient in half precision.
-        with present_autocast(hidden.device, cache_enabled=False):
-            return self._sum(blocks, list(layer.parameters()) if narrow else [])
+        with tail.autocast(cache_enabled=False):
+            pairs = zip(rows, labels, strict=True)
+            totals = [checkpoint(block, *pair, use_reentrant=False) for pair in pairs]
+        return torch.stack(totals).sum()
 
-    def _sum(self, blocks: list[tuple[Tensor, Tensor]], weights: list[Tensor]) -> Tensor:
-        if len(blocks) == 1:
-            loss: Tensor = checkpoint(self._block_loss, *blocks[0], *weights, use_reentrant=False)
-            return loss
-        size = -(-len(blocks) // _SUMMED_AT_ONCE) if weights else 1
-        aliases = [weight.view_as(weight) for weight in weights]
-        parts = (blocks[start : start + size] for start in range(0, len(blocks), size))
-        return torch.stack([self._sum(part, aliases) for part in parts]).sum()
 
-    def _block_loss(self, hidden: Tensor, targets: Tensor, *weights: Tensor) -> Tensor:
-        if hidden.is_cpu and not torch.compiler.is_compiling():
-            # What a block leaves behind splits the heap that its logits had, so no later ones fit.
-            self._growth.bound()
-        logits = self.logits(hidden, *weights)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return F.cross_entropy(logits, targets.to(logits.device), reduction="sum")
+def other_loss(causal: Any) -> UsageError:
+    return UsageError(
+        f"The loss of {type(causal).__name__} cannot be computed in slices. It must be a mean over "
+        "the labels, from its `loss_function`, plus a mean over all tokens, such as a z-loss, or a "
+        "router's usual loss. Each token's logits must depend on that token's state alone. "
+        "Otherwise, call the model itself."
+    )
+
+
+def is_bare(layer: torch.nn.Module) -> bool:
+    """Tell whether `layer` is a linear map and nothing more."""
+    return type(layer) is torch.nn.Linear and runs_class_forward_only(layer)
+
+
+def _zero(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return logits.new_zeros((), dtype=wide(logits.dtype))
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    logits = logits.flatten(0, 1).to(wide(logits.dtype))
+    return F.cross_entropy(logits, targets.flatten().to(logits.device), reduction="sum")
+
+
+def _direct_total(layer: torch.nn.Module, rows: Tensor, targets: Tensor) -> Tensor:
+    return _cross_entropy(layer(rows), targets)
+
+
+def _can_fuse(layer: Any, hidden: Tensor) -> bool:
+    return (
+        hasattr(F, "linear_cross_entropy")
+        and is_bare(layer)
+        and layer.weight.device == hidden.device
+        # In half precision torch's version would round each token's loss.
+        and hidden.dtype == layer.weight.dtype in (torch.float32, torch.float64)
+        and not torch.is_autocast_enabled(hidden.device.type)
+    )
+
+
+def _fused_total(layer: Any, hidden: Tensor, targets: Tensor, rows: int) -> Tensor:
+    hidden, targets = hidden.flatten(0, 1), targets.flatten()
+    options = torch.nn.LinearCrossEntropyOptions(
+        batch_chunk_size=min(rows, len(hidden)), chunking_method=None
+    )
+    # A scalar reduction would hold a weight-sized gradient from now on, out of any budget's sight,
+    # and by default refuse a second backward.
+    losses = F.linear_cross_entropy(
+        hidden, layer.weight, targets, linear_bias=layer.bias, reduction="none", options=options
+    )
+    inputs = hidden, layer.weight, layer.bias
+    return cast(Tensor, _Sum.apply(losses, targets, *inputs))  # type: ignore[no-untyped-call]
 
 
 class _Sum(torch.autograd.Function):
@@ -162,12 +214,3 @@ def per_label(total: Tensor, targets: Tensor, count: Tensor | int | None) -> Ten
         found = (targets != IGNORED).sum().to(total.device)
         return total / found.clamp(min=1) + torch.where(found == 0, torch.nan, 0).to(total.dtype)
     return total / (count.to(total.device) if isinstance(count, Tensor) else count)
-
-
-def present_autocast(device: torch.device, **options: Any) -> AbstractContextManager[Any]:
-    """Return a context that turns autocast on as it is now for `device`, if it is on."""
-    kind = device.type
-    if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
-        return nullcontext()
-    options.setdefault("cache_enabled", torch.is_autocast_cache_enabled())
-    return torch.autocast(kind, torch.get_autocast_dtype(kind), **options)

@@ -5,38 +5,40 @@ the innermost `forward`. Whatever wraps the model then sees one ordinary step: D
 the loss among its outputs, and an attached tape one block.
 """
 
-import inspect
-import warnings
-from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager, ExitStack, closing
-from functools import partial
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
-from transformers.cache_utils import Cache, CacheLayerMixin
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutput
 
 from retape._core.counts import whole_number
-from retape._core.errors import RetapeWarning, UsageError
-from retape.integrations.transformers.cache import refuse_left_padding
-from retape.integrations.transformers.head import (
-    IGNORED,
-    Head,
-    next_tokens,
-    per_label,
-    present_autocast,
+from retape._core.errors import UsageError
+from retape._core.tags import active
+from retape.graph.state import map_tensors
+from retape.integrations.transformers import probe
+from retape.integrations.transformers.cache import (
+    BoundedCache,
+    empty_like,
+    is_recurrent,
+    refuse_left_padding,
 )
-from retape.integrations.transformers.limit import within_peak
-from retape.integrations.transformers.model import causal_model, override_forward
-from retape.saved.policies.offload import Offload
+from retape.integrations.transformers.feeding import CACHE_NAMES, check_cache, not_cached
+from retape.integrations.transformers.head import IGNORED, next_tokens, other_loss
+from retape.integrations.transformers.limit import Limit
+from retape.integrations.transformers.model import causal_model, is_sharded, override_forward
+from retape.integrations.transformers.reading import Reading
+from retape.integrations.transformers.replay import Replay
+from retape.integrations.transformers.shelf import Shelf
+from retape.integrations.transformers.stream import check_ids, find_way, probe_rows, probe_sizes
+from retape.integrations.transformers.tail import loss_in
+from retape.saved import Offload
 
 Tensor = torch.Tensor
-_ROWS_PER_LOSS = 1024
-"""The head runs as the text is read, or its input and that gradient would grow with the text. Each
-run makes a gradient of the size of its weight, so it waits for this many tokens."""
-_CHUNKS_PER_CAST = 8
-"""Chunks that share autocast's copy of a weight have their gradients summed in half precision."""
+_CHUNKS_IN_ONE_GRAPH = 8
+"""A graph and the tape's records of it take host memory, about 1 MiB for each layer and chunk."""
 
 
 def chunked_loss(
@@ -51,12 +53,12 @@ def chunked_loss(
     peak: int | str | None = None,
     spill: Literal["cpu", "disk"] | Offload | None = None,
 ) -> Tensor:
-    """Return the mean next-token cross-entropy of a text that is read in chunks.
+    """Return the model's own loss on a text that is read in chunks.
 
-    Gradients flow back through `cache` to every chunk. The logits never exist all at once: a plain
-    linear head in fp32 or fp64 goes through torch's chunked `linear_cross_entropy`, and for any
-    other, blocks of rows are checkpointed. Each call compares one token's logits with the model's
-    own, and refuses a model that computes them in another way.
+    Gradients flow back through `cache` to every chunk, and the logits never exist all at once. A
+    z-loss, a router's loss and the model's `loss_function` count as usual. On first use, and then
+    ever more rarely, the loss and gradients of a short text are compared with those of one call of
+    the model, and the model is refused if they differ.
 
     Args:
         model: A causal language model with gradient checkpointing off, or a wrapper around one, as
@@ -69,11 +71,11 @@ def chunked_loss(
         attention_mask: Zero on padding, which must be on the right.
         num_items_in_batch: What to divide the summed loss by, in place of the number of labels.
             `Trainer` passes this to `compute_loss`, for gradient accumulation.
-        peak: Runs the call under a tape of its own, with `Undo()` for the cache and this
-            `Tape(peak=...)`: a size, a share of the device such as "80%", or "auto". Inside a tape
-            of yours, leave it out and give that tape the rule and the limit.
-        spill: Where that tape may move tensors: "cpu", "disk" or an `Offload`. With it, tensor
-            memory does not grow with the text.
+        peak: As in `Tape(peak=...)`: a size, a share of the device such as "80%", or "auto". With
+            more than eight chunks, backward runs each chunk again, so that memory does not grow
+            with the text. Inside a tape of yours, leave it out and give that tape the limit.
+        spill: Where tensors may go to meet `peak`: "cpu", "disk" or an `Offload`. By default,
+            evicted keys and values go to the host from an accelerator, and to disk from the CPU.
 
     Example:
         ```python
@@ -87,9 +89,9 @@ def chunked_loss(
     """
     chunk_size = whole_number(chunk_size, "chunk_size")
     causal = causal_model(model, "chunked_loss")
-    if not isinstance(cache, Cache):
-        raise UsageError(f"cache takes BoundedCache(model.config, size), not {cache!r}.")
-    targets = _targets(input_ids, labels, attention_mask)
+    check_cache(causal, cache)
+    labels, mask = _labels(input_ids, labels, attention_mask)
+    targets = next_tokens(labels)
     if num_items_in_batch is not None and not isinstance(num_items_in_batch, Tensor):
         whole_number(num_items_in_batch, "num_items_in_batch")
     # One batch of several that are accumulated may well have nothing to predict.
@@ -98,140 +100,136 @@ def chunked_loss(
             "There is no token to predict: a text needs at least two tokens, and a label other "
             "than -100 after the first."
         )
-    _check_config(causal, input_ids.shape[1], chunk_size)
-    head, probes = Head(causal), list[Tensor]()
+    _check_length(causal, cache, input_ids.shape[1])
+    is_limited = _is_limited(peak, spill)
+    sizes = _sizes(input_ids.shape[1], chunk_size, cache)
+    is_bounded = isinstance(cache, BoundedCache)
+    replays = is_bounded and len(sizes) > _CHUNKS_IN_ONE_GRAPH and not is_sharded(model)
+    limit = Limit.of(causal, peak, spill, is_bounded and not replays) if is_limited else None
+    map_tensors(torch.detach, cache)  # `reset` may write in place.
+    cache.reset()
+    inner, has_run = causal.forward, False
 
-    def forward(inner: Callable[..., Any], input_ids: Tensor | None = None, **kwargs: Any) -> Any:
+    def forward(input_ids: Tensor | None = None, **kwargs: Any) -> Any:
+        nonlocal has_run
         # peft adds virtual tokens as embeddings, or as a cache of its own.
-        if input_ids is None or any(
-            kwargs.get(n) is not None for n in ("cache", "past_key_values")
-        ):
-            raise _not_cached(causal)
-        chunks, totals, start = input_ids.split(chunk_size, dim=1), [], 0
-        with closing(_read(causal, partial(inner, **kwargs), chunks, cache)) as stretches:
-            for hidden, logits in stretches:
-                end = start + hidden.shape[1]
-                totals.append(head.total_loss(hidden, targets[:, start:end]))
-                if (start := end) == input_ids.shape[1]:
-                    probes.append(head.probe(hidden))
-                    last_logits = logits[:, -1:].detach().clone()
-        fields: Any = {"loss": per_label(torch.stack(totals).sum(), targets, num_items_in_batch)}
-        return CausalLMOutput(**fields, logits=last_logits)
+        if input_ids is None or any(kwargs.get(name) is not None for name in CACHE_NAMES):
+            raise not_cached(causal)
+        text = input_ids.clone(), next_tokens(kwargs.pop("labels")), mask
+        given = {name: value for name, value in kwargs.items() if value is not None}
+        call = functools.partial(inner, **given)
+        check = functools.partial(_probe, causal, call, cache, sizes, mask is not None, len(labels))
+        reading = Reading(causal, call, empty_like(cache), text, sizes, stepwise=check(False))
+        if limit is not None and replays:
+            total = Replay(reading, limit, Shelf(spill, input_ids.device)).read_all()
+        else:
+            total = reading.read_all()
+        if reading.has_rest:  # It may have been turned on since the last probe.
+            check(True)
+        has_run = True
+        fields: Any = {"loss": reading.loss(total, num_items_in_batch)}
+        return CausalLMOutput(**fields)
 
-    restore = override_forward(causal, partial(forward, causal.forward))
-    try:
-        with within_peak(model, causal, cache, peak, spill):
-            out = model(input_ids=input_ids)
-    finally:
-        restore()
-    head.verify(probes[0], out.logits)  # Out here, where hooks on the model have had their say.
-    loss: Tensor = out.loss
+    with ExitStack() as stack:
+        stack.callback(override_forward(causal, forward))
+        if limit is not None and not replays:
+            stack.enter_context(limit.block(model))
+        try:
+            loss: Tensor = model(input_ids=input_ids, labels=labels).loss
+        except (AttributeError, TypeError) as error:
+            if not has_run:
+                raise
+            raise UsageError(
+                f"A hook or wrapper of {type(causal).__name__} failed on its output, which under "
+                "chunked_loss has a loss and no logits. It may be computing other logits or "
+                "another loss than the model's. Put that code in the model's forward."
+            ) from error
     return loss
 
 
-def _read(
-    causal: Any, forward: Callable[..., Any], chunks: tuple[Tensor, ...], cache: Cache
-) -> Generator[tuple[Tensor, Tensor], None, None]:
-    """Yield the decoder's output for a few chunks at a time, with the last one's logits.
+def _probe(
+    causal: Any,
+    forward: Callable[..., Any],
+    cache: Cache,
+    sizes: list[int],
+    is_padded: bool,
+    rows: int,
+    has_rest: bool,
+) -> bool:
+    """Refuse a model whose loss in chunks is not its own. Return whether to read it stepwise."""
+    sizes = probe_sizes(sizes)
 
-    Accelerate turns autocast on inside `forward`. It is kept on between the calls, so that chunks
-    share their casts of the weights, and the head runs as it does in the model.
-    """
-    accepted = inspect.signature(type(causal).forward).parameters
-    options: dict[str, Any] = {"use_cache": True, "return_dict": True}
-    options["cache" if "cache" in accepted else "past_key_values"] = cache
-    if "logits_to_keep" in accepted:
-        options["logits_to_keep"] = 1
-    outputs: list[Tensor] = []
-    autocasts: list[AbstractContextManager[Any]] = []
+    def own(text: probe.Text) -> Tensor:
+        return loss_in(forward(**text.arguments(causal)))
 
-    def keep(decoder: Any, args: Any, out: Any) -> None:
-        outputs.append(out[0])
-        autocasts.append(present_autocast(out[0].device))
+    def in_chunks(sizes: list[int], stepwise: bool, text: probe.Text) -> Tensor:
+        parts = text.ids, next_tokens(text.labels), text.mask
+        empty = empty_like(cache, size=probe.LENGTH)
+        reading = Reading(
+            causal, forward, empty, parts, sizes, stepwise=stepwise, probe_rows=probe.ROWS
+        )
+        return reading.loss(reading.read_all())
 
-    per_loss = -(-_ROWS_PER_LOSS // chunks[0].numel())
-    with ExitStack() as stack:
-        stack.enter_context(causal.get_decoder().register_forward_hook(keep))
-        stack.callback(cache.reset)
-        cache.reset()
-        for done, chunk in enumerate(chunks, 1):
-            logits = forward(input_ids=chunk, **options).logits.detach()
-            if done == 1:
-                _check_first_chunk(causal, outputs, cache, chunk)
-                stack.enter_context(autocasts[0])
-            if done % _CHUNKS_PER_CAST == 0:
-                torch.clear_autocast_cache()
-            if done % per_loss == 0 or done == len(chunks):
-                hidden = torch.cat(outputs, dim=1)
-                outputs.clear()
-                yield hidden, logits
+    def check(trial: probe.Trial) -> bool:
+        trial.expect(own)
+        try:
+            return find_way(causal, cache, trial, functools.partial(in_chunks, sizes))
+        except UsageError:
+            # If even one chunk differs, the fault is in the loss.
+            objection = trial.objection(functools.partial(in_chunks, [probe.LENGTH], False))
+            if isinstance(objection, ArithmeticError):
+                raise other_loss(causal) from objection
+            raise
 
-
-def _check_first_chunk(causal: Any, outputs: list[Tensor], cache: Cache, chunk: Tensor) -> None:
-    layers = [layer for layer in cache.layers if isinstance(layer, CacheLayerMixin)]
-    lengths = {layer.get_seq_length() for layer in layers}
-    if lengths != {chunk.shape[1]} or [out.shape[:2] for out in outputs] != [chunk.shape]:
-        raise _not_cached(causal)
+    has_router = getattr(causal.config.get_text_config(decoder=True), "output_router_logits", None)
+    use = "chunked_loss", type(cache), tuple(sizes), is_padded, has_rest, has_router
+    return probe.now_and_then(causal, use, check, is_padded, probe_rows(cache, rows))
 
 
-def _not_cached(causal: Any) -> UsageError:
-    return UsageError(
-        f"{type(causal).__name__} did not put the first chunk, and only that, in each layer of the "
-        "cache. chunked_loss needs a decoder with key/value attention in every layer, and no "
-        "virtual tokens. If gradient checkpointing is on, which leaves out the cache, turn it off "
-        "and give the Tape a budget instead."
-    )
+def _is_limited(peak: Any, spill: Any) -> bool:
+    if peak is None and spill is not None:
+        raise UsageError('spill= says where to move tensors, so give peak= too, such as "auto".')
+    if peak is None or not torch.is_grad_enabled():
+        return False
+    if getattr(active.listener, "is_tape", False):
+        raise UsageError(
+            "chunked_loss(peak=...) opens a tape of its own, and one is already active, as under "
+            'TapeCallback. Remove that one, or give it Rule(Undo(), tag=["keys", "values"]) and '
+            "the limit, and leave out peak= here."
+        )
+    return True
 
 
-def _targets(ids: Tensor, labels: Tensor | None, mask: Tensor | None) -> Tensor:
-    """Return the token that each position is to predict."""
-    if not isinstance(ids, Tensor) or ids.dim() != 2 or ids.is_floating_point():
-        found = f"{ids.dtype} {tuple(ids.shape)}" if torch.is_tensor(ids) else type(ids).__name__
-        raise UsageError(f"input_ids must be integers of shape (batch, length), not {found}.")
+def _sizes(length: int, chunk_size: int, cache: Cache) -> list[int]:
+    sizes = [min(chunk_size, length - start) for start in range(0, length, chunk_size)]
+    # The kernels for one token of a recurrent layer are for generation, and have no gradient.
+    if is_recurrent(cache) and len(sizes) > 1 and sizes[-1] == 1 and chunk_size > 2:
+        sizes[-2:] = chunk_size - 1, 2
+    return sizes
+
+
+def _labels(
+    ids: Tensor, labels: Tensor | None, mask: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Return the labels with padding left out, and the mask if there is any padding."""
+    check_ids(ids)
     for name, given in (("labels", labels), ("attention_mask", mask)):
         if given is not None and getattr(given, "shape", None) != ids.shape:
             raise UsageError(f"{name} must be a tensor shaped like input_ids, {tuple(ids.shape)}.")
     labels = (ids if labels is None else labels).long()
-    if mask is not None:
-        real = mask.to(labels.device, torch.bool)
-        refuse_left_padding(real)
-        labels = labels.masked_fill(~real, IGNORED)
-    return next_tokens(labels)
+    if mask is None or mask.all():
+        return labels, None
+    real = mask.to(labels.device, torch.bool)
+    refuse_left_padding(real)
+    return labels.masked_fill(~real, IGNORED), real.long()
 
 
-def _check_config(causal: Any, length: int, chunk_size: int) -> None:
-    """Speak up where the result would not be the model's own loss, even with a cache that fits."""
+def _check_length(causal: Any, cache: Cache, length: int) -> None:
     config = causal.config.get_text_config(decoder=True)
-    limit = getattr(config, "max_position_embeddings", None)
-    rotary = getattr(config, "rope_parameters", None)
-    if limit and length > limit and not rotary:
+    limit = getattr(config, "max_position_embeddings", None) or 0
+    has_table = not (getattr(config, "rope_parameters", None) or is_recurrent(cache))
+    if has_table and 0 < limit < length:
         raise UsageError(
             f"The text has {length} tokens, and {type(causal).__name__} has a table of only "
             f"{limit} positions. Split the text, or use a model with rotary positions."
         )
-    if vars(causal).get("_loss_function", ForCausalLMLoss) is not ForCausalLMLoss:
-        warnings.warn(
-            "The model was given a loss_function of its own, which chunked_loss does not call. It "
-            "returns the plain cross-entropy.",
-            RetapeWarning,
-            stacklevel=3,
-        )
-    if getattr(config, "output_router_logits", False):
-        warnings.warn(
-            "config.output_router_logits asks for the experts' load-balancing loss, which "
-            "chunked_loss leaves out. Set it to False, or train with slice_head, which keeps it.",
-            RetapeWarning,
-            stacklevel=3,
-        )
-    by_layer_type = [part for part in (rotary or {}).values() if isinstance(part, dict)]
-    for settings in by_layer_type or [rotary or {}]:
-        kind = settings.get("rope_type", "default")
-        starts = {"dynamic": limit, "longrope": settings.get("original_max_position_embeddings")}
-        if (start := starts.get(kind)) and length > max(start, chunk_size):
-            warnings.warn(
-                f"Beyond {start} tokens, {kind!r} rotary scaling depends on the length so far. So "
-                "chunks are read as in generation, and the loss differs from that of one call. "
-                'For the same loss, use a fixed scaling such as "yarn", or slice_head.',
-                RetapeWarning,
-                stacklevel=3,
-            )

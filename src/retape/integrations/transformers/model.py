@@ -1,10 +1,13 @@
 """Reaching the language model inside its wrappers."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from retape._core.errors import UsageError
 
@@ -48,3 +51,29 @@ def override_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> Ca
 
     attributes["forward"] = forward
     return restore
+
+
+def is_sharded(model: torch.nn.Module) -> bool:
+    """Tell whether hooks gather the weights of `model` for each call, and reduce the gradients."""
+    return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules()))
+
+
+def present_autocast(device: torch.device) -> Callable[..., AbstractContextManager[Any]]:
+    """Return a maker of contexts that set autocast as it is now for `device`."""
+    kind = device.type
+    if not torch.amp.is_autocast_available(kind):
+        return lambda **options: nullcontext()
+    state = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    return partial(torch.autocast, kind, *state, cache_enabled=torch.is_autocast_cache_enabled())
+
+
+def precision(model: torch.nn.Module) -> float:
+    """Return the relative rounding error of the coarsest arithmetic that `model` would use now."""
+    weights = [weight for weight in model.parameters() if weight.is_floating_point()]
+    dtypes = {torch.float32, *(weight.dtype for weight in weights if weight.itemsize > 1)}
+    for kind in {weight.device.type for weight in weights} - {"meta"}:
+        if torch.is_autocast_enabled(kind):
+            dtypes.add(torch.get_autocast_dtype(kind))
+        if kind == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            dtypes.add(torch.float16)  # It has as many digits.
+    return max(torch.finfo(dtype).eps for dtype in dtypes)

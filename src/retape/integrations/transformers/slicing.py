@@ -16,9 +16,20 @@ from typing import Any
 import torch
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from retape._core.errors import RetapeWarning, UsageError
-from retape.integrations.transformers.head import IGNORED, Head, next_tokens, per_label
+from retape._core.errors import RetapeError, RetapeWarning, UsageError
+from retape._torch import edges
+from retape._torch.saved_slots import node_number
+from retape.integrations.transformers import probe
+from retape.integrations.transformers.head import (
+    IGNORED,
+    Head,
+    is_bare,
+    next_tokens,
+    other_loss,
+    per_label,
+)
 from retape.integrations.transformers.model import causal_model, override_forward
+from retape.integrations.transformers.tail import Tail, is_at_work, loss_in
 
 Tensor = torch.Tensor
 
@@ -29,12 +40,13 @@ def slice_head(model: torch.nn.Module) -> "SlicedHead":
     This applies to calls with `labels`, in training mode or with gradients on. Their output has
     `logits=None`, and their loss and gradients are the usual ones to rounding, not bit for bit.
     Other calls, such as generation and a `Trainer`'s evaluation, are unchanged.
-    `num_items_in_batch`, `shift_labels`, `ignore_index` and a router's loss work as usual. Another
-    term of the loss that reads the logits, such as a z-loss, is an error in backward.
+    `num_items_in_batch`, `shift_labels`, `ignore_index`, a router's loss and a z-loss work as
+    usual. Unless the loss is the plain cross-entropy of a linear layer, it is compared with the
+    model's own on a short text, and refused if it differs.
 
     Args:
-        model: A causal language model of transformers, or a peft or DDP wrapper around one. Its
-            loss must be transformers' `ForCausalLMLoss`.
+        model: A causal language model of transformers, or a peft or DDP wrapper around one. It
+            must take its loss from its `loss_function`.
 
     Returns:
         An object whose `remove()` undoes this. So does leaving it as a context.
@@ -56,7 +68,6 @@ class SlicedHead:
     """What `slice_head` returns."""
 
     def __init__(self, causal: Any) -> None:
-        _check_loss_function(causal)
         parameters = list(inspect.signature(type(causal).forward).parameters)[1:]
         if "labels" not in parameters:
             raise UsageError(
@@ -71,11 +82,17 @@ class SlicedHead:
             call = inner if unbound is None else MethodType(unbound, model)
             labels = args[position] if len(args) > position else kwargs.get("labels")
             wanted = self._on and labels is not None and (model.training or torch.is_grad_enabled())
-            if self._on and labels is None and _trains_on_logits(model, kwargs):
+            if (
+                self._on
+                and labels is None
+                and not is_at_work(model)
+                and _trains_on_logits(model, kwargs)
+            ):
                 self._warn_once()
-            if not wanted or isinstance(model.loss_function, _Loss):  # Switched on twice.
+            if not wanted or is_at_work(model):  # Switched on twice, or inside chunked_loss.
                 return call(*args, **kwargs)
-            return _sliced_call(model, functools.partial(call, *args, **kwargs))
+            named = dict(zip(parameters, args, strict=False))
+            return torch.compiler.disable(_checked_call)(model, call, named | kwargs)
 
         self._on, self._warned = True, False
         self._restore = override_forward(causal, MethodType(forward, causal))
@@ -109,87 +126,98 @@ def _trains_on_logits(causal: Any, kwargs: dict[str, Any]) -> bool:
     return causal.training and torch.is_grad_enabled() and not in_chunks
 
 
-def _sliced_call(causal: Any, call: Callable[[], Any]) -> Any:
-    _check_loss_function(causal)
-    usual, loss = causal.loss_function, _Loss(causal)
+def _checked_call(causal: Any, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    out, is_plain = _sliced_call(causal, forward, arguments)
+    if is_plain:
+        return out
+
+    def loss_of(call: Callable[..., Any], text: probe.Text) -> Tensor:
+        count = {} if arguments.get("num_items_in_batch") is None else {"num_items_in_batch": 99}
+        return loss_in(call(**text.arguments(causal), **count))
+
+    def sliced(**given: Any) -> Any:
+        return _sliced_call(causal, forward, given, rows=probe.ROWS)[0]
+
+    def check(trial: probe.Trial) -> None:
+        trial.expect(functools.partial(loss_of, forward))
+        trial.require(functools.partial(loss_of, sliced), other_loss(causal))
+
+    given = [arguments.get(name) is not None for name in ("attention_mask", "num_items_in_batch")]
+    probe.now_and_then(causal, ("slice_head", *given), check, is_padded=given[0])
+    return out
+
+
+def _sliced_call(
+    causal: Any, forward: Callable[..., Any], arguments: dict[str, Any], rows: int | None = None
+) -> tuple[Any, bool]:
+    """Return the model's output, and whether its loss is known to be right without a probe."""
+    loss = _Loss(Head(causal, rows), Tail(causal, forward, arguments))
+    head, tail = loss.head, loss.tail
     try:
-        causal.loss_function = loss
-        out = call()
-    except (RuntimeError, ValueError) as error:
-        if loss.hidden is not None:  # The model was at work on logits that are too short for it.
-            raise _own_loss(causal) from error
+        out = tail.run(loss)
+        if loss.targets is None:
+            raise other_loss(causal)
+        total = loss_in(out)
+        last = head.rest_of_last(tail, loss.targets) if _reads(total, tail.last) else None
+        if last is not None:
+            # The model has added the rest for the last token, where that of all tokens belongs.
+            total = total - last + head.rest_total(tail, loss.targets) / loss.targets.numel()
+    except (RuntimeError, ValueError, IndexError, TypeError) as error:
+        # The model was at work on logits that are too short for it.
+        is_ours = isinstance(error, (RetapeError, torch.OutOfMemoryError))
+        if hasattr(tail, "last") and not is_ours:
+            raise other_loss(causal) from error
         raise
-    finally:
-        loss.hook.remove()
-        causal.loss_function = usual
-    if not loss.done:
-        raise _own_loss(causal)
-    if loss.logits is not None and loss.logits.requires_grad:
-        loss.logits.register_hook(functools.partial(_refuse_gradient, loss.head.name))
+    is_plain = last is None and head.is_direct and is_bare(tail.layer)
+    if isinstance(out, Tensor):
+        return total, is_plain
     if isinstance(out, tuple):
-        return tuple(None if item is loss.logits else item for item in out)
-    return dataclasses.replace(out, logits=None)
+        return (total, *(None if item is loss.logits else item for item in out[1:])), is_plain
+    return dataclasses.replace(out, loss=total, logits=None), is_plain
 
 
-def _refuse_gradient(name: str, grad: Tensor | None) -> None:
-    if grad is not None:
-        raise UsageError(
-            f"A term of the loss of {name}, such as a z-loss, reads the logits. Under slice_head "
-            "it would see only the last token's. Turn that term off, or train without slice_head."
-        )
+def _reads(loss: Tensor, logits: Tensor) -> bool:
+    """Tell whether `loss` may have been computed from `logits`."""
+    if not torch.is_grad_enabled():
+        return True
+    if loss.grad_fn is None:
+        return False
+    first = node_number(logits.grad_fn)
+    return logits.grad_fn in edges.walk([loss.grad_fn], lambda node: node_number(node) < first)
 
 
 class _Loss:
-    """Stands in for `ForCausalLMLoss` during one call."""
+    """Stands in for the model's `loss_function` during one call."""
 
-    def __init__(self, causal: Any) -> None:
-        self.head = Head(causal)
-        self.hidden: Tensor | None = None  # Held from the output embedding until the loss.
+    def __init__(self, head: Head, tail: Tail) -> None:
+        self.head, self.tail = head, tail
         self.logits: Tensor | None = None
-        self.done = False
-        layer = causal.get_output_embeddings()
-        self.hook = layer.register_forward_pre_hook(self._keep_last_token, prepend=True)
-
-    def _keep_last_token(self, layer: torch.nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
-        self.hook.remove()
-        (self.hidden,) = args
-        return (self.hidden[:, -1:],)
+        self.targets: Tensor | None = None
 
     def __call__(
         self,
         logits: Tensor,
         labels: Tensor,
-        vocab_size: int,
+        vocab_size: int | None = None,
         num_items_in_batch: Tensor | int | None = None,
         ignore_index: int = IGNORED,
         shift_labels: Tensor | None = None,
         **_: Any,
     ) -> Tensor:
-        hidden, self.hidden = self.hidden, None
-        if hidden is None:
-            raise UsageError(
-                f"{self.head.name} did not call its output embedding once for each loss, so its "
-                "logits cannot be computed in slices. Train it without slice_head."
-            )
-        self.head.verify(self.head.probe(hidden), logits)
+        head, tail = self.head, self.tail
+        tail.stop_watching()
+        is_usual = head.loss_function is ForCausalLMLoss
+        has_options = ignore_index != IGNORED or shift_labels is not None
+        if self.targets is not None or (has_options and not is_usual):
+            raise other_loss(tail.causal)
         targets = next_tokens(labels, ignore_index) if shift_labels is None else shift_labels
-        if targets.numel() != hidden.shape[:-1].numel():
+        tokens = tail.hidden.shape[:-1]
+        if targets.numel() != tokens.numel():
             raise UsageError(
-                f"There are labels of shape {tuple(targets.shape)} for {tuple(hidden.shape[:-1])} "
-                "tokens. Give one label for each token, and leave logits_to_keep at 0."
+                f"There are labels of shape {tuple(targets.shape)} for {tuple(tokens)} tokens. "
+                "Give one label for each token, and leave logits_to_keep at 0."
             )
-        targets = targets.long().masked_fill(targets == ignore_index, IGNORED)
-        self.logits, self.done = logits, True
-        return per_label(self.head.total_loss(hidden, targets), targets, num_items_in_batch)
-
-
-def _check_loss_function(causal: Any) -> None:
-    if getattr(causal, "loss_function", None) is not ForCausalLMLoss:
-        raise _own_loss(causal)
-
-
-def _own_loss(causal: Any) -> UsageError:
-    return UsageError(
-        f"{type(causal).__name__} does not take its loss from transformers' ForCausalLMLoss, which "
-        "is the one that slice_head can compute in slices. Train it without slice_head."
-    )
+        targets = targets.long().masked_fill(targets == ignore_index, IGNORED).reshape(tokens)
+        self.logits, self.targets = logits, targets
+        head.note_logits(tail, logits)
+        return per_label(head.labels_total(tail, targets), targets, num_items_in_batch)

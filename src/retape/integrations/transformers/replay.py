@@ -1,0 +1,219 @@
+"""Reads a text with the graph of only one chunk alive at a time.
+
+A graph takes host memory for each of its nodes, whatever becomes of its tensors. So the forward
+pass drops each chunk's graph, and puts on a shelf what the chunk took from the cache: the evicted
+tokens and the old recurrent states. Backward takes the cache back by one chunk, runs that chunk
+again, and hands the cache's gradient on to the chunk before it.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+
+from retape._core.errors import RetapeError
+from retape._torch import edges, modes
+from retape._torch.saved_slots import node_number
+from retape.graph.rehearsal import draws, rehearsal, set_draws
+from retape.graph.routes import nodes_of
+from retape.graph.state import map_tensors, tensors_of
+from retape.integrations.transformers.cache import attention_layers, copy_of, empty_like
+from retape.integrations.transformers.layer import Evicted
+from retape.integrations.transformers.limit import Limit
+from retape.integrations.transformers.model import precision, present_autocast
+from retape.integrations.transformers.reading import Reading
+from retape.integrations.transformers.shelf import Shelf
+from retape.integrations.transformers.sums import diverted, wide
+from retape.integrations.transformers.tail import Tail
+
+Tensor = torch.Tensor
+
+
+class Replay:
+    def __init__(self, reading: Reading, limit: Limit, shelf: Shelf) -> None:
+        self._reading, self._limit, self._shelf = reading, limit, shelf
+        self._devices = list({weight.device for weight in reading.causal.parameters()})
+        self._autocast = present_autocast(reading.ids.device)
+        self._rounding = precision(reading.causal)
+        self._joins_other_graph = False  # As when a hook adds a tensor that has a history.
+
+    def read_all(self) -> Tensor:
+        """Return the total of all chunks, as the result of one node."""
+        leaves: dict[int, weakref.ref[Tensor]] = {}
+        total = self._read(0, leaves)
+        for index in range(1, len(self._reading.sizes)):
+            total += self._read(index, leaves)
+        self._final = self._reading.cache
+        self._needs_grad = [tensor.requires_grad for tensor in tensors_of(self._final)]
+        # The leaves that a chunk has made for itself are gone by now.
+        alive = (ref() for ref in leaves.values())
+        weights = [leaf for leaf in alive if leaf is not None]
+        result: Tensor = _Replayed.apply(self, total, *weights)
+        return result
+
+    def _read(self, index: int, leaves: dict[int, weakref.ref[Tensor]]) -> Tensor:
+        """Read a chunk and shelve what undoes it. Add the leaves of its graph to `leaves`."""
+        cache = self._reading.cache
+        evicted: dict[int, tuple[Tensor, ...]] = {}
+        entry = {
+            "draws": list(draws(self._devices).values()),
+            "recurrent": [state.detach().clone() for state in _recurrent(cache)],
+            "evicted": evicted,
+        }
+        for layer in attention_layers(cache):
+            layer.on_eviction = lambda layer_index, gone: evicted.update({layer_index: tuple(gone)})
+        first_node = modes.sequence_number()
+        # With gradients on, the model takes the same path as it will in backward.
+        with torch.autograd.graph.saved_tensors_hooks(_forget, _never_saved):
+            _make_writable(cache)
+            sums, tail = self._reading.read(index)
+        for layer in attention_layers(cache):
+            layer.on_eviction = None
+        for node in edges.walk(nodes_of([sums, *tensors_of(cache)])):
+            if edges.is_accumulator(node):
+                leaves[id(node.variable)] = weakref.ref(node.variable)
+            elif node_number(node) < first_node:
+                self._joins_other_graph = True
+        for key in [key for key, ref in leaves.items() if ref() is None]:
+            del leaves[key]
+        self._shelf.append(entry | {"sample": _sample(sums, tail)})
+        map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), cache)
+        return sums.detach()
+
+    def backward(self, grad: Tensor, weights: tuple[Tensor, ...]) -> list[Tensor | None]:
+        totals = [torch.zeros_like(weight, dtype=wide(weight.dtype)) for weight in weights]
+        reached = [False] * len(weights)
+
+        def add(index: int, part: Tensor) -> None:
+            totals[index] += part
+            reached[index] = True
+
+        cache, state_grads = copy_of(self._final), []
+        with diverted(weights, add):
+            for index in reversed(range(len(self._reading.sizes))):
+                entry = self._shelf[index]
+                cache = self._rewound(cache, index, entry)
+                state_grads = self._read_again(
+                    index, cache, entry, grad, state_grads, weights, totals
+                )
+        for index, weight in enumerate(weights):  # One by one, so that only one exists twice.
+            totals[index] = totals[index].to(weight.dtype)
+        return [total if is_used else None for total, is_used in zip(totals, reached, strict=True)]
+
+    def _rewound(self, cache: Any, index: int, entry: Any) -> Any:
+        """Return the cache as it was before the chunk `index`, given the one from after it."""
+        if index == 0:
+            return empty_like(cache)
+        for layer in attention_layers(cache):
+            if layer.seen:
+                gone = entry["evicted"].get(layer.index)
+                layer.undo(self._reading.sizes[index], gone and Evicted(*gone))
+        old = dict(zip(map(id, _recurrent(cache)), entry["recurrent"], strict=True))
+        needs_grad = iter(self._needs_grad)
+
+        def as_leaf(tensor: Tensor) -> Tensor:
+            value: Tensor = old.get(id(tensor), tensor).to(tensor.device)
+            return value.detach().requires_grad_(next(needs_grad))
+
+        map_tensors(as_leaf, cache)
+        return cache
+
+    def _read_again(
+        self,
+        index: int,
+        cache: Any,
+        entry: Any,
+        grad: Tensor,
+        state_grads: list[Tensor | None],
+        weights: tuple[Tensor, ...],
+        totals: list[Tensor],
+    ) -> list[Tensor | None]:
+        """Run backward through one chunk. Return the gradients of the state that it began with."""
+        reading, state = self._reading, tensors_of(cache)
+        held = [
+            *totals,
+            *state,
+            *tensors_of(self._final),
+            *(g for g in state_grads if g is not None),
+        ]
+        reading.cache = copy_of(cache)
+        with rehearsal(self._devices, reading.causal.modules()):
+            set_draws(dict(zip(draws(self._devices), entry["draws"], strict=True)))
+            with torch.enable_grad(), self._autocast(), self._limit.block(reading.causal, held):
+                _make_writable(reading.cache)
+                sums, tail = reading.read(index)
+            self._require_same(_sample(sums, tail), entry["sample"], tail)
+            pairs = [(sums, grad), *zip(tensors_of(reading.cache), state_grads, strict=False)]
+            reading.cache = cache
+            del tail
+            outputs = {out: g for out, g in pairs if out.requires_grad and g is not None}
+            inputs = [tensor for tensor in state if tensor.requires_grad]
+            found = torch.autograd.grad(
+                list(outputs),
+                [*inputs, *weights],
+                list(outputs.values()),
+                retain_graph=self._joins_other_graph,
+                allow_unused=True,
+            )
+        by_tensor = dict(zip(inputs, found, strict=False))
+        return [by_tensor.get(tensor) for tensor in state]
+
+    def _require_same(self, found: list[Tensor], expected: list[Tensor], tail: Tail) -> None:
+        # Some kernels sum in no fixed order, so the bits may differ.
+        tolerance = max(1e-4, 8 * max(self._rounding, torch.finfo(tail.last.dtype).eps))
+        for now, before in zip(found, expected, strict=True):
+            if (now.cpu() - before).norm() > tolerance * before.norm():
+                raise RetapeError(
+                    "Backward ran a chunk again and got another result. The model, its mode or its "
+                    "adapters have changed since chunked_loss was called, or it keeps state of its "
+                    "own from chunk to chunk. Run backward first, or leave out peak=."
+                )
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, replay: Replay, total: Tensor, *weights: Tensor) -> Tensor:
+        ctx.replay = replay
+        ctx.save_for_backward(*weights)  # So that autograd notices an update.
+        ctx.weights = weights  # Under saved-tensor hooks, the saved ones are other objects.
+        return total.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RetapeError(
+                "create_graph=True needs the graph of the whole text, which chunked_loss does not "
+                "keep under peak=. Leave out peak=."
+            )
+        _ = ctx.saved_tensors
+        replay = ctx.replay
+        if not edges.keeps_graph():
+            ctx.replay = None
+        return None, None, *replay.backward(grad, ctx.weights)
+
+
+def _recurrent(cache: Any) -> list[Tensor]:
+    """Return the tensors of `cache` other than keys and values."""
+    buffers = {id(x) for layer in attention_layers(cache) for x in (layer.keys, layer.values)}
+    return [tensor for tensor in tensors_of(cache) if id(tensor) not in buffers]
+
+
+def _make_writable(cache: Any) -> None:
+    """Clone the recurrent states, which are leaves, and which the model writes to in place."""
+    recurrent = set(map(id, _recurrent(cache)))
+    map_tensors(lambda tensor: tensor.clone() if id(tensor) in recurrent else tensor, cache)
+
+
+def _sample(sums: Tensor, tail: Tail) -> list[Tensor]:
+    return [sums[:2].detach(), tail.hidden[:, -1].detach().float()]
+
+
+def _forget(tensor: Tensor) -> None:
+    return None
+
+
+def _never_saved(packed: None) -> Tensor:
+    raise RetapeError(
+        "The model ran backward inside its forward, or through a tensor of an earlier chunk. Under "
+        "peak=, chunked_loss keeps no graph for that. Leave out peak=."
+    )

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from retape.graph import native
+from retape.graph.independence import Independence
 
 
 @pytest.fixture
@@ -16,6 +17,12 @@ def cpp():
 def masking(monkeypatch):
     """As on a machine with no compiler, after the warning."""
     monkeypatch.setattr(native, "_load", lambda: (None, []))
+
+
+@pytest.fixture
+def unrehearsed(monkeypatch):
+    """For tests that follow each call of a ContinuousBatch's step."""
+    monkeypatch.setattr(Independence, "check", lambda *_: None)
 
 
 @pytest.fixture(params=["cpp", "masking"])

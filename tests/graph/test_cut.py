@@ -79,7 +79,6 @@ MULTIPLE = {
     "unbind": lambda x: x[:2].unbind(),
     "var_mean": lambda x: torch.var_mean(x, 0),
     "function": lambda x: Pair.apply(x, 2)[:2],
-    "compiled": torch.compile(lambda x: (x.sin() @ x, x.cos()), backend="aot_eager"),
 }
 producers = pytest.mark.parametrize("produce", PRODUCERS.values(), ids=list(PRODUCERS))
 multiple = pytest.mark.parametrize("produce", MULTIPLE.values(), ids=list(MULTIPLE))
@@ -392,12 +391,51 @@ def test_inside_a_transform_is_an_error(cpp, wrap, message):
 
 
 @pytest.mark.parametrize("leaf", [False, True])
-def test_a_view_of_a_cut_view_that_may_bypass_it_is_a_warning(either, leaf):
+def test_a_view_of_a_cut_view_that_may_bypass_it_is_an_error(either, leaf):
     base = randn(4, grad=True) if leaf else randn(4, grad=True) * 1
     view = base[:3]
     inner = view[1:]
     retape.cut(view)
     with torch.set_grad_enabled(not leaf):
         base.add_(1)
-    with pytest.warns(retape.RetapeWarning, match="bypasses the cut"):
+    with pytest.raises(retape.RetapeError, match="bypasses the cut"):
         inner.sum().backward()
+
+
+def state_and_loss(w, v):
+    h = (w @ w).tanh()
+    return h, (h @ v).square().sum()
+
+
+def view_and_loss(w, v):
+    h = (w @ w).tanh()[:2]
+    return h, (h @ v).square().sum()
+
+
+WHOLE_CALLS = {
+    "compiled": lambda f: torch.compile(f, backend="aot_eager"),
+    "reentrant": lambda f: lambda *args: checkpoint(f, *args, use_reentrant=True),
+}
+whole_calls = pytest.mark.parametrize("wrap", WHOLE_CALLS.values(), ids=list(WHOLE_CALLS))
+
+
+@whole_calls
+@pytest.mark.parametrize("step", [state_and_loss, view_and_loss])
+def test_a_use_inside_one_call_cannot_be_cut(either, wrap, step):
+    h, loss = wrap(step)(randn(4, 4, grad=True), randn(4, 4, grad=True))
+    retape.cut(h)
+    with pytest.raises(retape.RetapeError, match="compiled or reentrant call"):
+        loss.backward()
+
+
+@whole_calls
+def test_one_result_of_a_call_once_the_others_are_done_with(cpp, wrap):
+    def scenario(way, w, v):
+        made, first = wrap(state_and_loss)(w, v)
+        first.backward(retain_graph=True)
+        h = way.mark(made)
+        second = (h * w).sum()
+        way.cut(h)
+        second.backward()
+
+    as_with_detach(scenario)

@@ -25,7 +25,7 @@ from tests.graph.helpers import (
 pytestmark = pytest.mark.usefixtures("mode")
 
 
-@pytest.mark.parametrize(("k1", "k2"), [(1, 1), (1, 4), (2, 5), (3, 3), (4, 2), (3, 99)])
+@pytest.mark.parametrize(("k1", "k2"), [(1, 1), (1, 4), (2, 5), (3, 3), (3, 2), (3, 99)])
 @pytest.mark.parametrize("update", [None, sgd])
 def test_windows_of_any_overlap(k1, k2, update):
     window_matches_oracle(k1, k2, update)
@@ -212,9 +212,59 @@ def test_a_model_that_holds_a_window_can_be_copied(either):
     assert model.bias.grad is None
 
 
-def test_a_push_whose_result_is_not_used_is_a_warning(either):
+def test_a_push_whose_result_is_not_used_is_an_error(either):
     w, h = torch.ones(3, requires_grad=True), torch.ones(3)
-    with retape.Window(2) as window, pytest.warns(retape.RetapeWarning, match="state = window"):
+    with retape.Window(2) as window, pytest.raises(retape.RetapeError, match="state = window"):
         for _ in range(2):
             h = h * w
             window.push(h)
+
+
+@pytest.mark.parametrize("steps", [2, 99])
+@pytest.mark.parametrize("is_linked", [True, False], ids=["lstm", "apart"])
+def test_state_that_is_not_pushed(steps, is_linked):
+    cell, other = nn.LSTMCell(3, 5), nn.GRUCell(3, 5)
+    h = c = torch.zeros(2, 5)
+    with retape.Window(steps) as window, pytest.raises(retape.RetapeError, match="being pushed"):
+        for x in torch.randn(4, 2, 3):
+            if is_linked:
+                h, c = cell(x, (h, c))
+            else:
+                c = other(x, c)
+                h = h + c
+            h = window.push(h)
+
+
+def test_a_later_layer_whose_state_is_not_pushed():
+    first, second = nn.GRUCell(3, 5), nn.GRUCell(5, 5)
+    h = top = torch.zeros(2, 5)
+    with retape.Window(2) as window, pytest.raises(retape.RetapeError, match="went around"):
+        for x in torch.randn(4, 2, 3):
+            h = window.push(first(x, h))
+            top = second(h, top)
+            window.backward(top.sum())
+
+
+def test_what_all_steps_share_is_no_state():
+    w, h = randn(3, grad=True), randn(3)
+    with retape.Window(2) as window:
+        shared = w.exp()
+        for _ in range(6):
+            old, h = h.detach(), window.push(h + shared)
+        window.backward(h.sum())
+    assert_same([w.grad], [2 * (h - old)])
+
+
+@pytest.mark.parametrize("before_push", [False, True])
+def test_a_loss_that_is_older_than_the_window(before_push):
+    cell, h, loss = nn.GRUCell(3, 5), None, 0
+    with retape.Window(5) as window:
+        for x in torch.randn(20, 2, 3):
+            out = cell(x, h)
+            h = window.push(out)
+            loss = loss + (out if before_push else h).sum()
+        with pytest.raises(retape.RetapeError, match="older than the window"):
+            window.backward(loss)
+        cell.zero_grad()
+        window.backward(h.sum())  # A loss on the last step alone is fine.
+    assert cell.weight_hh.grad.any()

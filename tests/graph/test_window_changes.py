@@ -162,31 +162,102 @@ class Scale(nn.Module):
         return (h * self.rate * self.mask * self.gain * (1 + self.training)).sin()
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [("rate", 3.0), ("training", False), ("mask", torch.zeros(())), ("gain", torch.zeros(()))],
-    ids=["number", "mode", "tensor", "buffer"],
-)
-def test_a_setting_that_changes_under_a_checkpoint(name, value):
-    module, (h,) = Scale(), leaves(1)
-    with retape.Window(3) as window:
-        for _ in range(3):  # What the forward itself records is no change.
-            h = window.push(recomputed(module, h))
-            window.backward(h)
-        setattr(module, name, value)
-        with pytest.warns(retape.RetapeWarning, match=rf"Scale\.{name} has changed"):
-            window.backward(window.push(recomputed(module, h)))
+class Owner(Scale):
+    """Backward runs its method again, and sees no call of the module."""
+
+    wrap = staticmethod(lambda fn, h: fn(h))
+
+    def forward(self, h):
+        return self.wrap(super().forward, h)
 
 
-def test_a_frozen_module_that_the_first_pass_did_not_run():
-    late, (h,) = Scale(), leaves(1)
+def anew(name, make):
+    return lambda module: setattr(module, name, make(module))
+
+
+CHANGES = {
+    "number": anew("rate", lambda module: module.rate + 0.5),
+    "mode": anew("training", lambda module: not module.training),
+    "tensor": anew("mask", lambda _: torch.rand(())),
+    "buffer": anew("gain", lambda _: torch.rand(())),
+    "write": lambda module: module.gain.uniform_(),
+    "data": lambda module: module.gain.data.uniform_(),
+}
+
+
+@pytest.mark.parametrize("way", ["module", "reentrant", "method"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_checkpointed_step_keeps_the_settings_that_it_ran_with(change, way):
+    def run(wrap):
+        torch.manual_seed(0)
+        module, (w, h), found = Owner() if way == "method" else Scale(), leaves(1, 1), []
+        with retape.Window(4) as window:
+            for t in range(1, 9):
+                CHANGES[change](module)
+                module.wrap = wrap
+                h = window.push(module(h * w) if way == "method" else wrap(module, h * w))
+                if t % 2 == 0:
+                    window.backward(h)
+                    found += [w.grad.item(), module.rate, module.gain.item(), module.calls]
+        return found
+
+    def plainly(fn, h):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            return fn(h)
+
+    assert run(partial(checkpoint, use_reentrant=way == "reentrant")) == pytest.approx(run(plainly))
+
+
+def test_a_setting_that_differs_between_two_calls_in_one_step():
+    module, (h,) = nn.Hardtanh(), leaves(1)
+    with retape.Window(3) as window, pytest.raises(retape.RetapeError, match=r"Hardtanh\.max_val"):
+        for limit in (2.0, 3.0):
+            module.max_val = limit
+            h = recomputed(module, h)
+        window.backward(window.push(h))
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_frozen_weight_that_changes_before_the_first_pass(through_data):
+    layer, h = nn.Linear(3, 3).requires_grad_(False), torch.ones(3, requires_grad=True)
     with retape.Window(3) as window:
-        for module in (Scale(), late):
-            h = window.push(recomputed(module, h))
+        h = window.push(recomputed(layer, h))
+        (layer.weight.data if through_data else layer.weight).mul_(2)
+        with pytest.raises(retape.RetapeError, match=r"Linear\.weight has changed"):
+            window.backward(window.push(recomputed(layer, h)).sum())
+
+
+def test_an_attribute_with_a_history_that_has_been_replaced():
+    def run(reentrant):
+        module, (w, h) = Scale(), leaves(0.5, 1)
+        with retape.Window(3) as window:
+            for factor in (1, 2):
+                module.mask = w * factor
+                h = window.push(checkpoint(module, h, use_reentrant=reentrant))
             window.backward(h)
-        late.gain.mul_(2)
-        with pytest.raises(retape.RetapeError, match=r"Scale\.gain has changed"):
+        return w.grad
+
+    (w,) = leaves(0.5)
+    assert run(False) == pytest.approx(*torch.autograd.grad((8 * w * (4 * w).sin()).sin(), w))
+    with pytest.raises(retape.RetapeError, match=r"Scale\.mask, which has since been replaced"):
+        run(True)
+
+
+@pytest.mark.parametrize("step", [torch.mul, partial(recomputed, torch.mul)], ids=["plain", "ckpt"])
+def test_an_update_through_data_between_two_backward_passes(step):
+    w, h = leaves(2, 1)
+    with retape.Window(3) as window:
+        window.backward(h := window.push(step(h, w)))
+        h = window.push(step(h, w))
+        w.data += 1
+        h = window.push(step(h, w))
+        with pytest.raises(retape.RetapeError, match=r"through `\.data`"):
             window.backward(h)
+        start, w.grad = h.detach(), None
+        for _ in range(3):  # Those steps leave the window.
+            h = window.push(step(h, w))
+        window.backward(h)
+    assert w.grad == 3 * 3**2 * start
 
 
 @pytest.mark.filterwarnings("ignore:Using `torch.compile")
@@ -224,5 +295,5 @@ def test_a_function_that_overwrites_what_it_saved(mode):
     assert run(1, SquareInPlace.apply) == run(1, torch.square)
     assert run(2, partial(recomputed, SquareInPlace.apply)) == run(2, torch.square)
     if mode != "under hooks":  # Where the tensor is the outer hooks' to keep.
-        with pytest.warns(retape.RetapeWarning, match="SquareInPlaceBackward again"):
+        with pytest.raises(retape.RetapeError, match="SquareInPlaceBackward again"):
             run(2, SquareInPlace.apply)

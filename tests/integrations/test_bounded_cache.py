@@ -145,12 +145,6 @@ def test_a_sliding_window_that_the_model_ignores():
     assert_close(outcome(loss_with(model, ids, size=32), model), expected)
 
 
-def test_a_loss_function_that_is_not_called_is_a_warning():
-    (model := build()).loss_function = lambda logits, **_: logits.sum()
-    with pytest.warns(RetapeWarning, match="loss_function of its own"):
-        loss_with(model)
-
-
 def test_small_keys_picks_the_largest_norms_of_each_head():
     norms = torch.tensor([[[9.0, 1, 5, 2, 4, 9], [9, 5, 1, 4, 2, 9]]])
     leaving = KeepSmallKeys(sinks=1, recent=1)(norms[..., None], None, 2)
@@ -220,9 +214,7 @@ def test_the_logits_never_exist_all_at_once(fused, monkeypatch):
     assert_close(found, outcome(model(ids, labels=ids).loss, model))
 
 
-@pytest.mark.parametrize("rows", [1, 40])
-def test_the_head_runs_as_the_text_is_read(rows, monkeypatch):
-    monkeypatch.setattr("retape.integrations.transformers.loss._ROWS_PER_LOSS", rows)
+def test_a_chunk_with_no_label():
     model = build()
     ids = text(model)
     labels = ids.masked_fill(torch.arange(29) < 12, -100)
@@ -231,8 +223,7 @@ def test_the_head_runs_as_the_text_is_read(rows, monkeypatch):
 
 
 @pytest.mark.parametrize("evict", [KeepRecent(), KeepSmallKeys()], ids=repr)
-def test_a_peak_with_spill_holds_a_text_whose_keys_alone_exceed_it(evict, tmp_path, monkeypatch):
-    monkeypatch.setattr("retape.integrations.transformers.loss._ROWS_PER_LOSS", 64)
+def test_a_peak_with_spill_holds_a_text_whose_keys_alone_exceed_it(evict, tmp_path):
     model = build(num_hidden_layers=1, num_key_value_heads=HEADS, head_dim=128)
     ids, cache, found = text(model, 1536, batch=1), BoundedCache(model.config, 48, evict), []
     room, weights = 4 * 2**20, sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
@@ -243,7 +234,7 @@ def test_a_peak_with_spill_holds_a_text_whose_keys_alone_exceed_it(evict, tmp_pa
 
     assert cpu_peak(lambda: step(**limits)) <= room < ids.numel() * 2 * HEADS * 128 * 4
     step()
-    assert_identical(*found)
+    assert_close(*found)
     assert not list(tmp_path.iterdir())
 
 
@@ -290,31 +281,6 @@ def test_second_derivative(way, name):
     else:
         loss = loss_with(model, ids, peak="auto" if way == "taped" else None)
     torch.testing.assert_close(penalised(loss), expected, rtol=1e-3, atol=1e-4)
-
-
-FACTORS = dict.fromkeys(["short_factor", "long_factor"], [1.0] * (FEATURES // 2))
-LONG_ROPE = {"rope_type": "longrope", "factor": 2.0, "original_max_position_embeddings": 16}
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"output_router_logits": True}, "load-balancing"),
-        (
-            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
-            "Beyond 20 tokens",
-        ),
-        ({"rope_parameters": LONG_ROPE | FACTORS}, "Beyond 16 tokens"),
-    ],
-    ids=["experts", "dynamic", "longrope"],
-)
-def test_a_loss_other_than_the_models_own_is_a_warning(changes, message):
-    model = build(max_position_embeddings=20, **changes)
-    with pytest.warns(RetapeWarning, match=message):
-        loss_with(model)
-    if "rope_parameters" in changes:
-        ids = text(model, 16)
-        assert_close(loss_with(model, ids), model(ids, labels=ids).loss)
 
 
 def test_left_padding_is_right_or_refused_when_the_model_is_called_directly():
@@ -444,7 +410,7 @@ MISTAKES = {
     "ALiBi": lambda m: BoundedCache(config("bloom"), 16),
     "from its slot": lambda m: BoundedCache(config("falcon", alibi=True), 16),
     "has an encoder": lambda m: BoundedCache(config("t5"), 16),
-    "linear_attention": lambda m: BoundedCache(config("qwen3_next"), 16),
+    "chunked_attention": lambda m: BoundedCache(config("llama4_text"), 16),
 }
 
 

@@ -95,11 +95,11 @@ def test_cut(name):
     assert_close(found, by_running_again([model] * 2, [first, second], fresh, 1))
 
 
-def test_a_cache_that_the_model_left_out_is_a_warning():
+def test_a_cache_that_the_model_left_out_is_an_error():
     model = build()
     model.gradient_checkpointing_enable()
     cache = CACHES["dynamic"](model.config)
-    with retape.Window(2) as window, pytest.warns(retape.RetapeWarning, match="checkpointing"):
+    with retape.Window(2) as window, pytest.raises(retape.RetapeError, match="checkpointing"):
         loss_of(model, text(model), cache)
         window.push(cache)
 
@@ -134,6 +134,6 @@ def test_keys_that_need_no_gradient(kind):
     assert_close(*zip(*[pair for pair in pairs if pair[0] is not None], strict=True))
 
 
-def test_the_rows_of_a_cache_cannot_restart():
+def test_the_rows_of_a_stock_cache_cannot_restart():
     with pytest.raises(retape.RetapeError, match=r"cache\.reset\(\) between texts"):
         retape.Window(2).reset(transformers.DynamicCache(), [True])

@@ -24,7 +24,6 @@ from tests.integrations.test_bounded_cache import (
 from tests.saved.oracle import assert_identical
 
 slice_head = pytest.importorskip("retape.integrations.transformers").slice_head
-Head = pytest.importorskip("retape.integrations.transformers.head").Head
 
 
 def check(model, ids=None, **options):
@@ -76,14 +75,15 @@ def test_a_batch_with_no_label_has_a_zero_gradient():
     assert loss.isnan() and not any(gradient.any() for gradient in gradients)
 
 
-def test_a_half_precision_head_does_not_add_its_blocks_one_by_one():
-    model = build().bfloat16()
-    hidden, targets = torch.randn(4096, 32).bfloat16(), torch.randint(VOCABULARY, (4096,))
-    exact = model.lm_head.weight.detach().float().requires_grad_()
-    F.cross_entropy(hidden.float() @ exact.T, targets, reduction="sum").backward()
-    (sliced := Head(model)).rows = 8
-    sliced.total_loss(hidden, targets).backward()
-    assert (model.lm_head.weight.grad - exact.grad).norm() < 0.01 * exact.grad.norm()
+def test_a_half_precision_head_does_not_add_its_blocks_one_by_one(monkeypatch):
+    monkeypatch.setattr("retape.integrations.transformers.head._LOGITS_AT_ONCE", 1)
+    model = build(num_hidden_layers=0).bfloat16()
+    ids, exact = (torch.arange(16384) % 5).view(64, -1), copy.deepcopy(model).float()
+    exact(ids, labels=ids).loss.backward()
+    with slice_head(model):
+        model(ids, labels=ids).loss.backward()
+    expected = exact.lm_head.weight.grad
+    assert (model.lm_head.weight.grad - expected).norm() < 0.01 * expected.norm()
 
 
 def test_gradient_checkpointing():
@@ -188,14 +188,25 @@ class Inline(transformers.LlamaForCausalLM):
         return F.cross_entropy(self.lm_head(self.model(input_ids)[0]).mT, labels)
 
 
+@pytest.mark.parametrize("kind", [Halved, Masked, Regularised])
+def test_a_head_of_the_users_own(kind):
+    model = kind(build().config)
+    ids = text(model)
+
+    def run():
+        out = model(ids, ids)
+        return outcome(getattr(out, "loss", out), model)
+
+    expected = run()
+    with slice_head(model):
+        assert_close(run(), expected)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (with_own_loss, "ForCausalLMLoss"),
-        (lambda model: Inline(model.config), "ForCausalLMLoss"),
-        (lambda model: Halved(model.config), "other logits"),
-        (lambda model: Masked(model.config), "other logits"),
-        (lambda model: Regularised(model.config), "z-loss"),
+        (with_own_loss, "cannot be computed in slices"),
+        (lambda model: Inline(model.config), "cannot be computed in slices"),
         (lambda model: model.model, "no output embedding"),
         (torch.nn.DataParallel, "one process per device"),
     ],

@@ -84,6 +84,7 @@ class Constants:
     def __init__(self, weights: Weights) -> None:
         self.expects_checkpoints = True
         """Whether the modules that are called outside checkpoints are worth recording."""
+        self.has_seen_checkpoint = False
         self._weights = weights
         self._thread = 0
         self._spans: deque[Span] = deque()
@@ -153,6 +154,7 @@ class Constants:
                 self._called[id(module)] = module
 
     def _record_call(self, module: nn.Module) -> None:
+        self.has_seen_checkpoint = True
         span = self._present = self._present or Span(self._start)
         # A weight that is used under no_grad is in no graph either.
         own = module.parameters(recurse=False)

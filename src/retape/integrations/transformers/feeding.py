@@ -1,5 +1,6 @@
 """What a model needs in order to read one chunk through a cache, with gradients."""
 
+import enum
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,6 +26,17 @@ Tensor = torch.Tensor
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
+class Way(enum.Enum):
+    """How to call a model so that it continues from its cache. A probe finds out which."""
+
+    PLAIN = enum.auto()
+    POSITIONS = enum.auto()
+    """Bamba numbers each chunk from zero, unless it is given positions."""
+    STEPWISE = enum.auto()
+    """Mamba's scan over several tokens starts from zero. Asked for the state after each token, it
+    goes on from the cached one."""
+
+
 def check_cache(causal: Any, cache: object) -> None:
     """Refuse a cache that is none, or that the model would leave out."""
     if not isinstance(cache, Cache):
@@ -38,12 +50,8 @@ def check_cache(causal: Any, cache: object) -> None:
 
 
 @contextmanager
-def feeding(causal: Any, ids: Tensor, cache: Cache, stepwise: bool) -> Iterator[dict[str, Any]]:
-    """Yield the arguments for the model's call in this block, and check that it used the cache.
-
-    Mamba's scan over several tokens starts from zero, and not from the cached state. With
-    `stepwise` it is asked for the state after each token, which it computes from the cached one.
-    """
+def feeding(causal: Any, ids: Tensor, cache: Cache, way: Way) -> Iterator[dict[str, Any]]:
+    """Yield the arguments for the model's call in this block, and check that it used the cache."""
     arguments: dict[str, Any] = {"input_ids": ids, "use_cache": True}
     if causal.config.model_type == "rwkv" and isinstance(cache, BoundedCache):
         like = causal.get_input_embeddings().weight
@@ -52,10 +60,13 @@ def feeding(causal: Any, ids: Tensor, cache: Cache, stepwise: bool) -> Iterator[
         arguments[_cache_name(causal)] = cache
     before = max(_lengths(cache), default=0)
     with ExitStack() as stack:
+        if way is Way.POSITIONS:
+            positions = torch.arange(before, before + ids.shape[1], device=ids.device)
+            arguments["position_ids"] = positions.expand_as(ids)
         if has_restarted(cache):
             arguments |= _row_arguments(cache, ids)
             stack.enter_context(_set(cache, "_is_masked", True))
-        if stepwise and recurrent_states(cache):
+        if way is Way.STEPWISE and recurrent_states(cache):
             stack.enter_context(
                 _set(cache, "get_recurrent_states_to_keep", lambda *_: ids.shape[1])
             )

@@ -25,7 +25,7 @@ from retape.integrations.transformers.cache import (
     is_recurrent,
     refuse_left_padding,
 )
-from retape.integrations.transformers.feeding import CACHE_NAMES, check_cache, not_cached
+from retape.integrations.transformers.feeding import CACHE_NAMES, Way, check_cache, not_cached
 from retape.integrations.transformers.head import IGNORED, next_tokens, other_loss
 from retape.integrations.transformers.limit import Limit
 from retape.integrations.transformers.model import causal_model, is_sharded, override_forward
@@ -119,7 +119,7 @@ def chunked_loss(
         given = {name: value for name, value in kwargs.items() if value is not None}
         call = functools.partial(inner, **given)
         check = functools.partial(_probe, causal, call, cache, sizes, mask is not None, len(labels))
-        reading = Reading(causal, call, empty_like(cache), text, sizes, stepwise=check(False))
+        reading = Reading(causal, call, empty_like(cache), text, sizes, way=check(False))
         if limit is not None and replays:
             total = Replay(reading, limit, Shelf(spill, input_ids.device)).read_all()
         else:
@@ -155,28 +155,28 @@ def _probe(
     is_padded: bool,
     rows: int,
     has_rest: bool,
-) -> bool:
-    """Refuse a model whose loss in chunks is not its own. Return whether to read it stepwise."""
+) -> Way:
+    """Refuse a model whose loss in chunks is not its own. Return the way to call it."""
     sizes = probe_sizes(sizes)
 
     def own(text: probe.Text) -> Tensor:
         return loss_in(forward(**text.arguments(causal)))
 
-    def in_chunks(sizes: list[int], stepwise: bool, text: probe.Text) -> Tensor:
+    def in_chunks(sizes: list[int], way: Way, text: probe.Text) -> Tensor:
         parts = text.ids, next_tokens(text.labels), text.mask
         empty = empty_like(cache, size=probe.LENGTH)
         reading = Reading(
-            causal, forward, empty, parts, sizes, stepwise=stepwise, probe_rows=probe.ROWS
+            causal, forward, empty, parts, sizes, way=way, probe_rows=probe.ROWS
         )
         return reading.loss(reading.read_all())
 
-    def check(trial: probe.Trial) -> bool:
+    def check(trial: probe.Trial) -> Way:
         trial.expect(own)
         try:
             return find_way(causal, cache, trial, functools.partial(in_chunks, sizes))
         except UsageError:
             # If even one chunk differs, the fault is in the loss.
-            objection = trial.objection(functools.partial(in_chunks, [probe.LENGTH], False))
+            objection = trial.objection(functools.partial(in_chunks, [probe.LENGTH], Way.PLAIN))
             if isinstance(objection, ArithmeticError):
                 raise other_loss(causal) from objection
             raise

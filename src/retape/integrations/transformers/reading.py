@@ -9,7 +9,7 @@ from transformers.cache_utils import Cache
 
 from retape._core import pytree
 from retape.integrations.transformers import experts
-from retape.integrations.transformers.feeding import continuing, feeding
+from retape.integrations.transformers.feeding import Way, continuing, feeding
 from retape.integrations.transformers.head import Head, per_label
 from retape.integrations.transformers.model import is_sharded
 from retape.integrations.transformers.sums import WideSums
@@ -35,12 +35,12 @@ class Reading:
         text: tuple[Tensor, Tensor, Tensor | None],
         sizes: list[int],
         *,
-        stepwise: bool = False,
+        way: Way,
         probe_rows: int | None = None,
     ) -> None:
         self.causal, self.cache, self.sizes = causal, cache, sizes
         self.ids, self._targets, self._mask = text
-        self._forward, self._stepwise = forward, stepwise
+        self._forward, self._way = forward, way
         self._head, self._is_probe = Head(causal, probe_rows), probe_rows is not None
         self.has_rest: bool | None = None  # Unknown until a chunk has been read.
 
@@ -53,19 +53,21 @@ class Reading:
         with (
             continuing(causal, self.cache) if self._is_probe else nullcontext(),
             _whole_text_rotary(causal, self.ids.shape[1]),
-            feeding(causal, ids, self.cache, self._stepwise) as arguments,
+            feeding(causal, ids, self.cache, self._way) as arguments,
         ):
             if self._mask is not None:
                 arguments["attention_mask"] = self._mask[:, :stop]
             tail = Tail(causal, self._forward, arguments | {"return_dict": True})
-            tail.run()
+            out = tail.run()
         with tail.autocast():
             if self.has_rest is None:
                 self.has_rest = head.rest_of_last(tail, targets) is not None
             labels = head.labels_total(tail, targets)
             rest = head.rest_total(tail, targets) if self.has_rest else torch.zeros_like(labels)
-        real = torch.ones_like(ids) if self._mask is None else self._mask[:, start:stop]
-        router = experts.router_sums(causal, tail.router_logits, real.to(labels.device))
+        router = []
+        if hasattr(out, "aux_loss"):
+            real = torch.ones_like(ids) if self._mask is None else self._mask[:, start:stop]
+            router = experts.router_sums(causal, tail.router_logits, real.to(labels.device))
         return torch.cat([labels[None], rest[None], *router]), tail
 
     def read_all(self) -> Tensor:

@@ -14,9 +14,8 @@ from retape.integrations.transformers.cache import (
     BoundedCache,
     empty_like,
     has_restarted,
-    is_recurrent,
 )
-from retape.integrations.transformers.feeding import check_cache, continuing, feeding, not_cached
+from retape.integrations.transformers.feeding import Way, check_cache, continuing, feeding, not_cached
 from retape.integrations.transformers.model import causal_model
 from retape.integrations.transformers.sums import wide
 from retape.integrations.transformers.tail import at_work
@@ -52,15 +51,15 @@ def read_chunk(model: torch.nn.Module, input_ids: Tensor, cache: Cache) -> Tenso
     check_ids(input_ids)
     if not input_ids.numel():
         raise UsageError("input_ids is empty. Give at least one token for each row.")
-    stepwise = _probe(causal, cache, input_ids)
-    with feeding(causal, input_ids, cache, stepwise) as arguments, at_work(causal):
+    way = _probe(causal, cache, input_ids)
+    with feeding(causal, input_ids, cache, way) as arguments, at_work(causal):
         logits: Tensor = model(**arguments, return_dict=True).logits
     if logits.shape[:2] != input_ids.shape:
         raise not_cached(causal)
     return logits
 
 
-def _probe(causal: Any, cache: Cache, ids: Tensor) -> bool:
+def _probe(causal: Any, cache: Cache, ids: Tensor) -> Way:
     sizes, restarts = probe_sizes([ids.shape[1]]), has_restarted(cache)
 
     def loss_of(logits: Tensor, text: probe.Text) -> Tensor:
@@ -71,11 +70,11 @@ def _probe(causal: Any, cache: Cache, ids: Tensor) -> bool:
         out = causal.forward(input_ids=text.ids, use_cache=False, return_dict=True)
         return loss_of(out.logits, text)
 
-    def in_chunks(stepwise: bool, text: probe.Text) -> Tensor:
+    def in_chunks(way: Way, text: probe.Text) -> Tensor:
         empty: Any = empty_like(cache, size=2 * probe.LENGTH)
 
         def read(chunk: Tensor) -> Tensor:
-            with continuing(causal, empty), feeding(causal, chunk, empty, stepwise) as arguments:
+            with continuing(causal, empty), feeding(causal, chunk, empty, way) as arguments:
                 logits: Tensor = causal.forward(**arguments, return_dict=True).logits
             return logits
 
@@ -85,7 +84,7 @@ def _probe(causal: Any, cache: Cache, ids: Tensor) -> bool:
         logits = torch.cat([read(chunk) for chunk in text.ids.split(sizes, dim=1)], dim=1)
         return loss_of(logits, text)
 
-    def check(trial: probe.Trial) -> bool:
+    def check(trial: probe.Trial) -> Way:
         trial.expect(own)
         return find_way(causal, cache, trial, in_chunks)
 
@@ -94,15 +93,16 @@ def _probe(causal: Any, cache: Cache, ids: Tensor) -> bool:
 
 
 def find_way(
-    causal: Any, cache: Cache, trial: probe.Trial, loss: Callable[[bool, probe.Text], Tensor]
-) -> bool:
-    """Return whether `loss` is right only if it is stepwise. Raise an error if it never is."""
-    objection = trial.objection(functools.partial(loss, False))
+    causal: Any, cache: Cache, trial: probe.Trial, loss: Callable[[Way, probe.Text], Tensor]
+) -> Way:
+    """Return the first way in which `loss` is right. Raise an error if there is none."""
+    objection = trial.objection(functools.partial(loss, Way.PLAIN))
     if objection is None:
-        return False
-    if is_recurrent(cache) and trial.objection(functools.partial(loss, True)) is None:
-        return True
-    if isinstance(objection, UsageError):
+        return Way.PLAIN
+    for way in (Way.STEPWISE, Way.POSITIONS):
+        if trial.objection(functools.partial(loss, way)) is None:
+            return way
+    if isinstance(objection, UsageError) and type(causal).__name__ in str(objection):
         raise objection
     raise UsageError(
         f"{type(causal).__name__} does not give the same results in chunks, through a "
@@ -121,7 +121,7 @@ def probe_sizes(sizes: list[int]) -> list[int]:
 
 def probe_rows(cache: Cache, rows: int) -> int:
     """Return the probe's batch size. A cache of transformers may be tied to the real one."""
-    return 2 if isinstance(cache, BoundedCache) else rows
+    return min(rows, 2) if isinstance(cache, BoundedCache) else rows
 
 
 def check_ids(ids: Tensor) -> None:

@@ -1,0 +1,107 @@
+"""`chunked_loss(peak=...)` on many chunks. The oracle is the same call with one graph."""
+
+import gc
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from retape import Offload, RetapeError
+from retape._torch import edges
+from tests.integrations.test_bounded_cache import (
+    KeepRecent,
+    KeepSmallKeys,
+    assert_close,
+    build,
+    loss_with,
+    outcome,
+    text,
+)
+from tests.support import LONG, ROOT
+
+
+def long_loss(model, ids, evict=None, **options):
+    torch.manual_seed(1)
+    return loss_with(model, ids, 10, evict, chunk_size=3, **options)
+
+
+def at_random(keys, values, count):
+    return torch.rand(keys.shape[:3]).argsort()[..., :count]
+
+
+@pytest.mark.parametrize(
+    ("name", "evict", "spill"),
+    [
+        ("gpt2", at_random, None),
+        ("llama", KeepSmallKeys(), "cpu"),
+        ("gemma2", KeepRecent(), "disk"),
+    ],
+)
+def test_evictions_dropout_and_a_second_pass(name, evict, spill, device):
+    model = build(name, "eager", device, resid_pdrop=0.2, attention_dropout=0.2)
+    ids = text(model)
+    expected = outcome(long_loss(model, ids, evict) / 3, model)
+    after = torch.rand(())
+    loss = long_loss(model, ids, evict, peak="auto", spill=spill) / 3
+    ids.zero_()
+    assert_close(outcome(loss, model, retain_graph=True), expected)
+    assert_close(outcome(loss, model), expected)
+    assert torch.rand(()) == after
+
+
+def test_hooks_and_tensors_from_outside_the_model():
+    def run(**options):
+        steer = source.exp()
+        with model.model.norm.register_forward_hook(lambda _, __, out: out * steer):
+            loss = long_loss(model, ids, **options)
+            return torch.autograd.grad(loss, [source, weight])
+
+    model, source = build().requires_grad_(False), torch.randn(32, requires_grad=True)
+    ids, weight = text(model), model.model.layers[1].self_attn.k_proj.weight.requires_grad_()
+    model.enable_input_require_grads()
+    weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01) * 2)
+    assert_close(run(peak="auto"), run())
+
+
+def test_the_graph_does_not_grow_with_the_text():
+    model, counts = build(num_hidden_layers=1), []
+    for length in (30, 30, 150):
+        loss = long_loss(model, text(model, length), peak="auto")
+        gc.collect()
+        counts.append(sum(type(item) is torch.Tensor for item in gc.get_objects()))
+        assert len(list(edges.walk([loss.grad_fn]))) < 30
+    assert counts[1] == counts[2]
+
+
+CHANGES = {
+    "another result": lambda model, loss: (model.eval(), loss.backward()),
+    "modified by an inplace": lambda model, loss: (
+        model.lm_head.weight.detach().add_(1),
+        loss.backward(),
+    ),
+    "create_graph": lambda model, loss: outcome(loss, model, create_graph=True),
+    "a second time": lambda model, loss: (loss.backward(), loss.backward()),
+}
+
+
+@pytest.mark.parametrize("message", CHANGES)
+def test_what_cannot_be_run_again(message):
+    model = build("gpt2", resid_pdrop=0.2)
+    loss = long_loss(model, text(model), peak="auto")
+    with pytest.raises(RuntimeError, match=message):
+        CHANGES[message](model, loss)
+
+
+def test_a_folder_that_is_gone(tmp_path):
+    model, spill = build(), Offload("disk", directory=tmp_path)
+    tmp_path.rmdir()
+    with pytest.raises(RetapeError, match="Cannot write evicted keys"):
+        long_loss(model, text(model), peak="auto", spill=spill)
+
+
+@pytest.mark.skipif(not LONG or sys.platform != "linux", reason="takes a minute, and reads /proc")
+def test_the_process_does_not_grow_with_the_text():
+    command = [sys.executable, "-m", "tests.integrations.long_text_growth"]
+    short, long = map(int, subprocess.check_output(command, cwd=ROOT, text=True).split())
+    assert long <= 1.2 * short

@@ -2,19 +2,22 @@
 
     python benchmarks/long_context.py exact --lengths 8192 --room 550MiB
     python benchmarks/long_context.py bounded --layers 2 --lengths 4096 32768 --room 80MiB
+    python benchmarks/long_context.py process --layers 2 --lengths 2048 20480 --room 80MiB
     python benchmarks/long_context.py undo --layers 1 --lengths 2048
 
 The baseline is `gradient_checkpointing_enable()` with a sliced head, attending to the whole text.
 `exact` runs the same model under a tape, and `bounded` reads the text through a bounded cache. Both
 get `spill=`, and a `peak=` that leaves `--room` above the weights and a full set of gradients.
 Those are allocated beforehand, and the peak that is printed is the allocator's, above them. Peak
-and time come from one step, the tape's first. `undo` times that rule alone, with no limit.
+and time come from one step, the tape's first. `process` runs `bounded`, and prints the most memory
+that the whole process has taken so far. `undo` times that rule alone, with no limit.
 """
 
 import argparse
 import contextlib
 import functools
 import itertools
+import resource
 import time
 import warnings
 
@@ -95,6 +98,18 @@ def compare(step, model, args):
         print(f"{length:6}  {step.__name__:8}{peak / MIB:10.0f}{seconds:9.1f}{note}", flush=True)
 
 
+def process(model, args):
+    print("tokens  process MiB  seconds")
+    for length in sorted(args.lengths):
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        start = time.process_time()
+        bounded(model, tokens(model, length), args)
+        seconds = time.process_time() - start
+        most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in KiB on Linux
+        print(f"{length:6}{most / 1024:13.0f}{seconds:9.1f}", flush=True)
+
+
 def undo(model, args):
     def step(ids, evict, block):
         with block:
@@ -135,7 +150,7 @@ def load(args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["exact", "bounded", "undo"])
+    parser.add_argument("what", choices=["exact", "bounded", "process", "undo"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layers", type=int, help="keep this many, and the head's share of a step")
     parser.add_argument("--lengths", type=int, nargs="+", default=[8192])
@@ -152,10 +167,14 @@ def main():
     model = load(args)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", retape.RetapeWarning)
-        for step in (baseline, exact):  # lazy imports and first-call costs
+        # Lazy imports and first-call costs, among them the comparison with the model's own loss.
+        steps = (baseline, exact) if args.what == "exact" else (baseline, exact, *[bounded] * 4)
+        for step in steps:
             measure(step, model, tokens(model, 8), args)
     if args.what == "undo":
         undo(model, args)
+    elif args.what == "process":
+        process(model, args)
     else:
         compare(exact if args.what == "exact" else bounded, model, args)
 

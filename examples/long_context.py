@@ -10,6 +10,7 @@ Foundation).
 """
 
 import argparse
+import contextlib
 import math
 import sys
 import tempfile
@@ -35,9 +36,12 @@ class InputError(Exception):
 def train(model, windows, args):
     evict = KeepRecent() if args.evict == "recent" else KeepSmallKeys(recent=args.cache // 4)
     cache = BoundedCache(model.config, args.cache, evict)
-    # chunked_loss(..., peak=, spill=) would make this tape by itself. Ours can give a report.
-    undo = retape.Rule(retape.Undo(), tag=["keys", "values"])
-    tape = retape.Tape(undo, model=model, peak=args.peak, budget=args.budget, spill=args.spill)
+    limits = {"peak": args.peak, "spill": args.spill}
+    # peak= keeps one chunk's graph at a time. A tape of our own keeps all, and can take a budget.
+    tape = contextlib.nullcontext()
+    if args.budget:
+        undo = retape.Rule(retape.Undo(), tag=["keys", "values"])
+        tape, limits = retape.Tape(undo, model=model, budget=args.budget, **limits), {}
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=args.lr or (2e-4 if args.lora else 2e-5))
     order, losses = torch.randperm(len(windows)).tolist(), []
@@ -47,7 +51,7 @@ def train(model, windows, args):
         for step in range(args.steps):
             ids = windows[order[step % len(order)]][None].to(model.device)
             with tape:
-                loss = chunked_loss(model, ids, cache, chunk_size=args.chunk)
+                loss = chunked_loss(model, ids, cache, chunk_size=args.chunk, **limits)
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
             if not norm.isfinite():
@@ -56,10 +60,10 @@ def train(model, windows, args):
             optimizer.zero_grad()
             losses.append(loss.item())
             progress.update(task, advance=1, note=f"loss {losses[-1]:.3f}")
-    report = tape.report()
     print(f"Loss {losses[0]:.4f} at the first step, {losses[-1]:.4f} at the last.")
-    saved, peak = report.saved_bytes / 2**20, report.peak_bytes / 2**20
-    print(f"Autograd saved {saved:.1f} MiB in the last step. The tape held at most {peak:.1f}.")
+    if args.budget:
+        saved, peak = tape.report().saved_bytes / 2**20, tape.report().peak_bytes / 2**20
+        print(f"Autograd saved {saved:.1f} MiB in the last step. The tape held at most {peak:.1f}.")
 
 
 def read_text(path, encoding):

@@ -97,6 +97,8 @@ def test_right_or_refused(name):
 @torch.no_grad()
 def test_evicting_is_masking(name):
     """The oracle keeps every token, and masks those that a cache of 12 has evicted."""
+    if name == "git":
+        pytest.skip("it shifts the oracle's mask, to make room for an image")
     ids = torch.randint(3, VOCABULARY, (2, 20))
     try:
         model = tiny(name).eval()

@@ -144,6 +144,12 @@ def test_what_depends_on_the_whole_text_is_refused_once_it_is_added(change, dtyp
         loss_with(model)
 
 
+def test_positions_that_are_taken_from_slots_are_refused(monkeypatch):
+    monkeypatch.setattr("retape.integrations.transformers.cache._POSITIONS_FROM_SLOTS", ())
+    with pytest.raises(RetapeError, match="from its slot"):
+        loss_with(tiny("mpt"))
+
+
 def test_the_probe_leaves_no_trace():
     def run():
         torch.manual_seed(1)
@@ -154,7 +160,12 @@ def test_the_probe_leaves_no_trace():
         assert all(weight.grad is None for weight in model.parameters())
         assert all(module.training for module in model.modules())
         results = outcome(loss, model), mlp.total - before[0], torch.rand(()), random.random()
-        return *results, len(mlp.calls) - before[1], len(hooked) - before[2], len(tape.report().rows)
+        return (
+            *results,
+            len(mlp.calls) - before[1],
+            len(hooked) - before[2],
+            len(tape.report().rows),
+        )
 
     def count(module, args):
         module.total += 1

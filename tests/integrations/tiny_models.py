@@ -36,6 +36,7 @@ SPECIAL = {
     "xmod": {"default_language": "en_XX"},
     "reformer": {"axial_pos_embds": False},
     "dots1": {"n_shared_experts": 1},
+    "modernbert-decoder": {"local_attention": 14},
     "mamba2": {"num_heads": 4},
     "bamba": {"attn_layer_indices": [1]},
     "falcon_h1": {"mamba_d_ssm": 64},
@@ -55,7 +56,7 @@ def _settings(config):
     if "qk_rope_head_dim" in found and "head_dim" in found:
         found["head_dim"] = found["qk_rope_head_dim"]
     rates = [name for name in accepted if name.endswith(("drop", "dropout", "dropout_prob"))]
-    found |= {name: type(getattr(config, name, None) or 0.0)(0) for name in rates}
+    found |= {name: 0.0 for name in rates if getattr(config, name, None)}
     found |= {name: 0.1 for name in ("initializer_range", "init_std") if name in accepted}
     if "is_decoder" in accepted:
         found["is_decoder"] = True

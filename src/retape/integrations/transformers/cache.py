@@ -141,8 +141,7 @@ class BoundedCache(Cache):
                     layer.slide(None)
             self._trusts_config = True
         sizes: tuple[int, int] = super().get_mask_sizes(*args, **kwargs)
-        keeps_newest = all(layer.evict == KeepRecent(sinks=0) for layer in attention_layers(self))
-        if sizes[1] and not keeps_newest and not self._is_masked:
+        if sizes[1] and leaves_gaps(self) and not self._is_masked:
             _check_padding(_mask_being_built())
         return sizes
 
@@ -171,6 +170,11 @@ def is_recurrent(cache: Cache) -> bool:
     """Tell whether the model writes over some of the state in `cache`."""
     layers = cache.layers
     return getattr(cache, "_is_rwkv", False) or any(isinstance(x, _Recurrent) for x in layers)
+
+
+def leaves_gaps(cache: Cache) -> bool:
+    """Tell whether `cache` may come to hold tokens that were not next to each other."""
+    return any(layer.evict != KeepRecent(sinks=0) for layer in attention_layers(cache))
 
 
 def has_restarted(cache: Cache) -> bool:

@@ -19,11 +19,14 @@ from retape.integrations.transformers.cache import (
     attention_layers,
     has_restarted,
     is_recurrent,
+    leaves_gaps,
     rwkv_state,
 )
 
 Tensor = torch.Tensor
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+_REVERSED_AT = 5
+"""The tokens of a probe's first chunk. None of them is padding."""
 
 
 class Way(enum.Enum):
@@ -87,8 +90,15 @@ def not_cached(causal: Any) -> UsageError:
 
 
 @contextmanager
-def continuing(causal: Any, cache: Cache) -> Iterator[None]:
-    """Refuse a call in this block that ignores a recurrent state. Rounding may hide that."""
+def probing(causal: Any, cache: Cache) -> Iterator[None]:
+    """Put to the test, around one chunk of a probe, what a comparison alone could miss.
+
+    The slots are put out of order, as evictions will do. And a call that ignores a recurrent state
+    is refused, since in half precision rounding may hide that.
+    """
+    for layer in attention_layers(cache) if leaves_gaps(cache) else ():
+        if layer.seen == _REVERSED_AT and not layer.is_sliding and not layer.starts:
+            layer.reverse()
     map_tensors(torch.clone, cache)  # So that no state is found only in the history of another.
     recurrent, old = routes.nodes_of(recurrent_states(cache)), routes.nodes_of(tensors_of(cache))
     yield

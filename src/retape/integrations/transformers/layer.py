@@ -70,6 +70,10 @@ class Layer(DynamicLayer):
             values = _merge(values, evicted.values, evicted.slots)
         self.keys, self.values, self.seen = keys, values, self.seen - count
 
+    def reverse(self) -> None:
+        assert self.keys is not None and self.values is not None
+        self.keys, self.values = self.keys.flip(2), self.values.flip(2)
+
     def restart(self, rows: list[bool]) -> None:
         pairs = zip(rows, self.starts or [0] * len(rows), strict=True)
         self.starts = [self.seen if restarts else start for restarts, start in pairs]

@@ -23,6 +23,7 @@ from retape.integrations.transformers.cache import (
     BoundedCache,
     empty_like,
     is_recurrent,
+    leaves_gaps,
     refuse_left_padding,
 )
 from retape.integrations.transformers.feeding import CACHE_NAMES, Way, check_cache, not_cached
@@ -119,11 +120,13 @@ def chunked_loss(
         given = {name: value for name, value in kwargs.items() if value is not None}
         call = functools.partial(inner, **given)
         check = functools.partial(_probe, causal, call, cache, sizes, mask is not None, len(labels))
-        reading = Reading(causal, call, empty_like(cache), text, sizes, way=check(False))
+        reading = Reading(causal, call, text, sizes, way=check(False))
         if limit is not None and replays:
-            total = Replay(reading, limit, Shelf(spill, input_ids.device)).read_all()
+            total = Replay(
+                reading, empty_like(cache), limit, Shelf(spill, input_ids.device)
+            ).read_all()
         else:
-            total = reading.read_all()
+            total = reading.read_all(empty_like(cache))
         if reading.has_rest:  # It may have been turned on since the last probe.
             check(True)
         has_run = True
@@ -164,11 +167,8 @@ def _probe(
 
     def in_chunks(sizes: list[int], way: Way, text: probe.Text) -> Tensor:
         parts = text.ids, next_tokens(text.labels), text.mask
-        empty = empty_like(cache, size=probe.LENGTH)
-        reading = Reading(
-            causal, forward, empty, parts, sizes, way=way, probe_rows=probe.ROWS
-        )
-        return reading.loss(reading.read_all())
+        reading = Reading(causal, forward, parts, sizes, way=way, probe_rows=probe.ROWS)
+        return reading.loss(reading.read_all(empty_like(cache, size=probe.LENGTH)))
 
     def check(trial: probe.Trial) -> Way:
         trial.expect(own)
@@ -182,7 +182,8 @@ def _probe(
             raise
 
     has_router = getattr(causal.config.get_text_config(decoder=True), "output_router_logits", None)
-    use = "chunked_loss", type(cache), tuple(sizes), is_padded, has_rest, has_router
+    kind = type(cache), leaves_gaps(cache)
+    use = "chunked_loss", kind, tuple(sizes), is_padded, has_rest, has_router
     return probe.now_and_then(causal, use, check, is_padded, probe_rows(cache, rows))
 
 

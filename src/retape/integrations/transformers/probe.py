@@ -74,7 +74,14 @@ def now_and_then(
     starts again if the model's modules, hooks, mode or precision change.
     """
     parts = tuple((id(m), m.training, module_watch.count_hooks(m)) for m in causal.modules())
-    key = use, rows, hash(parts), id(causal.loss_function), torch.is_grad_enabled(), precision(causal)
+    key = (
+        use,
+        rows,
+        hash(parts),
+        id(causal.loss_function),
+        torch.is_grad_enabled(),
+        precision(causal),
+    )
     verdicts = _verdicts.setdefault(causal, {})
     count, result = verdicts.get(key, (0, None))
     count += 1

@@ -9,7 +9,7 @@ from transformers.cache_utils import Cache
 
 from retape._core import pytree
 from retape.integrations.transformers import experts
-from retape.integrations.transformers.feeding import Way, continuing, feeding
+from retape.integrations.transformers.feeding import Way, feeding, probing
 from retape.integrations.transformers.head import Head, per_label
 from retape.integrations.transformers.model import is_sharded
 from retape.integrations.transformers.sums import WideSums
@@ -21,7 +21,7 @@ _CHUNKS_PER_CAST = 8
 
 
 class Reading:
-    """One text, one model and one cache.
+    """One text, as one model reads it.
 
     Each chunk gives a vector of sums: the loss of its labels, the rest of the model's loss over
     its tokens, and a router's statistics. The loss is a function of the total of those vectors.
@@ -31,29 +31,28 @@ class Reading:
         self,
         causal: Any,
         forward: Callable[..., Any],
-        cache: Cache,
         text: tuple[Tensor, Tensor, Tensor | None],
         sizes: list[int],
         *,
         way: Way,
         probe_rows: int | None = None,
     ) -> None:
-        self.causal, self.cache, self.sizes = causal, cache, sizes
+        self.causal, self.sizes = causal, sizes
         self.ids, self._targets, self._mask = text
         self._forward, self._way = forward, way
         self._head, self._is_probe = Head(causal, probe_rows), probe_rows is not None
         self.has_rest: bool | None = None  # Unknown until a chunk has been read.
 
-    def read(self, index: int) -> tuple[Tensor, Tail]:
-        """Read the chunk `index`, which must be the next for the cache. Return its sums."""
+    def read(self, index: int, cache: Cache) -> tuple[Tensor, Tail]:
+        """Read the chunk `index`, which must be the next for `cache`. Return its sums."""
         start = sum(self.sizes[:index])
         stop = start + self.sizes[index]
         ids, targets = self.ids[:, start:stop], self._targets[:, start:stop]
         causal, head = self.causal, self._head
         with (
-            continuing(causal, self.cache) if self._is_probe else nullcontext(),
+            probing(causal, cache) if self._is_probe else nullcontext(),
             _whole_text_rotary(causal, self.ids.shape[1]),
-            feeding(causal, ids, self.cache, self._way) as arguments,
+            feeding(causal, ids, cache, self._way) as arguments,
         ):
             if self._mask is not None:
                 arguments["attention_mask"] = self._mask[:, :stop]
@@ -70,14 +69,14 @@ class Reading:
             router = experts.router_sums(causal, tail.router_logits, real.to(labels.device))
         return torch.cat([labels[None], rest[None], *router]), tail
 
-    def read_all(self) -> Tensor:
+    def read_all(self, cache: Cache) -> Tensor:
         """Return the total of all chunks, with one graph for the whole text."""
         sums = None if is_sharded(self.causal) else WideSums(self.causal)
         totals = []
         with ExitStack() as stack:
             for index in range(len(self.sizes)):
                 with nullcontext() if sums is None else sums.call():
-                    total, tail = self.read(index)
+                    total, tail = self.read(index, cache)
                 totals.append(total)
                 if index == 0:  # Accelerate would leave autocast after each chunk, and cast anew.
                     stack.enter_context(tail.autocast())

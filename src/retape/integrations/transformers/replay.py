@@ -30,8 +30,10 @@ Tensor = torch.Tensor
 
 
 class Replay:
-    def __init__(self, reading: Reading, limit: Limit, shelf: Shelf) -> None:
+    def __init__(self, reading: Reading, cache: Any, limit: Limit, shelf: Shelf) -> None:
         self._reading, self._limit, self._shelf = reading, limit, shelf
+        self._final = cache  # As it is after the last chunk, once the text has been read.
+        self._needs_grad: list[bool] = []  # For each of its tensors.
         self._devices = list({weight.device for weight in reading.causal.parameters()})
         self._autocast = present_autocast(reading.ids.device)
         self._rounding = precision(reading.causal)
@@ -43,7 +45,6 @@ class Replay:
         total = self._read(0, leaves)
         for index in range(1, len(self._reading.sizes)):
             total += self._read(index, leaves)
-        self._final = self._reading.cache
         self._needs_grad = [tensor.requires_grad for tensor in tensors_of(self._final)]
         # The leaves that a chunk has made for itself are gone by now.
         alive = (ref() for ref in leaves.values())
@@ -53,7 +54,7 @@ class Replay:
 
     def _read(self, index: int, leaves: dict[int, weakref.ref[Tensor]]) -> Tensor:
         """Read a chunk and shelve what undoes it. Add the leaves of its graph to `leaves`."""
-        cache = self._reading.cache
+        cache = self._final
         evicted: dict[int, tuple[Tensor, ...]] = {}
         entry = {
             "draws": list(draws(self._devices).values()),
@@ -66,7 +67,7 @@ class Replay:
         # With gradients on, the model takes the same path as it will in backward.
         with torch.autograd.graph.saved_tensors_hooks(_forget, _never_saved):
             _make_writable(cache)
-            sums, tail = self._reading.read(index)
+            sums, tail = self._reading.read(index, cache)
         for layer in attention_layers(cache):
             layer.on_eviction = None
         for node in edges.walk(nodes_of([sums, *tensors_of(cache)])):
@@ -88,14 +89,16 @@ class Replay:
             totals[index] += part
             reached[index] = True
 
-        cache, state_grads = copy_of(self._final), []
-        with diverted(weights, add):
+        cache = copy_of(self._final)
+        state_grads: list[Tensor | None] = [None] * len(self._needs_grad)
+        with rehearsal(self._devices, self._reading.causal.modules()), diverted(weights, add):
             for index in reversed(range(len(self._reading.sizes))):
                 entry = self._shelf[index]
                 cache = self._rewound(cache, index, entry)
-                state_grads = self._read_again(
-                    index, cache, entry, grad, state_grads, weights, totals
-                )
+                held = [*totals, *tensors_of([cache, self._final, state_grads])]
+                outputs = self._read_again(index, cache, entry, held)
+                state_grads = self._differentiate(outputs, [grad, *state_grads], cache, weights)
+                del outputs
         for index, weight in enumerate(weights):  # One by one, so that only one exists twice.
             totals[index] = totals[index].to(weight.dtype)
         return [total if is_used else None for total, is_used in zip(totals, reached, strict=True)]
@@ -118,43 +121,31 @@ class Replay:
         map_tensors(as_leaf, cache)
         return cache
 
-    def _read_again(
-        self,
-        index: int,
-        cache: Any,
-        entry: Any,
-        grad: Tensor,
-        state_grads: list[Tensor | None],
-        weights: tuple[Tensor, ...],
-        totals: list[Tensor],
+    def _read_again(self, index: int, cache: Any, entry: Any, held: list[Tensor]) -> list[Tensor]:
+        """Return a chunk's sums and then the state after it, with a graph."""
+        after = copy_of(cache)
+        set_draws(dict(zip(draws(self._devices), entry["draws"], strict=True)))
+        with torch.enable_grad(), self._autocast(), self._limit.block(self._reading.causal, held):
+            _make_writable(after)
+            sums, tail = self._reading.read(index, after)
+        self._require_same(_sample(sums, tail), entry["sample"], tail)
+        return [sums, *tensors_of(after)]
+
+    def _differentiate(
+        self, outputs: list[Tensor], grads: list[Any], cache: Any, weights: tuple[Tensor, ...]
     ) -> list[Tensor | None]:
-        """Run backward through one chunk. Return the gradients of the state that it began with."""
-        reading, state = self._reading, tensors_of(cache)
-        held = [
-            *totals,
-            *state,
-            *tensors_of(self._final),
-            *(g for g in state_grads if g is not None),
-        ]
-        reading.cache = copy_of(cache)
-        with rehearsal(self._devices, reading.causal.modules()):
-            set_draws(dict(zip(draws(self._devices), entry["draws"], strict=True)))
-            with torch.enable_grad(), self._autocast(), self._limit.block(reading.causal, held):
-                _make_writable(reading.cache)
-                sums, tail = reading.read(index)
-            self._require_same(_sample(sums, tail), entry["sample"], tail)
-            pairs = [(sums, grad), *zip(tensors_of(reading.cache), state_grads, strict=False)]
-            reading.cache = cache
-            del tail
-            outputs = {out: g for out, g in pairs if out.requires_grad and g is not None}
-            inputs = [tensor for tensor in state if tensor.requires_grad]
-            found = torch.autograd.grad(
-                list(outputs),
-                [*inputs, *weights],
-                list(outputs.values()),
-                retain_graph=self._joins_other_graph,
-                allow_unused=True,
-            )
+        """Run backward through one chunk. Return the gradients of the state in `cache`."""
+        pairs = zip(outputs, grads, strict=True)
+        given = [(out, grad) for out, grad in pairs if out.requires_grad and grad is not None]
+        state = tensors_of(cache)
+        inputs = [tensor for tensor in state if tensor.requires_grad]
+        found = torch.autograd.grad(
+            [out for out, _ in given],
+            [*inputs, *weights],
+            [grad for _, grad in given],
+            retain_graph=self._joins_other_graph,
+            allow_unused=True,
+        )
         by_tensor = dict(zip(inputs, found, strict=False))
         return [by_tensor.get(tensor) for tensor in state]
 

@@ -14,8 +14,9 @@ from retape.integrations.transformers.cache import (
     BoundedCache,
     empty_like,
     has_restarted,
+    leaves_gaps,
 )
-from retape.integrations.transformers.feeding import Way, check_cache, continuing, feeding, not_cached
+from retape.integrations.transformers.feeding import Way, check_cache, feeding, not_cached, probing
 from retape.integrations.transformers.model import causal_model
 from retape.integrations.transformers.sums import wide
 from retape.integrations.transformers.tail import at_work
@@ -74,7 +75,7 @@ def _probe(causal: Any, cache: Cache, ids: Tensor) -> Way:
         empty: Any = empty_like(cache, size=2 * probe.LENGTH)
 
         def read(chunk: Tensor) -> Tensor:
-            with continuing(causal, empty), feeding(causal, chunk, empty, way) as arguments:
+            with probing(causal, empty), feeding(causal, chunk, empty, way) as arguments:
                 logits: Tensor = causal.forward(**arguments, return_dict=True).logits
             return logits
 
@@ -88,7 +89,7 @@ def _probe(causal: Any, cache: Cache, ids: Tensor) -> Way:
         trial.expect(own)
         return find_way(causal, cache, trial, in_chunks)
 
-    use = "read_chunk", type(cache), tuple(sizes), restarts
+    use = "read_chunk", type(cache), leaves_gaps(cache), tuple(sizes), restarts
     return probe.now_and_then(causal, use, check, False, probe_rows(cache, len(ids)))
 
 
@@ -107,8 +108,8 @@ def find_way(
     raise UsageError(
         f"{type(causal).__name__} does not give the same results in chunks, through a "
         f"{type(cache).__name__}, as in one call. Some layer, adapter or hook depends on the whole "
-        "text, or does not continue from the cache. Train it on whole texts, with slice_head. "
-        f"({type(objection).__name__}: {objection})"
+        "text, does not continue from the cache, or takes a token's position from its slot. Train "
+        f"it on whole texts, with slice_head. ({type(objection).__name__}: {objection})"
     ) from objection
 
 

@@ -14,6 +14,7 @@ from tests.integrations.test_bounded_cache import (
     KeepSmallKeys,
     assert_close,
     build,
+    slice_head,
     text,
     transformers,
 )
@@ -137,3 +138,21 @@ def test_keys_that_need_no_gradient(kind):
 def test_the_rows_of_a_stock_cache_cannot_restart():
     with pytest.raises(retape.RetapeError, match=r"cache\.reset\(\) between texts"):
         retape.Window(2).reset(transformers.DynamicCache(), [True])
+
+
+def test_a_sliced_head_in_a_stream():
+    def train(model):
+        cache, optimizer = CACHES["bounded"](model.config), torch.optim.SGD(model.parameters(), 0.1)
+        with retape.Window(3) as window:
+            for chunk in chunks:
+                loss = loss_of(model, chunk, cache)
+                window.push(cache)
+                window.backward(loss)
+                optimizer.step()
+        return grads_of(model)
+
+    model = build("gemma2", "eager")  # It caps its logits, so backward calls it again.
+    chunks, twin = text(model, 12).split(4, dim=1), copy.deepcopy(model)
+    with slice_head(model):
+        assert_close(train(model), train(twin))
+    assert vars(model).keys() == vars(twin).keys()

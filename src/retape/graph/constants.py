@@ -30,6 +30,7 @@ from retape.graph.weights import Weights, copying
 
 _LARGEST_COPY = 2**16
 _SIMPLE = (type(None), bool, int, float, str, FunctionType, BuiltinFunctionType)
+_ABSENT = object()
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +141,10 @@ class Constants:
         self._entered = None
         while self._displaced:
             table, name, value = self._displaced.pop()
-            table[name] = value
+            if value is _ABSENT:
+                table.pop(name, None)
+            else:
+                table[name] = value
 
     def _on_call(self, module: nn.Module) -> None:
         thread = threading.get_ident()
@@ -182,7 +186,7 @@ class Constants:
     def _put(self, module: nn.Module, state: State) -> None:
         for name, kept in state.items():
             table = module_watch.table_of(module, name)
-            self._displaced.append((table, name, table.get(name)))
+            self._displaced.append((table, name, table.get(name, _ABSENT)))
             table[name] = _value_of(kept, f"{type(module).__name__}.{name}")
 
 
@@ -191,7 +195,7 @@ def _state_of(module: nn.Module, with_large: bool) -> State:
     with copying():
         for _, name, value in module_watch.entries(module):
             if not isinstance(value, torch.Tensor):
-                if _is_simple(value):
+                if _is_simple(value) and name != "forward":  # Wrappers come and go there.
                     state[name] = value
             elif value.is_inference() or nn.parameter.is_lazy(value):
                 continue

@@ -116,7 +116,9 @@ def chunked_loss(
         # peft adds virtual tokens as embeddings, or as a cache of its own.
         if input_ids is None or any(kwargs.get(name) is not None for name in CACHE_NAMES):
             raise not_cached(causal)
-        text = input_ids.clone(), next_tokens(kwargs.pop("labels")), mask
+        # Copies, since backward may read them again.
+        ids, targets = input_ids.clone(), next_tokens(kwargs.pop("labels", labels))
+        text = ids, targets, None if mask is None else mask.to(ids.device)
         given = {name: value for name, value in kwargs.items() if value is not None}
         call = functools.partial(inner, **given)
         check = functools.partial(_probe, causal, call, cache, sizes, mask is not None, len(labels))

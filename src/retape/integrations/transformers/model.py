@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from retape._core.errors import UsageError
 
@@ -53,6 +54,7 @@ def override_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> Ca
     return restore
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
 def is_sharded(model: torch.nn.Module) -> bool:
     """Tell whether hooks gather the weights of `model` for each call, and reduce the gradients."""
     return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules()))

@@ -6,11 +6,11 @@ not see it, and it restores the model's state and the random generators.
 
 import inspect
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -29,10 +29,11 @@ T = TypeVar("T")
 LENGTH = 12
 ROWS = 5
 """Rows of logits in a block, so that the text has several."""
+_LARGEST_KEPT = 2**16
 _LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 2e-5, 1e-3
 """Relative errors that float32 stays well below."""
 
-_verdicts: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, tuple[int, Any]]]
+_verdicts: weakref.WeakKeyDictionary[nn.Module, dict[object, tuple[int, Any]]]
 _verdicts = weakref.WeakKeyDictionary()
 """For each model and kind of use, the count of calls and the latest result."""
 
@@ -54,7 +55,7 @@ class Text:
 @dataclass(frozen=True)
 class _Outcome:
     loss: float
-    gradients: list[Tensor]  # Each is projected onto one vector, so they take little memory.
+    gradients: list[Tensor]  # Of a large one, only a weighted sum of its rows.
 
     def errors(self, other: "_Outcome") -> tuple[float, Tensor]:
         pairs = zip(self.gradients, other.gradients, strict=True)
@@ -65,8 +66,9 @@ class _Outcome:
 Loss = Callable[[Text], Tensor]
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
 def now_and_then(
-    causal: Any, use: Hashable, check: Callable[["Trial"], T], is_padded: bool, rows: int = 2
+    causal: Any, use: object, check: Callable[["Trial"], T], is_padded: bool, rows: int = 2
 ) -> T:
     """Return the result of `check`, which is run at the 1st, 4th, 16th, ... call for this `use`.
 
@@ -88,7 +90,7 @@ def now_and_then(
     if count.bit_count() == 1 and count.bit_length() % 2:
         result = _apart(causal, lambda: check(Trial(causal, rows, is_padded)))
     verdicts[key] = count, result
-    return result  # type: ignore[return-value, unused-ignore]
+    return cast(T, result)
 
 
 def _apart(causal: Any, job: Callable[[], T]) -> T:
@@ -142,24 +144,23 @@ class Trial:
                 f"({type(error).__name__}: {error}), so its loss cannot be checked. "
                 "Call the model itself."
             ) from error
-        sizes = torch.tensor([float(g.norm()) for g in expected.gradients], device="cpu")
         rounding = max([precision(self._causal), *(torch.finfo(dtype).eps for dtype in dtypes)])
-        self._is_coarse = rounding > _LOSS_TOLERANCE
-        self._loss_limit = max(_LOSS_TOLERANCE, 2 * rounding) * max(abs(expected.loss), 1)
-        if not self._is_coarse:
-            # A gradient that is zero in theory is all rounding, so the others set a floor.
-            self._limits = _GRADIENT_TOLERANCE * (sizes + sizes.norm() / 1000)
-            return
 
         def jitter(module: nn.Module, args: object, out: Tensor) -> Tensor:
             signs = torch.arange(out.numel(), device=out.device).view_as(out).sin().sign()
             return out * (1 + rounding * signs).to(out.dtype)
 
-        # Rounding may send a token to another expert, so it is measured, over all weights at once.
+        # Models differ widely in how much they amplify a rounding error, so that is measured.
         with self._embedding.register_forward_hook(jitter):
             loss_noise, noise = expected.errors(self._measure(own))
-        self._loss_limit += 4 * loss_noise
-        self._limits = 4 * noise.norm() + 8 * rounding * sizes.norm()
+        sizes = torch.tensor([float(g.norm()) for g in expected.gradients], device="cpu")
+        loss_tolerance = max(_LOSS_TOLERANCE, 2 * rounding)
+        self._loss_limit = 4 * loss_noise + loss_tolerance * max(abs(expected.loss), 1)
+        self._is_coarse = rounding > _LOSS_TOLERANCE
+        if self._is_coarse:  # A token may go to another expert, so weights are compared together.
+            self._limits = 4 * noise.norm() + 8 * rounding * sizes.norm()
+        else:  # A gradient that is zero in theory is all rounding, so the others set a floor.
+            self._limits = 4 * noise + _GRADIENT_TOLERANCE * (sizes + sizes.norm() / 100)
 
     def objection(self, candidate: Loss) -> Exception | None:
         """Return what is wrong with `candidate`, if it fails or gives other results."""
@@ -174,7 +175,7 @@ class Trial:
             size = sum(float(g.norm()) ** 2 for g in self._expected.gradients) ** 0.5
             return ArithmeticError(
                 f"On a short text, the loss differs from the model's own by {loss_error:.2g}, and "
-                f"the gradient by {float(errors.norm()) / (size or 1):.2%}."
+                f"the gradient by {float(errors.norm()) / (size or 1):.2g} of its size."
             )
         return None
 
@@ -190,9 +191,12 @@ class Trial:
             found = [torch.zeros((), device="cpu") for _ in self._weights]
 
             def project(index: int, grad: Tensor) -> None:
-                matrix = torch.atleast_2d(grad.to_dense())
-                vector = torch.arange(matrix.shape[-1], device=grad.device).cos()
-                found[index] = (matrix @ vector.to(matrix.dtype)).to("cpu", wide(grad.dtype))
+                grad = grad.to_dense()
+                if grad.numel() > _LARGEST_KEPT:
+                    grad = grad.reshape(-1, grad.shape[-1])
+                    vector = torch.arange(len(grad), device=grad.device).cos()
+                    grad = vector.to(grad.dtype) @ grad
+                found[index] = grad.to("cpu", wide(grad.dtype), copy=True)
 
             if loss.requires_grad and self._weights:
                 # The graph is kept, since a hook may have joined it to one of the user's.

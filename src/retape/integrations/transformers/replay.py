@@ -39,6 +39,8 @@ class Replay:
         self._rounding = precision(reading.causal)
         self._joins_other_graph = False  # As when a hook adds a tensor that has a history.
 
+    # Backward runs outside any torch.compile of the whole model, and must get the same results.
+    @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
     def read_all(self) -> Tensor:
         """Return the total of all chunks, as the result of one node."""
         leaves: dict[int, weakref.ref[Tensor]] = {}
@@ -49,7 +51,7 @@ class Replay:
         # The leaves that a chunk has made for itself are gone by now.
         alive = (ref() for ref in leaves.values())
         weights = [leaf for leaf in alive if leaf is not None]
-        result: Tensor = _Replayed.apply(self, total, *weights)
+        result: Tensor = _Replayed.apply(self, total, *weights)  # type: ignore[no-untyped-call]
         return result
 
     def _read(self, index: int, leaves: dict[int, weakref.ref[Tensor]]) -> Tensor:

@@ -92,7 +92,7 @@ class SlicedHead:
             if not wanted or is_at_work(model):  # Switched on twice, or inside chunked_loss.
                 return call(*args, **kwargs)
             named = dict(zip(parameters, args, strict=False))
-            return torch.compiler.disable(_checked_call)(model, call, named | kwargs)
+            return _checked_call(model, call, named | kwargs)
 
         self._on, self._warned = True, False
         self._restore = override_forward(causal, MethodType(forward, causal))
@@ -176,6 +176,7 @@ def _sliced_call(
     return dataclasses.replace(out, loss=total, logits=None), is_plain
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
 def _reads(loss: Tensor, logits: Tensor) -> bool:
     """Tell whether `loss` may have been computed from `logits`."""
     if not torch.is_grad_enabled():
@@ -194,6 +195,7 @@ class _Loss:
         self.logits: Tensor | None = None
         self.targets: Tensor | None = None
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
     def __call__(
         self,
         logits: Tensor,

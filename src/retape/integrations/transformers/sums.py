@@ -35,12 +35,13 @@ class WideSums:
                 if is_plain and weight.requires_grad and weight.itemsize < 4:
                     self._places.append((table, name, weight))
                     if weight not in self._hubs:
-                        self._hubs[weight] = _Hub.apply(weight)
+                        self._hubs[weight] = _Hub.apply(weight)  # type: ignore[no-untyped-call]
 
     @contextmanager
     def call(self) -> Iterator[None]:
         """Within the block, the module uses new aliases."""
-        aliases = {weight: _Alias.apply(hub, weight) for weight, hub in self._hubs.items()}
+        alias: Any = _Alias.apply
+        aliases = {weight: alias(hub, weight) for weight, hub in self._hubs.items()}
         with ExitStack() as stack:
             for table, name, weight in self._places:
                 stack.callback(table.__setitem__, name, table[name])

@@ -23,6 +23,7 @@ from tests.integrations.test_bounded_cache import (
     transformers,
 )
 from tests.integrations.tiny_models import tiny
+from tests.support import LONG
 
 
 class WithTerm(transformers.LlamaForCausalLM):
@@ -60,7 +61,9 @@ FACTORS = {"short_factor": [1.0] * (FEATURES // 2), "long_factor": [4.0] * (FEAT
 RIGHT = {
     "z-loss": lambda: with_term(z_loss),
     "label smoothing": lambda: with_loss_function(label_smoothing=0.3),
-    "router": lambda: tiny("mixtral", output_router_logits=True, router_aux_loss_coef=1.0),
+    "router": lambda: tiny(
+        "mixtral", num_hidden_layers=2, output_router_logits=True, router_aux_loss_coef=1.0
+    ),
     "dynamic": lambda: with_rotary(rope_type="dynamic"),
     "longrope": lambda: with_rotary(
         rope_type="longrope", original_max_position_embeddings=16, **FACTORS
@@ -82,7 +85,7 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", WAYS if LONG else ["sliced", "replayed"])
 @pytest.mark.parametrize("case", RIGHT)
 def test_common_terms_are_right(case, way):
     model = RIGHT[case]()
@@ -105,6 +108,14 @@ def test_a_loss_that_is_no_mean_is_refused(case, way):
     ids = text(model := WRONG[case]())
     with pytest.raises(RetapeError, match=f"loss of {type(model).__name__} cannot"):
         WAYS[way](model, ids, labels=ids)
+
+
+def test_another_router_loss_is_refused_in_half_precision_too(monkeypatch):
+    model = tiny("mixtral", output_router_logits=True, num_hidden_layers=1).bfloat16()
+    usual = "transformers.models.mixtral.modeling_mixtral.load_balancing_loss_func"
+    monkeypatch.setattr(usual, lambda logits, *_: logits[0].square().mean() if logits else 0)
+    with pytest.raises(RetapeError, match="router's usual loss"):
+        loss_with(model)
 
 
 def test_a_term_that_is_turned_on_later():

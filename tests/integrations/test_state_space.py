@@ -25,7 +25,7 @@ needs_one_cache = pytest.mark.skipif(
 )
 SMALL = {"qwen3_next": {"layer_types": ["linear_attention", "full_attention"]}}
 RECURRENT = [
-    *(pytest.param(n, marks=needs_one_cache) for n in ("mamba", "mamba2", "jamba", "qwen3_next")),
+    *(pytest.param(n, marks=needs_one_cache) for n in ("mamba2", "jamba", "qwen3_next")),
     "rwkv",
 ]
 

@@ -18,7 +18,7 @@ from retape._core.counts import whole_number
 from retape._core.errors import UsageError
 from retape._core.tags import active
 from retape.graph.state import map_tensors
-from retape.integrations.transformers import probe
+from retape.integrations.transformers import experts, probe
 from retape.integrations.transformers.cache import (
     BoundedCache,
     empty_like,
@@ -165,7 +165,11 @@ def _probe(
     sizes = probe_sizes(sizes)
 
     def own(text: probe.Text) -> Tensor:
-        return loss_in(forward(**text.arguments(causal)))
+        out = forward(**text.arguments(causal))
+        real = torch.ones_like(text.ids) if text.mask is None else text.mask
+        if not experts.is_usual(causal, out, real):
+            raise other_loss(causal)
+        return loss_in(out)
 
     def in_chunks(sizes: list[int], way: Way, text: probe.Text) -> Tensor:
         parts = text.ids, next_tokens(text.labels), text.mask
@@ -205,7 +209,7 @@ def _is_limited(peak: Any, spill: Any) -> bool:
 
 def _sizes(length: int, chunk_size: int, cache: Cache) -> list[int]:
     sizes = [min(chunk_size, length - start) for start in range(0, length, chunk_size)]
-    # The kernels for one token of a recurrent layer are for generation, and have no gradient.
+    # The kernels for one token of a recurrent layer are for generation, and may have no gradient.
     if is_recurrent(cache) and len(sizes) > 1 and sizes[-1] == 1 and chunk_size > 2:
         sizes[-2:] = chunk_size - 1, 2
     return sizes

@@ -136,7 +136,7 @@ class Trial:
             # Accelerate turns autocast on inside `forward`, where only the logits show it.
             with layer.register_forward_hook(lambda _, __, logits: dtypes.add(logits.dtype)):
                 self._expected = expected = self._measure(own)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, UsageError):
             raise
         except Exception as error:
             raise UsageError(

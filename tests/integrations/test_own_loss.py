@@ -98,6 +98,7 @@ def test_common_terms_are_right(case, way):
 WRONG = {
     "a sum": lambda: with_loss_function(reduction="sum"),
     "class weights": lambda: with_loss_function(weight=torch.rand(61)),
+    "no gradient": lambda: with_term(lambda logits: logits.detach().sum()),
     "no mean of tokens": lambda: with_term(lambda logits: logits.mean((0, 1)).square().sum()),
 }
 
@@ -123,6 +124,25 @@ def test_a_term_that_is_turned_on_later():
     loss_with(model, ids, 32)
     model.term = z_loss
     assert_close(loss_with(model, ids, 32), model(ids, labels=ids).loss)
+
+
+def test_a_factor_that_is_turned_on_later():
+    class Scaled(transformers.LlamaForCausalLM):
+        factor = 1
+
+        def forward(self, input_ids=None, labels=None, **kwargs):
+            out = super().forward(input_ids=input_ids, labels=labels, **kwargs)
+            if labels is not None:
+                out.loss = out.loss * self.factor
+            return out
+
+    ids = text(model := Scaled(build().config))
+    loss_with(model, ids, 32)
+    model.factor = 2
+    with pytest.raises(RetapeError, match="loss of Scaled cannot"):
+        loss_with(model, ids, 32)
+    expected = outcome(model(ids, labels=ids).loss, model)
+    assert_close(outcome(sliced(model, ids, labels=ids), model), expected)
 
 
 class Pooling(nn.Module):

@@ -91,9 +91,8 @@ class History:
             # A write before this step came straight after the freeze, where it is allowed.
             self._note_writes(self._frozen.nodes)
             if gate:
-                self._weights.pin(
-                    self._constants.has_seen_checkpoint or self._rewinder.has_snapshots
-                )
+                hidden = self._constants.has_seen_checkpoint or self._rewinder.has_snapshots
+                self._weights.pin(hidden)  # A write from here to the next freeze is too early.
         self._constants.end_span(self.steps)
         self._gates.append(gate)
         self.steps += 1

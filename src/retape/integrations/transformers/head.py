@@ -18,7 +18,7 @@ from retape._core.errors import UsageError
 from retape._torch.module_hooks import runs_class_forward_only
 from retape.integrations.transformers.heap import Heap
 from retape.integrations.transformers.sums import WideSums, wide
-from retape.integrations.transformers.tail import Tail, loss_in
+from retape.integrations.transformers.tail import Tail, is_untouched, loss_in
 
 Tensor = torch.Tensor
 IGNORED = -100
@@ -40,7 +40,7 @@ class Head:
 
     def note_logits(self, tail: Tail, logits: Tensor) -> None:
         """Learn from the `logits` that the model has made of the last token."""
-        self.is_direct = tail.is_unchanged(logits) and self.loss_function is ForCausalLMLoss
+        self.is_direct = is_untouched(logits, tail.last) and self.loss_function is ForCausalLMLoss
 
     def rest_of_last(self, tail: Tail, targets: Tensor) -> Tensor | None:
         """Return the rest for the last token alone, or None if the loss has no such part."""
@@ -61,6 +61,15 @@ class Head:
         self.note_logits(tail, seen[0])
         rest = loss_in(out)
         return rest if rest.requires_grad or rest != 0 else None
+
+    def require_sum(self, tail: Tail, targets: Tensor, rest: Tensor | None) -> None:
+        """Refuse a model that scales the result of its `loss_function`, or does more with it."""
+        if not self.calls_loss_function:
+            return
+        large = 1000.0  # So that noise in the rest does not matter.
+        out = tail.again(None, targets[:, -1:], lambda logits, *_, **__: _zero(logits) + large)
+        if abs(loss_in(out) - (0 if rest is None else rest) - large) > 1:
+            raise other_loss(tail.causal)
 
     def labels_total(self, tail: Tail, targets: Tensor) -> Tensor:
         """Return the sum over the labels of what `loss_function` takes the mean of."""

@@ -60,7 +60,9 @@ class Reading:
             out = tail.run()
         with tail.autocast():
             if self.has_rest is None:
-                self.has_rest = head.rest_of_last(tail, targets) is not None
+                last = head.rest_of_last(tail, targets)
+                head.require_sum(tail, targets, last)
+                self.has_rest = last is not None
             labels = head.labels_total(tail, targets)
             rest = head.rest_total(tail, targets) if self.has_rest else torch.zeros_like(labels)
         router = []

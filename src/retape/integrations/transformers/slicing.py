@@ -29,7 +29,7 @@ from retape.integrations.transformers.head import (
     per_label,
 )
 from retape.integrations.transformers.model import causal_model, override_forward
-from retape.integrations.transformers.tail import Tail, is_at_work, loss_in
+from retape.integrations.transformers.tail import Tail, is_at_work, is_untouched, loss_in
 
 Tensor = torch.Tensor
 
@@ -81,15 +81,11 @@ class SlicedHead:
         def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             call = inner if unbound is None else MethodType(unbound, model)
             labels = args[position] if len(args) > position else kwargs.get("labels")
-            wanted = self._on and labels is not None and (model.training or torch.is_grad_enabled())
-            if (
-                self._on
-                and labels is None
-                and not is_at_work(model)
-                and _trains_on_logits(model, kwargs)
-            ):
+            if not self._on or is_at_work(model):  # Switched on twice, or inside chunked_loss.
+                return call(*args, **kwargs)
+            if labels is None and _trains_on_logits(model, kwargs):
                 self._warn_once()
-            if not wanted or is_at_work(model):  # Switched on twice, or inside chunked_loss.
+            if labels is None or not (model.training or torch.is_grad_enabled()):
                 return call(*args, **kwargs)
             named = dict(zip(parameters, args, strict=False))
             return _checked_call(model, call, named | kwargs)
@@ -168,7 +164,7 @@ def _sliced_call(
         if hasattr(tail, "last") and not is_ours:
             raise other_loss(causal) from error
         raise
-    is_plain = last is None and head.is_direct and is_bare(tail.layer)
+    is_plain = head.is_direct and is_bare(tail.layer) and is_untouched(total, loss.result)
     if isinstance(out, Tensor):
         return total, is_plain
     if isinstance(out, tuple):
@@ -194,6 +190,7 @@ class _Loss:
         self.head, self.tail = head, tail
         self.logits: Tensor | None = None
         self.targets: Tensor | None = None
+        self.result: Tensor | None = None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
     def __call__(
@@ -222,4 +219,5 @@ class _Loss:
         targets = targets.long().masked_fill(targets == ignore_index, IGNORED).reshape(tokens)
         self.logits, self.targets = logits, targets
         head.note_logits(tail, logits)
-        return per_label(head.labels_total(tail, targets), targets, num_items_in_batch)
+        self.result = per_label(head.labels_total(tail, targets), targets, num_items_in_batch)
+        return self.result

@@ -66,10 +66,6 @@ class Tail:
                 "loss from the model's own logits."
             )
 
-    def is_unchanged(self, logits: Tensor) -> bool:
-        """Tell whether `logits` are the output embedding's latest result, untouched."""
-        return logits is self.last and (logits.is_inference() or not version(logits))
-
     def again(self, rows: Tensor | None, labels: Tensor | None, loss_function: LossFunction) -> Any:
         """Return the model's output if the output embedding is given `rows`.
 
@@ -121,6 +117,11 @@ class Tail:
         # It needs a gradient, so that a loss shows whether it was computed from it.
         self.last = out.detach().requires_grad_().clone()
         return self.last
+
+
+def is_untouched(found: Tensor, given: Tensor | None) -> bool:
+    """Tell whether the model has passed on a new tensor that it was `given`, as it was."""
+    return found is given and not found.is_inference() and not version(found)
 
 
 def loss_in(out: Any) -> Tensor:

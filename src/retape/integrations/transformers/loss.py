@@ -190,7 +190,8 @@ def _probe(
     has_router = getattr(causal.config.get_text_config(decoder=True), "output_router_logits", None)
     kind = type(cache), leaves_gaps(cache)
     use = "chunked_loss", kind, tuple(sizes), is_padded, has_rest, has_router
-    return probe.now_and_then(causal, use, check, is_padded, probe_rows(cache, rows))
+    way: Way = probe.now_and_then(causal, use, check, is_padded, probe_rows(cache, rows))
+    return way
 
 
 def _is_limited(peak: Any, spill: Any) -> bool:

@@ -90,7 +90,8 @@ def _probe(causal: Any, cache: Cache, ids: Tensor) -> Way:
         return find_way(causal, cache, trial, in_chunks)
 
     use = "read_chunk", type(cache), leaves_gaps(cache), tuple(sizes), restarts
-    return probe.now_and_then(causal, use, check, False, probe_rows(cache, len(ids)))
+    way: Way = probe.now_and_then(causal, use, check, False, probe_rows(cache, len(ids)))
+    return way
 
 
 def find_way(

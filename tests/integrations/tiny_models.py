@@ -26,7 +26,7 @@ _SIZES = {
     16: "head_dim v_head_dim kv_channels kv_lora_rank q_lora_rank global_head_dim index_head_dim",
     8: """qk_rope_head_dim qk_nope_head_dim linear_key_head_dim linear_value_head_dim
         hidden_size_per_layer_input mamba_n_heads mamba_num_heads mamba_d_head mamba_head_dim""",
-    7: "sliding_window attention_chunk_size",
+    7: "sliding_window sliding_window_size attention_chunk_size",
     1: """n_group topk_group n_groups mamba_n_groups first_k_dense_replace attn_layer_offset
         pad_token_id bos_token_id eos_token_id""",
     0: "num_kv_shared_layers",

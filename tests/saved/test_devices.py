@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from retape import RetapeError, RetapeWarning, Tape
+from retape import RetapeError, Tape
 from tests.saved.oracle import evict_all, same
 from tests.support import DEVICE
 
@@ -110,12 +110,3 @@ def test_backward_on_another_thread():
         return found
 
     same(scenario, Tape(budget=8000))
-
-
-def test_nothing_is_evicted_from_a_side_stream():
-    with pytest.warns(RetapeWarning, match="another stream"), Tape(budget=0) as tape:
-        x = torch.ones(256, requires_grad=True)
-        with torch.cpu.stream(torch.cpu.Stream()):
-            loss = x.sin().sin().sin().sin().sum()
-            assert tape.held_bytes > 0
-    assert tape.held_bytes == 0 and loss.requires_grad

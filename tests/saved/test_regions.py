@@ -235,6 +235,7 @@ def test_a_rule_excludes(conditions):
 
 
 def test_a_saved_parameter_keeps_its_attributes():
+    @retape.repeatable
     class Scaled(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, w):
@@ -365,7 +366,8 @@ def at_checkpointings_peak(stack):
         target = peak_bytes(workload.step, CPU)
     plain = peak_bytes(workload.step, CPU)
     expected = [gradient.clone() for gradient in workload.gradients()]
-    tape = Tape(peak=sum(lasting_bytes(stack.model, CPU).values()) + target, model=stack.model)
+    limit = sum(lasting_bytes(stack.model, CPU).values()) + target
+    tape = Tape(peak=limit, model=stack.model, spill=False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The peak of")
         found = [peak_bytes(lambda: workload.step(tape), CPU) for _ in range(2)]

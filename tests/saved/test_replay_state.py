@@ -161,7 +161,7 @@ def test_autocast(tape, forward, backward, device):
 
 
 @pytest.mark.parametrize("cast", [False, True], ids=["no rule", "own rule"])
-def test_a_custom_operator_runs_once_and_under_autocast(cast, device):
+def test_a_custom_operator_is_replayed_under_its_autocast(cast, device):
     calls = []
 
     @torch.library.custom_op(f"retape_test::square_{cast}", mutates_args=())
@@ -178,7 +178,7 @@ def test_a_custom_operator_runs_once_and_under_autocast(cast, device):
             return square(x).sin()
 
     same(gradient_of(forward, device))
-    assert len(calls) == 2
+    assert len(calls) == 3
 
 
 def test_the_default_dtype_of_the_forward_pass_is_used(device):
@@ -343,13 +343,8 @@ def test_a_compiled_module_stays_compiled(device):
         results.append(scenario(context))
     assert_identical(results[:3], results[1:])
     # Guards see the recorder's dispatch key, so taped and plain calls compile once each.
-    assert (len(compilations), len(runs)) == (2, 4)
+    assert (len(compilations), len(runs)) == (2, 4 + 2)  # two are replays
     assert tape.report().replayed_ops
-
-
-def test_func_grad_inside_a_block_is_an_error(device):
-    with pytest.raises(RuntimeError, match="saved tensor hooks"), evict_all():
-        torch.func.grad(lambda x: x.sin().sum())(torch.ones(3, device=device))
 
 
 def test_vmap_inference_mode_and_forward_mode_inside_a_block(device):

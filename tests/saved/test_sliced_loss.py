@@ -13,7 +13,13 @@ from tests.saved.oracle import same
 
 ROWS, CLASSES = 512, 4096
 LOGITS = ROWS * CLASSES * 4
+pytestmark = pytest.mark.filterwarnings("ignore:The peak of")
 head = nn.Linear(8, CLASSES)
+
+
+def tight():
+    """Room for two buffers of float32 logits, where the stock loss takes three."""
+    return Tape(peak=2 * LOGITS, model=head)
 
 
 def classify(finish=torch.autograd.grad, dtype=torch.float32, **options):
@@ -34,12 +40,31 @@ def classify(finish=torch.autograd.grad, dtype=torch.float32, **options):
     ids=str,
 )
 def test_a_sliced_cross_entropy_has_the_same_bits(options, dtype):
-    same(classify(dtype=dtype, **options), Tape(peak="auto", model=head), replays=False)
+    same(classify(dtype=dtype, **options), tight(), replays=False)
+
+
+def test_a_loss_that_fits_is_the_stock_one():
+    with Tape(peak="auto", model=head):
+        loss = F.cross_entropy(head(torch.randn(ROWS, 8)), torch.randint(CLASSES, (ROWS,)))
+    assert loss.grad_fn.name() == "NllLossBackward0"
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_evaluation_is_sliced_too(mode):
+    x, target, losses = torch.randn(ROWS, 8), torch.randint(CLASSES, (ROWS,)), []
+
+    def evaluate(context):
+        with context, mode():
+            losses.append(F.cross_entropy(head(x), target))
+
+    assert cpu_peak(lambda: evaluate(nullcontext())) >= 2 * LOGITS
+    assert cpu_peak(lambda: evaluate(tight())) <= 1.25 * LOGITS
+    assert torch.equal(*losses)
 
 
 def test_a_cross_entropy_takes_about_one_buffer_in_place_of_three():
     assert cpu_peak(lambda: classify()(nullcontext())) >= 3 * LOGITS
-    assert cpu_peak(lambda: classify()(Tape(peak="auto", model=head))) <= 1.25 * LOGITS
+    assert cpu_peak(lambda: classify()(tight())) <= 1.25 * LOGITS
 
 
 @pytest.mark.parametrize("kept", ["by the caller", "by another node", "for a second pass"])
@@ -54,11 +79,11 @@ def test_logits_that_somebody_needs_are_not_overwritten(kept):
         passes = [True, False] if kept == "for a second pass" else [False]
         return [torch.autograd.grad(loss, x, retain_graph=keep) for keep in passes], logits
 
-    same(scenario, Tape(peak="auto", model=head), replays=False)
+    same(scenario, tight(), replays=False)
 
 
 def test_logits_that_are_held_by_their_storage_are_not_overwritten():
-    with Tape(peak="auto", model=head):
+    with tight():
         logits = head(torch.randn(ROWS, 8))
         loss = F.cross_entropy(logits, torch.randint(CLASSES, (ROWS,)))
     storage, expected = logits.untyped_storage(), logits.detach().clone()
@@ -68,11 +93,11 @@ def test_logits_that_are_held_by_their_storage_are_not_overwritten():
 
 
 def test_an_unseen_write_to_the_logits_is_an_error():
-    with Tape(peak="auto", model=head):
+    with tight():
         logits = head(torch.randn(ROWS, 8))
         loss = F.cross_entropy(logits, torch.randint(CLASSES, (ROWS,)))
     logits.data.div_(2)
-    with pytest.raises(RetapeError, match="logits were changed"):
+    with pytest.raises(RetapeError, match="logits or targets were changed"):
         torch.autograd.grad(loss, head.weight)
 
 
@@ -85,13 +110,13 @@ def test_higher_derivatives_have_the_same_bits(with_loss):
             total = total + 100 * slope.square().sum()
         return torch.autograd.grad(total, leaves)
 
-    same(classify(penalised), Tape(peak="auto", model=head), replays=False)
+    same(classify(penalised), tight(), replays=False)
 
 
 @pytest.mark.parametrize("seen", [True, False])
 def test_a_write_to_an_ignored_row_names_the_loss(seen):
     target = torch.randint(CLASSES, (ROWS,)).index_fill(0, torch.tensor(0), -100)
-    with Tape(peak="auto", model=head):
+    with tight():
         logits = head(torch.randn(ROWS, 8))
         loss = F.cross_entropy(logits, target)
     (logits.detach() if seen else logits.data)[0] = -torch.inf

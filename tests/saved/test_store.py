@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,4 +74,5 @@ def test_common_operators_run_no_python_of_the_tapes(limit):
             finally:
                 sys.setprofile(None)
         loss.backward()
-    assert calls and not [name for name in calls if name.startswith(str(ROOT / "src"))]
+    ours = {Path(name).name for name in calls if name.startswith(str(ROOT / "src"))}
+    assert calls and ours <= {"native_engine.py"}  # a draw counts the threads, if there are others

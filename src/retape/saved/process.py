@@ -11,6 +11,7 @@ import psutil
 
 _MOST_GROWTH = 1.06
 """Of the process, over that of its tensors, before freed memory is handed back to the system."""
+_UNTAPED_GROWTH = 2**28
 _SLACK = 16 * 2**20
 _ALWAYS_MAPPED = 32 * 2**20
 """The highest that glibc raises its threshold for mapping a block."""
@@ -127,15 +128,18 @@ class Heap:
 
 
 class Growth:
-    """Hands freed memory back whenever the process has grown by `allowed` bytes, with no tape."""
+    """Hands freed memory back whenever the process has grown by much, with no tape.
 
-    def __init__(self, allowed: int) -> None:
-        self._allowed, self._lowest = allowed, math.inf
+    What a block of logits leaves behind splits the memory that it had, so no later one fits.
+    """
+
+    def __init__(self) -> None:
+        self._lowest = math.inf
 
     def bound(self) -> None:
         if _glibc() is None:
             return
         self._lowest = min(self._lowest, now := resident())
-        if now > self._lowest + self._allowed:
+        if now > self._lowest + _UNTAPED_GROWTH:
             _glibc().malloc_trim(0)
             self._lowest = resident()

@@ -43,7 +43,7 @@ def in_slices(
     if not (usual and logits.dim() == 2 and target.shape == logits.shape[:1]):
         return None
     plain = kind_of(logits) and kind_of(target) and logits.is_contiguous()
-    if not (plain and logits.requires_grad and logits.nbytes >= _LEAST_BYTES):
+    if not (plain and logits.nbytes >= _LEAST_BYTES):
         return None
     if fits(logits.device, _STOCK_BUFFERS * logits.numel() * max(logits.itemsize, 4)):
         return None

@@ -85,7 +85,7 @@ class Regions:
     @modes.never_compile
     def cross_entropy(self, *args: Any, **kwargs: Any) -> Tensor:
         peak = self._runtime.peak
-        if peak is not None and not kwargs and self._is_managed():
+        if peak is not None and not kwargs and (self._is_managed() or self._is_evaluating()):
             loss = losses.in_slices(peak.is_ample, *args)
             if loss is not None:
                 return loss
@@ -94,6 +94,13 @@ class Regions:
     def before_accumulating(self) -> None:
         if self._running is not None:
             self._running.obstacle = "calls backward()"
+
+    def _is_evaluating(self) -> bool:
+        """Whether the block's own code is running without gradients."""
+        store = self._store
+        if not store.is_open or store.is_busy or store.in_plain_backward or self._running:
+            return False
+        return not torch.is_grad_enabled() and not function_calls.transforms_active()
 
     def _is_managed(self) -> bool:
         store = self._store

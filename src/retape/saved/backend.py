@@ -64,6 +64,10 @@ class Backend(ABC):
     @abstractmethod
     def report(self, tally: Tally) -> Report: ...
 
+    def overwritten_save(self) -> str | None:
+        """Describe the first operator of the latest block that overwrote what autograd had saved."""
+        return None
+
     def warn_once(self, message: str, topic: str | None = None) -> None:
         topic = topic or message
         if topic not in self._warned:

@@ -4,6 +4,7 @@ import pickle
 import lightning
 import peft
 import pytest
+import pytorch_lightning
 import torch
 import transformers
 from torch import nn
@@ -11,10 +12,13 @@ from torch.utils.data import DataLoader
 
 from retape import BudgetError, Keep, Recompute, RetapeWarning, Rule, Tape
 from retape._core.errors import UsageError
+from retape.integrations import pytorch_lightning as for_pytorch_lightning
 from retape.integrations.lightning import TapeCallback
+from tests.saved.training import far_bytes
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
+    "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
+    "ignore::lightning_fabric.utilities.warnings.PossibleUserWarning",
 )
 
 BUDGET = 8192
@@ -30,7 +34,7 @@ class Module(lightning.LightningModule):
         if lora:
             adapters = peft.LoraConfig(r=2, target_modules=["0", "3", "21"])
             self.net = peft.get_peft_model(self.net, adapters)
-        self.taped = []
+        self.taped, self.validated = [], set()
 
     def loss(self, batch):
         self.taped.append(is_taping())
@@ -41,7 +45,7 @@ class Module(lightning.LightningModule):
         return loss
 
     def validation_step(self, batch, index):
-        assert not is_taping()
+        self.validated.add((is_taping(), self.net.training))
 
     def configure_optimizers(self):
         return torch.optim.Adam([p for p in self.parameters() if p.requires_grad], 1e-2)
@@ -75,6 +79,18 @@ class EndsEpochEarly(Module):
         return -1 if index == 2 else None
 
 
+class CachedLoss(Module):
+    def training_step(self, batch, index):
+        def again(grad):
+            for half in batch.chunk(2):
+                with torch.enable_grad():
+                    (self.loss(half) * grad).backward()
+
+        loss = torch.ones((), requires_grad=True)
+        loss.register_hook(again)
+        return loss
+
+
 class Checkpointed(Module):
     def __init__(self):
         super().__init__()
@@ -104,8 +120,8 @@ def is_taping():
         return True
 
 
-def fit(module, *callbacks, logger=False, **options):
-    trainer = lightning.Trainer(
+def fit(module, *callbacks, logger=False, package=lightning, **options):
+    trainer = package.Trainer(
         max_epochs=2,
         accelerator="cpu",
         logger=logger,
@@ -136,7 +152,7 @@ def test_training_is_identical(lora, precision):
     assert report.replayed_ops and report.peak_bytes <= tape.budget < report.saved_bytes / 2
 
 
-@pytest.mark.parametrize("kind", [Manual, LineSearch, ReturnsNone, EndsEpochEarly])
+@pytest.mark.parametrize("kind", [Manual, LineSearch, ReturnsNone, EndsEpochEarly, CachedLoss])
 def test_other_kinds_of_step(kind):
     tape = Tape(Rule(Recompute(), module="net.*"))
     assert_same_training(fit(kind(), TapeCallback(tape)), fit(kind()))
@@ -179,17 +195,61 @@ def test_the_callback_can_be_pickled_for_a_spawned_process():
     assert all(fit(Module(), twin).taped) and twin.tape.report().replayed_ops
 
 
-def test_no_argument_takes_over_from_checkpointing_and_gives_it_back():
-    module = fit(Checkpointed(), callback := TapeCallback())
+@pytest.mark.parametrize("given", [{}, {"peak": "1GiB"}, {"tape": Tape(budget="1MiB")}])
+def test_a_limit_takes_over_from_checkpointing_and_gives_it_back(given):
+    module = fit(Checkpointed(), callback := TapeCallback(**given))
     assert_same_training(module, fit(Checkpointed()))
-    assert module.seen == {(False, None)} and callback.tape.report().memory_limit > 0
+    assert module.seen == {(False, None)} and callback.tape.report().saved_bytes
     assert module.net.layers[0].gradient_checkpointing and module.net.config.use_cache
 
 
-def test_a_given_tape_leaves_checkpointing_on_and_warns():
-    with pytest.warns(RetapeWarning, match="little to manage"):
-        module = fit(Checkpointed(), TapeCallback(Tape(peak="1GiB")))
-    assert module.seen == {(True, None)}
+def test_forward_passes_inside_backward_keep_the_budget():
+    tape = Tape(budget=BUDGET // 2)
+    assert_same_training(fit(CachedLoss(), TapeCallback(tape)), fit(CachedLoss()))
+    assert tape.report().replayed_ops and tape.report().peak_bytes <= tape.budget
+
+
+def test_a_peak_holds_in_validation_and_prediction():
+    class Wide(Module):
+        def forward(self, batch):
+            parts = [batch.repeat(64, 1) + index for index in range(16)]  # 4 MiB
+            return sum(parts), far_bytes(parts)
+
+        def validation_step(self, batch, index):
+            self.validated.add(self(batch)[1] > 0)
+
+    module = fit(Wide(), TapeCallback(peak="2MiB"))
+    assert module.validated == {True}
+    [(found, moved)] = module.trainer.predict(module, DataLoader(DATA, 64))
+    assert moved and torch.equal(found, module(DATA)[0])
+
+
+def test_the_package_pytorch_lightning():
+    class Old(pytorch_lightning.LightningModule):
+        loss, configure_optimizers = Module.loss, Module.configure_optimizers
+        training_step, validation_step = Module.training_step, Module.validation_step
+
+        def __init__(self):
+            super().__init__()
+            self.net, self.taped, self.validated = Module().net, [], set()
+
+    callback = for_pytorch_lightning.TapeCallback(peak="1GiB")
+    module = fit(Old(), callback, package=pytorch_lightning)
+    assert_same_training(module, fit(Old(), package=pytorch_lightning))
+    assert callback.tape.report().saved_bytes and module.validated == {(True, False)}
+
+
+def test_attach_says_to_use_the_callback_unless_the_module_calls_itself():
+    class CallsItself(Module):
+        forward = Module.loss
+
+        def training_step(self, batch, index):
+            return self(batch)
+
+    with Tape().attach(module := Module()), pytest.warns(RetapeWarning, match="TapeCallback"):
+        fit(module, max_steps=2)
+    with Tape().attach(module := CallsItself()):
+        assert all(fit(module, accumulate_grad_batches=2).taped)
 
 
 @pytest.mark.parametrize("tape", [None, Tape(budget=BUDGET // 2)], ids=["auto", "budget"])

@@ -1,12 +1,12 @@
 """Which checkpointing `TapeCallback()` switches off."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import pytest
 import torch
 
-from retape import Tape
-from retape.integrations._callbacks import pause_checkpointing
+from retape import RetapeWarning, Tape
+from retape.integrations._callbacks import Callback
 from tests.integrations.test_bounded_cache import build
 
 
@@ -38,7 +38,8 @@ def compile_layers(model):
 def test_a_model_that_is_compiled_whole_keeps_its_checkpoints(change, stays_on):
     (model := build()).gradient_checkpointing_enable()
     layers, outermost = model.model.layers, change(model)
-    with ExitStack() as undo:
-        pause_checkpointing(model if outermost is None else outermost, undo)
+    advice = pytest.warns(RetapeWarning, match="compile each layer")
+    with ExitStack() as undo, advice if stays_on else nullcontext():
+        Callback()._take_over(model if outermost is None else outermost, undo)
         assert {layer.gradient_checkpointing for layer in layers} == {stays_on}
     assert all(layer.gradient_checkpointing for layer in layers)

@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import peft
 import pytest
@@ -7,7 +8,11 @@ import transformers
 
 from retape import Offload, RetapeError, RetapeWarning, Rule, Tape
 from retape._core.errors import UsageError
+from retape.integrations._callbacks import is_taping
 from retape.integrations.transformers.trainer import TapeCallback
+from tests.integrations import fine_tuning
+from tests.saved.oracle import assert_identical
+from tests.saved.training import MIB
 
 BUDGET = 24_000
 TOKENS = torch.randint(50, (8, 16), generator=torch.Generator().manual_seed(0))
@@ -30,7 +35,7 @@ def build(lora=False):
     return peft.get_peft_model(model, adapters) if lora else model
 
 
-def trainer(model, folder, *callbacks, loss=None, **options):
+def trainer(model, folder, *callbacks, loss=None, kind=transformers.Trainer, **options):
     defaults = {"save_strategy": "no", "gradient_accumulation_steps": 2, "learning_rate": 1e-2}
     args = transformers.TrainingArguments(
         folder,
@@ -41,7 +46,7 @@ def trainer(model, folder, *callbacks, loss=None, **options):
         disable_tqdm=True,
         **defaults | options,
     )
-    return transformers.Trainer(
+    return kind(
         model,
         args,
         train_dataset=DATA,
@@ -106,16 +111,26 @@ def watch_checkpointing(model):
     return seen
 
 
-def test_no_argument_takes_over_from_checkpointing_and_gives_it_back(tmp_path):
+LIMITS = {
+    "auto": TapeCallback,
+    "peak": lambda: TapeCallback(peak="1GiB", spill=False),
+    "tape with a peak": lambda: TapeCallback(Tape(peak="1GiB")),
+    "tape with a budget": lambda: TapeCallback(Tape(budget="1MiB")),
+}
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_a_limit_takes_over_from_checkpointing_and_gives_it_back(limit, tmp_path):
     options = {"gradient_checkpointing": True, "eval_strategy": "steps", "eval_steps": 1}
-    expected, model, callback = build(), build(), TapeCallback()
+    expected, model, callback = build(), build(), LIMITS[limit]()
     seen = watch_checkpointing(model)
     trainer(expected, tmp_path, **options).train()
-    (run := trainer(model, tmp_path, callback, **options)).train()
+    run = trainer(model, tmp_path, callback, **options)
+    run.train()
     assert_same_weights(model, expected)
-    assert seen == [False] * 4 and callback.tape.report().memory_limit > 0
+    assert seen == [False] * 4 and callback.tape.report().saved_bytes
     assert all(layer.gradient_checkpointing for layer in model.model.layers)
-    assert is_detached(model) and not {"log", "compute_loss"} & vars(run).keys()
+    assert is_detached(model) and not {"log", "compute_loss", "training_step"} & vars(run).keys()
 
 
 def test_a_compiled_model_keeps_its_checkpointing(tmp_path):
@@ -123,16 +138,91 @@ def test_a_compiled_model_keeps_its_checkpointing(tmp_path):
     seen = watch_checkpointing(model)
     run = trainer(model, tmp_path, TapeCallback(), gradient_checkpointing=True)
     run.args.torch_compile = True  # too late for accelerate, so nothing is compiled
-    with pytest.warns(RetapeWarning, match="little to manage"):
+    with pytest.warns(RetapeWarning, match="Leave checkpointing on.*compile each layer") as caught:
         run.train()
     assert seen == [True] * 4
+    assert not any("turn it off" in str(warning.message) for warning in caught)
 
 
-@pytest.mark.parametrize("limit", [{"budget": "1MiB"}, {"peak": "1GiB"}])
-def test_a_given_tape_leaves_checkpointing_on_and_warns(limit, tmp_path):
-    run = trainer(build(), tmp_path, TapeCallback(Tape(**limit)), gradient_checkpointing=True)
-    with pytest.warns(RetapeWarning, match="gradient_checkpointing=False"):
-        run.train()
+@pytest.mark.xfail(reason="the engine does not yet describe an overwritten save", strict=False)
+def test_a_model_that_relies_on_checkpointing_is_an_error(tmp_path):
+    def stream(linear, shared):
+        stored, linear.weight = linear.weight.data, shared
+
+        def fetch(*_):
+            shared.data.copy_(stored)
+
+        linear.register_forward_pre_hook(fetch)
+
+    model, shared = build(), torch.nn.Parameter(torch.empty(32, 16), requires_grad=False)
+    for layer in model.model.layers:
+        stream(layer.mlp.up_proj, shared)
+    before = model.lm_head.weight.detach().clone()
+    with pytest.raises(RetapeError, match="relies on gradient checkpointing.*copy_"):  # noqa: RUF043
+        trainer(model, tmp_path, TapeCallback(), gradient_checkpointing=True).train()
+    assert torch.equal(model.lm_head.weight, before) and model.is_gradient_checkpointing
+
+
+class CachedLoss(transformers.Trainer):
+    """Runs the model without a graph, and again in chunks when backward reaches the loss."""
+
+    def compute_loss(self, model, inputs, **_):
+        def again(grad):
+            for chunk in inputs["input_ids"].split(1):
+                with torch.enable_grad():
+                    (model(chunk, labels=chunk).loss * grad).backward()
+
+        with torch.no_grad():
+            loss = model(**inputs).loss
+        loss.requires_grad_().register_hook(again)
+        return loss
+
+
+def test_forward_passes_inside_backward_are_covered(tmp_path):
+    options = {"gradient_checkpointing": True, "kind": CachedLoss}
+    expected, model, tape = build(), build(), Tape(budget=BUDGET // 2)
+    seen = watch_checkpointing(model)
+    trainer(expected, tmp_path, **options).train()
+    trainer(model, tmp_path, TapeCallback(tape), **options).train()
+    assert_same_weights(model, expected)
+    report = tape.report()
+    assert report.replayed_ops and report.peak_bytes <= tape.budget and not any(seen)
+
+
+def test_evaluation_is_covered_in_and_outside_training(tmp_path):
+    model, callback, seen = build(), TapeCallback(), set()
+    model.lm_head.register_forward_hook(lambda *_: seen.add(is_taping()))
+    run = trainer(model, tmp_path, callback, eval_strategy="steps", eval_steps=1)
+    run.evaluate()
+    run.train()
+    loss = run.evaluate()["eval_loss"]
+    assert seen == {True}
+    run.remove_callback(callback)
+    assert run.evaluate()["eval_loss"] == loss and seen == {True, False}
+
+
+def test_an_evaluation_that_takes_gradients(tmp_path):
+    class Adversarial(transformers.Trainer):
+        def prediction_step(self, model, inputs, *args, **kwargs):
+            torch.autograd.grad(self.compute_loss(model, inputs), model.lm_head.weight)
+            return super().prediction_step(model, inputs, *args, **kwargs)
+
+    options = {"kind": Adversarial, "eval_strategy": "steps", "eval_steps": 1}
+    trainer(expected := build(), tmp_path, **options).train()
+    trainer(model := build(), tmp_path, TapeCallback(), **options).train()
+    assert_same_weights(model, expected)
+
+
+def test_a_peak_below_the_weights_gives_plain_weights_also_after_a_resume(tmp_path):
+    expected = fine_tuning.train(fine_tuning.llama(), tmp_path / "plain")
+    limit = 4 * MIB
+    assert sum(weight.nbytes for weight in expected) > limit
+    for resume in None, tmp_path / "checkpoint-1":
+        gc.collect()  # on the CPU, a peak counts the optimizers of earlier runs while they live
+        callback = TapeCallback(peak=limit)
+        found = fine_tuning.train(fine_tuning.llama(), tmp_path, callback, resume=resume)
+        assert_identical(found, expected)
+        assert callback.tape.report().memory_peak <= limit
 
 
 def own_loss(outputs, labels, num_items_in_batch):
@@ -140,10 +230,13 @@ def own_loss(outputs, labels, num_items_in_batch):
 
 
 @pytest.mark.parametrize("options", [{"label_smoothing_factor": 0.1}, {"loss": own_loss}])
-def test_a_peak_covers_the_trainers_loss(options, tmp_path):
+def test_a_limit_covers_the_trainers_loss(options, tmp_path):
     expected = build()
     trainer(expected, tmp_path, **options).train()
-    for callback, covered in (TapeCallback(), True), (TapeCallback(Tape(budget=BUDGET)), False):
+    for callback, covered in (
+        (TapeCallback(Tape(budget=BUDGET)), True),
+        (TapeCallback(Tape()), False),
+    ):
         trainer(model := build(), tmp_path, callback, **options).train()
         assert_same_weights(model, expected)
         assert ("aten._log_softmax" in callback.tape.report().by("producer")) == covered
@@ -200,6 +293,8 @@ def test_after_an_interrupted_run(then, tmp_path):
 def test_mistakes(tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="takes a Tape"):
         TapeCallback("1GiB")
+    with pytest.raises(UsageError, match="Give those to the Tape"):
+        TapeCallback(Tape(), spill=False)
     run = trainer(build(), tmp_path, TapeCallback(Tape()))
     monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
     with pytest.raises(UsageError, match="torchrun"):

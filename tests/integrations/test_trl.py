@@ -11,7 +11,8 @@ import torch
 import transformers
 import trl
 
-from retape import RetapeWarning, Tape
+from retape import RetapeWarning
+from retape.integrations._callbacks import is_taping
 from retape.integrations.transformers import TapeCallback
 from tests.saved.oracle import assert_identical
 
@@ -106,13 +107,35 @@ def test_training_is_identical(make, tmp_path):
     assert not roomy.replayed_ops
     assert any("layers.0.mlp" in name for name in roomy.by("module") if name)
 
-    tape = Tape(peak=roomy.memory_peak - roomy.saved_bytes // 3)
-    weights, logs = train(make, tmp_path, TapeCallback(tape), gradient_checkpointing=False)
+    tight = TapeCallback(peak=roomy.memory_peak - roomy.saved_bytes // 3)
+    weights, logs = train(make, tmp_path, tight)
     assert_identical(weights, expected)
     assert logs["tape_replay_share"] > 0
-    assert logs["tape_peak_gib"] * 2**30 <= tape.report().memory_limit
+    assert logs["tape_peak_gib"] * 2**30 <= tight.tape.report().memory_limit
 
 
-def test_a_given_tape_warns_of_the_default_checkpointing(tmp_path):
-    with pytest.warns(RetapeWarning, match="gradient_checkpointing=False"):
-        train(sft, tmp_path, TapeCallback(Tape(peak="1GiB")))
+def test_generation_is_under_the_tape(tmp_path):
+    def watched(model, *args, **kwargs):
+        model.lm_head.register_forward_hook(
+            lambda *_: seen.add((torch.is_grad_enabled(), is_taping()))
+        )
+        return grpo(model, *args, **kwargs)
+
+    seen = set()
+    train(watched, tmp_path, TapeCallback())
+    assert (False, True) in seen and all(taped for _, taped in seen)
+
+
+def test_checkpointing_stays_on_where_other_hooks_take_the_saves(tmp_path):
+    def offloading(model, *args, **kwargs):
+        model.model.layers[0].register_forward_pre_hook(
+            lambda layer, _: seen.add(layer.gradient_checkpointing)
+        )
+        trainer = sft(model, *args, **kwargs)
+        trainer.maybe_activation_offload_context = torch.autograd.graph.save_on_cpu()
+        return trainer
+
+    seen = set()
+    with pytest.warns(RetapeWarning, match="without it"):
+        train(offloading, tmp_path, TapeCallback())
+    assert seen == {True}

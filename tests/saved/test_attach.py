@@ -170,18 +170,44 @@ def test_inside_retapes_hooks(model, tape):
         assert_taped(tape, model, model, expected)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_inside_a_checkpoint(reentrant, model, tape):
-    def run():
-        x = X.clone().requires_grad_()
-        return checkpoint(lambda x: model(x).cos(), x, use_reentrant=reentrant)
+def checkpointed(model, reentrant):
+    x = X.clone().requires_grad_()
+    return checkpoint(lambda x: model(x).cos(), x, use_reentrant=reentrant)
 
-    expected = gradients(model, run())
+
+def test_inside_a_checkpoint(model, tape):
+    expected = gradients(model, checkpointed(model, False))
     tape.attach(model)
     with pytest.warns(RetapeWarning, match="without it.*checkpoint") as caught:
         for _ in range(2):
-            assert_same(gradients(model, run()), expected)
+            assert_same(gradients(model, checkpointed(model, False)), expected)
     assert len(caught) == 1
+
+
+def test_the_second_run_of_a_reentrant_checkpoint_is_taped(model, tape):
+    expected = gradients(model, checkpointed(model, True))
+    tape.attach(model)
+    assert_same(gradients(model, checkpointed(model, True)), expected)
+    assert tape.report().replayed_ops
+
+
+@pytest.mark.parametrize("live_graph", [False, True])
+def test_a_forward_pass_inside_a_backward_hook(live_graph, model, tape, device):
+    def again(grad):
+        for chunk in x.chunk(2):
+            with torch.enable_grad():
+                (model(chunk).sum() * grad).backward()
+
+    def run():
+        loss = torch.ones((), device=device, requires_grad=True)
+        loss.register_hook(again)
+        return gradients(model, model(x).sum() * loss if live_graph else loss)
+
+    model, x = model.to(device), X.to(device)
+    expected = run()
+    tape.attach(model)
+    assert_same(run(), expected)
+    assert tape.report().replayed_ops and not tape.held_bytes
 
 
 def test_under_other_hooks(model, tape):

@@ -89,12 +89,13 @@ class Adviser:
             taker = (
                 "reentrant checkpointing" if checkpoints else f"the {hooks.most_common(1)[0][0]}"
             )
-            self._warn(
-                "unmanaged",
+            runtime.warn_once(
                 f"The tape has little to manage, because {taker} took most of the saved tensors. "
                 "If gradient checkpointing is on, turn it off: the tape does that job. With "
                 "transformers, that is gradient_checkpointing=False, which TRL needs spelt out, "
-                "or model.gradient_checkpointing_disable().",
+                "or model.gradient_checkpointing_disable(). A model that is compiled as a whole "
+                "needs its checkpointing, so first compile each layer instead.",
+                "unmanaged",
             )
 
     def after_backward(self, runtime: Runtime) -> None:

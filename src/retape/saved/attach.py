@@ -35,10 +35,24 @@ DATA_PARALLEL = (
     "Use one process per device, with torchrun and DistributedDataParallel or fully_shard."
 )
 _UNTAPED = "The model that a tape is attached to is running without it"
+_NEVER_CALLED = (
+    f"{_UNTAPED}: it has been trained for two steps that the tape did not see. It covers "
+    "`model(...)`, but not `model.forward(...)`, and not a call from a compiled function or "
+    "module. Attach to the outermost module, or use `with tape:`."
+)
+_LIGHTNING = (
+    f"{_UNTAPED}: Lightning calls `training_step`, and not the module. In place of attach(), give "
+    "the Trainer callbacks=[TapeCallback(tape)], from retape.integrations.lightning or "
+    "retape.integrations.pytorch_lightning."
+)
 
 
 def is_data_parallel(model: torch.nn.Module | None) -> bool:
     return isinstance(model, torch.nn.DataParallel) and len(model.device_ids) > 1
+
+
+def _is_lightning(model: torch.nn.Module) -> bool:
+    return any(kind.__name__ == "LightningModule" for kind in type(model).__mro__)
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
@@ -69,21 +83,17 @@ class Attachment:
         model, tape = self._model(), self._tape
         if model is None or self._removed:
             return
+        is_lightning = _is_lightning(model)  # it makes its gradients inside the optimizer's step
         blocks, steps = self._idle.get(optimizer, (0, 0))
         if blocks != tape._blocks_opened:
             blocks, steps = tape._blocks_opened, 0
         elif steps < 2:  # the gradients of one step may be older than the attachment
-            trained = {id(weight) for weight in model.parameters() if weight.grad is not None}
+            trained = {id(p) for p in model.parameters() if is_lightning or p.grad is not None}
             groups = optimizer.param_groups
             steps += any(id(p) in trained for group in groups for p in group["params"])
         self._idle[optimizer] = blocks, steps
         if steps == 2:
-            tape._backend.warn_once(
-                f"{_UNTAPED}: it has been trained for two steps that the tape did not see. It "
-                "covers `model(...)`, but not `model.forward(...)`, and not a call from a compiled "
-                "function or module. Attach to the outermost module, or use `with tape:`.",
-                _UNTAPED,
-            )
+            tape._backend.warn_once(_LIGHTNING if is_lightning else _NEVER_CALLED, _UNTAPED)
 
     def _install(self) -> None:
         model = self._model()
@@ -141,7 +151,7 @@ class _Call:
             return call_stack.ordinary_call(called), None
         assert model is not None
         call = self.compiled or call_stack.ordinary_call(model)
-        if _wants_block(tape):
+        if wants_block(tape):
             return call, model
         if (taker := _taker(tape)) is not None:
             tape._backend.warn_once(
@@ -160,25 +170,31 @@ class _Call:
         self.attachment._install()
 
 
-def _wants_block(tape: Tape) -> bool:
-    if not torch.is_grad_enabled() or modes.backward_id() != -1 or wrappers.is_jit_tracing():
+def wants_block(tape: Tape) -> bool:
+    """Whether a forward pass that starts now is for `tape`. It may run inside a backward pass."""
+    if not torch.is_grad_enabled() or wrappers.is_jit_tracing():
         return False
     block, hook = active.listener, modes.top_pack_hook()
     if isinstance(block, Block):
-        return block.backend is not tape._backend and hook is block.pack
+        return not _is_inside(tape) and hook is block.pack
     # Saves under other hooks stay theirs. A checkpoint pairs them by number with those of its
     # second run, so taking some away would hand backward the wrong tensors.
     return hook is None
 
 
+def _is_inside(tape: Tape) -> bool:
+    """Whether the open block is that of `tape`, or of a twin that shares its settings."""
+    block = active.listener
+    return isinstance(block, Block) and block.backend.settings is tape._backend.settings
+
+
 def _taker(tape: Tape) -> str | None:
     """Say what keeps from the tape the saves of a call that gets no block, if it makes any."""
-    block, hook = active.listener, modes.top_pack_hook()
-    is_inside = isinstance(block, Block) and block.backend is tape._backend
-    if is_inside or not torch.is_grad_enabled() or wrappers.is_jit_tracing():
+    hook = modes.top_pack_hook()
+    if _is_inside(tape) or not torch.is_grad_enabled() or wrappers.is_jit_tracing():
         return None
     if modes.backward_id() != -1:
-        return None if hook else "during backward, as under reentrant checkpointing"
+        return None  # a checkpoint's second run, whose first has been reported
     return hook and f"under the saved-tensor {hooks_name(hook)}"
 
 

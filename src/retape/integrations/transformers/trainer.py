@@ -1,8 +1,8 @@
-"""Running the forward passes of a Hugging Face `Trainer` under a tape.
+"""Running a Hugging Face `Trainer` under a tape.
 
-`Trainer` has no event around its loss, and its loggers run before any callback that a user adds.
-So while it trains, `compute_loss` and `log` are wrapped on the trainer object. The block and the
-pause of checkpointing both end with the call of `compute_loss`, so an exception leaves neither.
+`Trainer` has no events around its loss or its evaluation, and its loggers run before any callback
+that a user adds. So methods are wrapped on the trainer object. A block and a pause of checkpointing
+each end with the call that began them, so an exception leaves neither.
 """
 
 import functools
@@ -17,27 +17,32 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from retape._core.errors import UsageError
-from retape.integrations._callbacks import pause_checkpointing, tape_or_default
-from retape.saved.attach import DATA_PARALLEL, Attachment, _wants_block, close_block, open_block
+from retape.integrations._callbacks import Callback, Spill, block, has_peak, is_taping
+from retape.saved.attach import DATA_PARALLEL, Attachment, wants_block
+from retape.saved.memory import meters
 from retape.saved.report import summary
 from retape.saved.tape import Tape
+
+Method = Callable[..., Any]
 
 # By id of the model, and of the trainer. Trainer has no event for an exception, so an interrupted
 # run leaves its tape in place, and the next run has to find it.
 _attached: weakref.WeakValueDictionary[int, Attachment] = weakref.WeakValueDictionary()
 _wrapped: weakref.WeakValueDictionary[int, ExitStack] = weakref.WeakValueDictionary()
+_prepared: weakref.WeakSet[Trainer] = weakref.WeakSet()
 
 
-class TapeCallback(TrainerCallback):
+class TapeCallback(Callback, TrainerCallback):
     """Trains under a tape, and adds its peak and replay share to the trainer's logs.
 
-    A tape with `peak=` covers all of `compute_loss`, and so a loss that the trainer computes from
-    the model's output. Any other tape covers the calls of the model.
+    With a limit, it takes over from gradient checkpointing, unless the whole model is compiled, and
+    covers all of `compute_loss`. A peak also holds in evaluation and generation. A tape with only
+    rules covers the calls of the model.
 
     Args:
-        tape: The default is `Tape(peak="auto")`, which also takes over from gradient checkpointing,
-            unless the whole model is compiled. A tape that is given leaves checkpointing on,
-            and warns if that leaves it little to manage.
+        tape: A tape of your own, for rules or a budget, in place of `peak` and `spill`.
+        peak: As for `Tape`. The default is "auto".
+        spill: As for `Tape`.
 
     Example:
         ```py
@@ -46,10 +51,17 @@ class TapeCallback(TrainerCallback):
         ```
     """
 
-    def __init__(self, tape: Tape | None = None) -> None:
-        self.tape = tape_or_default(tape)
-        self._takes_over = tape is None
+    def __init__(
+        self, tape: Tape | None = None, *, peak: int | str | None = None, spill: Spill = None
+    ) -> None:
+        super().__init__(tape, peak=peak, spill=spill)
         self._undo = ExitStack()
+        self._pause = ExitStack()
+
+    def on_init_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        _prepare(_calling_trainer(state))
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -58,19 +70,26 @@ class TapeCallback(TrainerCallback):
             raise UsageError(f"Trainer sees {args.n_gpu} GPUs in one process. {DATA_PARALLEL}")
         model, trainer = kwargs["model"], _calling_trainer(state)
         self.remove()
-        if (attachment := _attached.get(id(model))) is not None:
-            attachment.remove()
-        if (leftover := _wrapped.get(id(trainer))) is not None:
-            leftover.close()
+        for leftover in _attached.get(id(model)), _wrapped.get(id(trainer)):
+            if leftover is not None:
+                leftover.__exit__(None, None, None)
         self._undo = undo = ExitStack()
         _attached[id(model)] = undo.enter_context(self.tape.attach(model))
         if trainer is None:
             return
+        _prepare(trainer)
         _wrapped[id(trainer)] = undo
-        _wrap(undo, trainer, "log", self._log)
-        if self.tape._peak is not None:
-            takes_over = self._takes_over and not args.torch_compile
-            _wrap(undo, trainer, "compute_loss", functools.partial(self._loss, model, takes_over))
+        if trainer.optimizer is not None:  # after a resume, it has state before its first step
+            meters.note_optimizer(getattr(trainer.optimizer, "optimizer", trainer.optimizer))
+        wrappers: dict[str, Method] = {"log": self._log}
+        if self.tape._backend.settings.is_limited:
+            wrappers["training_step"] = functools.partial(self._step, model, args.torch_compile)
+            wrappers["compute_loss"] = functools.partial(self._loss, model)
+        # Online trainers, such as GRPO's, generate their batch there.
+        if has_peak(self.tape) and type(trainer)._prepare_inputs is not Trainer._prepare_inputs:
+            wrappers["_prepare_inputs"] = functools.partial(self._inputs, model)
+        for name, wrapper in wrappers.items():
+            undo.callback(_wrap(trainer, name, wrapper))
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -81,30 +100,55 @@ class TapeCallback(TrainerCallback):
         """Take the tape off the model and the trainer. Needed only after `train()` has raised."""
         self._undo.close()
 
-    def _loss(
-        self,
-        model: torch.nn.Module,
-        takes_over: bool,
-        compute_loss: Callable[..., Any],
-        /,
-        *args: Any,
-        **kwargs: Any,
+    def _step(
+        self, model: torch.nn.Module, compiled: bool, step: Method, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if not _wants_block(self.tape):
-            return compute_loss(*args, **kwargs)
-        with ExitStack() as stack:
-            if takes_over:
-                pause_checkpointing(model, stack)
-            open_block(self.tape, model)
-            stack.push(lambda _, error, __: close_block(self.tape, error))
-            return compute_loss(*args, **kwargs)
+        """The pause includes backward, where a cached loss calls the model again."""
+        with self._pause:
+            self._take_over(model, self._pause, compiled)
+            loss = step(*args, **kwargs)
+            self._refuse_overwritten_save()
+        return loss
 
-    def _log(
-        self, log: Callable[..., None], /, logs: dict[str, float], *args: Any, **kwargs: Any
-    ) -> None:
+    def _loss(self, model: torch.nn.Module, compute: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if not wants_block(self.tape):
+            if torch.is_grad_enabled() and not is_taping():
+                self._pause.close()  # other hooks take the saves, so the tape replaces nothing
+            return compute(*args, **kwargs)
+        with block(self.tape, model):
+            loss = compute(*args, **kwargs)
+        self._refuse_overwritten_save()
+        return loss
+
+    def _inputs(self, model: torch.nn.Module, prepare: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if not wants_block(self.tape):
+            return prepare(*args, **kwargs)
+        with block(self.tape, model):
+            return prepare(*args, **kwargs)
+
+    def _log(self, log: Method, /, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self.tape._tally is not None:
             logs.update(summary.metrics(self.tape.report()))
         log(logs, *args, **kwargs)
+
+
+def _prepare(trainer: Trainer | None) -> None:
+    """Wrap what also runs outside `train()`, or before its first event.
+
+    These wrappers stay, and do nothing once the trainer has no `TapeCallback`.
+    """
+    if trainer is not None and trainer not in _prepared:
+        _prepared.add(trainer)
+        for name in "prediction_step", "_load_optimizer_and_scheduler":
+            _wrap(trainer, name, functools.partial(_within_peak, trainer))
+
+
+def _within_peak(trainer: Any, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
+        for callback in trainer.callback_handler.callbacks:
+            if isinstance(callback, TapeCallback):
+                stack.enter_context(callback._evaluating(trainer.model))
+        return method(*args, **kwargs)
 
 
 def _calling_trainer(state: TrainerState) -> Trainer | None:
@@ -117,10 +161,10 @@ def _calling_trainer(state: TrainerState) -> Trainer | None:
     return None
 
 
-def _wrap(undo: ExitStack, trainer: Trainer, name: str, wrapper: Callable[..., Any]) -> None:
-    method = getattr(trainer, name)
-    if name in vars(trainer):
-        undo.callback(setattr, trainer, name, method)
-    else:
-        undo.callback(vars(trainer).pop, name, None)
+def _wrap(trainer: Trainer, name: str, wrapper: Method) -> Callable[[], object]:
+    """Have `wrapper` called with the method and its arguments. Return what undoes that."""
+    method, was_own = getattr(trainer, name), name in vars(trainer)
     setattr(trainer, name, functools.wraps(method)(functools.partial(wrapper, method)))
+    if was_own:
+        return functools.partial(setattr, trainer, name, method)
+    return functools.partial(vars(trainer).pop, name, None)

@@ -66,9 +66,9 @@ class Callback:
         if found is not None:
             raise RetapeError(
                 "This model relies on gradient checkpointing, which TapeCallback switches off, for "
-                f"its gradients to be right. A tensor that backward needs was overwritten: {found}. "
-                "If layers share one buffer for their weights, give each its own, since peak= moves "
-                "weights by itself. Otherwise train without the callback."
+                "its gradients to be right. A tensor that backward needs was overwritten: "
+                f"{found}. If layers share one buffer for their weights, give each its own, since "
+                "peak= moves weights by itself. Otherwise train without the callback."
             )
 
     @contextmanager

@@ -65,7 +65,7 @@ class Backend(ABC):
     def report(self, tally: Tally) -> Report: ...
 
     def overwritten_save(self) -> str | None:
-        """Describe the first operator of the latest block that overwrote what autograd had saved."""
+        """Describe the latest block's first operator that overwrote what autograd had saved."""
         return None
 
     def warn_once(self, message: str, topic: str | None = None) -> None:

@@ -59,7 +59,11 @@ def reward(completions, **_):
 
 
 def build(name: str, lora: bool, taped: bool, folder: str, layers: int, length: int):
-    """Return a trainer for two steps, each of four sequences of about `length` tokens."""
+    """Return a trainer for two steps, each of four sequences.
+
+    They have `length` tokens under Trainer, and `length` words under TRL. A word is about 1.6
+    tokens, because the tokenizer splits off the "w1" that begins over half of them.
+    """
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=len(WORDS),

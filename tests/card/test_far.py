@@ -6,13 +6,14 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import retape
 from retape import RetapeError, RetapeWarning, Tape
 from retape.saved.memory import far
 from retape.saved.policies.pinned import Arena
 from tests import card
-from tests.saved.oracle import assert_identical
+from tests.saved.oracle import assert_identical, same
 from tests.saved.training import MIB, OPTIMIZERS, everything, far_bytes, network, traffic, train
 
 
@@ -93,13 +94,18 @@ def test_a_write_that_the_tape_cannot_see_is_not_lost(when, device):
     assert model[place].weight.cpu().eq(0.25).all()
 
 
-def test_an_exported_address_stays_valid(device):
+@pytest.mark.parametrize(
+    "export",
+    [lambda x: torch.utils.dlpack.to_dlpack(x), lambda x: x.__cuda_array_interface__],
+    ids=["DLPack", "array interface"],
+)
+def test_an_exported_address_stays_valid(export, device):
     limit, model = in_use() + 3 * MIB, network().to(device)
     tape = Tape(peak=limit, model=model)
     with tape:
         pass
     weights = [model[0].weight, model[45].weight]
-    capsules = [torch.utils.dlpack.to_dlpack(weight.detach()) for weight in weights]
+    capsules = [export(weight.detach()) for weight in weights]
     addresses = [weight.data_ptr() for weight in weights]
     train(model, torch.optim.SGD(model.parameters(), 0.1), tape)
     assert [weight.data_ptr() for weight in weights] == addresses and capsules
@@ -156,3 +162,57 @@ def test_an_arena_reuses_and_joins_its_blocks(device):
     assert [block.data_ptr() - first for block in blocks] == list(range(0, 2**20, 2**16))
     del blocks[1::2], blocks[:]
     assert arena.take(2**20).data_ptr() == first
+
+
+def test_large_running_statistics_are_not_lost(device):
+    def make():
+        norm = [nn.Linear(256, 4096), nn.BatchNorm1d(4096), nn.Linear(4096, 256)]
+        return (network(8) + nn.Sequential(*norm)).to(device)
+
+    expected = outcome(make(), OPTIMIZERS["SGD, fused"], None)
+    limit, model = in_use() + 20 * MIB, make()
+    tape = Tape(peak=limit, model=model)
+    assert_identical(outcome(model, OPTIMIZERS["SGD, fused"], tape), expected)
+    assert tape.report().moves
+
+
+def test_a_checkpoint_on_a_side_stream_between_steps_gets_the_weights(device):
+    limit, model, side = in_use() + 3 * MIB, network().to(device), torch.Stream(device)
+    optimizer, tape = torch.optim.AdamW(model.parameters()), Tape(peak=limit, model=model)
+    snapshots = [torch.empty(weight.shape, pin_memory=True) for weight in model.parameters()]
+    train(model, optimizer, tape)
+    expected, x = on_host(model.parameters()), torch.ones(8, 256, device=device)
+    side.wait_stream(torch.accelerator.current_stream())
+    with side:
+        for snapshot, weight in zip(snapshots, model.parameters(), strict=True):
+            snapshot.copy_(weight.detach(), non_blocking=True)
+    with tape:
+        model(x).sum().backward()
+    side.synchronize()
+    assert_identical(snapshots, expected)
+
+
+@pytest.mark.parametrize("limit", [{"peak": "auto"}, {"budget": "1GiB"}], ids=str)
+def test_a_checkpoint_may_stop_its_recomputation_early(limit, device):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU()).to(device), torch.ones(8, device=device)
+
+    def scenario(context):
+        with context:
+            loss = checkpoint(model, x, use_reentrant=False).sum()
+        return torch.autograd.grad(loss, model[0].weight)
+
+    with pytest.warns(RetapeWarning, match="little to manage"):
+        same(scenario, Tape(model=model, **limit), replays=False)
+
+
+def test_a_resume_inside_a_block_fits_on_a_small_card(device, simulated):
+    optimizer = torch.optim.AdamW((model := network(32)).parameters())
+    train(model, optimizer, steps=1)
+    state = optimizer.state_dict()
+    in_use()
+    card.set_capacity(torch.cuda.memory_reserved() + 8 * MIB)
+    placed = retape.place(network(32), device)
+    resumed = torch.optim.AdamW(placed.parameters())
+    with Tape(peak="auto", model=placed):
+        resumed.load_state_dict(state)
+    assert_identical(*(on_host(everything(nn.Identity(), o)) for o in (resumed, optimizer)))

@@ -487,3 +487,18 @@ def test_a_damaged_folder_is_bad_input(capsys, tmp_path, file, text):
     code, _, err = profile(capsys, folder)
     assert code == 2
     assert "Cannot load the model" in err
+
+
+def test_a_batch_that_fits_only_with_a_tape_gets_an_answer(capsys, factories, monkeypatch):
+    step = Workload.step
+
+    def step_on_a_small_device(workload, context=None):
+        if "peak=" not in repr(context):
+            raise torch.OutOfMemoryError("out of memory")
+        step(workload, context)
+
+    monkeypatch.setattr(Workload, "step", step_on_a_small_device)
+    code, out, _ = profile(capsys, "my_models:heavy", "--steps", "1")
+    assert code == 0 and "Plain PyTorch runs out of memory" in out and "With peak=" in out
+    data = measured(capsys, "my_models:heavy")
+    assert data["runs"][0]["error"] and data["peaks"][0]["seconds"] > 0

@@ -23,7 +23,7 @@ def chunked(wrapped, ids):
 
 def spilled(wrapped, ids):
     cache = BoundedCache(wrapped.module.config, 32)
-    return chunked_loss(wrapped, ids, cache, chunk_size=3, peak=1, spill="disk")
+    return chunked_loss(wrapped, ids, cache, chunk_size=3, peak="1KiB", spill="disk")
 
 
 def sliced(wrapped, ids):

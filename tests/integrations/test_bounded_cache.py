@@ -242,11 +242,11 @@ def test_the_tape_of_a_peak_lasts_as_long_as_its_model():
     model = build()
     with pytest.warns(RetapeWarning, match="cannot be met") as caught:
         for _ in range(2):
-            loss_with(model, peak=1).backward()
+            loss_with(model, peak="1KiB").backward()
     assert len(caught) == 1
     loss_with(model, peak="auto").backward()
     with torch.no_grad(), Tape():
-        assert not loss_with(model, peak=1).requires_grad
+        assert not loss_with(model, peak="1KiB").requires_grad
     model = weakref.ref(model)
     del caught
     gc.collect()

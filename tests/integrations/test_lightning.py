@@ -113,11 +113,7 @@ class Checkpointed(Module):
 
 
 def is_taping():
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are on"):
-            return False
-    except RuntimeError:
-        return True
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def fit(module, *callbacks, logger=False, package=lightning, **options):

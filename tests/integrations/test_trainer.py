@@ -144,7 +144,6 @@ def test_a_compiled_model_keeps_its_checkpointing(tmp_path):
     assert not any("turn it off" in str(warning.message) for warning in caught)
 
 
-@pytest.mark.xfail(reason="the engine does not yet describe an overwritten save", strict=False)
 def test_a_model_that_relies_on_checkpointing_is_an_error(tmp_path):
     def stream(linear, shared):
         stored, linear.weight = linear.weight.data, shared

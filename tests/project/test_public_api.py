@@ -11,6 +11,7 @@ PUBLIC = (
     "retape.optim",
     "retape.integrations.transformers",
     "retape.integrations.lightning",
+    "retape.integrations.pytorch_lightning",
 )
 
 HERE = Path(__file__).parent

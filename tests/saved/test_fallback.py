@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import retape
-from retape import Cast, Keep, Offload, Recompute, RetapeError, Rule, Tape, Undo
+from retape import Cast, Keep, Offload, Recompute, RetapeError, RetapeWarning, Rule, Tape, Undo
 from tests.saved.oracle import assert_identical, same
 from tests.saved.test_offload import gradients
 from tests.saved.test_peak import size, true_peak
@@ -166,3 +166,18 @@ def test_a_function_gets_back_its_parameter_and_may_use_torch_func():
         loss = Slope.apply(w).sum()
     loss.backward()
     assert seen[0] is w and torch.equal(w.grad, w.cos())
+
+
+def test_a_peak_below_the_weights_is_a_warning():
+    model = nn.Linear(256, 256)
+    with pytest.warns(RetapeWarning, match="cannot be met"), Tape(peak="8KiB", model=model):
+        model(torch.ones(256))
+
+
+def test_steps_under_an_unreached_limit_leave_nothing():
+    tape, x = Tape(budget="1GiB"), torch.ones(2048, requires_grad=True)
+    for _ in range(20):
+        with tape:
+            loss = x.sin().sin().sin().sum()
+        loss.backward()
+    assert len(tape._backend.shelf._movable) <= 3

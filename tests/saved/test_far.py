@@ -10,6 +10,7 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import psutil
@@ -308,3 +309,67 @@ def test_place_on_the_cpu_and_its_bad_arguments():
         retape.place(model.state_dict(), "cpu")
     with pytest.raises(retape.RetapeError, match="cannot use the device 'gpu'"):
         retape.place(model, "gpu")
+
+
+def test_a_write_by_another_thread_during_a_move_is_not_lost():
+    model, places, ones = network(), torch.randperm(MIB), torch.ones(MIB)
+    model.counts, added, stop = nn.Buffer(torch.zeros(MIB)), [], threading.Event()
+
+    def count():
+        while not stop.is_set():
+            added.append(model.counts.index_add_(0, places, ones))
+
+    (thread := threading.Thread(target=count)).start()
+    try:
+        while not added:
+            pass
+        train(model, torch.optim.SGD(model.parameters()), Tape(peak=LIMIT, model=model), steps=1)
+    finally:
+        stop.set()
+        thread.join()
+    assert far_bytes([model.counts]) and model.counts.eq(len(added)).all()
+
+
+def test_a_crash_after_a_move_is_still_a_crash():
+    script = (
+        "import ctypes; from tests.saved.test_far import *; "
+        "trained(steps=1, peak=LIMIT); ctypes.string_at(0)"
+    )
+    command = [sys.executable, "-X", "faulthandler", "-c", script]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert done.returncode == -signal.SIGSEGV and "string_at" in done.stderr
+
+
+def test_a_fork_with_nothing_far_shares_no_file():
+    model = network().eval().share_memory()
+    tape = Tape(peak=2 * LIMIT, model=model)
+
+    def gradients(value):
+        model.zero_grad()
+        with tape:
+            loss = model(torch.full((8, 256), value)).square().mean()
+        loss.backward()
+        return [weight.grad for weight in model.parameters()]
+
+    expected = [gradient.clone() for gradient in gradients(1.0)]
+    assert far_bytes(gradients(1.0))
+    model.zero_grad()
+    child = os.fork()
+    if not child:
+        found = gradients(1.0)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        os._exit(not all(map(torch.equal, found, expected)))
+    os.waitpid(child, os.WUNTRACED)
+    gradients(2.0)
+    os.kill(child, signal.SIGCONT)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_tape_that_is_gone_before_the_step_is_said():
+    model = network()
+    with Tape(peak=LIMIT, model=model):
+        loss = model(torch.ones(256)).sum()
+    loss.backward()
+    del loss
+    with pytest.warns(RetapeWarning, match="Make one Tape before the loop"):
+        torch.optim.SGD(model.parameters()).step()

@@ -8,9 +8,11 @@ import torch
 import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
 from torch import nn
+from tqdm import tqdm
 
 import retape
 from retape import Offload, Recompute, RetapeError, Rule, Tape
+from retape._torch import native_engine
 from tests.saved.oracle import same
 from tests.zoo import Net
 
@@ -109,6 +111,64 @@ def test_backward_gets_the_object_that_was_saved(which, rule):
     with Tape(Rule(rule)) if rule else Tape():
         loss = Looked.apply(x * 1).sum()
     assert torch.autograd.grad(loss, x)[0].eq(4).all()
+
+
+class Scores(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, rows, keys):
+        ctx.save_for_backward(rows, keys, scores := (rows @ keys.T).tanh())
+        return scores
+
+    @staticmethod
+    def backward(ctx, grad):
+        rows, keys, scores = ctx.saved_tensors
+        grad = grad * (1 - scores.square())
+        return grad @ keys, grad.T @ rows
+
+
+@pytest.fixture(params=["engine", "fallback"])
+def either_back_end(request):
+    if request.param == "fallback":
+        request.getfixturevalue("without_engine")
+
+
+def test_a_function_gets_the_saved_state_of_a_buffer(either_back_end):
+    def scenario(context):
+        w, keys, loss = torch.randn(16, 16, requires_grad=True), torch.zeros(64, 16), 0
+        with context:
+            for start in range(0, 64, 4):
+                keys = keys if isinstance(context, Tape) else keys.clone()
+                keys[start : start + 4] = rows = torch.randn(4, 16) @ w / 16
+                loss = loss + Scores.apply(rows, retape.tag(keys, "keys")).logsumexp(-1).sum()
+        return torch.autograd.grad(loss, w)
+
+    same(scenario, Tape(Rule(retape.Undo(), tag="keys")), replays=False)
+
+
+def test_a_saved_output_keeps_its_history(either_back_end):
+    def scenario(context):
+        w = torch.randn(8, 8, requires_grad=True)
+        with context:
+            scores = Scores.apply(w / 4, w / 2)
+            (slope,) = torch.autograd.grad(scores.sum(), w, create_graph=True)
+        return torch.autograd.grad(slope.square().sum() + scores.sum(), w)
+
+    same(scenario, Tape(), replays=False)
+
+
+def test_a_progress_bar_is_no_reason_to_keep_random_results():
+    block = torch.compile(lambda x: F.dropout(x.sin(), 0.1).tanh(), backend="aot_eager")
+
+    def scenario(context):
+        x = w = torch.randn(64, 64, requires_grad=True)
+        with context:
+            for _ in tqdm(range(12)):
+                x = block(x + 1)
+        return torch.autograd.grad(x.sum(), w)
+
+    if sum(map(native_engine._may_draw, threading.enumerate())) > 1:
+        pytest.skip("an earlier test has left a thread")
+    same(scenario, Tape(budget=8 * 64 * 64 * 4))
 
 
 def test_replays_leave_the_numbers_of_another_thread_alone():

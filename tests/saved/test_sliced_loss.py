@@ -67,7 +67,9 @@ def test_a_cross_entropy_takes_about_one_buffer_in_place_of_three():
     assert cpu_peak(lambda: classify()(tight())) <= 1.25 * LOGITS
 
 
-@pytest.mark.parametrize("kept", ["by the caller", "by another node", "for a second pass"])
+@pytest.mark.parametrize(
+    "kept", ["by the caller", "detached", "by another node", "for a second pass"]
+)
 def test_logits_that_somebody_needs_are_not_overwritten(kept):
     def scenario(context):
         x, target = torch.randn(ROWS, 8, requires_grad=True), torch.randint(CLASSES, (ROWS,))
@@ -75,7 +77,7 @@ def test_logits_that_somebody_needs_are_not_overwritten(kept):
             logits = head(x)
             extra = logits.sin().mean() if kept == "by another node" else 0
             loss = F.cross_entropy(logits, target) + extra
-        logits = logits.detach() if kept == "by the caller" else None
+        logits = {"by the caller": logits, "detached": logits.detach()}.get(kept)
         passes = [True, False] if kept == "for a second pass" else [False]
         return [torch.autograd.grad(loss, x, retain_graph=keep) for keep in passes], logits
 

@@ -1,4 +1,4 @@
-"""Hearing of the tensors whose addresses go to other libraries through DLPack."""
+"""Hearing of the tensors whose addresses go to other libraries by DLPack or CUDA's interface."""
 
 import functools
 from collections.abc import Callable
@@ -16,6 +16,8 @@ def on_export(callback: Callable[[torch.Tensor], None]) -> None:
     places = [(_C, "_to_dlpack"), (_C, "_to_dlpack_versioned")]
     for owner, name in (*places, (torch, "to_dlpack"), (torch.utils.dlpack, "to_dlpack")):
         setattr(owner, name, _announcing(getattr(owner, name), callback))
+    name = "__cuda_array_interface__"
+    setattr(torch.Tensor, name, property(_announcing(getattr(torch.Tensor, name).fget, callback)))
 
 
 def _announcing(export: Callable[..., Any], callback: Callable[[torch.Tensor], None]) -> Any:

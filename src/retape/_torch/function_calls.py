@@ -207,9 +207,22 @@ def give_back_originals(node: Any) -> None:
 
 @compile_callees_only
 def _saved_tensors(ctx: Any) -> tuple[torch.Tensor | None, ...]:
-    originals = [getattr(slot and slot.data, "original", None) for slot in ctx._raw_saved_tensors]
-    pairs = zip(originals, _stock_saved_tensors.__get__(ctx), strict=True)
-    return tuple(unpacked if original is None else original for original, unpacked in pairs)
+    packed = (slot and slot.data for slot in ctx._raw_saved_tensors)
+    return tuple(map(_original_or_unpacked, packed, unpacked_tensors(ctx)))
+
+
+def _original_or_unpacked(packed: Any, unpacked: Any) -> Any:
+    """The original must still have the saved contents, and stand at the same place in the graph."""
+    original = getattr(packed, "original", None)
+    if original is None or original.grad_fn is not unpacked.grad_fn:
+        return unpacked
+    is_whole = original.untyped_storage().nbytes() or not unpacked.numel()
+    return original if is_whole and original._version == packed.version else unpacked
+
+
+def unpacked_tensors(ctx: Any) -> Any:
+    """Return a Function's saves as autograd gives them under hooks: as new objects."""
+    return _stock_saved_tensors.__get__(ctx)
 
 
 def overwritten_by_compiled(function: Any) -> list[int] | None:

@@ -20,6 +20,9 @@ forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 unobserved: Callable[[], Any] = _C._DisableTorchDispatch
 """A context in which no dispatch mode sees anything."""
 
+inference_mode: Callable[[bool], Any] = _C._InferenceMode
+"""The public one leaves by way of Python, where Ctrl-C can keep it from restoring the thread."""
+
 assert_async: Callable[[torch.Tensor, str], None] = torch._assert_async
 """Checks a flag on its device. A failure there prints the message, and ends all later work."""
 

@@ -10,10 +10,22 @@ from retape._torch.call_stack import MODULE_CALL, is_checkpoint_saving
 from retape._torch.function_calls import is_marked
 from retape._torch.operators import describe
 
+_NEVER_DRAW = (
+    *("tqdm.", "multiprocessing.", "ipykernel.", "IPython.", "retape-"),
+    *("torch._inductor.", "torch.utils.data._utils.pin_memory"),
+)
+
+
+def _may_draw(thread: threading.Thread) -> bool:
+    """The threads of autograd's engine appear as dummies. Others are known by their code."""
+    code = getattr(thread, "_target", None) or type(thread)
+    names = thread.name, getattr(code, "__module__", None) or ""
+    is_idle = any(name.startswith(_NEVER_DRAW) for name in names)
+    return not is_idle and type(thread).__name__ != "_DummyThread"
+
 
 def _thread_count() -> int:
-    """Count those that Python started. The threads of autograd's engine appear as dummies."""
-    return sum(type(thread).__name__ != "_DummyThread" for thread in threading.enumerate())
+    return sum(map(_may_draw, threading.enumerate()))
 
 
 def load(**types: type) -> ModuleType:
@@ -29,6 +41,7 @@ def load(**types: type) -> ModuleType:
             is_marked=is_marked,
             thread_count=_thread_count,
             version=torch.version,
+            out_of_memory=torch.OutOfMemoryError,
             is_checkpoint=is_checkpoint_saving,
         )
     except RuntimeError as error:

@@ -6,6 +6,7 @@ import torch
 
 _TESTED = "2.11 to 2.16"
 _PATHS = """
+    _C._InferenceMode
     Tensor._version _C.DisableTorchFunctionSubclass _C.DispatchKey _C.DispatchKeySet
     _C._DisableFuncTorch _C._DisableTorchDispatch _C._FunctionBase _C._SetExcludeDispatchKeyGuard
     _C._are_functorch_transforms_active _C._autograd _C._autograd.SavedTensor.data

@@ -18,6 +18,8 @@ class Answer(NamedTuple):
 
 
 def decide(result: Result) -> Answer:
+    if result.plain.error is not None:
+        return _where_plain_fails(result)
     plain = result.total(result.plain)
     asked = result.peaks if result.asked_peaks else []
     lines = [_fit(result, run) for run in asked]
@@ -42,6 +44,19 @@ def decide(result: Result) -> Answer:
         return Answer(lines, setting)
     comparison, loses = _against_checkpointing(result, best)
     return Answer([*lines, comparison], None if loses else setting)
+
+
+def _where_plain_fails(result: Result) -> Answer:
+    lines, baseline = ["Plain PyTorch runs out of memory here."], result.checkpointing
+    if baseline.error is None:
+        size = format_size(result.total(baseline))
+        lines.append(f"Checkpointing takes {size}, and {baseline.seconds:.3f} s.")
+    if not result.taped:
+        return Answer([*lines, 'No setting that was tried fits, but peak="auto" does.'], None)
+    best = min(result.taped, key=lambda run: (not result.fits(run), run.seconds))
+    setting, size = _setting(result, best), format_size(result.total(best))
+    lines.append(f"With {setting} the step takes {size}, and {best.seconds:.3f} s.")
+    return Answer(lines, setting)
 
 
 def _cost(result: Result, run: Run) -> str:
@@ -110,7 +125,7 @@ def _nothing_helps(result: Result) -> list[str]:
     ]
     if 2 * fixed > plain:
         lines.append(
-            f"Weights and gradients are {fixed / plain:.0%} of that, and no tape can free them. "
+            f"Weights and gradients are {fixed / plain:.0%} of that, and can only be moved. "
             "LoRA or a narrower dtype shrinks them, and a larger batch gives a tape more to do."
         )
     elif 2 * result.saved.saved_bytes < result.plain.peak_bytes:

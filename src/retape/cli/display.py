@@ -78,14 +78,16 @@ def _table(result: Result) -> Table:
 
 def _cells(result: Result, run: Run) -> list[str]:
     if run.error is not None:
-        return ["", "", "", "", f"needs {size_at_least(run.minimum or 0)}"]
+        return [*[""] * 4, f"needs {size_at_least(run.minimum)}" if run.minimum else run.error]
+    memory = format_size(result.total(run)), format_size(run.peak_bytes)
+    if result.plain.error is not None:
+        return [*memory, f"{run.seconds:.3f} s", "", "not comparable"]
     if run is result.plain:
         verdict = "reference"
     elif run.identical:
         verdict = "[green]bit-identical[/]"
     else:
         verdict = "[red]DIFFERENT[/]" if result.repeatable else "not comparable"
-    memory = format_size(result.total(run)), format_size(run.peak_bytes)
     return [*memory, f"{run.seconds:.3f} s", f"{result.relative_time(run):.2f}x", verdict]
 
 
@@ -108,7 +110,7 @@ def _remarks(result: Result) -> Iterator[str]:
         yield f"Checkpointing is left out: {result.checkpointing.error}."
     for run in (*result.peaks, *result.budgets):
         yield from run.warnings if run.error is None else [run.error]
-    if not result.repeatable:
+    if not result.repeatable and result.plain.error is None:
         yield (
             "Plain PyTorch does not repeat its own gradients here, so they cannot be compared. "
             "See torch.use_deterministic_algorithms."

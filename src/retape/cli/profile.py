@@ -12,8 +12,10 @@ from retape._core.errors import RetapeWarning, UsageError
 from retape.cli import checkpointing
 from retape.cli.measure import Workload, fixed_bytes, peak_bytes, seconds
 from retape.cli.result import Result, Run
-from retape.saved import BudgetError, Tape
+from retape.saved import BudgetError, Report, Tape
 from retape.saved.backends import has_engine
+
+_OUT_OF_MEMORY = "out of memory"
 
 
 def run(
@@ -37,20 +39,14 @@ def run(
     def announce(activity: str) -> None:
         advance(activity, total)
 
-    # The first step is no reference. It initializes lazy modules, and it assigns the gradients that
-    # later steps add to zeros, which turns -0.0 into 0.0.
-    for _ in range(2):
-        announce("warming up")
-        workload.step()
-    bench = _Bench(workload, announce)
-    announce("finding what is saved")
-    workload.step(survey := Tape(model=model))
-    saved, fixed = survey.report(), fixed_bytes(workload)
-
-    plain, blocks = bench.measure(Run(), workload.step), checkpointing.blocks_of(model)
+    bench, saved, fits = _survey(workload, announce)
+    fixed, blocks = fixed_bytes(workload), checkpointing.blocks_of(model)
+    plain = bench.measure(Run(), workload.step) if fits else Run(error=_OUT_OF_MEMORY)
     baseline = bench.checkpointed(blocks)
     rise = plain.peak_bytes // 2 if baseline.error else min(baseline.peak_bytes, plain.peak_bytes)
-    limits = [sum(fixed.values()) + rise] if peaks is None else peaks
+    limits = peaks
+    if limits is None:
+        limits = [f"{sum(fixed.values()) + rise}B" if fits else "auto"]
     sizes = [int(b * saved.saved_bytes) if isinstance(b, float) else b for b in budgets]
     result = Result(
         workload,
@@ -68,6 +64,33 @@ def run(
     )
     bench.time(steps)
     return result
+
+
+def _survey(workload: Workload, announce: Callable[[str], None]) -> tuple["_Bench", Report, bool]:
+    """Return the bench, what a step saves, and whether plain PyTorch has room for that."""
+
+    def attempt(peak: str | None) -> tuple[_Bench, Report, bool]:
+        # The first step is no reference. It initializes lazy modules, and it assigns the gradients
+        # that later steps add to zeros, which turns -0.0 into 0.0.
+        tape = Tape(peak=peak, model=workload.model)
+        for _ in range(2):
+            announce("warming up")
+            workload.step(tape if peak else None)
+        bench = _Bench(workload, announce)
+        announce("finding what is saved")
+        workload.step(tape)
+        return bench, tape.report(), peak is None
+
+    try:
+        return attempt(None)
+    except RuntimeError as error:
+        if not _is_out_of_memory(error):
+            raise
+    return attempt("auto")
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 class _Bench:
@@ -106,6 +129,10 @@ class _Bench:
             self.measure(run, functools.partial(self._workload.step, tape), repeats)
         except BudgetError as error:
             run.error, run.minimum = str(error), error.minimum
+        except RuntimeError as error:
+            if not _is_out_of_memory(error):
+                raise
+            run.error, run.limit = _OUT_OF_MEMORY, tape.report().memory_limit
         else:
             run.report = tape.report()
             run.limit = run.report.memory_limit

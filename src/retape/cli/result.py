@@ -93,7 +93,7 @@ class Result:
             "peak_bytes": run.peak_bytes if ran else None,
             "total_bytes": self.total(run) if ran else None,
             "seconds": run.seconds,
-            "relative_time": self.relative_time(run) if ran else None,
+            "relative_time": self.relative_time(run) if ran and self.plain.times else None,
             "identical": run.identical,
             "error": run.error,
             "warnings": run.warnings,

@@ -52,6 +52,8 @@ def _undeclared(tally: Tally) -> Counter[str]:
 
 
 def _how_to_declare(name: str) -> str:
+    if "Checkpoint" in name:
+        return "Turn gradient checkpointing off: the tape does that job."
     return (
         f"If the forward of {name} has no side effect, and gives the same result each time, add "
         f"`retape.repeatable({name})`, and the tape will run it again instead."
@@ -120,6 +122,8 @@ class Adviser:
                 "needs its checkpointing, so first compile each layer instead.",
                 "unmanaged",
             )
+        if not len(store):  # as after an evaluation, where no backward pass will follow
+            self.warn_of_peak(runtime)
 
     def _warn_of_undeclared(self, runtime: Runtime) -> None:
         """Look once, in the first step that moves anything."""

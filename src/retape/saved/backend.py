@@ -19,7 +19,7 @@ from retape._core.tags import active
 from retape._torch import function_calls
 from retape._torch.interrupts import Scope
 from retape.saved.info import Hooks
-from retape.saved.memory import checksum, meters
+from retape.saved.memory import checksum, meters, peak
 from retape.saved.policies.offload import Offload
 from retape.saved.report import Report
 from retape.saved.report.tally import Tally
@@ -137,6 +137,7 @@ _hooks: list[object] = []
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if not torch.compiler.is_compiling():  # the version check and the checksum still stand
         meters.note_optimizer(optimizer)
+        peak.warn_if_tape_is_gone()
         for backend in list(_following):
             backend.before_step(optimizer)
         checksum.finish_all()

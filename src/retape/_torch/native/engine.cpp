@@ -108,7 +108,11 @@ void bind_values(py::module_& module) {
       .def_readonly("is_leaf", &Handle::is_leaf)
       .def_readonly("is_mask", &Handle::is_mask)
       .def_property_readonly("value", [](Handle& h) { return h.saves ? h.saves->value : nullptr; })
-      .def_property_readonly("original", [](Handle& h) { return h.original && h.saves ? h.original->get() : py::none(); })
+      .def_property_readonly("original",
+                             [](Handle& h) {
+                               return h.original && h.saves && !h.saves->frozen ? h.original->get()
+                                                                                : py::none();
+                             })
       .def_property_readonly("tensor", [](Handle& h) { return or_none(h.held_tensor()); })
       .def_property_readonly("packed", [](Handle& h) { return or_none(h.packed); })
       .def_property_readonly("notes", [](Handle& h) { return or_none(h.notes); })
@@ -173,7 +177,8 @@ void bind_queries(Class<Store>& store) {
       .def_property_readonly("peak", [](Store& s) { return s.stats.peak; })
       .def_property_readonly("timeline", [](Store& s) { return s.stats.timeline.points; })
       .def_property_readonly("latest_module", [](Store& s) { return or_none(s.latest_module); })
-      .def_property_readonly("overwritten_save", [](Store& s) { return or_none(s.overwritten_save); })
+      .def_property_readonly("overwritten_save",
+                             [](Store& s) { return or_none(s.overwritten_save); })
       .def("__len__", [](Store& s) { return s.ledger->values.size(); })
       .def("running_module", [](Store& s) { return or_none(running_module(s)); })
       .def("value", &Store::by_id)
@@ -335,7 +340,7 @@ void bind_limiter(py::module_& module, Class<Store>& store) {
 }
 
 void bind_far_memory(py::module_& module) {
-  Class<SwapFile>(module, "SwapFile").def_readonly("is_retired", &SwapFile::is_retired);
+  Class<SwapFile>(module, "SwapFile").def_property_readonly("is_retired", &SwapFile::is_retired);
   module.def("new_swap_file",
              [](int descriptor) { return std::make_shared<SwapFile>(descriptor); });
   module.def("far_storage", [](py::handle block, py::handle device) {
@@ -414,9 +419,9 @@ PYBIND11_MODULE(retape_engine, module) {
   module.def("configure", [](py::kwargs given) {
     if (!python) register_key();
     python = new Python{
-        given["layout"], given["op"],          given["buffer"],        given["entry"],
-        given["origin"], given["residence"],   given["describe"],      given["parameter"],
-        given["tensor"], given["module_call"], given["is_checkpoint"], given["is_marked"], given["thread_count"],
-        given["version"]};
+        given["layout"],       given["op"],          given["buffer"],        given["entry"],
+        given["origin"],       given["residence"],   given["describe"],      given["parameter"],
+        given["tensor"],       given["module_call"], given["is_checkpoint"], given["is_marked"],
+        given["thread_count"], given["version"],     given["out_of_memory"]};
   });
 }

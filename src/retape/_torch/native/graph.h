@@ -113,8 +113,8 @@ struct Value : std::enable_shared_from_this<Value> {
   Weak<Saves> saves;
   c10::SmallVector<Weak<Recipe>, 2> readers;
   int64_t weight_saved_in = -1;  // for a parameter, the first id of the last block that saved it
-  int pins = 0;         // steps of a running replay that are yet to read it
-  bool in_use = false;  // the running backward node has unpacked it
+  int pins = 0;                  // steps of a running replay that are yet to read it
+  bool in_use = false;           // the running backward node has unpacked it
 
   // The forward pass's storage, while that holds this value.
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> link;

@@ -68,6 +68,8 @@ class Limiter {
     if (device.is_cpu() && (!host_counter_ || store_.ledger->values.empty()))
       host_counter_.emplace();
     uncounted_.clear();
+    has_waited_ = false;
+    if (pager.has_moved()) wait_for_other_streams();
     add_lasting(lasting);
     pager.release_touched();
     while (!calls_.empty()) abandon_call();
@@ -134,6 +136,7 @@ class Limiter {
 
   bool move_out(int64_t nbytes, int64_t least_distance = 0) {
     if (!moves_) return false;
+    wait_for_other_streams();
     auto counts = [&](const c10::StorageImpl& storage) {
       return !device.is_cpu() || uncounted_.count(&storage) ||
              host_counter_->counts(storage.data());
@@ -238,6 +241,12 @@ class Limiter {
     for (Call& call : calls_) call.taken = std::max(call.taken, high - call.level);
   }
 
+  // Between blocks, no tape sees a side stream start to use a storage, as to write a checkpoint.
+  void wait_for_other_streams() {
+    if (device.is_cpu() || std::exchange(has_waited_, true)) return;
+    c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
+  }
+
   void count_lasting() {
     if (!device.is_cpu()) return;
     int64_t total = 0;
@@ -321,7 +330,7 @@ class Limiter {
 
   Store& store_;
   std::atomic<int64_t> ceiling_ = std::numeric_limits<int64_t>::max();
-  bool moves_ = false, has_announced_ = false, in_backward_ = false;
+  bool moves_ = false, has_announced_ = false, in_backward_ = false, has_waited_ = false;
   // The fingerprints at which the planner had nothing to offer, without and with a price.
   std::array<std::optional<uint64_t>, 2> stuck_at_;
   std::vector<Call> calls_;

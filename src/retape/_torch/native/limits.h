@@ -58,7 +58,7 @@ inline bool recover(Store& store, c10::Device device, int64_t nbytes, int attemp
 
 // Call this in a handler. Python's kernels and actions raise the same error in their own way.
 inline bool is_out_of_memory() {
-  const py::object in_python = py::module_::import("torch").attr("OutOfMemoryError");
+  const py::handle in_python = python->out_of_memory;
   try {
     throw;
   } catch (const c10::OutOfMemoryError&) {
@@ -66,7 +66,7 @@ inline bool is_out_of_memory() {
   } catch (const py::error_already_set& error) {
     return error.matches(in_python);
   } catch (const python_error& error) {
-    return error.type && PyErr_GivenExceptionMatches(error.type, in_python.ptr());
+    return PyErr_GivenExceptionMatches(error.type ? error.type : PyErr_Occurred(), in_python.ptr());
   } catch (...) {
     return false;
   }

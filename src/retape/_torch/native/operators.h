@@ -90,6 +90,12 @@ struct Operator {
   bool draws(Arguments arguments) const {
     return seeded && (dropout < 0 || arguments[dropout].toDouble() != 0);
   }
+  // Schemas do not mention the writes to running statistics, or to cuDNN's state for dropout.
+  bool may_write(int place) const {
+    auto has = [&](const auto& places) { return std::count(places.begin(), places.end(), place); };
+    return has(writes) || has(statistics) || schema.arguments()[place].name() == "dropout_state";
+  }
+
   bool updates_statistics(Arguments arguments) const {
     return !statistics.empty() && (training < 0 || arguments[training].toBool());
   }

@@ -197,14 +197,16 @@ class Pager {
 
   void watch_exposure(c10::StorageImpl& storage) {
     if (c10::impl::cow::is_cow_data_ptr(storage.data_ptr())) return;  // which has a hook of its own
-    if (auto found = pages_.find(&storage); found != pages_.end()) discard_if_exposed(*found->second, storage);
+    if (auto found = pages_.find(&storage); found != pages_.end())
+      discard_if_exposed(*found->second, storage);
     Exposure::set_watched(storage, true);
   }
 
   void stop_watching_exposure(c10::StorageImpl& storage) {
     const auto found = pages_.find(&storage);
     const bool has_copy = found != pages_.end() && found->second->clean_copy.defined();
-    if (!has_copy && !c10::impl::cow::is_cow_data_ptr(storage.data_ptr())) Exposure::set_watched(storage, false);
+    if (!has_copy && !c10::impl::cow::is_cow_data_ptr(storage.data_ptr()))
+      Exposure::set_watched(storage, false);
   }
 
   static void discard_copies(Page& page) {

@@ -30,9 +30,8 @@ void run_operator(Store& store, const Operator& op, c10::Device device, torch::j
                        op.special == Operator::Special::kRecordStream;
   Demand demand{op.is_aten ? Demand::kOperator : Demand::kForeignOperator, op.name};
   each_tensor(top(), [&](const at::Tensor& tensor, int argument, int) {
-    if (!is_plain(tensor) || (op.shape_only && !argument)) return;
-    const bool written = std::find(op.writes.begin(), op.writes.end(), argument) != op.writes.end();
-    demand.uses(storage_of(tensor), written);
+    if (!is_plain(tensor) || (op.shape_only && !argument) || !is_large(storage_of(tensor))) return;
+    demand.uses(storage_of(tensor), op.may_write(argument));
   });
   if (escapes) keep_near(store, device, top());
   // A side stream reads a far storage where it is, since it would not wait for a copy.
@@ -76,7 +75,8 @@ void run_operator(Store& store, const Operator& op, c10::Device device, torch::j
 }
 
 inline bool has_other_threads() {
-  const bool has_states = PyThreadState_Next(PyInterpreterState_ThreadHead(PyInterpreterState_Get()));
+  const bool has_states =
+      PyThreadState_Next(PyInterpreterState_ThreadHead(PyInterpreterState_Get()));
   return has_states && python->thread_count().cast<int>() > 1;
 }
 
@@ -90,7 +90,8 @@ inline bool can_rewind(const Store& store, c10::Device device) {
 
 inline bool can_rewind(const Store& store, const Ambient& ambient) {
   const auto devices = ambient.drawn_on();
-  return std::all_of(devices.begin(), devices.end(), [&](auto on) { return can_rewind(store, on); });
+  return std::all_of(devices.begin(), devices.end(),
+                     [&](auto on) { return can_rewind(store, on); });
 }
 
 class Recording {

@@ -57,7 +57,8 @@ inline bool enter_write(Store& store, Region& region, const Region::Argument& ar
     auto value = store.succeed(old, tensor.storage(), old->layout);
     value->label.producer = name;
     value->label.unrecorded = true;
-    if (!region.is_declared) value->label.cause = py::str("{}, which is not declared repeatable").format(name);
+    if (!region.is_declared)
+      value->label.cause = py::str("{}, which is not declared repeatable").format(name);
   }
   if (!old->recipe && !has_own_copy() && !old->packed) {
     region.obstacle = "overwrites an argument that cannot be recomputed";
@@ -66,7 +67,8 @@ inline bool enter_write(Store& store, Region& region, const Region::Argument& ar
 }
 
 // Return why the call cannot run again, if it cannot, and the places of what it overwrote.
-inline std::pair<const char*, std::vector<int>> leave_region(Store& store, py::str name, bool compiled) {
+inline std::pair<const char*, std::vector<int>> leave_region(Store& store, py::str name,
+                                                             bool compiled) {
   if (!store.region) return {};
   Region region = *std::exchange(store.region, std::nullopt);
   const auto exposed = std::exchange(Exposure::on_this_thread, {}).value_or(Exposure::Storages());
@@ -79,7 +81,8 @@ inline std::pair<const char*, std::vector<int>> leave_region(Store& store, py::s
     bool is_unseen = argument.is_suspect;
     if (is_unseen && !region.is_declared) {
       const bool matters = argument.value->recipe || argument.value->is_mask() || argument.backup;
-      is_unseen = matters && (!Exposure::kCanWatch<> || std::count(exposed.begin(), exposed.end(), storage));
+      is_unseen = matters &&
+                  (!Exposure::kCanWatch<> || std::count(exposed.begin(), exposed.end(), storage));
       Pager::of(storage->device()).stop_watching_exposure(*storage);
     }
     if (enter_write(store, region, argument, is_unseen, name)) changed.push_back(place);

@@ -48,7 +48,9 @@ struct Region {
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> foreign;
 
   bool takes(const c10::StorageImpl* storage) const {
-    auto views_it = [&](const Argument& argument) { return storage_of(argument.tensor) == storage; };
+    auto views_it = [&](const Argument& argument) {
+      return storage_of(argument.tensor) == storage;
+    };
     return std::any_of(arguments.begin(), arguments.end(), views_it);
   }
 };
@@ -385,6 +387,7 @@ struct Store : std::enable_shared_from_this<Store> {
     latest_module = py::object();
     overwritten_save = py::object();
     met_other_hooks = false;
+    if (backward_id() != -1) backward = -1;  // a forward pass inside a backward hook
     region.reset();
     streams.clear();
     drawing.begin_block();

@@ -14,6 +14,7 @@
 #include <map>
 
 #include "meter.h"
+#include "write_barrier.h"
 
 namespace retape {
 
@@ -21,12 +22,16 @@ namespace retape {
 // two takes only the space that was written.
 class SwapFile {
  public:
-  bool is_retired = false;  // it takes no new slots, so that it can go with its last mapping
+  static inline std::atomic<int64_t> forks = 0;
   const int descriptor;
 
   explicit SwapFile(int borrowed) : descriptor(fcntl(borrowed, F_DUPFD_CLOEXEC, 0)) {}
   SwapFile(const SwapFile&) = delete;
   ~SwapFile() { close(descriptor); }
+
+  // A retired file takes no new slots. Two processes would each hand out the same ones.
+  bool is_retired() const { return born_ != forks; }
+  void retire() { born_ = -1; }
 
   // Return the offset of a copy of those bytes, or nothing, with the reason in errno. Writing them
   // now reserves their space; on a full disk, a write through a mapping would be a SIGBUS.
@@ -58,6 +63,7 @@ class SwapFile {
  private:
   std::map<size_t, std::vector<off_t>> spare_;
   off_t end_ = 0;
+  int64_t born_ = forks;
 };
 
 // The context of a storage whose whole pages lie in a swap file.
@@ -163,6 +169,7 @@ class Mapping {
   // long as the file never changes again. A storage that moves later is written to a new one.
   static void before_fork() {
     registry().mutex.lock();
+    ++SwapFile::forks;
     for (const auto& [address, mapping] : registry().mappings) mapping->make_private();
   }
 
@@ -175,6 +182,7 @@ class Mapping {
 
   int write_to(const Ptr<SwapFile>& file) {
     std::lock_guard lock(registry().mutex);
+    const WriteBarrier barrier(begin_, length_);
     const auto offset = file->store(begin_, length_);
     if (!offset) return errno;
     if (!map(MAP_SHARED, file->descriptor, *offset)) {
@@ -189,7 +197,6 @@ class Mapping {
 
   void make_private() {
     if (!file_) return;
-    file_->is_retired = true;
     if (!map(MAP_PRIVATE, file_->descriptor, offset_)) return;
     file_ = nullptr;
     set_resident(true);
@@ -215,7 +222,7 @@ class Mapping {
       } else if (self->file_) {
         // The owner of the view may still read these bytes.
         self->map(MAP_PRIVATE, self->file_->descriptor, self->offset_);
-        self->file_->is_retired = true;
+        self->file_->retire();
       }
     }
     self->original_.clear();  // which tells the profiler of all its bytes

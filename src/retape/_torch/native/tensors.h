@@ -24,7 +24,9 @@ using c10::DispatchKeySet;
 // The Python classes and functions that `configure` was given. They are never freed.
 struct Python {
   py::object layout, op, buffer, entry, origin, residence;
-  py::object describe, parameter, tensor, module_call, is_checkpoint, is_marked, thread_count, version;
+  py::object describe, parameter, tensor, module_call, is_checkpoint, is_marked, thread_count,
+      version;
+  py::object out_of_memory;
 };
 inline Python* python = nullptr;
 

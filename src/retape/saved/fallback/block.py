@@ -50,13 +50,21 @@ class Fallback(Backend):
         return FallbackBlock(self, model, is_tape)
 
     def after_block(self, tally: Tally) -> None:
-        return None
+        held = max((held for held, _ in self.timeline), default=0)
+        if self.settings.peak is not None and self._fixed + held > self._limit:
+            self.warn_once(
+                f"The peak of {format_size(self._limit)} cannot be met: weights, gradients and "
+                f"state take {format_size(self._fixed)}, which cannot move without the C++ engine, "
+                f"and saved tensors {format_size(held)}. Training goes on.",
+                "peak",
+            )
 
     def held_bytes(self) -> int:
         return self.shelf.held
 
     def begin_step(self, model: torch.nn.Module | None) -> None:
         self.matcher.begin_block()
+        self.shelf.forget_freed()
         self.timeline, peak = [], self.settings.peak
         if peak is None:
             return
@@ -300,9 +308,12 @@ class FallbackBlock(Block):
             self.tally.add([entry for line in self._lines for entry in self._entries(*line)])
         budget, held = self.backend.settings.budget, self._shelf.held
         if budget is not None and held > budget:
+            why = "a rule keeps or packs, or that are too small to be worth moving"
+            if not self.backend.settings.may_move:
+                why = "only the C++ engine could recompute, and spill=False forbids moving"
             raise BudgetError(
                 f"The budget of {format_size(budget)} cannot be met: {format_size(held)} is in "
-                "tensors that a rule keeps or packs, or that are too small to be worth moving. "
+                f"tensors that {why}. "
                 f'Use budget="{size_at_least(held)}" or more, or spill="disk".',
                 held,
                 held,

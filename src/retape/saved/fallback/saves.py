@@ -118,7 +118,9 @@ class Save:
 
     @property
     def original(self) -> Tensor | None:
-        return None if self.weak_original is None or self.stored is None else self.weak_original()
+        if self.weak_original is None or self.stored is None or self.stored.is_snapshot:
+            return None
+        return self.weak_original()
 
     @property
     def shape(self) -> tuple[int, ...]:

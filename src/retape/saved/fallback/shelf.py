@@ -47,6 +47,9 @@ class Shelf:
         self._charges[key] = weakref.ref(owner, release), nbytes
         self.held += nbytes
 
+    def forget_freed(self) -> None:
+        self._movable = deque(stored for stored in self._movable if stored() is not None)
+
     def charged(self, owner: Stored | Parcel) -> int:
         return self._charges.get(id(owner), (None, 0))[1]
 

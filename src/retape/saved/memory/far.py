@@ -54,7 +54,7 @@ def host_block(device: torch.device, nbytes: int) -> torch.Tensor:
 
 
 def keep_exported_addresses() -> None:
-    """Another library may hold on to the address of a tensor that it got through DLPack."""
+    """Another library may hold on to the address of a tensor that was exported to it."""
     exports.on_export(_fix_address)
 
 
@@ -95,14 +95,17 @@ class FarMemory:
         return f"a file in {folder}" if device.type == "cpu" else "pinned host memory"
 
     def announce(self, device: torch.device) -> None:
-        if not self.has_announced:
-            self.has_announced = True
-            _log.warning(
-                "retape: to meet the peak on %s, the tape is moving the weights, gradients, state "
-                "or saves that are needed latest to %s. Results keep their bits. Give spill=False "
-                "to forbid this.",
-                *(device, self.describe(device)),
-            )
+        self.has_announced = True
+        _log_once(device, self.describe(device))
+
+
+@functools.cache
+def _log_once(device: torch.device, destination: str) -> None:
+    _log.warning(
+        "retape: to meet the peak on %s, the tape is moving the weights, gradients, state or saves "
+        "that are needed latest to %s. Results keep their bits. Give spill=False to forbid this.",
+        *(device, destination),
+    )
 
 
 def _folder_on_disk() -> Path:

@@ -5,6 +5,7 @@ the end of an optimizer's step.
 """
 
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import TypeVar
 
 import torch
 
+from retape._core.errors import RetapeWarning
 from retape.saved.memory import far, meters
 from retape.saved.memory.eviction import Evictor
 from retape.saved.policies.offload import Offload
@@ -28,9 +30,23 @@ _COPIES_IN_A_STEP = 5
 class _Latest(threading.local):
     limit: "weakref.ref[PeakLimit] | None" = None
     """That of this thread's latest block, whose step an optimizer ends."""
+    is_tight = False
+    """Whether that step is yet to come, and may not fit without help."""
 
 
 _latest = _Latest()
+
+
+def warn_if_tape_is_gone() -> None:
+    """Call this before an optimizer's step."""
+    was_tight, _latest.is_tight = _latest.is_tight, False
+    if was_tight and _latest.limit is not None and _latest.limit() is None:
+        warnings.warn(
+            "The tape was deleted before the optimizer's step, so its peak does not hold there. "
+            "Make one Tape before the loop, and use it in every step.",
+            RetapeWarning,
+            stacklevel=5,
+        )
 
 
 @dataclass
@@ -82,6 +98,10 @@ class PeakLimit:
         self._stepped.clear()
         for found in self._devices.values():
             self._begin(found, weights, is_new_step)
+        _latest.is_tight = any(
+            found.limiter.level() + _COPIES_IN_A_STEP * found.trained > found.ceiling
+            for found in self._devices.values()
+        )
 
     def add_device(self, device: torch.device) -> None:
         """Limit one more accelerator, from the middle of a step on."""

@@ -65,7 +65,8 @@ class Mismatch:
         if self.suspect is not None:
             return (
                 f"{start} after running {self.suspect} again. {exclusion_advice(self.suspect)} "
-                "Otherwise something that it reads was changed since the forward pass."
+                "Otherwise something that it reads was changed since the forward pass, or a "
+                "thread that started since then drew random numbers at the same time."
             )
         return (
             f"{start} after recomputing. Something that it depends on was changed behind "

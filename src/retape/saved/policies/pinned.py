@@ -16,6 +16,7 @@ import torch
 from retape._core.errors import RetapeError
 from retape._core.layout import Layout
 from retape._core.sizes import format_size
+from retape._torch import modes
 from retape._torch.storage import release_cached_pinned_memory
 
 _ALIGNMENT = 512
@@ -54,23 +55,26 @@ class Arena:
     def __init__(self, device: torch.device, free_memory: Callable[[], int]) -> None:
         self._device, self._free_memory = device, free_memory
         self._slabs: list[_Slab] = []
-        self._returned: deque[tuple[_Slab, int, int]] = deque()
+        self._lent: dict[int, tuple[object, _Slab, int, int]] = {}
+        """By the id of a weak reference to each block."""
+        self._returned: deque[object] = deque()
         """A block may be freed on any thread, at any moment, so it is only queued then."""
         self._lock = threading.RLock()
 
     def take(self, nbytes: int) -> torch.Tensor:
         """Return pinned bytes, which are free again once that very tensor is gone."""
         size = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
-        with self._lock, torch.inference_mode(False):
+        with self._lock, modes.inference_mode(False):
             while self._returned:
-                slab, start, end = self._returned.popleft()
+                _, slab, start, end = self._lent.pop(id(self._returned.popleft()))
                 slab.give_back(start, end)
             slab, place = self._tightest_gap(size) or (self._new_slab(size), 0)
             start, end = slab.gaps.pop(place)
             if start + size < end:
                 slab.gaps.insert(place, (start + size, end))
             block = slab.memory[start : start + nbytes]
-        weakref.finalize(block, self._returned.append, (slab, start, start + size))
+            reference = weakref.ref(block, self._returned.append)
+            self._lent[id(reference)] = reference, slab, start, start + size
         return block
 
     def _tightest_gap(self, size: int) -> tuple[_Slab, int] | None:

@@ -104,7 +104,7 @@ class SlicedCrossEntropy(torch.autograd.Function):
         if grad is None and of_all is None:
             return None, None, None, None
         try:
-            logits, classes, stand_in = ctx.saved_tensors
+            logits, classes, stand_in = function_calls.unpacked_tensors(ctx)
         except RestoreError as error:
             raise RestoreError(f"{error} They are cross_entropy's logits. {_READ_AGAIN}") from None
         if logits.shape != ctx.shape:

@@ -10,6 +10,7 @@ import transformers
 
 import retape
 from retape.cli import checkpointing, huggingface, main, measure, workloads
+from retape.cli.measure import Workload
 from tests.support import DEVICE
 
 FIXTURES = Path(__file__).parent / "fixtures"

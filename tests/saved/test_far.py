@@ -373,3 +373,11 @@ def test_a_tape_that_is_gone_before_the_step_is_said():
     del loss
     with pytest.warns(RetapeWarning, match="Make one Tape before the loop"):
         torch.optim.SGD(model.parameters()).step()
+
+
+def test_an_earlier_tape_leaves_a_closure_to_the_open_block():
+    earlier = trained(steps=1, peak=LIMIT)
+    weight = torch.ones(1024, requires_grad=True)
+    with Tape(budget="8KiB") as tape:
+        torch.optim.SGD([weight]).step(lambda: weight.sin().sin().sin().sin().sum().backward())
+    assert tape.report().replayed_ops and earlier[2].report().moves

@@ -137,7 +137,7 @@ _hooks: list[object] = []
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if not torch.compiler.is_compiling():  # the version check and the checksum still stand
         meters.note_optimizer(optimizer)
-        peak.warn_if_tape_is_gone()
+        peak.warn_if_tape_is_gone(optimizer)
         for backend in list(_following):
             backend.before_step(optimizer)
         checksum.finish_all()

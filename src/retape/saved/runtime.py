@@ -9,6 +9,7 @@ import torch
 from retape._core.errors import RetapeError
 from retape._core.layout import Layout
 from retape._core.sizes import format_size
+from retape._core.tags import active
 from retape._torch import modes
 from retape._torch.call_stack import has_gradient_hooks
 from retape._torch.operators import Operator
@@ -265,7 +266,9 @@ class Runtime(Backend):
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         super().before_step(optimizer)
         store = self.store
-        self._ends_step = self.peak is not None and self.peak.before_step(optimizer)
+        # A thread is watched by one store at a time, and an open block's comes first.
+        may_watch = active.listener is None or self.block is not None
+        self._ends_step = may_watch and self.peak is not None and self.peak.before_step(optimizer)
         # Inside a block the recorder sees the writes themselves.
         between_passes = len(store) and not store.is_open
         if not (between_passes or self.checker.is_waiting()):

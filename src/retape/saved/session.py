@@ -16,6 +16,7 @@ from retape.saved.backend import Block, Inverse
 from retape.saved.info import Hooks, hooks_name
 from retape.saved.inverse import declared
 from retape.saved.inverse.undo import Buffers
+from retape.saved.memory import peak
 from retape.saved.memory.notes import notes_of
 from retape.saved.policies.base import Recompute, Undo, is_lossless
 from retape.saved.record import consumers
@@ -60,7 +61,9 @@ class Session(Block):
             runtime.matcher.begin_block()
             runtime.evictor.begin_block()
             if runtime.peak is not None:
-                runtime.peak.begin_block(self._options.model)
+                runtime.peak.begin_block(self._model, self._options.model)
+            elif self.is_tape:
+                peak.end_earlier_step()
             if runtime.peak is not None and not settings.rules and settings.budget is None:
                 beyond = runtime.peak.never_evicted()
                 self._options = self._options._replace(records=not beyond, records_beyond=beyond)

@@ -30,17 +30,26 @@ _COPIES_IN_A_STEP = 5
 class _Latest(threading.local):
     limit: "weakref.ref[PeakLimit] | None" = None
     """That of this thread's latest block, whose step an optimizer ends."""
-    is_tight = False
-    """Whether that step is yet to come, and may not fit without help."""
+    tight_model: "weakref.ref[torch.nn.Module] | None" = None
+    """Its model, if that step is yet to come, and may not fit without help."""
 
 
 _latest = _Latest()
 
 
-def warn_if_tape_is_gone() -> None:
+def end_earlier_step() -> None:
+    """A tape without a peak has taken over this thread."""
+    _latest.limit = None
+
+
+def warn_if_tape_is_gone(optimizer: torch.optim.Optimizer) -> None:
     """Call this before an optimizer's step."""
-    was_tight, _latest.is_tight = _latest.is_tight, False
-    if was_tight and _latest.limit is not None and _latest.limit() is None:
+    model = None if _latest.tight_model is None else _latest.tight_model()
+    _latest.tight_model = None
+    if model is None or _latest.limit is None or _latest.limit() is not None:
+        return
+    stepped = {weight for group in optimizer.param_groups for weight in group["params"]}
+    if not stepped.isdisjoint(model.parameters()):
         warnings.warn(
             "The tape was deleted before the optimizer's step, so its peak does not hold there. "
             "Make one Tape before the loop, and use it in every step.",
@@ -86,7 +95,7 @@ class PeakLimit:
         limits = self._devices.values()
         return max(limits, key=lambda found: found.limiter.highest - found.limit, default=None)
 
-    def begin_block(self, model: Model | None) -> None:
+    def begin_block(self, module: torch.nn.Module | None, model: Model | None) -> None:
         self._model, _latest.limit = model, weakref.ref(self)
         weights = [] if model is None else engine().unusual_weights(model)
         device = meters.device_of(weights)
@@ -98,10 +107,11 @@ class PeakLimit:
         self._stepped.clear()
         for found in self._devices.values():
             self._begin(found, weights, is_new_step)
-        _latest.is_tight = any(
+        is_tight = any(
             found.limiter.level() + _COPIES_IN_A_STEP * found.trained > found.ceiling
             for found in self._devices.values()
         )
+        _latest.tight_model = weakref.ref(module) if is_tight and module is not None else None
 
     def add_device(self, device: torch.device) -> None:
         """Limit one more accelerator, from the middle of a step on."""

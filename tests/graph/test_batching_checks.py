@@ -102,3 +102,24 @@ def test_the_check_leaves_no_trace(request):
     checked = train()
     request.getfixturevalue("unrehearsed")
     assert checked == train()
+
+
+@pytest.mark.parametrize("hidden_by", ["a prompt", "one loss at the end", "a head of zeros"])
+def test_looking_ahead_that_the_first_steps_hide(hidden_by):
+    gru, head = nn.GRU(3, 4, batch_first=True, bidirectional=True), nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(head.parameters(), lr=0.01)
+    first_loss = {"a prompt": 10, "one loss at the end": 21, "a head of zeros": 0}[hidden_by]
+    if not first_loss:
+        nn.init.zeros_(head.weight)
+
+    def step(inputs, state):
+        out, state = gru(inputs[0], state)
+        return state, (head(out)[..., 0] - 1).square() * inputs[1]
+
+    sequences = [(torch.randn(22, 3), torch.arange(22) >= first_loss) for _ in range(4)]
+    batch = retape.ContinuousBatch(
+        step, sequences, torch.zeros(2, 4), rows=2, merge=2, chunk=4, state_dim=1
+    )
+    with pytest.raises(retape.RetapeError, match="depends on later ones"):
+        for _ in batch:
+            optimizer.step()

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from retape import Offload, RetapeError
+from retape import Offload, RetapeError, Tape
 from retape._torch import edges
 from tests.integrations.test_bounded_cache import (
     KeepRecent,
@@ -36,6 +36,7 @@ def at_random(keys, values, count):
         ("gpt2", at_random, None),
         ("llama", KeepSmallKeys(), "cpu"),
         ("gemma2", KeepRecent(), "disk"),
+        ("llama", KeepRecent(), False),
     ],
 )
 def test_evictions_dropout_and_a_second_pass(name, evict, spill, device):
@@ -74,8 +75,46 @@ def test_the_graph_does_not_grow_with_the_text():
     assert counts[1] == counts[2]
 
 
+def test_backward_uses_the_mode_that_forward_ran_with():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(lora_dropout=0.3, task_type="CAUSAL_LM")
+    base = build()
+    ids, model = text(base), peft.get_peft_model(base, config).train()
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    expected = torch.autograd.grad(long_loss(model, ids), trained)
+    loss = long_loss(model, ids, peak="auto")
+    model.eval()
+    assert_close(torch.autograd.grad(loss, trained), expected)
+    assert not any(module.training for module in model.modules())
+
+
+def test_a_longer_text_rescales_the_positions_before_backward():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = build(max_position_embeddings=16, rope_parameters=rope)
+    short, long = text(model, 30), text(model, 40)
+    expected = outcome(long_loss(model, short), model)
+    loss = long_loss(model, short, peak="auto")
+    model(long)
+    assert_close(outcome(loss, model), expected)
+
+
+def test_backward_in_a_tape_and_with_a_weight_frozen_since():
+    model = build()
+    ids, weight = text(model), model.model.norm.weight
+    expected = torch.autograd.grad(long_loss(model, ids), weight)
+    loss = long_loss(model, ids, peak="auto")
+    model.lm_head.requires_grad_(False)
+    with Tape():
+        loss.backward()
+    assert_close([weight.grad], expected)
+    assert model.lm_head.weight.grad is None
+
+
 CHANGES = {
-    "another result": lambda model, loss: (model.eval(), loss.backward()),
+    "another result": lambda model, loss: (
+        model.transformer.ln_f.register_forward_hook(lambda _, __, out: 2 * out),
+        loss.backward(),
+    ),
     "modified by an inplace": lambda model, loss: (
         model.lm_head.weight.detach().add_(1),
         loss.backward(),

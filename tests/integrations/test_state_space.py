@@ -156,3 +156,11 @@ def test_calling_mamba_directly_names_the_cause(length, message):
             logits = model(chunk, cache=cache, use_cache=True).logits
             window.push(cache)
             window.backward(loss_of(logits, chunk))
+
+
+@pytest.mark.filterwarnings("error:.*matched no saved tensor")
+def test_a_peak_asks_for_no_keys_of_a_model_without_attention():
+    config = transformers.RwkvConfig(vocab_size=32, hidden_size=8, num_hidden_layers=2)
+    model, ids = transformers.RwkvForCausalLM(config), torch.randint(32, (1, 8))
+    loss = chunked_loss(model, ids, BoundedCache(config, 8), chunk_size=4, peak="auto")
+    torch.testing.assert_close(loss, model(ids, labels=ids, use_cache=False).loss)

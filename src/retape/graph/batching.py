@@ -65,8 +65,8 @@ class ContinuousBatch:
     A sequence that cannot join the batch is an error that gives its position, and is skipped. After
     that, or an exception from `step`, iteration can go on and loses no other sequence.
 
-    A `step` that mixes rows or looks ahead is an error. To find out, the first steps are also run
-    on altered inputs, about ten calls in all, after which modules and generators are restored.
+    A `step` that mixes rows or looks ahead is an error. To find out, the first steps, and ever
+    fewer later ones, are also run on altered inputs. Modules and generators are then restored.
 
     Args:
         step: `step(inputs, state)` returns the next state and one loss for each row. Rows are
@@ -169,6 +169,7 @@ class ContinuousBatch:
                 self._retire(len(group))
                 raise
             self._retire(len(group))
+            self._independence.after_backward()
             return finished
 
     def _refill(self) -> bool:

@@ -44,6 +44,15 @@ class Independence:
         self._dim, self._chunk = state_dim, chunk or 1
         self._row_trials = _TRIALS
         self._time_trials = _TRIALS if self._chunk > 1 else 0
+        self._passes, self._next_retry = 0, 1
+
+    def after_backward(self) -> None:
+        """Try again after the 1st, 4th, 16th, ... pass. Weights that start at zero hide a fault."""
+        self._passes += 1
+        if self._passes == self._next_retry:
+            self._next_retry *= 4
+            self._row_trials = max(self._row_trials, 1)
+            self._time_trials = max(self._time_trials, int(self._chunk > 1))
 
     def check(self, step: Step, inputs: list[torch.Tensor], state: list[Any]) -> None:
         """Raise an error if `step` is found to depend on what it must not."""
@@ -54,6 +63,8 @@ class Independence:
         if not (by_rows or by_time):
             return
         usual = self._run(step, inputs, state)
+        # Losses that are masked, as those of a prompt are, show nothing.
+        by_time = [trial for trial in by_time if usual.results[0][:, : trial[0]].any()]
 
         def differs(other: _Outcome, part: Any, count: int | None = None) -> bool:
             # Draws whose number depends on the data shift those of the other rows.
@@ -100,10 +111,14 @@ class Independence:
         return found
 
     def _other_futures(self, inputs: list[torch.Tensor]) -> list[tuple[int, list[Any]]]:
-        """Return numbers of time steps, each with inputs that have filler after that many."""
+        """Return numbers of time steps, each with inputs that repeat the first after that many.
+
+        Filler would not do: a loss on a sequence's last time step is followed by filler already.
+        """
         found = []
         for length in {1, self._chunk - 1}:
-            other_inputs = _select(inputs, 1, torch.arange(self._chunk).clamp(max=length - 1))
+            times = torch.arange(self._chunk)
+            other_inputs = _select(inputs, 1, times.where(times < length, 0))
             if _any_changed(inputs, other_inputs):
                 found.append((length, other_inputs))
         return found

@@ -2,17 +2,22 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
+from retape._core.tags import active
 from retape.saved import Rule, Tape, Undo
 
 # A tape learns from one step what the next will need, and warns once, so it lasts as long as its
 # model. It is lent the model for each block, and so does not keep it alive.
 _limits: weakref.WeakKeyDictionary[nn.Module, dict[Any, "Limit"]] = weakref.WeakKeyDictionary()
+
+
+def in_tape() -> bool:
+    return getattr(active.listener, "is_tape", False)
 
 
 class Limit:
@@ -37,7 +42,8 @@ class Limit:
         for index, tensor in enumerate(others):
             self._counted.others.register_buffer(str(index), tensor.detach())
         try:
-            with self._tape:
+            # Backward may be called in a block of the user's, and tapes do not nest.
+            with nullcontext() if in_tape() else self._tape:
                 yield
         finally:
             del self._counted.model, self._counted.others

@@ -16,11 +16,11 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from retape._core.counts import whole_number
 from retape._core.errors import UsageError
-from retape._core.tags import active
 from retape.graph.state import map_tensors
 from retape.integrations.transformers import experts, probe
 from retape.integrations.transformers.cache import (
     BoundedCache,
+    attention_layers,
     empty_like,
     is_recurrent,
     leaves_gaps,
@@ -28,7 +28,7 @@ from retape.integrations.transformers.cache import (
 )
 from retape.integrations.transformers.feeding import CACHE_NAMES, Way, check_cache, not_cached
 from retape.integrations.transformers.head import IGNORED, next_tokens, other_loss
-from retape.integrations.transformers.limit import Limit
+from retape.integrations.transformers.limit import Limit, in_tape
 from retape.integrations.transformers.model import causal_model, is_sharded, override_forward
 from retape.integrations.transformers.reading import Reading
 from retape.integrations.transformers.replay import Replay
@@ -52,7 +52,7 @@ def chunked_loss(
     attention_mask: Tensor | None = None,
     num_items_in_batch: Tensor | int | None = None,
     peak: int | str | None = None,
-    spill: Literal["cpu", "disk"] | Offload | None = None,
+    spill: Literal["cpu", "disk", False] | Offload | None = None,
 ) -> Tensor:
     """Return the model's own loss on a text that is read in chunks.
 
@@ -77,6 +77,7 @@ def chunked_loss(
             with the text. Inside a tape of yours, leave it out and give that tape the limit.
         spill: Where tensors may go to meet `peak`: "cpu", "disk" or an `Offload`. By default,
             evicted keys and values go to the host from an accelerator, and to disk from the CPU.
+            False forbids all moves, so that memory grows with the evicted tokens.
 
     Example:
         ```python
@@ -106,7 +107,8 @@ def chunked_loss(
     sizes = _sizes(input_ids.shape[1], chunk_size, cache)
     is_bounded = isinstance(cache, BoundedCache)
     replays = is_bounded and len(sizes) > _CHUNKS_IN_ONE_GRAPH and not is_sharded(model)
-    limit = Limit.of(causal, peak, spill, is_bounded and not replays) if is_limited else None
+    undo = bool(attention_layers(cache)) and not replays
+    limit = Limit.of(causal, peak, spill, undo) if is_limited else None
     map_tensors(torch.detach, cache)  # `reset` may write in place.
     cache.reset()
     inner, has_run = causal.forward, False
@@ -195,11 +197,11 @@ def _probe(
 
 
 def _is_limited(peak: Any, spill: Any) -> bool:
-    if peak is None and spill is not None:
+    if peak is None and spill is not None and spill is not False:
         raise UsageError('spill= says where to move tensors, so give peak= too, such as "auto".')
     if peak is None or not torch.is_grad_enabled():
         return False
-    if getattr(active.listener, "is_tape", False):
+    if in_tape():
         raise UsageError(
             "chunked_loss(peak=...) opens a tape of its own, and one is already active, as under "
             'TapeCallback. Remove that one, or give it Rule(Undo(), tag=["keys", "values"]) and '

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from retape._core.errors import RetapeError
-from retape._torch import edges, modes
+from retape._torch import edges, modes, module_watch
 from retape._torch.saved_slots import node_number
 from retape.graph.rehearsal import draws, rehearsal, set_draws
 from retape.graph.routes import nodes_of
@@ -38,6 +38,7 @@ class Replay:
         self._autocast = present_autocast(reading.ids.device)
         self._rounding = precision(reading.causal)
         self._joins_other_graph = False  # As when a hook adds a tensor that has a history.
+        self._settings: list[tuple[dict[str, Any], str, Any]] = []
 
     # Backward runs outside any torch.compile of the whole model, and must get the same results.
     @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
@@ -48,6 +49,7 @@ class Replay:
         for index in range(1, len(self._reading.sizes)):
             total += self._read(index, leaves)
         self._needs_grad = [tensor.requires_grad for tensor in tensors_of(self._final)]
+        self._settings = _settings(self._reading.causal)
         # The leaves that a chunk has made for itself are gone by now.
         alive = (ref() for ref in leaves.values())
         weights = [leaf for leaf in alive if leaf is not None]
@@ -94,6 +96,8 @@ class Replay:
         cache = copy_of(self._final)
         state_grads: list[Tensor | None] = [None] * len(self._needs_grad)
         with rehearsal(self._devices, self._reading.causal.modules()), diverted(weights, add):
+            for table, name, value in self._settings:
+                table[name] = value
             for index in reversed(range(len(self._reading.sizes))):
                 entry = self._shelf[index]
                 cache = self._rewound(cache, index, entry)
@@ -155,11 +159,11 @@ class Replay:
         # Some kernels sum in no fixed order, so the bits may differ.
         tolerance = max(1e-4, 8 * max(self._rounding, torch.finfo(tail.last.dtype).eps))
         for now, before in zip(found, expected, strict=True):
-            if (now.cpu() - before).norm() > tolerance * before.norm():
+            if (now.to(before.device) - before).norm() > tolerance * before.norm():
                 raise RetapeError(
-                    "Backward ran a chunk again and got another result. The model, its mode or its "
-                    "adapters have changed since chunked_loss was called, or it keeps state of its "
-                    "own from chunk to chunk. Run backward first, or leave out peak=."
+                    "Backward ran a chunk again and got another result. The model's weights, hooks "
+                    "or adapters have changed since chunked_loss was called, or it keeps state "
+                    "from chunk to chunk. Run backward first, or leave out peak=."
                 )
 
 
@@ -182,7 +186,25 @@ class _Replayed(torch.autograd.Function):
         replay = ctx.replay
         if not edges.keeps_graph():
             ctx.replay = None
-        return None, None, *replay.backward(grad, ctx.weights)
+        # As in any graph, a weight that has been frozen since gets no gradient.
+        trained = tuple(weight for weight in ctx.weights if weight.requires_grad)
+        found = iter(replay.backward(grad, trained) if trained else ())
+        return None, None, *(next(found) if w.requires_grad else None for w in ctx.weights)
+
+
+def _settings(model: torch.nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
+    """Return the modes, numbers and buffers of `model`, which may be replaced before backward.
+
+    Comparing results would miss some: with LoRA's initial zeros, dropout changes only the gradient.
+    """
+
+    def is_setting(value: object) -> bool:
+        if type(value) is Tensor:
+            return not value.requires_grad
+        return isinstance(value, int | float | str)
+
+    entries = (entry for module in model.modules() for entry in module_watch.entries(module))
+    return [(table, name, value) for table, name, value in entries if is_setting(value)]
 
 
 def _recurrent(cache: Any) -> list[Tensor]:

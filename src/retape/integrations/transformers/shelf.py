@@ -8,28 +8,26 @@ from typing import Any
 import torch
 
 from retape._core import pytree
-from retape._core.errors import RetapeError, UsageError
+from retape._core.errors import RetapeError
 from retape.saved import Offload
 
 
 class Shelf:
-    """A list of nested tensors: in host memory, or in a file that has no name.
+    """A list of nested tensors: in host memory, in a file that has no name, or where they were.
 
     The file holds the containers too, so that the process keeps only an offset for each entry.
     """
 
     def __init__(self, spill: Any, device: torch.device) -> None:
+        self._entries: list[Any] = []
+        self._file = None
+        self._device = None if spill is False else "cpu"
         if spill is False:
-            raise UsageError(
-                "chunked_loss(peak=...) has to move evicted tokens somewhere. Leave out "
-                'spill=False, or give spill="cpu" to keep them in memory.'
-            )
+            return
         if spill is None:
             spill = "disk" if device.type == "cpu" else "cpu"
         place = spill if isinstance(spill, Offload) else Offload(spill)
         self._folder = place.directory or tempfile.gettempdir()
-        self._entries: list[Any] = []
-        self._file = None
         if place.to == "disk":
             try:
                 self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
@@ -38,7 +36,9 @@ class Shelf:
             weakref.finalize(self, self._file.close)
 
     def append(self, entry: Any) -> None:
-        entry = pytree.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), entry)
+        entry = pytree.map_tensors(
+            lambda tensor: tensor.detach().to(self._device, copy=True), entry
+        )
         if self._file is None:
             self._entries.append(entry)
             return
@@ -52,7 +52,6 @@ class Shelf:
             raise self._cannot_write(error) from error
 
     def __getitem__(self, index: int) -> Any:
-        """Return an entry, on the CPU."""
         if self._file is None:
             return self._entries[index]
         offset, size = self._entries[index]

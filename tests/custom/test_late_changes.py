@@ -291,3 +291,16 @@ def test_a_global_that_is_first_assigned_after_a_call(monkeypatch):
         outputs.append(f(x))
     with pytest.raises(RetapeError, match="`LATE_RATE`, which differed"):
         outputs[1].backward()
+
+
+def test_an_ambiguity_ends_with_the_graphs_that_had_it():
+    options, x = {"scale": 1.0}, torch.ones(1, requires_grad=True)
+    f = retape.function(lambda x: x * 1)
+    f.backward(lambda grad: {"x": grad * options["scale"]})
+    y = f(x)  # alive during the next call, and never differentiated
+    options["scale"] = 2.0
+    y = f(x)
+    y.backward()
+    y = f(x)
+    options["scale"] = 3.0
+    assert torch.autograd.grad(y, x)[0] == 3

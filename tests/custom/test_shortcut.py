@@ -99,3 +99,22 @@ def test_a_module_of_plain_options_keeps_those_of_each_call():
     module.weight = torch.nn.Parameter(torch.ones(()))
     with pytest.raises(RetapeError, match="no gradient for `weight`"):
         module(x).backward()
+
+
+def test_a_rule_may_name_an_option_that_could_have_been_a_parameter():
+    class Scale(retape.CustomModule):
+        def __init__(self, key):
+            super().__init__()
+            self.scale, self.bias, self.key = 2.0, None, key
+
+        def forward(self, x):
+            return x * self.scale
+
+        def backward(self, grad, x, needs):
+            assert "bias" not in needs
+            return {"x": grad * self.scale, self.key: (grad * x).sum()}
+
+    x = torch.ones(2, requires_grad=True)
+    assert torch.autograd.grad(Scale("scale")(x).sum(), x)[0].tolist() == [2, 2]
+    with pytest.raises(retape.RetapeError, match="`scal`, which does not exist"):
+        Scale("scal")(x).sum().backward()

@@ -125,3 +125,35 @@ def test_forward_can_be_run_again_and_records_once(monkeypatch):
     assert (aux, module.calls, module.total) == (1, 1, 1)
     assert notes == module.log == module.options["seen"] == [1]
     assert_close(torch.autograd.grad(y.sum(), x)[0], module.weight)
+
+
+def test_a_module_or_a_solver_runs_again_only_once_it_is_declared():
+    runs = []
+
+    class Sine(retape.CustomModule):
+        def forward(self, x):
+            runs.append(None)
+            return x.sin()
+
+        def backward(self, grad, x):
+            return {"x": grad * x.cos()}
+
+    @retape.implicit(lambda z, x: z - x.sin(), tolerance=float("inf"))
+    def sine(x):
+        runs.append(None)
+        return x.sin()
+
+    def count(layer):
+        runs.clear()
+        with retape.Tape(retape.Rule(retape.Recompute())):
+            loss = layer(x).square().sum()
+        assert_close(torch.autograd.grad(loss, x)[0], (2 * x).sin())
+        return len(runs)
+
+    x = leaf(64)
+    for declared, layer in ((Sine, Sine()), (sine, sine)):
+        assert count(layer) == 1
+        retape.repeatable(declared)
+        assert count(layer) == 2
+    with pytest.raises(retape.RetapeError, match="no forward or rule of its own"):
+        retape.repeatable(type("Child", (Sine,), {}))

@@ -1,5 +1,8 @@
 """Singular systems, roots at awkward scales, and solutions that only look solved."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -224,3 +227,47 @@ def test_kernels_that_are_coarser_than_their_dtype(width):
     layer = retape.implicit(lambda z, x: torch.tanh(CoarseProduct.apply(z, weight) + x) - z)
     found, expected = (grad(f(x).sum(), x) for f in (layer(iterate), iterate))
     assert_close(found, expected, rtol=0, atol=3e-3)
+
+
+def test_an_unknown_too_small_to_show_in_the_norm_is_refined():
+    def residual(z, a):
+        return torch.stack([z[0] ** 2 - a[0] + z[1], z[1] ** 2 - a[1]])
+
+    a = torch.tensor([1e6, 1e-10], requires_grad=True)
+    layer = retape.implicit(residual)(lambda a: a.sqrt() * torch.tensor([1, 10]))
+    assert_close(grad(layer(a)[1], a), grad(a.sqrt()[1], a), rtol=1e-5, atol=1e-5)
+
+
+def test_a_tolerance_does_not_take_a_missed_small_root_for_zero():
+    a, b = torch.tensor([1e-3, 1.0]), torch.ones(2, requires_grad=True)
+    guess = torch.tensor([5.0, 1.001])
+    z = retape.implicit(lambda z, b: b * z - a, tolerance=1e-2)(lambda b: guess)(b)
+    assert z[1] == guess[1]
+    assert_close(grad(z.sum(), b)[0], -a, rtol=1e-2, atol=0)
+
+
+def test_the_checks_keep_a_probability_below_one():
+    def cross_entropy(z, a):
+        ones = torch.ones_like(z)
+        return z - a + nn.functional.binary_cross_entropy(z.sigmoid(), ones, reduction="none")
+
+    a = torch.linspace(30, 40, 8, requires_grad=True)  # where sigmoid rounds to 1
+    z = retape.implicit(cross_entropy)(lambda a: a + 1e-4)(a)
+    assert_close(grad(z.sum(), a)[0], torch.ones(8))
+    p, uniform = torch.tensor([0.3, 0.9995], requires_grad=True), torch.distributions.Uniform(0, 1)
+    z = retape.implicit(lambda z, p: uniform.cdf(z) - p)(lambda p: p.clone())(p)
+    assert_close(grad(z.sum(), p)[0], torch.ones(2))
+
+
+def test_a_step_leaves_no_cycle_that_holds_its_arguments():
+    layer = retape.implicit(lambda z, cell, x: cell(x) - z)(lambda cell, x: cell(x) * 1.0001)
+    layer(nn.Linear(3, 3), torch.ones(3)).sum().backward()
+    cell = nn.Linear(3, 3)
+    weight = weakref.ref(cell.weight)
+    gc.disable()
+    try:
+        layer(cell, torch.ones(3)).sum().backward()
+        del cell
+        assert weight() is None
+    finally:
+        gc.enable()

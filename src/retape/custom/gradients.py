@@ -11,7 +11,15 @@ from retape._core.errors import RetapeError, UsageError
 from retape._torch.custom_function import engine_wants
 from retape.custom.call import Call
 from retape.custom.signature import suggestion
-from retape.custom.skeleton import Container, ModuleSkeleton, Node, Skeleton, describe, paths
+from retape.custom.skeleton import (
+    Container,
+    ModuleSkeleton,
+    Node,
+    Options,
+    Skeleton,
+    describe,
+    paths,
+)
 
 LEFT_OUT: Any = object()
 
@@ -194,7 +202,11 @@ def _find(call: Call, name: Any) -> Skeleton | None:
         return descend(call.arguments[forward.index[head]], rest)
     for position in forward.spread:
         holder = call.arguments[position]
-        found = descend(holder, name) if isinstance(holder, Node) else None
+        found: Skeleton | None
+        if isinstance(holder, tuple) and type(holder[0]) is Options:
+            found = (None,) if hasattr(holder[0]._retape_module, head) else None
+        else:
+            found = descend(holder, name) if isinstance(holder, Node) else None
         if found is not None:
             return found
     return None

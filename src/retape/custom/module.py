@@ -76,6 +76,16 @@ class CustomModule(nn.Module):
             raise export_error("TorchScript", type(self).__qualname__)
         return self
 
+    @classmethod
+    def _function_classes(cls) -> list[type]:
+        """What `retape.repeatable` declares."""
+        if cls._operation is None or "_operation" not in vars(cls):
+            raise UsageError(
+                f"{cls.__qualname__} defines no forward or rule of its own. Give "
+                "retape.repeatable the class that does, which covers those that inherit them all."
+            )
+        return cls._operation.function_classes()
+
     def __init_subclass__(cls, has_aux: bool | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         forward = _method(cls, "forward")
@@ -190,4 +200,5 @@ def _options(module: CustomModule, names: tuple[str, ...]) -> Options | CustomMo
         if type(value) not in ATOMS:
             return module
         setattr(options, name, value)
+    options._retape_module = module
     return options

@@ -24,6 +24,8 @@ from retape._torch.module_state import ATTRIBUTES, BUFFERS, MACHINERY, MODULES, 
 class Options:
     """Stands for a module whose forward and rules read nothing of it but these atoms."""
 
+    _retape_module: nn.Module  # a rule may still name its other attributes, as constants
+
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes)
 ATOMS = frozenset((*_SCALARS, torch.dtype, torch.device, torch.Size, Options))

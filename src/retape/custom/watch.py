@@ -97,7 +97,8 @@ class Watch:
 
     def release(self) -> None:
         """Stop counting this call as live, since backward has freed its graph."""
-        self.options = {path: o for path, o in self.options.items() if o.is_ambiguous}
+        # Copies, or a loop that holds its last loss would pass the ambiguity on to every step.
+        self.options = {path: copy.copy(o) for path, o in self.options.items() if o.is_ambiguous}
 
     def guard(self, who: str, run: Callable[[Made], Any]) -> Any:
         """Return `run(made)`, where `made` has the objects as they were. Raise for other changes.

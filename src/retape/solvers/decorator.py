@@ -302,7 +302,7 @@ def _refuse_random(system: System, point: Tensors, generators: list[torch.Genera
 
     root, parameters = point[: system.count], point[system.count :]
     step = max(system.precision.eps**0.5, 1e-3)
-    moved = [*[z + step * uneven(z) * (z.abs() + 1) for z in root], *parameters]
+    moved = [*[newton.nudged(z, step * uneven(z) * (z.abs() + 1)) for z in root], *parameters]
     states = [generator.get_state() for generator in generators]
     first = evaluate(moved)
     drew = any(not g.get_state().equal(state) for g, state in zip(generators, states, strict=True))

@@ -160,7 +160,10 @@ class Jacobian:
 def are_adjoint(v: Tensors, pushed: Tensors, w: Tensors, pulled: Tensors, eps: float) -> bool:
     """Return whether `w . Jv` is `v . J'w`: a backward with no derivative drops terms of `Jv`."""
     pairs = [*zip(w, pushed, strict=True), *[(-a, b) for a, b in zip(v, pulled, strict=True)]]
-    terms = torch.cat([(a.conj() * b).to_dense().real.flatten().detach() for a, b in pairs])
+    products = [(a.conj() * b).detach() for a, b in pairs]
+    # Under vmap, `to_dense` warns even of a tensor that is dense already.
+    strided = [x if x.layout == torch.strided else x.to_dense() for x in products]
+    terms = torch.cat([x.real.flatten() for x in strided])
     return not plain(terms.sum().abs() > eps**0.5 * terms.abs().sum()).any()
 
 

@@ -23,7 +23,7 @@ from retape.solvers.linear import Solution, probe
 from retape.solvers.roots import visible
 
 _REFINED = 1e-3  # the largest relative error that is taken for a solver's stopping rule
-_STEPS = 8
+_STEPS = 24  # one or two do, unless a small unknown is many times its own size off
 _SAMPLES = 4  # of the noise
 _JITTER = 8  # roundings by which they move each value, so that a move is not itself rounded away
 _DIRECT = 8  # times the noise: the residual that a direct solve may leave
@@ -54,13 +54,15 @@ def checked(system: System, point: Tensors, residuals: Tensors) -> Tensors:
         step = _Step(system, jacobian, residuals, noise, first)
         if count == 0:
             _refuse(system, step.error_of_solver(), tolerance or _REFINED)
-        if tolerance is not None:
+        if tolerance is not None and (step.error <= tolerance).all():
             return root
         root = step.taken()
-        if (step.error <= eps).all():
+        if step.is_last():
             return root
         residuals = [y.detach() for y in Jacobian(system, [*root, *parameters]).results]
-    _refuse(system, step.error, eps)
+        if count > 1:  # an unknown has come a long way, and its noise has changed with it
+            noise = [coarseness * x for x in _noise(system, [*root, *parameters], residuals)]
+    _refuse(system, step.error, tolerance or eps)
     return root
 
 
@@ -85,7 +87,8 @@ class _Step:
     def error_of_solver(self) -> Tensor:
         """Return `error`, less the cases in which no solver could be expected to do better."""
         size, like = _size(self.step), self.jacobian.root
-        # A root at zero has no scale, and any solver but an exact one is far from it.
+        # A root at zero has no scale, and any solver but an exact one is far from it. It may as
+        # well be a small root that was missed, so the step is taken even under a `tolerance`.
         is_excused = _size(self.root - self.step) <= _REFINED * size
         if (self.error > (self.system.settings.tolerance or _REFINED)).any():
             # A badly conditioned Jacobian makes a long step of mere noise.
@@ -94,10 +97,17 @@ class _Step:
             is_excused |= size <= _DIRECT * _size(flatten(idle, self.dims))
         return self.error.where(self.is_stuck | ~is_excused, 0)
 
+    def is_last(self) -> bool:
+        """Return whether nothing is left to do, even for unknowns too small to show in a norm."""
+        is_settled = (self.step.abs() <= self.eps**0.5 * self.root.abs()).all(1, keepdim=True)
+        return bool(((self.error == 0) | ((self.error <= self.eps) & is_settled)).all())
+
     def taken(self) -> Tensors:
         """Return the root after the step."""
+        tolerance = self.system.settings.tolerance
         # Within the noise, a step would only put other rounding errors in the place of these.
-        step = self.step.where((self.excess > _DIRECT) & ~self.is_stuck, 0)
+        is_needed = self.excess > _DIRECT if tolerance is None else self.error > tolerance
+        step = self.step.where(is_needed & ~self.is_stuck, 0)
         moved = self.root - step
         # An unknown that the step cancels, as at a bound, must not end just below zero.
         is_cancelled = (self.root == 0) | (moved.abs() <= _REFINED * self.root.abs())
@@ -184,11 +194,17 @@ def _noise(system: System, point: Tensors, residuals: Tensors) -> Tensors:
     return unflatten(total / (_SAMPLES * _JITTER), residuals)
 
 
+def nudged(tensor: Tensor, shift: Tensor) -> Tensor:
+    """Add `shift`, or subtract it where a probability would pass 1, which torch may refuse."""
+    ahead = tensor + shift
+    return ahead.where((ahead.abs() <= 1) | (tensor.abs() > 1), tensor - shift)
+
+
 class _Jitter(TorchFunctionMode):
     """Moves each new tensor that depends on the root by a few units in its last place.
 
-    That is stochastic arithmetic. It sees what the sizes of the root and the
-    Jacobian cannot: `z.exp() - 1 - a` has the noise of a number near 1, however small `z` is.
+    That is stochastic arithmetic. It sees what the sizes of the root and the Jacobian cannot:
+    `z.exp() - 1 - a` has the noise of a number near 1, however small `z` is.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -199,7 +215,7 @@ class _Jitter(TorchFunctionMode):
     def shaken(self, tensor: Tensor) -> Tensor:
         draws = torch.rand(tensor.shape, generator=self.generator, device=self.generator.device)
         shift = (2 * draws - 1).to(tensor) * _JITTER * torch.finfo(tensor.dtype).eps
-        return tensor * (1 + shift)
+        return nudged(tensor, tensor * shift)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -5,6 +5,7 @@ root, of `jacobian @ u - b`, so the same two rules give derivatives of every ord
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,31 +46,33 @@ def push(system: System, point: Tensors, tangents: dict[int, Tensor]) -> Tensors
 
 def visible(system: System) -> System:
     """Return a system that raises unless autograd sees how the watched tensors move it."""
+    if not system.watched:
+        return system
+    return dataclasses.replace(system, residual=functools.partial(_traced, system))
 
-    def residual(point: Tensors) -> Tensors:
-        if not (forward_grad_enabled() or transforms_active()):
-            # A trace knows the inside of a Function by forward mode being off there.
-            with forward_grad_on():
-                residual([x.detach().requires_grad_(x.requires_grad) for x in point])
-            return system.residual(point)
-        with Trace() as trace:
-            results = system.residual(point)
-        strangers = trace.strangers(results, point)
-        if strangers:
-            with Trace() as second:
-                again = system.residual(point)
-            strangers = second.strangers(again, point) - trace.untracked
-        if strangers or trace.hides(results, [point[k] for k in system.watched]):
-            raise RetapeError(
-                f"The residual of {system.settings.name} uses the solution or an argument in a way "
-                "that autograd cannot see, so the derivative could be wrong. Write it without "
-                "detach, no_grad, item, NumPy or C, and give an inner autograd.grad the solution "
-                "itself and create_graph=True. Detach a constant argument before the call, and "
-                "make a surrogate gradient a retape.function."
-            )
-        return results
 
-    return dataclasses.replace(system, residual=residual) if system.watched else system
+def _traced(system: System, point: Tensors) -> Tensors:
+    if not (forward_grad_enabled() or transforms_active()):
+        # A trace knows the inside of a Function by forward mode being off there.
+        with forward_grad_on():
+            _traced(system, [x.detach().requires_grad_(x.requires_grad) for x in point])
+        return system.residual(point)
+    with Trace() as trace:
+        results = system.residual(point)
+    strangers = trace.strangers(results, point)
+    if strangers:
+        with Trace() as second:
+            again = system.residual(point)
+        strangers = second.strangers(again, point) - trace.untracked
+    if strangers or trace.hides(results, [point[k] for k in system.watched]):
+        raise RetapeError(
+            f"The residual of {system.settings.name} uses the solution or an argument in a way "
+            "that autograd cannot see, so the derivative could be wrong. Write it without "
+            "detach, no_grad, item, NumPy or C, and give an inner autograd.grad the solution "
+            "itself and create_graph=True. Detach a constant argument before the call, and "
+            "make a surrogate gradient a retape.function."
+        )
+    return results
 
 
 class _Linear(torch.autograd.Function):

@@ -210,3 +210,40 @@ def test_the_algebra_of_shares(positions):
     assert_close(shares.sum_of_squares(share), rows.square().sum(0))
     assert_close(shares.times(share, vector), rows @ vector)
     assert_close(shares.weighted_sum(share, weights), weights @ rows)
+
+
+@pytest.mark.parametrize("layout", ["time first", "packed"])
+def test_gradients_of_zero_have_derivatives(layout, device):
+    """As in LoRA, the first layer gets no gradient while the second is zero."""
+    model = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 3)).double().to(device)
+    nn.init.zeros_(model[1].weight)
+    x = torch.randn(4, 4, 3, dtype=torch.float64, device=device)
+    with capture_layers(model) as layers:
+        terms = (model(x) + 1).sin().sum(2)
+    if layout == "packed":
+        owners = torch.repeat_interleave(torch.tensor([1, 7, 3, 5], device=device))
+        losses = terms.new_zeros(4).index_add(0, owners, terms.flatten())
+    else:
+        losses = terms.sum(0)
+    check_derivatives(model, layers, losses)
+
+
+@pytest.mark.parametrize("routed", [False, True])
+def test_a_row_with_no_residual_has_derivatives(routed, device):
+    experts = Net(lambda net, x: x @ net.stack[1], stack=nn.Parameter(torch.randn(2, 3, 1)))
+    model = (experts if routed else nn.Linear(3, 1)).double().to(device)
+    owners = torch.tensor([0, 0, 1, 1, 2, 2] if routed else [0, 1, 1, 1, 2, 2], device=device)
+    with capture_layers(model) as layers:
+        y = model(torch.randn(6, 3, dtype=torch.float64, device=device))[:, 0]
+    targets = y.detach() + torch.tensor([1, 0, 1, 1, 1, 1], device=device)
+    losses = y.new_zeros(3).index_add(0, owners, (y - targets).square())
+    check_derivatives(model, layers, losses)
+
+
+def test_masked_rows_keep_derivatives_quick(device):
+    model = nn.Sequential(nn.Linear(3, 2), nn.Tanh(), nn.Linear(2, 1)).double().to(device)
+    owners = torch.repeat_interleave(torch.arange(1, 13, device=device))
+    with capture_layers(model) as layers:
+        y = model(torch.randn(len(owners), 3, dtype=torch.float64, device=device))[:, 0]
+    losses = y.new_zeros(12).index_add(0, owners[:-5], y[:-5].square())
+    check_derivatives(model, layers, losses)  # the slow way would warn

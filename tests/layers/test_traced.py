@@ -120,6 +120,7 @@ def test_recurrent_cells(kind, device):
 
     blocks = check(cell.to(xs), run)
     assert blocks["weight_ih"].kind == blocks["weight_hh"].kind == "kronecker"
+    assert blocks["bias_ih"] is blocks["weight_ih"] and blocks["bias_hh"] is blocks["weight_hh"]
 
 
 def test_a_cell_has_the_blocks_of_the_linear_layers_that_it_is_made_of(device):

@@ -225,6 +225,10 @@ def test_a_single_logit_is_that_of_a_sigmoid(shape, device):
     assert_close(g.square().mean(), (p * (1 - p)).mean(), rtol=0.02, atol=0)
 
 
+def image(conv, x):
+    return F.conv2d(torch.stack([x, -x], 2), conv.weight[..., None])
+
+
 @pytest.mark.parametrize(
     ("head", "ambiguous"),
     [
@@ -234,6 +238,14 @@ def test_a_single_logit_is_that_of_a_sigmoid(shape, device):
         (lambda linear, conv, x: linear(conv(x).relu()), False),
         (lambda linear, conv, x: torch.stack([linear(step) for step in x.unbind(1)], 1), False),
         (lambda linear, conv, x: conv(x).permute(0, 2, 1), False),
+        (lambda linear, conv, x: torch.einsum("btd,vd->btv", x, linear.weight), False),
+        (lambda linear, conv, x: image(conv, x).flatten(2).transpose(1, 2), False),
+        (lambda linear, conv, x: linear(torch.stack([x, x], 2)).mean(2), False),
+        (lambda linear, conv, x: torch.einsum("btd,vd->bvt", x, linear.weight), True),
+        (lambda linear, conv, x: torch.stack([linear(step) for step in x.unbind(1)], 2), True),
+        (lambda linear, conv, x: torch.einsum("vd,bdt->bvt", linear.weight, x), True),
+        (lambda linear, conv, x: image(conv, x).mean(2), True),
+        (lambda linear, conv, x: image(conv, x)[:, :, 0], True),
         (lambda linear, conv, x: conv(x), True),
         (lambda linear, conv, x: F.interpolate(2 * conv(linear(x)), 9)[..., 1:], True),
         (lambda linear, conv, x: F.max_pool1d(conv(x), 2), True),

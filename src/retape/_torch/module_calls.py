@@ -210,9 +210,13 @@ def factor_slots(node: Any) -> tuple[int, ...]:
     return tuple(_FACTORS.get(node.name(), ()))
 
 
-def bias_slot(node: Any) -> int | None:
-    """Return where the term enters that a product adds to each row."""
-    return {"AddmmBackward0": 0, "ConvolutionBackward0": 2}.get(node.name())
+def biased_product(node: Any, slot: int) -> Any:
+    """Return the node of the product to whose rows `node` adds its operand `slot`, or None."""
+    if node.name() in ("ThnnFusedLstmCellBackward0", "ThnnFusedGruCellBackward0") and slot >= 3:
+        return node.next_functions[slot - 3][0]  # it takes two products, a state, and two biases
+    return (
+        node if slot == {"AddmmBackward0": 0, "ConvolutionBackward0": 2}.get(node.name()) else None
+    )
 
 
 def saved_factor(node: Any, slot: int) -> Tensor:
@@ -236,16 +240,44 @@ def saved_convolution(node: Any) -> dict[str, Any] | None:
 def last_dimension_has_moved(tensor: Tensor) -> bool:
     """Whether the graph shows that the last layer put its outputs in another dimension."""
     node: Any = tensor.grad_fn
-    dim, rank = -1, tensor.dim()
+    dim, shape = -1, tensor.shape
     while node is not None and not factor_slots(node) and node.name() != "ConvolutionBackward0":
-        order = permutation(node)
-        dim = order[dim] - rank if order else dim
-        operands = [(n, len(output_metadata(n, i)[0])) for n, i in node.next_functions if n]
-        keeps_last = dim == -1 and reshapes(node)
-        onward = (pair for pair in operands if pair[1] == rank or (pair[1] and keeps_last))
-        node, rank = next(onward, (None, rank))
-    is_convolution = node is not None and node.name() == "ConvolutionBackward0"
-    return dim != (1 - rank if is_convolution else -1)
+        if node.name() == "StackBackward0" and _signed(node._saved_dim) in (dim, dim + len(shape)):
+            return True
+        operands = [(n, output_metadata(n, i)[0]) for n, i in node.next_functions if n]
+        dims = [_operand_dimension(node, dim, shape, own) for _, own in operands]
+        onward = ((*pair, d) for pair, d in zip(operands, dims, strict=True) if d is not None)
+        node, shape, dim = next(onward, (None, shape, dim))
+    if node is None:
+        return dim != -1
+    if node.name() == "ConvolutionBackward0":
+        return dim != 1 - len(shape)
+    left, right = (_is_weight(node.next_functions[slot][0]) for slot in factor_slots(node))
+    return dim != (-2 if left and not right else -1)
+
+
+def _is_weight(node: Any) -> bool:
+    """Whether `node` is of a parameter, in any arrangement."""
+    while node is not None and (reshapes(node) or permutation(node)):
+        node = node.next_functions[0][0]
+    return isinstance(getattr(node, "variable", None), nn.Parameter)
+
+
+_CHANGING_RANK = ("Stack", "Select", "Unbind", "Mean", "Sum", "Max", "Amax")
+
+
+def _operand_dimension(node: Any, dim: int, shape: torch.Size, operand: torch.Size) -> int | None:
+    """Return which of an operand's dimensions became `dim` of the result. Both are negative."""
+    if order := permutation(node):
+        return order[dim] - len(shape)
+    if reshapes(node):
+        for own in range(-1, -len(operand) - 1, -1):
+            if operand[own] == shape[dim] and operand[own:].numel() == shape[dim:].numel():
+                return own
+    if len(operand) == len(shape):
+        return dim
+    keeps_last = reshapes(node) or node.name().partition("Backward")[0] in _CHANGING_RANK
+    return dim if dim == -1 and operand and keeps_last else None
 
 
 def is_plain_lookup(node: Any) -> bool:

@@ -134,7 +134,8 @@ class Capture:
 
         The first two share two backward passes. One has a different weight on each example, which
         shows whose rows are whose. Packed or routed rows take one more for up to 16 examples, two
-        for up to 256, and so on.
+        for up to 256, and so on. With `create_graph`, a gradient that is zero but has a derivative,
+        as in LoRA's first step, may take the last way.
 
         Args:
             per_example: losses of shape (B,).

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from retape._core.errors import RetapeError, RetapeWarning
@@ -113,7 +114,7 @@ def _by_replay(
         expected = analysis.pull(weights, (), list(involved.values()))
     collectors = {key: Collector(given_weights, replayed=True) for key in involved}
     errors = {k: widened(expected.get(k, torch.zeros_like(p))) / scale for k, p in involved.items()}
-    sizes = {key: torch.linalg.vector_norm(total).square() for key, total in errors.items()}
+    sizes = {key: vector_norm(total).square() for key, total in errors.items()}
     step = max(1, _CHUNK_ELEMENTS // max(1, sum(p.numel() for p in involved.values())))
     for start in range(0, batch, step):
         chunk = slice(start, min(start + step, batch))
@@ -133,9 +134,10 @@ def _by_replay(
             collector.add(totals[key], chunk)
             rows = totals[key].detach()
             errors[key] -= torch.tensordot(weights[chunk].to(rows), rows, 1)
-            sizes[key] += torch.linalg.vector_norm(rows).square()
-    limits = {key: analysis.noise * size.sqrt() for key, size in sizes.items()}
-    fit = [k for k, e in errors.items() if torch.linalg.vector_norm(e) < limits[k] or not e.any()]
+            sizes[key] += vector_norm(rows).square()
+    fit = [k for k, e in errors.items() if vector_norm(e) < analysis.noise * sizes[k].sqrt()]
+    if not torch.is_grad_enabled():  # a wrong replay of zeros shows only in their derivatives
+        fit += [key for key, error in errors.items() if not error.any()]
     return {key: collectors[key] for key in fit if key in collectors}
 
 

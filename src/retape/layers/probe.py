@@ -19,6 +19,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 from torch.linalg import vector_norm
 
 from retape._core.errors import RetapeError
@@ -86,6 +87,8 @@ def probe(
 
         use = make_use(binding, plain)
         move: Move = functools.partial(torch.unsqueeze, dim=0)
+        if binding in unsure:
+            return use.rearranged(move)
         if len(weights) == 1:
             use = replace(use, fit="exact")
         else:
@@ -98,6 +101,7 @@ def probe(
                 use = other
         return replace(use, grad=use.grad if scale == 1 else use.grad / scale).rearranged(move)
 
+    unsure = _with_live_zeros(analysis, everything, plain) if torch.is_grad_enabled() else set()
     uses: list[Use] = []
     for binding in analysis.bindings:
         own = locate(binding)
@@ -107,6 +111,22 @@ def probe(
     if doubted:
         _check_rules(analysis.recorder, uses, weighted, noise)
     return uses
+
+
+def _with_live_zeros(analysis: Analysis, bindings: list[Binding], plain: Gradients) -> set[Binding]:
+    """Return those with rows of zeros, which show no example, if such rows have a derivative."""
+    grads = {binding: make_use(binding, plain).grad for binding in bindings}
+    blank = {b for b, grad in grads.items() if grad.requires_grad and not grad.any(-1).all()}
+    if not blank:
+        return blank
+    outputs = [grad for grad in grads.values() if grad.requires_grad]
+    generator, sizes = torch.Generator().manual_seed(0), []
+    leaves = [GradientEdge(node, 0) for node in analysis.graph.accumulators.values()]
+    slopes = [torch.randn(g.shape, generator=generator, device="cpu").to(g) for g in outputs]
+    for some in ([s * ~g.any(-1, True) for s, g in zip(slopes, outputs, strict=True)], slopes):
+        found = torch.autograd.grad(outputs, leaves, some, retain_graph=True, allow_unused=True)
+        sizes.append(sum(_norm(x.to_dense()) for x in found if x is not None))
+    return blank if sizes[0] > analysis.noise * sizes[1] else set()
 
 
 def is_hooked(recorder: Recorder, use: Use) -> bool:

@@ -52,7 +52,6 @@ class Record:
     structure: Spec | None = None
     # Outputs that are views of an argument, with their write counts when they were returned.
     aliases: list[tuple[Tensor, int]] = field(default_factory=list)
-
     # If the outputs in `aliases` are all arguments that were returned as they are: `outputs`, with
     # those arguments in their place.
     passed: list[Output | None] | None = None

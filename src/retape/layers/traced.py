@@ -46,7 +46,8 @@ def trace(graph: Audit, parameters: Sequence[Tensor]) -> list[Binding]:
     ways = {p: _ways(graph, p) for p in parameters if not p.is_complex()}
     products = {p: _stacked(p, own) or _single(p, own) for p, own in ways.items()}
     bindings = [binding for own in products.values() for binding in own]
-    hosts = {  # products whose columns are the outputs, so that a term added to each row is a bias
+    # Products whose columns are the outputs, so that a term added to each row is a bias.
+    hosts: dict[Node | None, int] = {
         record.differentiable[0].key[0]: index
         for index, (record, piece) in enumerate(bindings)
         if type(piece) is Affine and piece.operands is not _by_columns
@@ -54,8 +55,9 @@ def trace(graph: Audit, parameters: Sequence[Tensor]) -> list[Binding]:
     records = graph.records + [binding.record for binding in bindings]
     lengths = {n for record in records for out in record.differentiable for n in out.shape[:-1]}
     for p, own in ways.items():
-        if own and all(way.node in hosts and _is_bias(p, way) for way in own):
-            for index in (hosts[way.node] for way in own):
+        biased = [_biased(p, way) for way in own]
+        if own and all(node in hosts for node in biased):
+            for index in (hosts[node] for node in biased):
                 record, piece = bindings[index]
                 bindings[index] = Binding(record, replace(piece, bias=p))  # type: ignore[arg-type]
         elif not products[p]:
@@ -165,9 +167,11 @@ def _by_columns(call: LayerCall) -> tuple[Tensor, Tensor]:
     return call.input.T, call.grad_output.T
 
 
-def _is_bias(parameter: Tensor, way: _Way) -> bool:
-    outputs = output_at(way.node).shape[1:2]
-    return way.slot == nodes.bias_slot(way.node) and parameter.shape == way.shape == outputs
+def _biased(parameter: Tensor, way: _Way) -> Node | None:
+    """Return the product that has the parameter as its bias."""
+    product: Node | None = nodes.biased_product(way.node, way.slot)
+    fits = product is not None and parameter.shape == way.shape == output_at(product).shape[1:2]
+    return product if fits else None
 
 
 def _stacked(weight: Tensor, ways: list[_Way]) -> list[Binding]:

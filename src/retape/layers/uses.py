@@ -1,9 +1,8 @@
 """Uses of parameters, in the one form that all later maths works on."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -84,8 +83,7 @@ def bind(found: Audit, wanted: Collection[int]) -> list[Binding]:
                 if roles.get(id(p)) is None or (record, id(p)) not in found.explained
             }
             if len(dropped) < len(parameters):
-                piece = dataclasses.replace(piece, **dropped) if dropped else piece
-                bindings.append(Binding(record, piece))
+                bindings.append(Binding(record, replace(piece, **dropped) if dropped else piece))
     return bindings
 
 

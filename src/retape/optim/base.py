@@ -208,9 +208,7 @@ def mean_backward(
 
 def to_floats(scalars: Sequence[Tensor]) -> list[float]:
     """Read scalars with a single wait for the device."""
-    if all(scalar.is_cpu for scalar in scalars):
-        return [scalar.item() for scalar in scalars]
-    return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist()
+    return torch.stack([x.to(scalars[0].device) for x in scalars]).tolist() if scalars else []
 
 
 def shrinkage(length: float, group: dict[str, Any]) -> float:

@@ -33,7 +33,7 @@ def sampled_cross_entropy(
         logits: the model's unnormalized log-probabilities.
         dim: the dimension of the classes. It can be left out for `(B, C)` and a language model's
             `(B, T, V)`. It is needed for more dimensions, and for three that come from a
-            convolution or were transposed, which may be `F.cross_entropy`'s `(B, C, T)`.
+            convolution or were rearranged, which may be `F.cross_entropy`'s `(B, C, T)`.
         mask: which positions count.
         generator: draws the labels. By default, the global one.
 
@@ -66,10 +66,8 @@ def sampled_cross_entropy(
     # Unlike multinomial, this draws one number for each row, and lets NaN through to the
     # optimizer, which refuses the batch.
     cumulative = log_p.detach().exp().cumsum(-1)
-    draws = torch.rand(
-        (*log_p.shape[:-1], 1), generator=generator, dtype=dtype, device=log_p.device
-    )
-    labels = (cumulative <= draws * cumulative[..., -1:]).sum(-1, keepdim=True)
+    draws = torch.rand(log_p.shape[:-1], generator=generator, dtype=dtype, device=log_p.device)
+    labels = (cumulative <= draws[..., None] * cumulative[..., -1:]).sum(-1, keepdim=True)
     labels.clamp_(max=log_p.shape[-1] - 1)
     return _sum_positions(-log_p.gather(-1, labels).squeeze(-1), mask)
 

@@ -18,6 +18,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from unittest import mock
 
 from tests import card
 
@@ -137,6 +138,11 @@ def train(row: Row, method: str, steps: int, run: Run) -> None:
         loss.item()  # as logging would
 
 
+def large_host():
+    """A dry run touches none of the host memory that it pins."""
+    return mock.patch("retape.saved.process.free_memory", lambda: 256 * card.GiB)
+
+
 def start_process() -> None:
     card.install()
     importlib.import_module("peft")
@@ -159,7 +165,8 @@ def measure(row: Row, method: str, steps: int) -> Run:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", retape.RetapeWarning)
         try:
-            train(row, method, steps, run)
+            with large_host():
+                train(row, method, steps, run)
         except torch.OutOfMemoryError:
             run.failure = "out of memory"
         except retape.RetapeError as error:

@@ -8,7 +8,7 @@ import argparse
 import gc
 from unittest import mock
 
-from benchmarks.card import MODELS, print_line
+from benchmarks.card import MODELS, large_host, print_line
 from tests import card
 
 SIZES = {
@@ -86,7 +86,7 @@ def main() -> None:
     print_line("Llama", "Step", *sizes, "Moved", "Prefetched", "Host waits", "Races")
     print_line(*["---"] * 9)
     for name in options.only:
-        with mock.patch("retape.saved.process.free_memory", lambda: 256 * card.GiB):
+        with large_host():
             measure(name, options.steps, options.tokens)
         gc.collect()
         torch.cuda.empty_cache()

@@ -11,6 +11,7 @@ from tests import card
 
 UNSIMULATED = re.compile(
     r"'(Sparse|SparseCsr|NestedTensor|Quantized)CUDA' backend|simulated card has no kernel|Triton"
+    r'|"histogram_cpu" not implemented'
 )
 """What torch says when a test needs something that the card lacks."""
 

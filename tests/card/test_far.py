@@ -166,8 +166,9 @@ def test_an_arena_reuses_and_joins_its_blocks(device):
 
 def test_large_running_statistics_are_not_lost(device):
     def make():
-        norm = [nn.Linear(256, 4096), nn.BatchNorm1d(4096), nn.Linear(4096, 256)]
-        return (network(8) + nn.Sequential(*norm)).to(device)
+        model = network(8)
+        model.extend([nn.Linear(256, 4096), nn.BatchNorm1d(4096), nn.Linear(4096, 256)])
+        return model.to(device)
 
     expected = outcome(make(), OPTIMIZERS["SGD, fused"], None)
     limit, model = in_use() + 20 * MIB, make()

@@ -1,5 +1,6 @@
 """A tape beside the program's own streams, and its copies to pinned memory. Any race fails."""
 
+import gc
 from contextlib import suppress
 
 import pytest
@@ -109,6 +110,7 @@ def test_offloading_without_its_waits_is_caught(simulated):
 
 def test_pinned_memory_stays_near_what_is_saved_as_batches_vary(simulated):
     card.set_dry()
+    gc.collect()
     torch.cuda.synchronize()
     torch._C._host_emptyCache()
     model, tape = blocks(width=256), Tape(Rule(Offload("cpu"), min_bytes="64KiB"))

@@ -85,10 +85,10 @@ def test_no_rank_steps_on_a_gradient_whose_check_failed(two_ranks):
     assert torch.equal(model.module.weight, before)
 
 
-def test_a_dropped_tensor_costs_its_replay_and_four_kernels():
+def test_a_dropped_tensor_costs_its_replay_and_six_kernels():
     workload = mlp()
     plain, tape = traffic(workload), Tape(budget="2MiB", model=workload.model)
     taped, report = traffic(workload, tape), tape.report()
     extra = taped.kernels.total() - plain.kernels.total() - report.replayed_ops
-    # Two for each checksum, when it goes and when it is back. Then the comparison of them all.
-    assert report.replayed_ops and extra <= 4 * sum(row.count for row in report.rows) + 3
+    # Two for each checksum, when it goes and when it is back, and two to compare them.
+    assert report.replayed_ops and extra <= 6 * sum(row.count for row in report.rows) + 3

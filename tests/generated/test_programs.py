@@ -319,6 +319,8 @@ def _wrong_region(monkeypatch):
     [_wrong_operator, _unseen_overwrite, _other_random_numbers, _wrong_region],
 )
 def test_a_planted_replay_fault_is_caught(plant, checked, monkeypatch):
+    if plant is _unseen_overwrite and DEVICE.type != "cpu":
+        pytest.skip("no write through NumPy reaches a device")
     plant(monkeypatch)
     if not checked:
         monkeypatch.setattr(checksum.Checker, "check", lambda *args: None)

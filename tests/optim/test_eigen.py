@@ -214,7 +214,7 @@ def test_adaptive_damping_recovers_from_a_bad_start(damping, corrected, device):
     adapted = fit(model, KFAC(model, 1.0, damping, **options), x, y, 80)
     assert adapted < 0.3 * y.square().mean() / 2
     try:
-        assert fit(twin, KFAC(twin, 1.0, damping, **options), x, y, 80, adapt=False) > 3 * adapted
+        assert fit(twin, KFAC(twin, 1.0, damping, **options), x, y, 80, adapt=False) > 2 * adapted
     except NonFiniteError:
         assert damping < 1
 

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from retape._core.layout import Layout, flat
-from retape._torch.modes import assert_async
+from retape._torch import modes
 from retape.saved.errors import RestoreError
 
 HASHES_ON_HOST = True
@@ -26,6 +26,7 @@ _WORDS = torch.int64, torch.int32, torch.int16, torch.uint8
 _MOST_COPIED = 128
 """Up to this many words are their own checksum, which is one kernel."""
 _STEPS_TRIED = 32
+_ANSWERS = 512
 
 
 def on_device(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -71,11 +72,24 @@ def is_same(a: int | torch.Tensor, b: int | torch.Tensor) -> bool:
     return bool(torch.equal(a, b) if both else a == b)  # type: ignore[arg-type]
 
 
+class _Answers:
+    """The outcomes of some checks on one device, a byte for each."""
+
+    def __init__(self, device: torch.device) -> None:
+        with modes.inference_mode(False):
+            self.flags = torch.ones(_ANSWERS, dtype=torch.bool, device=device)
+        self.causes: list[Callable[[], str]] = []
+
+    def add(self, found: torch.Tensor, expected: torch.Tensor, why: Callable[[], str]) -> None:
+        torch.all(found.eq(expected), out=self.flags[len(self.causes)])
+        self.causes.append(why)
+
+
 class Checker:
     """Compares checksums. On an accelerator it reads the answers once per backward pass."""
 
     def __init__(self) -> None:
-        self._deferred: list[tuple[torch.Tensor, torch.Tensor, Callable[[], str]]] = []
+        self._deferred: list[_Answers] = []
         self._has_hooks: Callable[[], bool] = bool
         self._failure: str | None = None
 
@@ -95,14 +109,22 @@ class Checker:
         if isinstance(found, torch.Tensor) and isinstance(expected, torch.Tensor):
             if (found.shape, found.dtype) != (expected.shape, expected.dtype):
                 raise RestoreError(why())
-            self._deferred.append((found.flatten(), expected.flatten(), why))
+            answers = self._answers_on(found.device)
             _unanswered.add(self)
+            answers.add(found, expected, why)
             if self._has_hooks():
                 self.finish()
             elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-                _assert_on_device(found, expected, why())
+                _assert_on_device(answers.flags[len(answers.causes) - 1], why())
         elif found != expected:
             raise RestoreError(why())
+
+    def _answers_on(self, device: torch.device) -> _Answers:
+        for answers in reversed(self._deferred):
+            if answers.flags.device == device and len(answers.causes) < _ANSWERS:
+                return answers
+        self._deferred.append(_Answers(device))
+        return self._deferred[-1]
 
     def is_waiting(self) -> bool:
         return bool(self._deferred)
@@ -110,11 +132,13 @@ class Checker:
     def finish(self) -> None:
         """Raise if any check has failed. The host waits once for each device."""
         deferred = self._deferred.copy()
-        for device in {found.device for found, _, _ in deferred}:
-            here = [check for check in deferred if check[0].device == device]
-            sides = [check[0] for check in here], [check[1] for check in here]
-            if not torch.equal(*map(_joined, sides)):
-                why = next(why for found, expected, why in here if not found.equal(expected))
+        for device in {answers.flags.device for answers in deferred}:
+            here = [answers for answers in deferred if answers.flags.device == device]
+            flags = torch.stack([answers.flags for answers in here]).tolist()
+            for answers, row in zip(here, flags, strict=True):
+                if all(row):
+                    continue
+                why = answers.causes[row.index(False)]
                 self._failure = f"{why()} Discard the gradients of this backward pass."
                 self._deferred = []
                 raise RestoreError(self._failure)
@@ -128,10 +152,10 @@ _unanswered: set[Checker] = set()
 """A backward pass that ends in another error leaves its checks, which must outlive the tape."""
 
 
-def _assert_on_device(found: torch.Tensor, expected: torch.Tensor, message: str) -> None:
+def _assert_on_device(flag: torch.Tensor, message: str) -> None:
     """Stop the device before a bad gradient can reach another rank, with no wait of the host."""
     try:
-        assert_async(found.eq(expected).all(), message)
+        modes.assert_async(flag, message)
     except RuntimeError as error:  # on a device that runs at once
         if message[:40] not in str(error):
             raise
@@ -141,12 +165,3 @@ def _assert_on_device(found: torch.Tensor, expected: torch.Tensor, message: str)
 def finish_all() -> None:
     for checker in list(_unanswered):
         checker.finish()
-
-
-def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
-    """Join by type first, since `cat` takes one kernel for each part that it has to convert."""
-    groups: dict[torch.dtype, list[torch.Tensor]] = {}
-    for part in parts:
-        groups.setdefault(part.dtype, []).append(part)
-    joined = [torch.cat(group).view(torch.uint8) for group in groups.values()]
-    return joined[0] if len(joined) == 1 else torch.cat(joined)

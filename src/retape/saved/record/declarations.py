@@ -28,7 +28,8 @@ def repeatable(function: Any = None, /, *, overwrites: str | Sequence[str] = ())
     keeps or moves the results. Subclasses are not covered.
 
     Args:
-        function: A subclass of `torch.autograd.Function`, or a `retape.function`.
+        function: A subclass of `torch.autograd.Function`, a `retape.function`, or a
+            `CustomModule` class, which covers the subclasses that inherit its forward and rules.
         overwrites: The names of the forward's parameters whose memory a kernel writes through a
             pointer. Writes by torch's own operators need not be named.
 

@@ -62,11 +62,15 @@ def limits(options: argparse.Namespace) -> None:
             for accumulate in (False, True):
                 fixed, plain = measure(workload, None, accumulate)
                 expected = [gradient.clone() for gradient in workload.gradients()]
-                floor = measure(workload, retape.Tape(peak=1, model=workload.model), accumulate)[1]
+                floor = measure(
+                    workload,
+                    retape.Tape(peak="1KiB", model=workload.model, spill=False),
+                    accumulate,
+                )[1]
                 over, used = [], []
                 for share in (0.05, 0.25, 0.5, 0.75, 1) if floor < plain else (1,):
                     limit = int(floor + share * (plain - floor))
-                    tape = retape.Tape(peak=limit, model=workload.model)
+                    tape = retape.Tape(peak=limit, model=workload.model, spill=False)
                     peaks = [measure(workload, tape, accumulate)[1] for _ in range(3)]
                     assert workload.has_gradients(expected)
                     over.append(max(peaks) / limit)
@@ -101,7 +105,7 @@ def speed(options: argparse.Namespace) -> None:
         steps["tape at that peak"] = functools.partial(step, workload, tape)
         if lora:
             peaks["tape at its floor"] = measure(
-                workload, retape.Tape(peak=1, model=workload.model)
+                workload, retape.Tape(peak="1KiB", model=workload.model, spill=False)
             )
             assert workload.has_gradients(expected)
         seconds = interleave(steps, options.rounds, warmup=0)

@@ -23,7 +23,7 @@ MODELS = {
     "vit": ("google/vit-base-patch16-224", 4, None, False),
 }
 USUAL = ("smollm2", "distilgpt2", "resnet50", "vit")
-BLOCKS = ("LlamaDecoderLayer", "GPT2Block", "ResNetBottleNeckLayer", "ViTLayer")
+BLOCKS = ("LlamaDecoderLayer", "GPT2Block", "ResNetBottleNeckLayer", "ViTLayer", "BertLayer")
 EXPENSIVE = MATMUL | ATTENTION | {"convolution"}
 
 

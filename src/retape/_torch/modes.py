@@ -1,5 +1,9 @@
 """The thread-local state of the dispatcher and the autograd engine."""
 
+import atexit
+import functools
+import time
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -59,7 +63,20 @@ def started_accelerator() -> torch.device | None:
 def after_backward(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward pass ends; its error is the pass's error."""
     engine: Any = torch.autograd.Variable._execution_engine
-    engine.queue_callback(callback)
+    queued = functools.partial(callback)
+    _queued.add(queued)
+    engine.queue_callback(queued)
+
+
+_queued: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()
+
+
+@atexit.register
+def _let_threads_finish() -> None:
+    """A device's thread frees a callback late, and aborts if Python is shutting down by then."""
+    for _ in range(20):
+        if _queued:
+            time.sleep(0.01)
 
 
 def top_pack_hook() -> Any:

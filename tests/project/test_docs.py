@@ -4,6 +4,7 @@ import re
 import runpy
 import sys
 import types
+import warnings
 
 import pytest
 import torch
@@ -36,6 +37,7 @@ def test_page(page, engine, monkeypatch, request):
         if not re.search(r"Tape\b|saved_tensors_hooks|chunked_loss", text):
             pytest.skip("it uses no tape")
         request.getfixturevalue("without_engine")
+        warnings.filterwarnings("ignore", "The peak of .* without the C\\+\\+ engine")
         text = WHICH_ACTION.sub("", text)
     monkeypatch.setitem(sys.modules, "guide", module)
     for block in BLOCK.finditer(text):

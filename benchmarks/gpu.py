@@ -145,7 +145,8 @@ def compare(name: str, options: argparse.Namespace) -> list[str]:
     measure('tape, peak="auto"', functools.partial(workload.step, tape))
     for every, label in ((2, "every second block"), (1, "every block")):
         measure(rival := f"checkpoint {label}", functools.partial(checkpointed, every))
-        tape = retape.Tape(peak=sum(fixed_bytes(workload).values()) + peaks[rival], model=model)
+        limit = sum(fixed_bytes(workload).values()) + peaks[rival]
+        tape = retape.Tape(peak=limit, model=model, spill=False)
         measure(ours := f"tape at the peak of {label}", functools.partial(workload.step, tape))
         limits[ours] = peaks[rival]
     seconds = interleave(steps, 1 if options.quick else 7, warmup=0)

@@ -96,7 +96,8 @@ class Comparison:
         self.add(name, functools.partial(self.workload.step, tape), kind="budget")
 
     def match(self, peer: str, kind: str = "tape", run: Callable | None = None, **options) -> None:
-        """Give a tape the peak of `peer`."""
+        """Give a tape the peak of `peer`. Moved weights would slow the other contenders too."""
+        options.setdefault("spill", False)
         model = self.workload.model
         fixed = sum(lasting_bytes(model, self.workload.device).values())
         tape = retape.Tape(peak=fixed + self.rows[peer]["peak_bytes"], model=model, **options)

@@ -98,7 +98,7 @@ def speed(options: argparse.Namespace) -> None:
         expected = [gradient.clone() for gradient in workload.gradients()]
         fixed, target = peaks["checkpointing"]
         steps = {"plain": functools.partial(step, workload), "checkpointing": checkpointed}
-        tape = retape.Tape(peak=target, model=workload.model)
+        tape = retape.Tape(peak=target, model=workload.model, spill=False)
         step(workload, tape)
         peaks["tape at that peak"] = measure(workload, tape)
         assert workload.has_gradients(expected)

@@ -14,7 +14,7 @@ import transformers
 import retape
 from benchmarks.stack_models import STACKS
 from benchmarks.timing import interleave, ratio
-from retape.cli.measure import Workload, peak_bytes
+from retape.cli.measure import Workload, peak_bytes, step_peak
 from retape.saved.memory.meters import lasting_bytes
 
 CPU = torch.device("cpu")
@@ -22,8 +22,14 @@ CPU = torch.device("cpu")
 
 def compare(name: str, options: argparse.Namespace) -> None:
     torch.manual_seed(0)
-    stack = STACKS[name](options.width, options.depth, options.tokens)
-    workload = Workload(name, "", stack.model, stack.loss, CPU)
+
+    def build():
+        """Each tape gets a model of its own, since it may move the weights."""
+        torch.manual_seed(0)
+        stack = STACKS[name](options.width, options.depth, options.tokens)
+        return stack, Workload(name, "", stack.model, stack.loss, CPU)
+
+    stack, workload = build()
 
     def checkpointed() -> None:
         with stack.checkpointed():
@@ -36,10 +42,12 @@ def compare(name: str, options: argparse.Namespace) -> None:
     peaks = {label: peak_bytes(step, CPU) for label, step in steps.items()}
     fixed = sum(lasting_bytes(stack.model, CPU).values())
     for times in (1, 2):
-        tape = retape.Tape(peak=fixed + times * peaks["checkpoint"], model=stack.model)
-        step = steps[f"tape {times}"] = functools.partial(workload.step, tape)
-        peaks[f"tape {times}"] = max(peak_bytes(step, CPU) for _ in range(3))
-        assert workload.has_gradients(expected), f"{name}: the gradients differ"
+        _, own = build()
+        own.step()
+        tape = retape.Tape(peak=fixed + times * peaks["checkpoint"], model=own.model)
+        step = steps[f"tape {times}"] = functools.partial(own.step, tape)
+        peaks[f"tape {times}"] = max(step_peak(own, step) for _ in range(3))
+        assert own.has_gradients(expected), f"{name}: the gradients differ"
     seconds = interleave(steps, options.rounds, warmup=0)
     cells = [
         f"{peaks[label] / 2**20:.1f} MiB, {ratio(seconds[label], seconds['checkpoint'])[0]:.2f}"

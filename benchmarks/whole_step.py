@@ -123,7 +123,7 @@ def run(name: str, options: argparse.Namespace, folder: str) -> Result:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peak", default="560MiB")
+    parser.add_argument("--peak", default="740MiB")
     parser.add_argument("--tokens", type=int, default=2048, help="in a step")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--trainer", action="store_true", help="Hugging Face's, and a resume")

@@ -168,6 +168,16 @@ def test_a_function_gets_back_its_parameter_and_may_use_torch_func():
     assert seen[0] is w and torch.equal(w.grad, w.cos())
 
 
+def test_a_write_to_what_a_second_derivative_needs_is_an_error():
+    x = torch.ones(4, requires_grad=True)
+    with Tape():
+        h = x - 2
+        (slope,) = torch.autograd.grad(h.sin().sum(), x, create_graph=True)
+        h.relu_()
+    with pytest.raises(RetapeError, match="inplace operation"):
+        slope.sum().backward()
+
+
 def test_a_peak_below_the_weights_is_a_warning():
     model = nn.Linear(256, 256)
     with pytest.warns(RetapeWarning, match="cannot be met"), Tape(peak="8KiB", model=model):

@@ -14,7 +14,9 @@ import torch
 
 from retape._core.errors import UsageError
 from retape._torch.memory_events import cpu_peak
-from retape.saved.memory.meters import lasting_bytes
+from retape.saved.backends import has_engine
+from retape.saved.memory.meters import lasting_bytes, lasting_storages
+from retape.saved.store import engine
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,13 @@ def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
     before = torch.accelerator.memory_allocated(device)
     step()
     return torch.accelerator.max_memory_allocated(device) - before
+
+
+def step_peak(workload: Workload, step: Callable[[], object]) -> int:
+    """Return the peak of `step` above `fixed_bytes`, some of which a tape may have moved away."""
+    kinds = lasting_storages(workload.model, workload.device).values()
+    far = sum(engine().far_bytes(s) for kind in kinds for s in kind) if has_engine() else 0
+    return peak_bytes(step, workload.device) - far
 
 
 def fixed_bytes(workload: Workload) -> dict[str, int]:

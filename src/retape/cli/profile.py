@@ -10,7 +10,7 @@ import torch
 
 from retape._core.errors import RetapeWarning, UsageError
 from retape.cli import checkpointing
-from retape.cli.measure import Workload, fixed_bytes, peak_bytes, seconds
+from retape.cli.measure import Workload, fixed_bytes, seconds, step_peak
 from retape.cli.result import Result, Run
 from retape.saved import BudgetError, Report, Tape
 from retape.saved.backends import has_engine
@@ -47,6 +47,8 @@ def run(
     limits = peaks
     if limits is None:
         limits = [f"{sum(fixed.values()) + rise}B" if fits else "auto"]
+    # Moved weights would slow the other contenders too, since all share one model.
+    moves = spill or (False if fits else None)
     sizes = [int(b * saved.saved_bytes) if isinstance(b, float) else b for b in budgets]
     result = Result(
         workload,
@@ -58,7 +60,7 @@ def run(
         checkpointing=baseline,
         blocks=len(blocks),
         # A tape corrects its estimates after its first step, and either step may be the higher.
-        peaks=[bench.taped(Tape(peak=peak, model=model, spill=spill), 2) for peak in limits],
+        peaks=[bench.taped(Tape(peak=peak, model=model, spill=moves), 2) for peak in limits],
         budgets=[bench.taped(Tape(budget=size, model=model, spill=spill), 1) for size in sizes],
         asked_peaks=bool(peaks),
     )
@@ -108,7 +110,7 @@ class _Bench:
         for _ in range(repeats):
             self._announce("measuring memory")
             with _noting_warnings(run):
-                run.peak_bytes = max(run.peak_bytes, peak_bytes(step, self._workload.device))
+                run.peak_bytes = max(run.peak_bytes, step_peak(self._workload, step))
             same = self._workload.has_gradients(self._expected)
             run.identical = same and run.identical is not False
         self._contenders.append((run, step))

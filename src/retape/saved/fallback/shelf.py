@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from retape._core.layout import Layout
-from retape._torch.storage import version
+from retape._torch.storage import version, with_counter_of
 from retape.saved.backend import Settings
 from retape.saved.errors import RestoreError
 from retape.saved.fallback import nodes
@@ -145,10 +145,20 @@ def _tensor_of(save: Save) -> torch.Tensor:
 def unpack(save: Save) -> torch.Tensor:
     info = save.info
     where = place(info.module, info.producer, info.tag)
-    if save.stored is None or not save.stored.is_snapshot:
-        if save.counter is not None and version(save.counter) != save.version:
-            raise refusals.written(where, version(save.counter), save.version)
-        save.notice_new_data()
+    if save.stored is not None and save.stored.is_snapshot:
+        return _restored(save, where)
+    if save.counter is not None and version(save.counter) != save.version:
+        raise refusals.written(where, version(save.counter), save.version)
+    save.notice_new_data()
+    tensor = _restored(save, where)
+    if save.counter is None or save.layout is None or tensor is save.tensor:
+        return tensor
+    # A backward pass that builds a graph saves it again, and has to notice later writes too.
+    return with_counter_of(save.counter, tensor)
+
+
+def _restored(save: Save, where: str) -> torch.Tensor:
+    info = save.info
     try:
         if save.parcel is None:
             return _tensor_of(save)

@@ -15,8 +15,8 @@ import retape
 from retape import Keep, Offload, Recompute, Rule, Tape
 from retape._core.tags import active
 from retape._torch import modes
-from retape.saved.plan.segments import Segments
 from retape.saved.memory import checksum
+from retape.saved.plan.segments import Segments
 from tests.saved.oracle import InReplays, assert_identical, evict_all, same
 
 pytestmark = pytest.mark.usefixtures("no_gc")

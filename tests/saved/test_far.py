@@ -340,7 +340,7 @@ def test_a_crash_after_a_move_is_still_a_crash():
     assert done.returncode == -signal.SIGSEGV and "string_at" in done.stderr
 
 
-def test_a_fork_with_nothing_far_shares_no_file():
+def train_on_both_sides_of_a_fork():
     model = network().eval().share_memory()
     tape = Tape(peak=2 * LIMIT, model=model)
 
@@ -356,13 +356,22 @@ def test_a_fork_with_nothing_far_shares_no_file():
     model.zero_grad()
     child = os.fork()
     if not child:
-        found = gradients(1.0)
-        os.kill(os.getpid(), signal.SIGSTOP)
-        os._exit(not all(map(torch.equal, found, expected)))
+        try:
+            found = gradients(1.0)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            os._exit(not all(map(torch.equal, found, expected)))
+        finally:
+            os._exit(2)
     os.waitpid(child, os.WUNTRACED)
     gradients(2.0)
     os.kill(child, signal.SIGCONT)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_fork_with_nothing_far_shares_no_file():
+    """In a fresh process, since autograd refuses to run after some forks."""
+    script = "from tests.saved.test_far import *; train_on_both_sides_of_a_fork()"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=300)
 
 
 def test_a_tape_that_is_gone_before_the_step_is_said():

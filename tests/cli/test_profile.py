@@ -495,7 +495,8 @@ def test_a_batch_that_fits_only_with_a_tape_gets_an_answer(capsys, factories, mo
 
     def step_on_a_small_device(workload, context=None):
         if "peak=" not in repr(context):
-            raise torch.OutOfMemoryError("out of memory")
+            with context or torch.enable_grad():
+                raise torch.OutOfMemoryError("out of memory")
         step(workload, context)
 
     monkeypatch.setattr(Workload, "step", step_on_a_small_device)

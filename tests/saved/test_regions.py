@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import retape
 from benchmarks import fused, stack_models
 from retape import BudgetError, Keep, RetapeError, RetapeWarning, Rule, Tape
+from retape._torch import native_engine
 from retape.cli.measure import Workload, peak_bytes
 from retape.saved.memory.meters import lasting_bytes
 from retape.saved.record.known import KNOWN
@@ -128,7 +129,9 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_chain_of_regions_meets_a_budget(name):
+def test_a_chain_of_regions_meets_a_budget(name, monkeypatch):
+    # The test runner has threads of its own, which draw nothing.
+    monkeypatch.setattr(native_engine, "_may_draw", lambda t: t is threading.current_thread())
     scenario = through(LAYERS[name])
     tape = same(scenario, Tape(budget=7 * UNIT))
     assert tape.report().saved_bytes >= 12 * UNIT and tape.report().held_bytes <= 7 * UNIT

@@ -187,7 +187,8 @@ def copy_containers(value: Any, above: tuple[Any, ...] = ()) -> Any:
     """Copy the lists and dicts in `value`, and nothing else."""
     if not isinstance(value, (list, dict)) or any(value is outer for outer in above):
         return value
-    twin = copy.copy(value)
+    # Dynamo cannot trace `copy.copy` of these two.
+    twin = value.copy() if type(value) in (list, dict) else copy.copy(value)
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         if isinstance(item, (list, dict)):
             twin[key] = copy_containers(item, (*above, value))

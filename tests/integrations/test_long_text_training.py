@@ -91,7 +91,7 @@ def test_trainer(way, bf16, lora, tmp_path):
     kind = transformers.Trainer if way == "sliced" else LongTextTrainer
     if way == "peak":
         trainer = kind(model, args, train_dataset=data)
-        trainer.peak = 1  # so that all that can be evicted is
+        trainer.peak = "1KiB"  # so that all that can be evicted is
         with pytest.warns(RetapeWarning, match="cannot be met"):
             trainer.train()
     else:

@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 
+from retape.saved.memory import checksum
 from tests import card
 
 UNSIMULATED = re.compile(
@@ -84,6 +85,7 @@ def pytest_runtest_call():
             pytest.skip(f"not simulated: {str(error)[:80]}")
         raise
     finally:
+        checksum._unanswered.clear()  # a planted mismatch would fail a later optimizer's step
         card.reset()
         races = card.take_races()
         # Or the next test would race with what this one has left on its streams.

@@ -156,7 +156,7 @@ def test_an_exception_leaves_nothing_behind(where, error, w, leftovers, tmp_path
     assert_nothing_is_active()
     assert tape.held_bytes == 0 and not any(reference() for reference in storages)
     assert not list(tmp_path.iterdir())
-    checksum._unanswered.clear()  # on a device, the answers wait for the next optimizer step
+    checksum.finish_all()  # on a device, the answers wait for the next optimizer step
     assert leftovers() == 0
     assert_identical(step(tape), step(nullcontext()))
 

@@ -42,14 +42,19 @@ def end_earlier_step() -> None:
     _latest.limit = None
 
 
+def _updates(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None) -> bool:
+    """Whether the optimizer has a weight of `model`. Without a model, any optimizer may."""
+    stepped = {weight for group in optimizer.param_groups for weight in group["params"]}
+    return model is None or not stepped.isdisjoint(model.parameters())
+
+
 def warn_if_tape_is_gone(optimizer: torch.optim.Optimizer) -> None:
     """Call this before an optimizer's step."""
     model = None if _latest.tight_model is None else _latest.tight_model()
     _latest.tight_model = None
     if model is None or _latest.limit is None or _latest.limit() is not None:
         return
-    stepped = {weight for group in optimizer.param_groups for weight in group["params"]}
-    if not stepped.isdisjoint(model.parameters()):
+    if _updates(optimizer, model):
         warnings.warn(
             "The tape was deleted before the optimizer's step, so its peak does not hold there. "
             "Make one Tape before the loop, and use it in every step.",
@@ -74,6 +79,10 @@ class DeviceLimit:
     """The highest of the earlier steps."""
     earlier_traffic: tuple[int, int, int] = 0, 0, 0
 
+    def safe_ceiling(self) -> int:
+        """Return the ceiling, or less if allocations have failed below it."""
+        return min(self.ceiling, self.meter.safe_level())
+
     def traffic(self) -> list[int]:
         """Return the bytes that this step has moved out, moved back and prefetched."""
         totals = engine().traffic(self.device)
@@ -87,7 +96,8 @@ class PeakLimit:
         self._model: Model | None = None
         self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         """The optimizers that have stepped since the latest block."""
-        self._has_optimizer = False
+        self._has_optimizer = self._has_stepped = False
+        self._module: Callable[[], torch.nn.Module | None] = lambda: None
         store.expect_peak()
 
     def fullest(self) -> DeviceLimit | None:
@@ -103,8 +113,10 @@ class PeakLimit:
             meters.check_host_peak(self._peak, has_model=model is not None)
         if device not in self._devices and not (device.type == "cpu" and self._devices):
             self._add(device)
-        is_new_step = bool(self._stepped) or not self._has_optimizer
+        is_new_step = self._has_stepped or not self._has_optimizer
         self._stepped.clear()
+        self._has_stepped = False
+        self._module = (lambda: None) if module is None else weakref.ref(module)
         for found in self._devices.values():
             self._begin(found, weights, is_new_step)
         is_tight = any(
@@ -155,8 +167,7 @@ class PeakLimit:
     def set_ceilings(self) -> None:
         """What an `Offload` brings back is not announced to a limiter."""
         for found in self._devices.values():
-            ceiling = min(found.ceiling, found.meter.safe_level())
-            found.limiter.set_ceiling(ceiling - self._evictor.transfer_room())
+            found.limiter.set_ceiling(found.safe_ceiling() - self._evictor.transfer_room())
 
     def needs_every_call(self) -> bool:
         """Whether to watch the operators after the block. On the CPU, only moves need that."""
@@ -181,16 +192,18 @@ class PeakLimit:
         found = self._devices.get(device)
         if found is None:
             return True
-        ceiling = min(found.ceiling, found.meter.safe_level())
-        return found.limiter.level() + found.coming + nbytes <= ceiling
+        return found.limiter.level() + found.coming + nbytes <= found.safe_ceiling()
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> bool:
         """Return whether this optimizer ends the step that the latest block began."""
         is_latest = _latest.limit is not None and _latest.limit() is self
         if optimizer in self._stepped or not is_latest:
             return False
+        # The first may have copies of the weights. A later one with other weights is another job's.
+        if self._has_stepped and not _updates(optimizer, self._module()):
+            return False
         self._stepped.add(optimizer)
-        self._has_optimizer = True
+        self._has_optimizer = self._has_stepped = True
         if self.needs_every_call():
             with self._store.locked():
                 lasting = meters.tensors_of(optimizer)

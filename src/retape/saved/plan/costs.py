@@ -4,6 +4,9 @@ A model, unlike a clock, gives the same decisions on every run, and is valid on 
 asynchronously. Only the ratios matter.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from retape.saved.trace import Op
@@ -22,7 +25,8 @@ class Machine(NamedTuple):
 
 
 _CPU = Machine(flops_per_byte=10, half_speedup=1, launch=2e5, transfer=12, hidden_transfer=10)
-_ACCELERATOR = Machine(25, half_speedup=8, launch=2e7, transfer=120, hidden_transfer=4)
+ACCELERATOR = Machine(25, half_speedup=8, launch=2e7, transfer=120, hidden_transfer=4)
+_host = ContextVar("host", default=_CPU)
 
 
 def _aten(names: str) -> frozenset[str]:
@@ -39,7 +43,17 @@ _FOREIGN_PASSES, _FOREIGN_LAUNCHES = 6, 10
 
 
 def machine(device: str) -> Machine:
-    return _CPU if device == "cpu" else _ACCELERATOR
+    return _host.get() if device == "cpu" else ACCELERATOR
+
+
+@contextmanager
+def cpu_as_accelerator() -> Iterator[None]:
+    """Price the CPU's work as an accelerator's, for a dry run that stands in for one."""
+    token = _host.set(ACCELERATOR)
+    try:
+        yield
+    finally:
+        _host.reset(token)
 
 
 def cost(op: Op) -> float:
@@ -48,7 +62,7 @@ def cost(op: Op) -> float:
     traffic: float = (written if name in _LOOKUPS else read) + written
     if name in _TRANSCENDENTAL:
         traffic += 2 * written
-    elif name in _UNVECTORISED_ON_CPU and device == "cpu":
+    elif name in _UNVECTORISED_ON_CPU and model is _CPU:
         traffic *= 12
     elif not (inverse or name.startswith("aten.")):
         # Nothing is known of a Function or a custom operator, but that it was worth writing.

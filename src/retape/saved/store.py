@@ -316,6 +316,13 @@ class SwapFile(Protocol):
         """Whether it takes nothing more, as after a fork."""
 
 
+class HostCounter(Protocol):
+    """Counts the live CPU tensors that were allocated after it was made."""
+
+    def read(self) -> tuple[int, int]:
+        """Return their bytes now, and the most since the last reading."""
+
+
 class Store(Protocol):
     """One tape's values. Use it inside `locked()` or `working()`, or from a `Listener` method."""
 
@@ -575,6 +582,10 @@ class Engine(Protocol):
 
     def traffic(self, device: torch.device, /) -> tuple[int, int, int]:
         """Return the bytes moved out and back so far, and how many came back ahead of their use."""
+
+    def new_host_counter(self) -> HostCounter: ...
+    def set_dry_run(self, is_on: bool, /) -> None:
+        """In a dry run, large CPU tensors take no memory, and are not checked, packed or copied."""
 
     def pack_bits(self, storage: Storage, itemsize: int, /) -> Tensor: ...
     def unpack_bits(self, packed: Tensor, itemsize: int, count: int, /) -> Storage: ...

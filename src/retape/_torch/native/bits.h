@@ -2,6 +2,7 @@
 // memory, at a moment when there is none.
 #pragma once
 
+#include "meter.h"
 #include "tensors.h"
 
 namespace retape {
@@ -19,6 +20,7 @@ inline at::Tensor pack_bits(const c10::Storage& storage, int itemsize) {
   const int64_t count = storage.nbytes() / itemsize;
   at::Tensor packed =
       at::empty({2 * itemsize + (count + 7) / 8}, at::device(at::kCPU).dtype(at::kByte));
+  if (is_dry_run) return packed;
   with_word(itemsize, [&]<class Word>(Word) {
     const auto* words = static_cast<const Word*>(storage.data());
     const Word first = count ? words[0] : 0;
@@ -39,6 +41,7 @@ inline at::Tensor pack_bits(const c10::Storage& storage, int itemsize) {
 
 inline c10::Storage unpack_bits(const at::Tensor& packed, int itemsize, int64_t count) {
   at::Tensor result = at::empty({count * itemsize}, at::device(at::kCPU).dtype(at::kByte));
+  if (is_dry_run) return result.storage();
   with_word(itemsize, [&]<class Word>(Word) {
     const auto* values = static_cast<const Word*>(packed.data_ptr());
     const auto* bits = reinterpret_cast<const uint8_t*>(values + 2);

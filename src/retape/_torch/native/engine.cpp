@@ -363,6 +363,16 @@ void bind_far_memory(py::module_& module) {
   });
 }
 
+void bind_dry_runs(py::module_& module) {
+  using Counter = HostAllocator::Counter;
+  py::class_<Counter>(module, "HostCounter").def("read", [](Counter& counter) {
+    const auto [level, high] = counter.read();
+    return py::make_tuple(level, high);
+  });
+  module.def("new_host_counter", [] { return std::make_unique<Counter>(); });
+  module.def("set_dry_run", [](bool is_on) { is_dry_run = is_on; });
+}
+
 void bind_model(py::module_& module) {
   module.def("index_model", [](py::handle model) { return std::make_shared<Model>(model); });
   module.def("unusual_weights", [](const Model& model) {
@@ -387,6 +397,7 @@ PYBIND11_MODULE(retape_engine, module) {
   bind_values(module);
   bind_model(module);
   bind_far_memory(module);
+  bind_dry_runs(module);
   py::class_<Scope>(module, "Scope")
       .def("__enter__",
            [](Scope& scope) {

@@ -143,7 +143,7 @@ class Limiter {
     };
     const bool moved = pager.evict(store_.listener, nbytes, least_distance, counts);
     count_lasting();
-    if (moved && !std::exchange(has_announced_, true)) store_.listener.moved(device);
+    if (moved && !is_dry_run && !std::exchange(has_announced_, true)) store_.listener.moved(device);
     return moved;
   }
 
@@ -158,6 +158,7 @@ class Limiter {
       if (storage->device() != device) continue;
       auto page = pager.track(storage);
       pager.forecast().note_use(page->track, demand.kind == Demand::kReplay);
+      page->is_written |= written;
       if (!page->pins++) returning += pager.cost_of_return(*page);
       calls_[place].pages.emplace_back(std::move(page), written);
     }

@@ -4,12 +4,18 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <mutex>
 
 #include "tensors.h"
 
 namespace retape {
+
+// A dry run sizes a step on the CPU without its data. Python skips the kernels of large tensors,
+// and the engine does not touch their bytes either, so they take addresses and no memory.
+inline std::atomic<bool> is_dry_run = false;
+constexpr size_t kSmallestUnbacked = 1 << 14;
 
 struct Reading {
   int64_t level;  // the bytes now
@@ -67,6 +73,7 @@ class HostAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t nbytes) override {
     before_allocation(nbytes);
+    if (is_dry_run && nbytes >= kSmallestUnbacked) return unbacked(nbytes);
     for (int attempt = 0;; ++attempt) {
       try {
         return counted(inner_->allocate(nbytes), nbytes);
@@ -99,6 +106,7 @@ class HostAllocator final : public c10::Allocator {
  private:
   struct Block {
     int64_t nbytes, serial;
+    size_t mapped = 0;  // its length, if it came from `unbacked`
   };
 
   // The tape whose step this thread is in makes room. limits.h has both.
@@ -116,24 +124,44 @@ class HostAllocator final : public c10::Allocator {
     if (!data || data.get_deleter() != inner_->raw_deleter()) return data;
     std::lock_guard lock(mutex_);
     if (counters_.empty()) return data;
-    blocks_[data.get()] = {nbytes, serial_++};
-    for (Counter* counter : counters_) counter->add(nbytes);
+    add_block(data.get(), {nbytes, serial_++});
     (void)data.compare_exchange_deleter(data.get_deleter(), &release);
     return data;
   }
 
+  // Return zeros that take memory only where they are written, so they may exceed the machine's.
+  c10::DataPtr unbacked(size_t nbytes) {
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    void* memory = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+    TORCH_CHECK(memory != MAP_FAILED, "a dry run cannot reserve addresses: ", std::strerror(errno));
+    std::lock_guard lock(mutex_);
+    add_block(memory, {int64_t(nbytes), serial_++, nbytes});
+    return {memory, memory, &release, at::kCPU};
+  }
+
+  void add_block(const void* address, Block block) {
+    blocks_[address] = block;
+    for (Counter* counter : counters_) counter->add(block.nbytes);
+  }
+
   static void release(void* memory) {
     HostAllocator& self = get();
+    size_t mapped = 0;
     {
       std::lock_guard lock(self.mutex_);
       if (auto block = self.blocks_.find(memory); block != self.blocks_.end()) {
         for (Counter* counter : self.counters_) {
           if (block->second.serial >= counter->since_) counter->add(-block->second.nbytes);
         }
+        mapped = block->second.mapped;
         self.blocks_.erase(block);
       }
     }
-    self.inner_->raw_deleter()(memory);
+    if (mapped) {
+      munmap(memory, mapped);
+    } else {
+      self.inner_->raw_deleter()(memory);
+    }
   }
 
   c10::Allocator* const inner_;

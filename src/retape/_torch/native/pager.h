@@ -37,6 +37,7 @@ class Pager {
     at::Tensor clean_copy;
     std::unique_ptr<Arrival> arrival;
     bool prefetched = false;
+    bool is_written = true;  // since it last moved out; only a dry run asks
   };
 
   // Bytes since the process began.
@@ -154,8 +155,7 @@ class Pager {
       Page& page = *std::get<2>(candidates.back());
       const auto storage = page.storage.lock();
       if (!storage || !counts(*storage) || !can_move(page, *storage)) continue;
-      if (!(device_.is_cpu() ? to_file(listener, *storage) : to_host(listener, page, *storage)))
-        break;
+      if (!move_out(listener, page, *storage)) break;
       freed += far_bytes(*storage);
       has_moved_ = true;
     }
@@ -246,6 +246,15 @@ class Pager {
       entry = pages_.erase(entry);
     }
     sweep_at_ = pages_.size() + 64;
+  }
+
+  bool move_out(Listener& listener, Page& page, c10::StorageImpl& storage) {
+    if (!device_.is_cpu()) return to_host(listener, page, storage);
+    if (!is_dry_run) return to_file(listener, storage);
+    // Count the traffic as an accelerator's, which does not write an unchanged storage again.
+    Mapping::move_out(storage, nullptr);
+    if (std::exchange(page.is_written, false)) traffic.out += far_bytes(storage);
+    return true;
   }
 
   bool to_file(Listener& listener, c10::StorageImpl& storage) {

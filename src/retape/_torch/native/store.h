@@ -15,6 +15,7 @@
 #include <limits>
 
 #include "listener.h"
+#include "meter.h"
 #include "model.h"
 #include "random.h"
 #include "threads.h"
@@ -211,6 +212,7 @@ struct Store : std::enable_shared_from_this<Store> {
   }
 
   py::object checksum(const Held& storage) {
+    if (is_dry_run) return py::int_(0);
     if (!hashes_on_host || !storage.impl->device().is_cpu()) {
       return listener.device_checksum(storage);
     }

@@ -89,6 +89,7 @@ class Mapping {
   }
 
   // Move `storage` to `file`, unless it is in one, and release its pages. Return 0 or an errno.
+  // A dry run gives no file, and then only the counts change.
   static int move_out(c10::StorageImpl& storage, const Ptr<SwapFile>& file) {
     Mapping* mapping = of(storage);
     if (!mapping) {
@@ -96,7 +97,9 @@ class Mapping {
       mapping = new Mapping(storage);
       mapping->original_ = storage.set_data_ptr({address, mapping, &destroy, at::kCPU});
     }
-    if (const int reason = mapping->file_ ? 0 : mapping->write_to(file)) return reason;
+    if (file && !mapping->file_) {
+      if (const int reason = mapping->write_to(file)) return reason;
+    }
     mapping->set_resident(false);
     mapping->release_pages();
     return 0;
@@ -110,13 +113,16 @@ class Mapping {
     if (file_ && !resident_) madvise(begin_, length_, MADV_DONTNEED);
   }
 
-  void prefetch() const { madvise(begin_, length_, MADV_WILLNEED); }
+  void prefetch() const {
+    if (file_) madvise(begin_, length_, MADV_WILLNEED);
+  }
 
   // One call maps all the pages, where faults would take them one by one.
   void bring_back(bool for_writing) {
     set_resident(true);
-    constexpr int kPopulateRead = 22,
-                  kPopulateWrite = 23;  // Linux 5.14; otherwise a harmless error
+    if (!file_) return;
+    // Before Linux 5.14 these give a harmless error.
+    constexpr int kPopulateRead = 22, kPopulateWrite = 23;
     madvise(begin_, length_, for_writing ? kPopulateWrite : kPopulateRead);
   }
 

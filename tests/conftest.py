@@ -7,6 +7,7 @@ import torch
 
 from retape._torch.extension import Unavailable
 from retape.saved import backends, store
+from retape.saved.memory import peak
 from tests.support import DEVICE
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -18,6 +19,12 @@ if DEVICE.type != "cpu":
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_step_under_way():
+    """An earlier test's tape, if not yet collected, would wait for the next optimizer."""
+    peak.end_earlier_step()
 
 
 @pytest.fixture

@@ -1,14 +1,13 @@
-"""From measurements to an answer: what fits, how fast, and whether it beats checkpointing."""
+"""From figures to an answer: whether it fits, what that costs, and the setting to use."""
 
 from typing import NamedTuple
 
 from retape._core.sizes import format_size, size_at_least
-from retape.cli.result import Result, Run
+from retape.cli.result import OUT_OF_MEMORY, Cost, Result, Run
+from retape.cli.timing import FEWEST_ROUNDS, Ratio
 
-_LEAST_SAVING = 0.05
-"""A setting that takes less than this share off plain PyTorch's peak is not worth a change."""
-_SAME_MEMORY, _SAME_TIME = 0.02, 0.03
-"""Smaller differences are a tie: the margin that a tape leaves, and the noise of a few steps."""
+_SAME_MEMORY = 0.02
+"""A smaller difference is a tie: a tape leaves that much as a margin."""
 
 
 class Answer(NamedTuple):
@@ -17,123 +16,89 @@ class Answer(NamedTuple):
     """The argument of `Tape` to recommend, if any."""
 
 
-def decide(result: Result) -> Answer:
-    if result.plain.error is not None:
-        return _where_plain_fails(result)
-    plain = result.total(result.plain)
-    asked = result.peaks if result.asked_peaks else []
-    lines = [_fit(result, run) for run in asked]
-    if result.repeatable and not all(run.identical for run in result.taped):
-        return Answer(
-            [*lines, "A tape gave other gradients. That is a bug: please report it."], None
-        )
-    if asked and not result.budgets and all(plain <= (run.limit or 0) for run in asked):
-        return Answer([*lines, "No setting is needed at this batch size."], None)
-    needed = [run for run in asked if result.fits(run) and plain > (run.limit or 0)]
-    wanted = [run for run in result.taped if run not in asked or plain > (run.limit or 0)]
-    useful = [run for run in wanted if run in needed or _saves(result, run)]
-    if not useful:
-        return Answer([*lines, *_nothing_helps(result)], None)
-    best = _best(result, useful)
-    setting = _setting(result, best)
-    lines.append(
-        f"With {setting} the step takes {_cost(result, best)}. "
-        f"Plain PyTorch takes {format_size(plain)}."
-    )
-    if result.checkpointing.error is not None:
-        return Answer(lines, setting)
-    comparison, loses = _against_checkpointing(result, best)
-    return Answer([*lines, comparison], None if loses else setting)
-
-
-def _where_plain_fails(result: Result) -> Answer:
-    lines, baseline = ["Plain PyTorch runs out of memory here."], result.checkpointing
-    if baseline.error is None:
-        size = format_size(result.total(baseline))
-        lines.append(f"Checkpointing takes {size}, and {baseline.seconds:.3f} s.")
-    if not result.taped:
-        return Answer([*lines, 'No setting that was tried fits, but peak="auto" does.'], None)
-    best = min(result.taped, key=lambda run: (not result.fits(run), run.seconds))
-    setting, size = _setting(result, best), format_size(result.total(best))
-    lines.append(f"With {setting} the step takes {size}, and {best.seconds:.3f} s.")
-    return Answer(lines, setting)
-
-
-def _cost(result: Result, run: Run) -> str:
-    return f"{format_size(result.total(run))}, at {result.relative_time(run):.2f}x plain's time"
-
-
-def _fit(result: Result, run: Run) -> str:
-    limit, plain = run.limit or 0, result.total(result.plain)
-    if plain <= limit:
-        return f"{format_size(limit)}: fits without a tape, in {format_size(plain)}."
-    if result.fits(run):
-        return f"{format_size(limit)}: fits, at {result.relative_time(run):.2f}x plain's time."
-    return f"{format_size(limit)}: does not fit. The tape got to {format_size(result.total(run))}."
-
-
-def _saves(result: Result, run: Run) -> bool:
-    return result.total(run) <= (1 - _LEAST_SAVING) * result.total(result.plain)
-
-
-def _best(result: Result, useful: list[Run]) -> Run:
-    """Take the fastest within a limit that was asked for, or as low as checkpointing, or lowest."""
-    fitting = [run for run in useful if run.limit is not None and result.fits(run)]
-    if result.asked_peaks and fitting:
-        return min(fitting, key=result.relative_time)
-    target, baseline = min(map(result.total, useful)), result.checkpointing
-    if baseline.error is None:
-        target = max(target, result.total(baseline))
-    low = [run for run in useful if result.total(run) <= (1 + _SAME_MEMORY) * target]
-    # A peak that was met goes before a budget, since it also holds when the batch changes.
-    return min([run for run in low if run in fitting] or low, key=result.relative_time)
-
-
-def _setting(result: Result, run: Run) -> str:
-    if run.budget is not None:
-        return f'budget="{size_at_least(run.budget)}"'
-    return f'peak="{size_at_least(max(run.limit or 0, result.total(run)))}"'
-
-
-def _against_checkpointing(result: Result, run: Run) -> tuple[str, bool]:
-    """Return the comparison, and whether checkpointing wins it."""
-    other = result.checkpointing
-    memory = _order(result.total(run) / result.total(other), _SAME_MEMORY)
-    time = _order(result.relative_time(run) / result.relative_time(other), _SAME_TIME)
-    verdict = {
-        -1: "Better than checkpointing",
-        0: "A trade against checkpointing" if memory else "Level with checkpointing",
-        1: "Worse than checkpointing",
-    }[max(-1, min(memory + time, 1))]
-    how = (
-        ("less memory", "the same memory", "more memory")[memory + 1],
-        ("less time", "the same time", "more time")[time + 1],
-    )
-    line = f"{verdict}: {' and '.join(how)}. Checkpointing takes {_cost(result, other)}."
-    return line, memory + time > 0
-
-
-def _order(ratio: float, tie: float) -> int:
-    return (ratio > 1 + tie) - (ratio < 1 - tie)
-
-
-def _nothing_helps(result: Result) -> list[str]:
-    plain, fixed = result.total(result.plain), sum(result.fixed.values())
-    lines = [
-        f"No setting that was tried helps: none takes {_LEAST_SAVING:.0%} off plain PyTorch's "
-        f"{format_size(plain)}."
-    ]
-    if 2 * fixed > plain:
-        lines.append(
-            f"Weights and gradients are {fixed / plain:.0%} of that, and can only be moved. "
-            "LoRA or a narrower dtype shrinks them, and a larger batch gives a tape more to do."
-        )
-    elif 2 * result.saved.saved_bytes < result.plain.peak_bytes:
-        lines.append(
-            "Most of that is tensors in use, which no tape can free. Take a smaller batch."
-        )
+def decide(result: Result, peak: str | None) -> Answer:
+    """`peak` is the user's first `--peak`."""
+    if result.has_other_gradients:
+        return Answer(["A tape gave other gradients. That is a bug: please report it."], None)
+    if result.limit is None:
+        return _for_budgets(result)
+    limit, lines = result.limit, []
+    tape = next((run for run in result.peaks if run.limit == limit), None)
+    plain_fits = result.fits(result.plain, limit)
+    if plain_fits:
+        lines.append(f"It fits in {format_size(limit)} without a tape.")
+    elif tape is not None and result.fits(tape, limit):
+        lines.append(f"It fits in {format_size(limit)} with a tape. {_without_a_tape(result)}")
     else:
-        lines.append("Try a lower --peak, or --spill.")
-    if result.checkpointing.error is None and _saves(result, result.checkpointing):
-        lines.append(f"Checkpointing does help: it takes {_cost(result, result.checkpointing)}.")
-    return lines
+        return Answer([f"It does not fit in {format_size(limit)}. {_remedy(result, tape)}"], None)
+    # Unless it is needed, the tape at the limit only shows its overhead.
+    compared = [
+        run for run in result.peaks if run.error is None and (run is not tape or not plain_fits)
+    ]
+    if compared and result.checkpointing.error is None and not result.is_dry:
+        lines.append(_against_checkpointing(result, compared[0]))
+    # A card's size includes its context and fragmentation, which "auto" allows for.
+    is_auto = peak is None or result.device == "card"
+    return Answer(lines, 'peak="auto"' if is_auto else f'peak="{size_at_least(limit)}"')
+
+
+def _without_a_tape(result: Result) -> str:
+    if result.fits(result.checkpointing, result.limit):
+        return "Plain PyTorch does not, but checkpointing does."
+    if result.checkpointing.error in (None, OUT_OF_MEMORY):
+        return "Plain PyTorch and checkpointing do not."
+    return "Plain PyTorch does not."
+
+
+def _remedy(result: Result, tape: Run | None) -> str:
+    if tape is None or tape.error is not None:
+        return "Take a smaller batch."
+    return (
+        f"The tape needs {format_size(result.total(tape))}, since a call's arguments and results "
+        "have to fit at once. Take a smaller batch or length."
+    )
+
+
+def _for_budgets(result: Result) -> Answer:
+    best = min(result.taped, key=result.total)
+    setting, plain = f'budget="{size_at_least(best.budget or 0)}"', result.plain
+    lines = [f"With {setting} the step takes {format_size(result.total(best))}."]
+    if plain.error is None:
+        lines[0] += f" Plain PyTorch takes {format_size(result.total(plain))}."
+    if result.checkpointing.error is None and not result.is_dry:
+        lines.append(_against_checkpointing(result, best))
+    is_useless = result.fits(plain, int((1 + _SAME_MEMORY) * result.total(best)))
+    return Answer(lines, None if is_useless else setting)
+
+
+def _against_checkpointing(result: Result, run: Run) -> str:
+    """Give a verdict on time only if the whole interval is on one side."""
+    share = result.total(run) / result.total(result.checkpointing)
+    memory = "the same" if abs(share - 1) <= _SAME_MEMORY else f"{share:.2f}x the"
+    time = result.time(run, result.checkpointing)
+    if time is None or not time.is_bounded:
+        verdict = f"a verdict on time needs --steps {FEWEST_ROUNDS} or more"
+    elif time.high < 1:
+        verdict = f"is faster, at {time}"
+    elif time.low > 1:
+        verdict = f"is slower, at {time}"
+    else:
+        verdict = f"no difference in time shows, at {time}"
+    return f"Against checkpointing, the tape takes {memory} memory, and {verdict}."
+
+
+def describe_cost(cost: Cost, destination: str) -> str:
+    sizes = " x ".join(f"{size:,}" for size in cost.shape if size)
+    moves = "moves nothing"
+    if cost.moved_bytes:
+        far, moved = format_size(cost.far_bytes), format_size(cost.moved_bytes)
+        moves = f"moves {moved} a step through about {far} of {destination}"
+    return (
+        f"At batch {sizes} the tape repeats {cost.replayed_share:.0%} of the arithmetic and "
+        f"{moves}, for an estimated {format_range(cost.time)} plain's time."
+    )
+
+
+def format_range(time: Ratio) -> str:
+    low, high = f"{time.low:.1f}", f"{time.high:.1f}"
+    return f"{low}x" if low == high else f"{low}-{high}x"

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 from rich.console import Console
@@ -18,24 +19,26 @@ from retape import __version__
 from retape._core.errors import RetapeError, UsageError
 from retape._core.sizes import parse_peak, parse_share, parse_size
 from retape._torch import extension
-from retape.cli import answer, display, measure, profile, workloads
+from retape.cli import answer, display, measure, page, profile, timing
+from retape.cli.optimizers import OPTIMIZERS
+from retape.cli.workloads import Job, Shape
 
 _BUDGETS = "50%", "25%", "12%"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Return 0 on success, 1 if a gradient differed or a step failed, and 2 for bad input."""
-    parser = _parser()
-    options = parser.parse_args(_joined(sys.argv[1:] if argv is None else argv))
+    words = _joined(sys.argv[1:] if argv is None else argv)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler announces each start and stop
     try:
+        options = _parser().parse_args(words)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             return _build() if options.command == "build" else _profile(options)
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        if options.traceback:
+        if "--traceback" in words:
             raise
         own = isinstance(error, RetapeError)
         cause = error if own else f"{type(error).__name__}: {error} (--traceback shows where)"
@@ -43,18 +46,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, UsageError) else 1
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="retape", description="Control of the autograd tape.")
+    parser = _Parser(prog="retape", description="Control of the autograd tape.")
     parser.add_argument("--version", action="version", version=f"retape {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser(
         "build",
         help="build the C++ extensions now, and not on first use",
         description="Build into RETAPE_CACHE_DIR, or ~/.cache/retape, for an image or a cluster.",
-    ).set_defaults(traceback=False)
+    )
     command = commands.add_parser(
         "profile",
-        help="find what memory a model's training step fits in, and how fast",
+        help="find whether a model's training step fits, what else would, and at what cost",
         description="Measure a training step in plain PyTorch, with checkpointing and with a tape.",
     )
     add = command.add_argument
@@ -65,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         help="a Hugging Face name or folder, or package.module:factory "
         "(default: a small built-in transformer)",
     )
+    add("--dry-run", action="store_true", help="size it from its config: no weights, no card")
     add("--batch-size", type=_positive, metavar="N", help="default: depends on the model")
     add("--seq-len", type=_positive, metavar="N", help="tokens per example (default: up to 512)")
     add(
@@ -72,14 +81,14 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         metavar="SIZE",
         help='a limit on all tensor memory: a size such as "20GiB", a share of the device such as '
-        '"80%%", or "auto"; may be repeated (default: what checkpointing takes)',
+        '"80%%", or "auto"; may be repeated (default: what is free)',
     )
     add(
         "--budget",
         action="append",
         metavar="SIZE",
         help='a size such as "300MiB", or a share of the saved bytes such as "50%%"; '
-        "may be repeated (default: 50%%, 25%% and 12%%)",
+        "may be repeated",
     )
     add(
         "--lora",
@@ -94,9 +103,18 @@ def _parser() -> argparse.ArgumentParser:
         choices=["float32", "bfloat16", "float16"],
         help="of the weights and the batch (default: float32, or what a factory returns)",
     )
-    add("--spill", choices=["cpu", "disk"], help="let the tape move tensors there")
-    add("--device", default="cpu", help="default: cpu")
-    add("--steps", type=_positive, default=3, metavar="N", help="timed steps each (default: 3)")
+    add("--4bit", dest="four_bit", action="store_true", help="linear layers in NF4, with --lora")
+    add("--optimizer", choices=OPTIMIZERS, default="adamw", help="default: adamw, which is fused")
+    add("--spill", choices=["cpu", "disk"], help="let a budget move tensors there, as a peak does")
+    add("--device", help="default: cpu, or for a dry run any card of the size of --peak")
+    add(
+        "--steps",
+        type=_positive,
+        default=timing.FEWEST_ROUNDS,
+        metavar="N",
+        help="timed steps of each contender; more narrow the intervals (default: %(default)s)",
+    )
+    add("--detail", action="store_true", help="show where the memory goes, and try three budgets")
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON, to stdout by default")
     add("--html", nargs="?", const="retape-report.html", metavar="FILE", help="write a page")
     add("--traceback", action="store_true", help="show the traceback of an error")
@@ -178,33 +196,51 @@ def _build() -> int:
     return 0
 
 
-def _profile(options: argparse.Namespace) -> int:
-    chosen = options.budget or options.peak
-    budgets = [_budget(text) for text in options.budget or (() if chosen else _BUDGETS)]
-    peaks = options.peak or ([] if chosen else None)
-    for text in peaks or ():
+def _settings(options: argparse.Namespace) -> profile.Settings:
+    for text in options.peak or ():
         parse_peak(text)
+    if options.four_bit and options.lora is None:
+        raise UsageError("4-bit weights cannot be trained, so --4bit needs --lora.")
+    if options.dry_run and options.spill:
+        raise UsageError("A dry run cannot size --spill. Give --peak, which moves tensors itself.")
+    is_default = not (options.budget or options.peak)
+    wants_detail = options.detail or options.json or options.html
+    budgets = _BUDGETS if is_default and wants_detail else options.budget or ()
+    return profile.Settings(
+        peaks=options.peak or (),
+        budgets=[_budget(text) for text in budgets],
+        is_default=is_default,
+        spill=options.spill,
+        rounds=options.steps,
+        draws=options.html is not None,
+    )
+
+
+def _profile(options: argparse.Namespace) -> int:
+    settings = _settings(options)
     json_path, html_path = _output(options.json, ".json"), _output(options.html, ".html")
-    device, dtype = _device(options.device), options.dtype and getattr(torch, options.dtype)
-    with redirect_stdout(sys.stderr):  # what the model prints must not end up in the JSON
-        workload = workloads.load(
-            options.model, options.batch_size, options.seq_len, device, dtype, options.lora
-        )
-        with display.progress() as advance:
-            result = profile.run(workload, budgets, peaks, options.spill, options.steps, advance)
-    if chosen and not result.taped:
+    device = None if options.device is None else _device(options.device)
+    shape = Shape(options.batch_size, options.seq_len)
+    job = Job(
+        options.model, shape, options.dtype, options.lora, options.four_bit, options.optimizer
+    )
+    # What the model prints must not end up in the JSON.
+    with redirect_stdout(sys.stderr), display.progress() as announce:
+        if options.dry_run:
+            result = profile.size(job, device, settings, announce)
+        else:
+            result = profile.measure(job, device or torch.device("cpu"), settings, announce)
+    if result.limit is None and not result.taped:
         raise UsageError(result.budgets[-1].error)
-    verdict = answer.decide(result)
-    added = {"dtype": options.dtype, "lora": options.lora, "answer": verdict._asdict()}
-    data = json.dumps(result.to_dict() | added, indent=2)
+    verdict = answer.decide(result, next(iter(settings.peaks), None))
+    data = json.dumps(result.to_dict() | {"answer": verdict._asdict()}, indent=2)
     if options.json == "-":
         print(data)
     else:
-        display.show(Console(highlight=False), result, verdict)
+        display.show(Console(highlight=False), result, verdict, options.detail)
     if json_path is not None:
         _write(json_path, data + "\n")
     if html_path is not None:
-        report = result.taped[0].report if result.taped else None
-        _write(html_path, (report or result.saved).to_html())
+        _write(html_path, page.render(result, verdict))
         print(f"Wrote {html_path}", file=sys.stderr)
-    return 1 if result.repeatable and not all(run.identical for run in result.taped) else 0
+    return int(result.has_other_gradients)

@@ -1,30 +1,73 @@
 """A Hugging Face model with a random batch, chosen from its signature and configuration."""
 
 import inspect
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from retape._core.errors import UsageError
+from retape._core.sizes import format_size
+from retape.saved.process import free_memory
 
 _LONGEST_DEFAULT = 512
 _AUDIO_SAMPLES_PER_STEP = 320
+_USUAL_HEADS = "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION"
 
 
-def load(
-    name: str, batch_size: int | None, seq_len: int | None, dtype: torch.dtype
-) -> tuple[Any, dict[str, Any]]:
+def load(name: str, dtype: torch.dtype, is_dry: bool, is_quantized: bool) -> Any:
+    """Return the model. In a dry run, or from a folder with no weights, only its config is read."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        classes = (getattr(transformers, known, None) for known in config.architectures or ())
-        kind = next((found for found in classes if found is not None), transformers.AutoModel)
-        model = kind.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+        kind = _class_of(config)
+        if not (is_dry or _has_only_config(Path(name))):
+            return kind.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+        if getattr(config, "quantization_config", None) and not is_quantized:
+            raise UsageError(
+                f"{name!r} is stored quantized, and its config alone does not say what that takes. "
+                "Give --4bit to size it as bitsandbytes' NF4, or name the original model."
+            )
+        if not is_dry:
+            _refuse_if_too_large(kind, config, dtype)
+        return kind._from_config(config, dtype=dtype)
+    except UsageError:
+        raise
     except Exception as error:  # the hub, the config and each weight format have their own classes
         raise UsageError(f"Cannot load the model {name!r}: {_explain(error)}") from error
-    return model, _batch(model, batch_size, seq_len)
+
+
+def _class_of(config: Any) -> Any:
+    """Return the class that the config names, or else the one with the usual head for its kind."""
+    for name in config.architectures or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    for head in _USUAL_HEADS:
+        classes = getattr(transformers, f"MODEL_FOR_{head}_MAPPING")
+        if type(config) in classes:
+            return _first(classes[type(config)])
+    return _first(transformers.MODEL_MAPPING[type(config)])
+
+
+def _first(classes: Any) -> Any:
+    return classes[0] if isinstance(classes, tuple) else classes
+
+
+def _has_only_config(folder: Path) -> bool:
+    weights = (*folder.glob("*.safetensors*"), *folder.glob("pytorch_model*"))
+    return folder.exists() and not weights
+
+
+def _refuse_if_too_large(kind: Any, config: Any, dtype: torch.dtype) -> None:
+    with torch.device("meta"):
+        nbytes = sum(p.nbytes for p in kind._from_config(config, dtype=dtype).parameters())
+    if nbytes > free_memory():
+        raise UsageError(
+            f"Its weights take {format_size(nbytes)}, which is more than this machine has free. "
+            "Size it with --dry-run."
+        )
 
 
 def _explain(error: Exception) -> str:
@@ -39,7 +82,7 @@ def _explain(error: Exception) -> str:
     )
 
 
-def _batch(model: Any, batch_size: int | None, seq_len: int | None) -> dict[str, Any]:
+def batch_for(model: Any, batch_size: int | None, seq_len: int | None) -> dict[str, Any]:
     main, kind = model.main_input_name, type(model).__name__
     accepted = inspect.signature(model.forward).parameters
     required = {name for name, p in accepted.items() if p.default is p.empty}
@@ -110,7 +153,7 @@ def _labels(model: Any, batch: dict[str, Any], size: int) -> torch.Tensor | None
     return None
 
 
-def _most_tokens(model: Any) -> int | None:
+def most_tokens(model: Any) -> int | None:
     limit = _setting(model.config, "max_target_positions", "max_position_embeddings")
     if limit is None or limit <= 0:
         return None
@@ -124,8 +167,9 @@ def _most_tokens(model: Any) -> int | None:
 def _tokens(
     model: Any, size: int, length: int | None, longest: int = _LONGEST_DEFAULT
 ) -> torch.Tensor:
-    config, limit = model.config, _most_tokens(model)
-    if limit is not None and length is not None and length > limit:
+    config, limit = model.config, most_tokens(model)
+    is_rotary = _setting(config, "rope_parameters") is not None  # which has no table to outgrow
+    if limit is not None and length is not None and length > limit and not is_rotary:
         raise UsageError(f"This model takes at most {limit} tokens. Lower --seq-len.")
     length = length or min(longest, limit or longest)
     vocabulary = _setting(config, "vocab_size")

@@ -1,10 +1,9 @@
-"""One training step, and its time and peak memory as the allocator saw them."""
+"""One training step, and its peak memory as the allocator saw it."""
 
 import functools
 import gc
 import random
 import sys
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ import torch
 from retape._core.errors import UsageError
 from retape._torch.memory_events import cpu_peak
 from retape.saved.backends import has_engine
-from retape.saved.memory.meters import lasting_bytes, lasting_storages
+from retape.saved.memory.meters import lasting_bytes, lasting_storages, plain_lasting_tensors
 from retape.saved.store import engine
 
 
@@ -28,6 +27,8 @@ class Workload:
     model: torch.nn.Module
     loss: Callable[[], torch.Tensor]
     device: torch.device
+    update: Callable[[], None] = lambda: None
+    """Clips the gradients, and steps an optimizer."""
 
     @functools.cached_property
     def _buffers(self) -> list[tuple[torch.nn.Module, str, torch.Tensor, torch.Tensor]]:
@@ -41,7 +42,10 @@ class Workload:
         ]
 
     def step(self, context: AbstractContextManager[Any] | None = None) -> None:
-        """Run forward and backward, with the same random numbers and buffers every time."""
+        """Take a step, with the same random numbers and buffers every time.
+
+        The gradients exist beforehand, as they do under accumulation.
+        """
         self.model.zero_grad(set_to_none=False)
         buffers = self._buffers
         _seed_everything()
@@ -51,6 +55,7 @@ class Workload:
             if not loss.requires_grad:
                 raise UsageError(f"The loss of {self.name} depends on no trainable parameter.")
             loss.backward()
+            self.update()
         finally:
             with torch.no_grad():
                 for module, name, buffer, before in buffers:
@@ -71,6 +76,10 @@ class Workload:
         )
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
     """Return how far memory rose during `step`. Allocate the gradients beforehand."""
     if device.type == "cpu":
@@ -89,9 +98,20 @@ def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
 
 def step_peak(workload: Workload, step: Callable[[], object]) -> int:
     """Return the peak of `step` above `fixed_bytes`, some of which a tape may have moved away."""
-    kinds = lasting_storages(workload.model, workload.device).values()
-    far = sum(engine().far_bytes(s) for kind in kinds for s in kind) if has_engine() else 0
+    far = far_bytes(workload)
     return peak_bytes(step, workload.device) - far
+
+
+def far_bytes(workload: Workload) -> int:
+    """Return how much of the weights, gradients and state is in far memory."""
+    kinds = lasting_storages(workload.model, workload.device).values()
+    return sum(engine().far_bytes(s) for kind in kinds for s in kind) if has_engine() else 0
+
+
+def bring_back(workload: Workload) -> None:
+    """Undo a tape's moves, which would slow the steps that run without it."""
+    for tensor in plain_lasting_tensors(list(workload.model.parameters())):
+        tensor.data = tensor.data.clone()
 
 
 def fixed_bytes(workload: Workload) -> dict[str, int]:
@@ -99,22 +119,14 @@ def fixed_bytes(workload: Workload) -> dict[str, int]:
     parts = lasting_bytes(workload.model, workload.device)
     if workload.device.type != "cpu":
         allocated = torch.accelerator.memory_allocated(workload.device)
-        parts["other tensors"] = max(allocated - sum(parts.values()), 0)
+        near = sum(parts.values()) - far_bytes(workload)
+        parts["other tensors"] = max(allocated - near, 0)
     return parts
-
-
-def seconds(step: Callable[[], object], device: torch.device) -> float:
-    synchronize = torch.cpu.synchronize if device.type == "cpu" else torch.accelerator.synchronize
-    synchronize(device)
-    start = time.perf_counter()
-    step()
-    synchronize(device)
-    return time.perf_counter() - start
 
 
 def _seed_everything() -> None:
     # Speech models draw their masks from NumPy, and layer drop may use Python's generator.
     torch.manual_seed(0)
     random.seed(0)
-    if (numpy := sys.modules.get("numpy")) is not None:
-        numpy.random.seed(0)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(0)

@@ -1,5 +1,7 @@
 """From the MODEL argument to a model, a batch and a loss."""
 
+import copy
+import dataclasses
 import importlib
 import inspect
 import os
@@ -7,89 +9,204 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from retape._core import pytree
 from retape._core.errors import UsageError
 from retape.cli import builtin
-from retape.cli.measure import Workload
+from retape.cli.measure import Workload, is_out_of_memory
+from retape.cli.optimizers import Update, require
+from retape.saved.placing import place
 
 _FACTORY = re.compile(r"([\w.]+|.+\.py):([\w.]+)")
 _RETURNS = "(model, batch) or (model, batch, loss_fn), where loss_fn takes the model's output"
 
 
-def load(
-    spec: str | None,
-    batch_size: int | None,
-    seq_len: int | None,
-    device: torch.device,
-    dtype: torch.dtype | None = None,
-    lora: int | None = None,
-) -> Workload:
+class Shape(NamedTuple):
+    """None leaves the choice to the model, or means that there is none."""
+
+    batch_size: int | None = None
+    seq_len: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What is to be trained, and how."""
+
+    model: str | None = None
+    shape: Shape = dataclasses.field(default_factory=Shape)
+    dtype: str | None = None
+    lora: int | None = None
+    four_bit: bool = False
+    optimizer: str = "adamw"
+
+    @property
+    def name(self) -> str:
+        return self.model or "built-in transformer"
+
+
+class Source(Protocol):
+    """Makes the workloads of one job."""
+
+    shape: Shape
+    """That of the job, with the model's defaults filled in."""
+    longest: int | None
+    """The length that the model was made for."""
+
+    def workload(self, shape: Shape) -> Workload: ...
+
+
+def open_source(job: Job, device: torch.device, is_dry: bool = False) -> Source:
     torch.manual_seed(0)
-    made_up = False
-    if spec is None:
-        made = _call(builtin.factory, "the built-in model", batch_size, seq_len)
-    elif (match := _FACTORY.fullmatch(spec)) and not os.path.exists(spec):
-        made = _call(_import(*match.groups()), spec, batch_size, seq_len)
-    else:
+    if job.model is None:
+        return _FromFactory(builtin.factory, job, device, is_dry)
+    match = _FACTORY.fullmatch(job.model)
+    if match and not os.path.exists(job.model):
+        return _FromFactory(_import(*match.groups()), job, device, is_dry)
+    return _FromHuggingFace(job, device, is_dry)
+
+
+class _FromFactory:
+    """Calls the factory again for each shape."""
+
+    longest: int | None = None
+
+    def __init__(self, factory: Any, job: Job, device: torch.device, is_dry: bool) -> None:
+        self._factory, self._job, self._device, self._is_dry = factory, job, device, is_dry
+        parameters = inspect.signature(factory).parameters
+        defaults = {name: p.default for name, p in parameters.items() if type(p.default) is int}
+        self.shape = Shape(*(given or defaults.get(name) for name, given in _items(job.shape)))
+
+    def workload(self, shape: Shape) -> Workload:
+        job = self._job
+        made = _call(self._factory, job.name, shape)
+        is_valid = isinstance(made, tuple | list) and len(made) in (2, 3)
+        if not is_valid or not isinstance(made[0], torch.nn.Module):
+            found = type(made).__name__
+            raise UsageError(f"{job.name} returned {found}. It must return {_RETURNS}.")
+        # A factory may keep its model, which a dry run must not change.
+        model = copy.deepcopy(made[0]) if self._is_dry else made[0]
+        reduce = made[2] if len(made) == 3 else _loss_of
+        if not callable(reduce):
+            found = type(reduce).__name__
+            raise UsageError(
+                f"The third item from {job.name} is a {found}. It must return {_RETURNS}."
+            )
+        if job.dtype is not None:
+            model.to(getattr(torch, job.dtype))
+        update = _prepare(model, job, self._device)
+        return _workload(job, model, made[1], reduce, self._device, update)
+
+
+class _FromHuggingFace:
+    """Loads the model once, and makes up a batch for each shape."""
+
+    def __init__(self, job: Job, device: torch.device, is_dry: bool) -> None:
         try:
             from retape.cli import huggingface
         except ImportError as error:
             raise UsageError(
-                f"Loading {spec!r} needs transformers ({error}). Install retape's `hf` extra, or "
-                "give package.module:factory."
+                f"Loading {job.name!r} needs transformers ({error}). Install retape's `hf` extra, "
+                "or give package.module:factory."
             ) from None
-        made, made_up = huggingface.load(spec, batch_size, seq_len, dtype or torch.float32), True
-    valid = isinstance(made, tuple | list) and len(made) in (2, 3)
-    if not valid or not isinstance(made[0], torch.nn.Module):
-        raise UsageError(f"{spec} returned {type(made).__name__}. It must return {_RETURNS}.")
-    model, batch = made[0].to(device).train(), made[1]
-    reduce = made[2] if len(made) == 3 else _loss_of
-    if not callable(reduce):
-        raise UsageError(
-            f"The third item from {spec} is a {type(reduce).__name__}. It must return {_RETURNS}."
-        )
-    if dtype is not None and not made_up:  # transformers knows which of its parts must stay wide
-        model.to(dtype)
-    if lora is not None:
-        _add_adapters(model, lora)
-    batch = pytree.map_tensors(
-        lambda t: t.to(device, dtype if t.is_floating_point() else None),
-        dict(batch) if _named(batch) else batch,
-    )
-    args = () if _named(batch) else batch if isinstance(batch, tuple | list) else (batch,)
-    kwargs = batch if _named(batch) else {}
-    shapes = dict.fromkeys(" x ".join(map(str, t.shape)) for t in pytree.tensors(batch) if t.dim())
+        dtype = getattr(torch, job.dtype or "float32")
+        self._model = huggingface.load(job.name, dtype, is_dry, job.four_bit)
+        self._job, self._device, self._batch_for = job, device, huggingface.batch_for
+        batch = self._batch_for(self._model, *job.shape)
+        length = batch["input_ids"].shape[-1] if "input_ids" in batch else job.shape.seq_len
+        self.shape = Shape(len(pytree.tensors(batch)[0]), length)
+        self.longest = huggingface.most_tokens(self._model)
+        self._update = _prepare(self._model, job, device)
+        self._has_accepted_a_batch = False
+
+    def workload(self, shape: Shape) -> Workload:
+        batch = self._batch_for(self._model, *shape)
+        workload = _workload(self._job, self._model, batch, _loss_of, self._device, self._update)
+
+        def loss() -> torch.Tensor:
+            try:
+                found = workload.loss()
+            except Exception as error:
+                if self._has_accepted_a_batch or is_out_of_memory(error):
+                    raise
+                reason = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
+                raise UsageError(
+                    f"{type(self._model).__name__} failed on a made-up {workload.batch} "
+                    f"({', '.join(batch)}): {reason}. Give it a batch of your own, with "
+                    "package.module:factory."
+                ) from error
+            self._has_accepted_a_batch = True
+            return found
+
+        return dataclasses.replace(workload, loss=loss)
+
+
+def _items(shape: Shape) -> list[tuple[str, int | None]]:
+    return list(shape._asdict().items())
+
+
+def _prepare(model: torch.nn.Module, job: Job, device: torch.device) -> Update:
+    """Quantize, adapt and place `model`, and return the end of its step."""
+    if job.four_bit:
+        _quantize(model, device)
+    if job.lora is not None:
+        _add_adapters(model, job.lora)
+    try:
+        model.to(device)
+    except torch.OutOfMemoryError:
+        place(model.cpu(), device)
+    return Update(job.optimizer, model.train())
+
+
+def _workload(
+    job: Job, model: torch.nn.Module, batch: Any, reduce: Any, device: torch.device, update: Update
+) -> Workload:
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        is_cast = job.dtype is not None and tensor.is_floating_point()
+        return tensor.to(device, getattr(torch, str(job.dtype)) if is_cast else None)
+
+    args: Any = ()
+    kwargs: Any = {}
+    if isinstance(batch, Mapping):
+        kwargs = dict(batch)
+    else:
+        args = batch if isinstance(batch, tuple | list) else (batch,)
+    args, kwargs = pytree.map_tensors(convert, (args, kwargs))
+    tensors = (tensor for tensor in pytree.tensors((args, kwargs)) if tensor.dim())
+    shapes = dict.fromkeys(" x ".join(map(str, tensor.shape)) for tensor in tensors)
     description = f"batch {', '.join(shapes)}" if shapes else "no input"
-    name = spec or "built-in transformer"
 
     def loss() -> torch.Tensor:
-        nonlocal made_up
-        try:
-            output = model(*args, **kwargs)
-        except Exception as error:
-            if not made_up:
-                raise
-            reason = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
-            raise UsageError(
-                f"{type(model).__name__} failed on a made-up {description} ({', '.join(kwargs)}): "
-                f"{reason}. Give it a batch of your own, with package.module:factory."
-            ) from error
-        made_up = False  # the batch is accepted, so a later failure has another cause
-        return _scalar(reduce(output))
+        return _scalar(reduce(model(*args, **kwargs)))
 
-    return Workload(name, description, model, loss, device)
+    return Workload(job.name, description, model, loss, device, update)
+
+
+def _quantize(model: Any, device: torch.device) -> None:
+    """Replace each linear layer but a language model's head by one in NF4, as QLoRA does."""
+    bitsandbytes = require("bitsandbytes", "--4bit")
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    modules = model.named_modules()
+    names = [name for name, m in modules if type(m) is torch.nn.Linear and m is not head]
+    if not names:
+        raise UsageError(f"--4bit found no torch.nn.Linear in {type(model).__name__}.")
+    for name in names:
+        layer = model.get_submodule(name)
+        sizes, dtype = (layer.in_features, layer.out_features), layer.weight.dtype
+        narrow = bitsandbytes.nn.Linear4bit(*sizes, False, dtype, quant_type="nf4", device="meta")
+        narrow.weight = bitsandbytes.nn.Params4bit(
+            layer.weight.data, requires_grad=False, quant_type="nf4", module=narrow
+        )
+        narrow.bias = layer.bias
+        model.set_submodule(name, narrow.to(device))  # which is when it is quantized
+    model.is_loaded_in_4bit = True  # peft chooses its adapters by this
 
 
 def _add_adapters(model: Any, rank: int) -> None:
     """Freeze `model` and give its linear layers LoRA adapters, in place."""
-    try:
-        import peft
-    except ImportError as error:
-        raise UsageError(f"--lora needs peft ({error}). Run `pip install peft`.") from None
+    peft = require("peft", "--lora")
     # Adapters usually start at zero, which would leave half of the gradients zero to compare.
     config = peft.LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False)
     try:
@@ -108,10 +225,6 @@ def _scalar(loss: object) -> torch.Tensor:
         return loss
     found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
     raise UsageError(f"loss_fn returned {found}. It must return a tensor with one element.")
-
-
-def _named(batch: object) -> bool:
-    return isinstance(batch, Mapping)
 
 
 def _import(module: str, attribute: str) -> Any:
@@ -147,17 +260,14 @@ def _import(module: str, attribute: str) -> Any:
     return found
 
 
-def _call(
-    factory: Callable[..., Any], name: str, batch_size: int | None, length: int | None
-) -> Any:
-    given = {"batch_size": batch_size, "seq_len": length}
-    options = {key: value for key, value in given.items() if value is not None}
+def _call(factory: Callable[..., Any], name: str, shape: Shape) -> Any:
+    options = {key: value for key, value in _items(shape) if value is not None}
     try:
         inspect.signature(factory).bind(**options)
     except TypeError as error:
         raise UsageError(
-            f"Cannot call {name}: {error}. A factory is passed batch_size and seq_len exactly when "
-            "--batch-size and --seq-len are given."
+            f"Cannot call {name}: {error}. --batch-size and --seq-len are passed to a factory as "
+            "batch_size and seq_len."
         ) from None
     return factory(**options)
 

@@ -96,7 +96,7 @@ class PeakLimit:
         self._model: Model | None = None
         self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         """The optimizers that have stepped since the latest block."""
-        self._has_optimizer = self._has_stepped = False
+        self._has_optimizer = self._has_stepped = self._is_training = False
         self._module: Callable[[], torch.nn.Module | None] = lambda: None
         store.expect_peak()
 
@@ -115,7 +115,7 @@ class PeakLimit:
             self._add(device)
         is_new_step = self._has_stepped or not self._has_optimizer
         self._stepped.clear()
-        self._has_stepped = False
+        self._has_stepped, self._is_training = False, torch.is_grad_enabled()
         self._module = (lambda: None) if module is None else weakref.ref(module)
         for found in self._devices.values():
             self._begin(found, weights, is_new_step)
@@ -199,8 +199,10 @@ class PeakLimit:
         is_latest = _latest.limit is not None and _latest.limit() is self
         if optimizer in self._stepped or not is_latest:
             return False
-        # The first may have copies of the weights. A later one with other weights is another job's.
-        if self._has_stepped and not _updates(optimizer, self._module()):
+        # The first after a forward pass may hold copies of the weights. Any other optimizer that
+        # has none of the model's belongs to another job.
+        is_expected = self._is_training and not self._has_stepped
+        if not (is_expected or _updates(optimizer, self._module())):
             return False
         self._stepped.add(optimizer)
         self._has_optimizer = self._has_stepped = True

@@ -1,4 +1,4 @@
-"""A simulated card: two CUDA devices for a torch that was built without any. See docs/devices.md.
+"""A simulated card: two CUDA devices for a torch that was built without any. See README.md here.
 
 Call `install()` before torch is imported. After that torch is used as on a real card, and the other
 functions here do what no real card allows.

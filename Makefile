@@ -8,16 +8,17 @@ PINS ?= -c constraints.txt
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet $(PINS) -e . numpy
+$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(PINS) -e ".[hf]"
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet $(PINS) -e ".[dev]"
 	touch $@
 
-demo: $(VENV)/.core
-	$(BIN)/retape profile
+demo: $(VENV)/.demo
+	$(BIN)/retape build
+	$(BIN)/python examples/memory_cap.py
 
 test: lint docs pytest card
 

@@ -14,10 +14,10 @@ import warnings
 import torch
 import torch.nn.functional as F
 from opacus.grad_sample import GradSampleModuleFastGradientClipping
-from timing import interleave, ratio
 from torch import nn
 
 import retape
+from retape.cli.timing import interleave, ratio
 
 
 def mlp():
@@ -121,7 +121,7 @@ def compare(build, rounds):
         costs = [ratio(times, seconds["plain"])[0] for times in (own, other)]
         print(f"  {task:17} retape {costs[0]:.2f}x, Opacus {costs[1]:.2f}x;", end=" ")
         print(
-            "retape takes {:.2f} of its time (quartiles {:.2f} to {:.2f})".format(
+            "retape takes {:.2f} of its time (interval {:.2f} to {:.2f})".format(
                 *ratio(own, other)
             )
         )

@@ -9,11 +9,11 @@ import time
 from functools import partial
 
 import torch
-from timing import ratio
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 
 import retape
+from retape.cli.timing import ratio
 
 
 def make_sequences(count, size):
@@ -92,7 +92,7 @@ def main():
                 if warm:
                     seconds[name].append(time.process_time() - began)
         print(f"{layer}, {len(sequences)} sequences, {tokens:,} tokens, {merge} an update")
-        print(f"{'':34}{'tokens/s':>9}  over padded (quartiles)")
+        print(f"{'':34}{'tokens/s':>9}  over padded (interval)")
         for name, times in seconds.items():
             speed, over = tokens / statistics.median(times), ratio(seconds["padded"], times)
             print(f"{name:34}{speed:9,.0f}  {over[0]:.2f} ({over[1]:.2f} to {over[2]:.2f})")

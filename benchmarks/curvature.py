@@ -13,10 +13,10 @@ import time
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
-from timing import interleave, ratio
 from torch import nn
 
 import retape
+from retape.cli.timing import interleave, ratio
 
 
 class Encoder(nn.Module):
@@ -90,7 +90,7 @@ def cliffs():
         seconds = interleave({"base": base, "other": other}, 10)
         print(
             title,
-            "{:.2f}x (quartiles {:.2f} to {:.2f})".format(
+            "{:.2f}x (interval {:.2f} to {:.2f})".format(
                 *ratio(seconds["other"], seconds["base"])
             ),
         )

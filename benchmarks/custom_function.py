@@ -8,9 +8,9 @@ import contextlib
 import statistics
 
 import torch
-from timing import interleave, ratio
 
 import retape
+from retape.cli.timing import interleave, ratio
 
 
 def value(x, p):
@@ -153,7 +153,7 @@ def main():
         return run
 
     seconds = interleave({name: repeated(f) for name, f in forwards.items()}, args.rounds, warmup=3)
-    print(f"{'':32}{'µs a call':>10}  ratio to ctx style (quartiles)")
+    print(f"{'':32}{'µs a call':>10}  ratio to ctx style (interval)")
     for name, times in seconds.items():
         baseline = "ctx style, stash and aux" if "stash" in name else "ctx style"
         median, low, high = ratio(times, seconds[baseline])

@@ -115,9 +115,9 @@ def compare(name: str, options: argparse.Namespace) -> list[str]:
     import torch
 
     import retape
-    from benchmarks.timing import interleave, ratio
     from retape.cli import checkpointing
     from retape.cli.measure import fixed_bytes, peak_bytes
+    from retape.cli.timing import interleave, ratio
 
     workload = build(name, options)
     model, device = workload.model, workload.device

@@ -10,9 +10,9 @@ import functools
 import itertools
 
 import torch
-from timing import interleave, ratio
 
 import retape
+from retape.cli.timing import interleave, ratio
 
 
 def step(z, weight, x):

@@ -14,10 +14,10 @@ import statistics
 
 import torch
 import torch.nn.functional as F
-from timing import interleave, ratio
 from torch import nn
 
 import retape
+from retape.cli.timing import interleave, ratio
 
 
 def mlp():
@@ -134,7 +134,7 @@ def main():
         print(f"\n{build.__name__}: plain step {statistics.median(seconds['plain']) * 1e3:.1f} ms")
         for name in list(made)[1:]:
             median, low, high = ratio(seconds[name], seconds["plain"])
-            line = f"  {name:11} {median:.2f}x (quartiles {low:.2f} to {high:.2f})"
+            line = f"  {name:11} {median:.2f}x (interval {low:.2f} to {high:.2f})"
             if name != "retape":
                 distance = disagreement(made["retape"][1](), made[name][1]())
                 line += f", factors within {distance:.0e} of retape's"

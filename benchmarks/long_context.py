@@ -22,13 +22,13 @@ import time
 import warnings
 
 import torch
-from timing import interleave, ratio
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import retape
 from retape._core.sizes import parse_size
 from retape._torch.operator_events import no_operator_events
 from retape.cli.measure import peak_bytes
+from retape.cli.timing import interleave, ratio
 from retape.integrations.transformers import (
     BoundedCache,
     KeepRecent,
@@ -127,7 +127,7 @@ def undo(model, args):
         median, low, high = ratio(seconds["undo"], seconds["plain"])
         print(
             f"{length} tokens, {type(evict).__name__}: cache {saved / MIB:.1f} MiB saved, "
-            f"{held / MIB:.2f} MiB held; time {median:.3f}x (quartiles {low:.3f} to {high:.3f})",
+            f"{held / MIB:.2f} MiB held; time {median:.3f}x (interval {low:.3f} to {high:.3f})",
             flush=True,
         )
 

@@ -8,11 +8,11 @@ import contextlib
 import functools
 
 import torch
-from timing import interleave, ratio
 from torch import nn
 
 from retape import Offload, Rule, Tape
 from retape.cli.measure import peak_bytes
+from retape.cli.timing import interleave, ratio
 
 
 def main():

@@ -12,11 +12,11 @@ from collections.abc import Callable
 import torch
 import transformers
 from heap import heap_in_use
-from timing import interleave, ratio
 from workloads import checkpointed, wrapped
 
 import retape
 from retape._torch.memory_events import cpu_peak
+from retape.cli.timing import interleave, ratio
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 64, "num_hidden_layers": 30}
 
@@ -130,7 +130,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("error", retape.RetapeWarning)
-    print("| model | lengths | contender | time (quartiles) |\n|---|---|---|---|")
+    print("| model | lengths | contender | time (interval) |\n|---|---|---|---|")
     for name, model in tiny_models().items():
         host_bound(name, model, options.rounds)
     growth(max(options.rounds // 10, 1))

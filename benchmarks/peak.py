@@ -19,10 +19,11 @@ import psutil
 import torch
 import transformers
 import workloads
-from timing import interleave, ratio
 
 import retape
+from retape.cli import checkpointing
 from retape.cli.measure import Workload, peak_bytes
+from retape.cli.timing import interleave, ratio
 from retape.saved.memory.meters import lasting_bytes
 
 CPU, MIB = torch.device("cpu"), 2**20
@@ -83,7 +84,7 @@ def limits(options: argparse.Namespace) -> None:
 
 
 def speed(options: argparse.Namespace) -> None:
-    print("| model | contender | peak, MiB | above the weights | time (quartiles) |")
+    print("| model | contender | peak, MiB | above the weights | time (interval) |")
     print("|---|---|--:|--:|---|")
     for name, lora, shape in (("smollm2", 0, None), ("vit", 0, None), ("smollm2", 1, (1, 2048))):
         if name not in options.models or lora != options.lora:
@@ -91,7 +92,7 @@ def speed(options: argparse.Namespace) -> None:
         workload = load(name, lora, shape)
 
         def checkpointed(run=step, workload=workload):
-            with workloads.wrapped(workload.model, workloads.checkpointed):
+            with checkpointing.applied(checkpointing.blocks_of(workload.model)):
                 return run(workload)
 
         peaks = {"checkpointing": checkpointed(measure)}

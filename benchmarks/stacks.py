@@ -13,8 +13,8 @@ import transformers
 
 import retape
 from benchmarks.stack_models import STACKS
-from benchmarks.timing import interleave, ratio
 from retape.cli.measure import Workload, peak_bytes, step_peak
+from retape.cli.timing import interleave, ratio
 from retape.saved.memory.meters import lasting_bytes
 
 CPU = torch.device("cpu")

@@ -7,11 +7,11 @@ from functools import partial
 
 import psutil
 import torch
-from timing import interleave, ratio
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import retape
+from retape.cli.timing import interleave, ratio
 
 
 def with_window(cell, optimizer, inputs, k1, k2):
@@ -95,7 +95,7 @@ def flat(steps):
 
 
 def window(rounds, kind):
-    print("Window's time over plain PyTorch's: median (quartiles)")
+    print("Window's time over plain PyTorch's: median (interval)")
     for size, rows in ((256, 32), (64, 16), (16, 4)):
         for k1, k2 in ((50, 50), (25, 50), (10, 50)):
             contenders = {

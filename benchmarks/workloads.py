@@ -1,82 +1,74 @@
-"""The real models that the memory benchmark trains, and the ways to checkpoint their blocks."""
+"""The real models that the memory benchmarks train, and the ways to checkpoint them."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 import transformers
 from torch import nn
-from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from retape._torch.operators import ATTENTION, MATMUL
+from retape.cli import checkpointing
 from retape.cli.measure import Workload
 
-# name: (Hugging Face name, batch size, tokens or None for images, chunked loss)
+# name: (Hugging Face name, batch size, tokens or None for images)
 MODELS = {
-    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", 1, 512, False),
-    "smollm2-chunked": ("HuggingFaceTB/SmolLM2-135M-Instruct", 1, 512, True),
-    "distilgpt2": ("distilbert/distilgpt2", 2, 512, False),
-    "distilgpt2-chunked": ("distilbert/distilgpt2", 2, 512, True),
-    "resnet50": ("microsoft/resnet-50", 8, None, False),
-    "vit": ("google/vit-base-patch16-224", 4, None, False),
+    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", 1, 512),
+    "distilgpt2": ("distilbert/distilgpt2", 1, 512),
+    "vit": ("google/vit-base-patch16-224", 2, None),
+    "resnet50": ("microsoft/resnet-50", 4, None),
 }
-USUAL = ("smollm2", "distilgpt2", "resnet50", "vit")
-BLOCKS = ("LlamaDecoderLayer", "GPT2Block", "ResNetBottleNeckLayer", "ViTLayer", "BertLayer")
-EXPENSIVE = MATMUL | ATTENTION | {"convolution"}
+TRL_CHUNK = 32768
+"""The columns of logits that TRL's trainers compute at a time."""
 
 
-def load(name: str, device: torch.device, shape: tuple | None = None) -> Workload:
-    source, size, length, chunked = MODELS[name]
+def load(
+    name: str,
+    device: torch.device,
+    shape: tuple | None = None,
+    model: nn.Module | None = None,
+    chunked: bool = False,
+) -> Workload:
+    source, size, length = MODELS[name]
     size, length = shape or (size, length)
+    if model is None:
+        auto = "AutoModelForCausalLM" if length else "AutoModelForImageClassification"
+        model = getattr(transformers, auto).from_pretrained(source, dtype=torch.float32)
     torch.manual_seed(0)
     if length is None:
-        model = transformers.AutoModelForImageClassification.from_pretrained(source)
         images = torch.randn(size, 3, 224, 224, device=device)
-        labels = torch.arange(size, device=device)
-
-        def loss() -> torch.Tensor:
-            return model(pixel_values=images, labels=labels).loss
+        batch = {"pixel_values": images, "labels": torch.arange(size, device=device)}
     else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
         tokens = torch.randint(model.config.vocab_size, (size, length), device=device)
+        batch = {"input_ids": tokens, "labels": tokens, "use_cache": False}
 
-        def loss() -> torch.Tensor:
-            if not chunked:
-                return model(input_ids=tokens, labels=tokens, use_cache=False).loss
-            hidden = model.base_model(input_ids=tokens, use_cache=False).last_hidden_state
-            return F.linear_cross_entropy(
-                hidden[:, :-1].flatten(0, 1),
-                model.get_output_embeddings().weight,
-                tokens[:, 1:].flatten(),
-                options=nn.LinearCrossEntropyOptions(batch_chunk_size=128, chunking_method=None),
-            )
+    def loss() -> torch.Tensor:
+        return trl_loss(model, batch["input_ids"]) if chunked else model(**batch).loss
 
-    batch = f"batch {size}" if length is None else f"{size} x {length}"
-    return Workload(name, batch, model.to(device).train(), loss, device)
+    description = f"batch {size}" if length is None else f"{size} x {length}"
+    return Workload(name, description, model.to(device).train(), loss, device)
+
+
+def trl_loss(model: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
+    """The loss of TRL's SFTTrainer, which never holds all the logits."""
+    from trl.kernels import ChunkedLogProbFunction
+
+    hidden = model.base_model(input_ids=tokens, use_cache=False).last_hidden_state
+    weight = model.get_output_embeddings().weight
+    rows, targets = hidden[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()
+    found = ChunkedLogProbFunction.apply(rows, weight, None, targets, 1.0, TRL_CHUNK, None, 1.0, ())
+    return -found[0].mean()
 
 
 @contextmanager
-def wrapped(model: nn.Module, wrap: Callable, every: int = 1) -> Iterator[None]:
-    """Replace the forward of every n-th block by `wrap(forward)`."""
-    blocks = [module for module in model.modules() if type(module).__name__ in BLOCKS][::every]
-    assert blocks, "no block of a known class"
-    for block in blocks:
-        block.forward = wrap(block.forward)
+def checkpointed(model: nn.Module, every: int = 1) -> Iterator[None]:
+    """Checkpoint every n-th layer, by transformers' own option where the model has it."""
+    if not model.supports_gradient_checkpointing:
+        with checkpointing.applied(checkpointing.blocks_of(model)[::every]):
+            yield
+        return
+    model.activation_checkpointing_enable(every_n_layers=every)
     try:
         yield
     finally:
-        for block in blocks:
-            del block.forward
-
-
-def checkpointed(forward: Callable) -> Callable:
-    return functools.partial(checkpoint, forward, use_reentrant=False)
-
-
-def selective(forward: Callable) -> Callable:
-    packets = (getattr(torch.ops.aten, name) for name in EXPENSIVE)
-    kept = [packet.default for packet in packets]
-    contexts = functools.partial(create_selective_checkpoint_contexts, kept)
-    return functools.partial(checkpoint, forward, use_reentrant=False, context_fn=contexts)
+        model.activation_checkpointing_disable()
+        model.disable_input_require_grads()

@@ -1,13 +1,17 @@
-"""Under a cap on memory, plain PyTorch runs out, and `Tape(peak="auto")` trains.
+"""A full fine-tune under a cap on memory, where plain PyTorch and checkpointing run out.
 
-Each way runs in a child process whose address space is limited, as `ulimit -v` does. Linux only.
+The tape trains there, to the weights that plain PyTorch reaches with no cap. Each way runs in a
+child process. The cap is the kernel's, on private memory, as `ulimit -d` sets it. Linux only.
 """
 
 import argparse
 import contextlib
+import hashlib
+import multiprocessing
 import resource
-import subprocess
 import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 import torch
@@ -15,31 +19,37 @@ import transformers
 
 import retape
 
-MIB = 2**20
+MODEL, MIB = "HuggingFaceTB/SmolLM2-135M-Instruct", 2**20
+STEPS = 2
 
 
-def load(quick: bool) -> tuple[torch.nn.Module, int]:
-    """Return a model, and the number of tokens to train on."""
+def load(quick: bool) -> torch.nn.Module:
+    transformers.logging.disable_progress_bar()
     if not quick:
-        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), 1024
-    sizes = {"hidden_size": 64, "intermediate_size": 512, "vocab_size": 256}
-    config = transformers.LlamaConfig(num_hidden_layers=24, num_attention_heads=1, **sizes)
-    return transformers.LlamaForCausalLM(config), 1024
+        return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": 256}
+    config = transformers.LlamaConfig(num_hidden_layers=16, num_attention_heads=2, **sizes)
+    return transformers.LlamaForCausalLM(config)
 
 
-def train(taped: bool, quick: bool, room: int) -> str:
-    model, length = load(quick)
-    tokens = torch.randint(model.config.vocab_size, (1, length))
-    optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-3)
-    tape = retape.Tape(peak="auto", model=model)
-    model(tokens[:, :8], labels=tokens[:, :8]).loss.backward()  # starts torch's threads
-    optimizer.zero_grad()
-    cap = psutil.Process().memory_info().vms + room
-    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+def train(way: str, room: int | None, quick: bool) -> tuple[str, str | None]:
+    """Return what happened, and a hash of the weights."""
+    torch.manual_seed(0)
+    model = load(quick).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    batches = torch.randint(model.config.vocab_size, (STEPS, 1, 128))
+    tape = retape.Tape(peak="auto", model=model) if way == "tape" else contextlib.nullcontext()
+    if way == "checkpointing":
+        model.gradient_checkpointing_enable()
+    with torch.no_grad():
+        model(batches[0, :, :8])  # starts torch's threads, whose stacks count too
+    if room is not None:
+        cap = psutil.Process().memory_info().data + room
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    start = time.perf_counter()
     try:
-        for _ in range(2):
-            with tape if taped else contextlib.nullcontext():
+        for tokens in batches:
+            with tape:
                 loss = model(tokens, labels=tokens, use_cache=False).loss
             loss.backward()
             optimizer.step()
@@ -47,27 +57,36 @@ def train(taped: bool, quick: bool, room: int) -> str:
     except RuntimeError as error:
         if "allocate memory" not in str(error):
             raise
-        return "out of memory"
-    report = tape.report() if taped else None
-    within = f" within {report.memory_limit / MIB:.0f} MiB" if report else ""
-    return f"trained{within}, to a loss of {loss.item():.3f}"
+        return "out of memory", None
+    outcome = f"trained in {time.perf_counter() - start:.0f} s, to a loss of {loss.item():.4f}"
+    digest = hashlib.sha256()
+    for weight in model.parameters():
+        digest.update(weight.detach().numpy())
+    return outcome, digest.hexdigest()[:16]
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a small model, and no download")
-    parser.add_argument("--child", choices=["plain", "tape"], help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    room = (128 if options.quick else 1280) * MIB
-    if options.child:
-        transformers.logging.disable_progress_bar()
-        print(train(options.child == "tape", options.quick, room))
-        return
-    print(f"With {room // MIB} MiB to spare after loading the model:")
-    for way, label in (("plain", "plain PyTorch"), ("tape", 'peak="auto"')):
-        command = [sys.executable, __file__, "--child", way, *(["--quick"] * options.quick)]
-        print(f"{label}: {subprocess.check_output(command, text=True).strip()}")
+    quick = parser.parse_args().quick
+    room = (64 if quick else 512) * MIB
+    name = "a small Llama" if quick else MODEL
+    print(f"{STEPS} steps of AdamW on all of {name}. The cap leaves {room // MIB} MiB beside the")
+    print("weights, and gradients and AdamW's state alone take three times the weights.\n")
+    # The children are forked from one process that has done the imports, and started no thread.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["transformers.models.llama.modeling_llama"])
+    digests = []
+    for way, cap in (("plain", None), ("plain", room), ("checkpointing", room), ("tape", room)):
+        with ProcessPoolExecutor(1, context) as child:
+            outcome, digest = child.submit(train, way, cap, quick).result()
+        label = f"{way}, {'under the cap' if cap else 'no cap'}:"
+        print(f"{label:30}{outcome}" + (f"; weights {digest}" if digest else ""), flush=True)
+        digests.append(digest)
+    is_same = digests[-1] == digests[0]
+    print(f"\nThe tape's weights {'are' if is_same else 'are NOT'} plain PyTorch's, bit for bit.")
+    return int(not is_same)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -111,6 +111,32 @@ def test_an_exported_address_stays_valid(export, device):
     assert [weight.data_ptr() for weight in weights] == addresses and capsules
 
 
+@pytest.mark.parametrize("is_before_the_tape", [True, False])
+def test_a_cuda_graph_keeps_every_address(is_before_the_tape, device, simulated, monkeypatch):
+    class Graph:
+        """The card cannot capture one."""
+
+        def capture_end(self):
+            pass
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(far, "_has_cuda_graph", False)
+    limit, model = in_use() + 3 * MIB, network().to(device)
+    optimizer, tape = torch.optim.SGD(model.parameters(), 0.1), Tape(peak=limit, model=model)
+    graph = Graph() if is_before_the_tape else None
+    far.keep_exported_addresses.__wrapped__()  # as the first tape of a process does
+    if not is_before_the_tape:
+        train(model, optimizer, tape)
+        assert far_bytes(model.parameters())
+        graph = Graph()
+        graph.capture_end()
+    addresses = [weight.data_ptr() for weight in model.parameters()]
+    with pytest.warns(RetapeWarning) as caught:
+        train(model, optimizer, tape)
+    assert any("CUDA graph" in str(warning.message) for warning in caught)
+    assert [weight.data_ptr() for weight in model.parameters()] == addresses
+
+
 def test_far_weights_outlive_the_tape_and_can_be_saved_and_evaluated(device):
     make, x = OPTIMIZERS["AdamW, foreach"], torch.ones(256, device=device)
     outcome(reference := network().to(device), make, None)

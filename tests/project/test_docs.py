@@ -111,7 +111,11 @@ def test_both_sides_of_a_diff_train_to_the_same_weights(page):
         assert torch.equal(weights_after(diff, "+"), weights_after(diff, "-"))
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
+# memory_cap.py starts processes, so tests/saved/test_peak.py runs it in one of its own.
+EXAMPLES = sorted({*(ROOT / "examples").glob("*.py")} - {ROOT / "examples/memory_cap.py"})
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_example(example, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(example), "--quick"])
     try:

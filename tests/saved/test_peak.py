@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -171,11 +172,13 @@ def test_shares_and_auto_respect_a_container(tmp_path, monkeypatch):
     assert limits[" 80 % "] == 800 * MIB and 280 * MIB <= limits["Auto"] < 400 * MIB
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel's cap on memory")
 def test_auto_trains_where_plain_pytorch_runs_out_of_memory():
     command = [sys.executable, str(ROOT / "examples/memory_cap.py"), "--quick"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "plain PyTorch: out of memory" in output and 'peak="auto": trained' in output
+    assert output.count("out of memory") == 2
+    plain, taped = re.findall("weights ([0-9a-f]{16})", output)
+    assert plain == taped
 
 
 @pytest.mark.parametrize(

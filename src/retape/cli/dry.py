@@ -130,9 +130,9 @@ def _sample(workload: Workload, total: int, earlier: list[Sample]) -> Sample:
 @contextmanager
 def dry_run(as_card: bool) -> Iterator[DryMeter]:
     """Tensors that are made inside have no data, so none of them may be used afterwards."""
+    gc.collect()  # a tape counts the state of every optimizer that is alive
     meter = DryMeter()
     with ExitStack() as stack:
-        stack.callback(gc.collect)  # or a later tape would count the optimizer of this run
         engine().set_dry_run(True)
         stack.callback(engine().set_dry_run, False)
         stack.enter_context(SkipLargeKernels(meter.after_call))

@@ -57,6 +57,7 @@ def measure(job: Job, device: torch.device, settings: Settings, announce: Announ
     limits = [_bytes_of(peak, device, weights) for peak in settings.peaks]
     limit = limits[0] if limits else free if settings.is_default else None
     forecast, notes = _forecast(job, device, limit, settings, announce)
+    gc.collect()  # or the dry run's optimizer would count
 
     def would_be_killed(name: str) -> bool:
         """On the CPU, running out of memory may not be an error that can be caught."""
@@ -126,10 +127,9 @@ def _dry(
             *(saved, fixed, plain, baseline, len(blocks), peaks, budgets),
             assumptions=dry.assumptions(),
         )
-        del workload, bench, blocks
+        del workload, bench, blocks  # a factory is about to make other models
         if limits and any(source.shape):
             _find_reach(result, Prober(source, meter, limits[0], announce))
-        del source
     return result
 
 
@@ -191,7 +191,6 @@ def _compare_on_small_batch(source: Source) -> tuple[str, bool] | None:
     shape = Shape(*(size and min(size, small or size) for size, small in pairs))
     if shape == source.shape:
         return None
-    gc.collect()
     try:
         workload = dataclasses.replace(source.workload(shape), update=lambda: None)
         workload.step()

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import importlib
 import inspect
 import os
@@ -81,6 +82,7 @@ class _FromFactory:
 
     def workload(self, shape: Shape) -> Workload:
         job = self._job
+        gc.collect()  # or the last model's optimizer would still count
         made = _call(self._factory, job.name, shape)
         is_valid = isinstance(made, tuple | list) and len(made) in (2, 3)
         if not is_valid or not isinstance(made[0], torch.nn.Module):

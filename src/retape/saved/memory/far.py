@@ -9,12 +9,14 @@ import logging
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from retape._core.layout import flat
 from retape._torch import exports
 from retape.saved import process
+from retape.saved.memory import meters
 from retape.saved.policies.disk import is_in_memory
 from retape.saved.policies.pinned import Arena, HostMemoryError
 from retape.saved.store import SwapFile, engine
@@ -22,6 +24,7 @@ from retape.saved.store import SwapFile, engine
 _ADDRESS_THE_HOST = ("cuda", "xpu")
 """The accelerators on which a pointer into pinned memory is valid in a kernel."""
 _log = logging.getLogger("retape")
+_has_cuda_graph = False
 
 
 class CannotMove(Exception):
@@ -53,13 +56,34 @@ def host_block(device: torch.device, nbytes: int) -> torch.Tensor:
         raise CannotMove(str(error)) from error
 
 
+@functools.cache
 def keep_exported_addresses() -> None:
-    """Another library may hold on to the address of a tensor that was exported to it."""
+    """Another library may hold on to the address of an exported tensor, and so may a CUDA graph."""
     exports.on_export(_fix_address)
+    graph: Any = torch.cuda.CUDAGraph
+    end_capture = graph.capture_end
+
+    @functools.wraps(end_capture)
+    def capture_end(self: Any) -> None:
+        end_capture(self)
+        _fix_all_addresses()
+
+    graph.capture_end = capture_end
+    if any(issubclass(type(item), graph) for item in gc.get_objects()):
+        _fix_all_addresses()
+
+
+def _fix_all_addresses() -> None:
+    """Nothing tells which tensors a graph uses, so all that exist stay where they are for good."""
+    global _has_cuda_graph
+    _has_cuda_graph = True
+    tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+    for tensor in meters.plain_lasting_tensors(tensors):
+        _fix_address(tensor)
 
 
 def _fix_address(tensor: torch.Tensor) -> None:
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_meta):
         engine().fix_address(tensor.untyped_storage())
 
 
@@ -70,7 +94,6 @@ class FarMemory:
         self.directory = directory
         self._file: SwapFile | None = None
         self.has_announced = False
-        self._has_cuda_graph: bool | None = None
 
     def swap_file(self) -> SwapFile:
         if self._file is None or self._file.is_retired:
@@ -83,10 +106,7 @@ class FarMemory:
         return self._file
 
     def host_block(self, device: torch.device, nbytes: int) -> torch.Tensor:
-        if self._has_cuda_graph is None:
-            graph = torch.cuda.CUDAGraph
-            self._has_cuda_graph = any(type(item) is graph for item in gc.get_objects())
-        if self._has_cuda_graph:
+        if _has_cuda_graph:
             raise CannotMove("a CUDA graph exists, which may hold their addresses")
         return host_block(device, nbytes)
 

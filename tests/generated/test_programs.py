@@ -149,8 +149,7 @@ def _compare(program, rules, budget, spill):
     if must_fit := budget == "plain":
         with SavedBytes() as meter:
             observe(program, nullcontext())
-        # The bits of a mask stay for as long as a result that is made from them.
-        budget, rules, undoes = meter.peak + 16 * program.uses("dropout"), [], False
+        budget, rules, undoes = meter.peak, [], False
     # Under a peak that cannot be met, everything goes that can, regions included.
     peak, budget = ("1B", None) if budget == "peak" else (None, budget)
     # A minimum speaks for one forward pass. Later ones that share its graph may need more. So

@@ -209,3 +209,26 @@ def test_zoo(name, share, device, without_cudnn):
     tape = same(scenario, Tape(budget=budget), replays=False)
     assert tape.report().held_bytes <= tape.budget
     assert share or tape.report().replayed_ops
+
+
+def test_a_mask_that_no_save_needs_does_not_exceed_what_plain_pytorch_saves():
+    class Opaque(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x.cos())
+            return x.sin().sum()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0]
+
+    def scenario(context):
+        w = nn.Parameter(torch.ones(64))
+        with context:
+            noise = F.dropout(torch.ones(64))  # its recipe reads the mask
+            loss = Opaque.apply(w) + noise.sum()
+        return torch.autograd.grad(loss, w), noise
+
+    with SavedBytes() as meter:
+        scenario(nullcontext())
+    same(scenario, Tape(budget=meter.peak), replays=False)

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from retape import RetapeError, SavedInfo, Tape
+from retape import Offload, Recompute, RetapeError, Rule, SavedInfo, Tape
 from retape.saved.memory import checksum
 from retape.saved.memory.bits import BITS
 from tests.saved.oracle import assert_identical, evict_all, same
@@ -128,3 +128,45 @@ def test_a_mask_that_is_written_is_a_mask_no_longer(spoil):
         return torch.autograd.grad(loss, w)
 
     assert "Bits" not in same(scenario, replays=False).report().by("action")
+
+
+def test_a_mask_that_is_scaled_into_complex_numbers_is_kept_whole():
+    def scenario(context):
+        w = torch.ones(64, dtype=torch.complex128, requires_grad=True)
+        with context:
+            mask = torch.empty(64, dtype=torch.float64).bernoulli_()
+            loss = (w * torch.mul(mask, 2j, out=torch.empty_like(w))).imag.sum()
+        return torch.autograd.grad(loss, w)
+
+    same(scenario, replays=False)
+
+
+def _lstm_gradients(context):
+    """The fused LSTM saves a workspace, whose undefined gaps may differ in a replay."""
+    lstm, x = torch.nn.LSTM(4, 4), torch.randn(3, 2, 4)
+    with context:
+        loss = lstm(x)[0].sin().sum()
+    return torch.autograd.grad(loss, list(lstm.parameters()))
+
+
+needs_fused_lstm = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+
+
+@needs_fused_lstm
+def test_a_workspace_is_offloaded_while_its_operator_is_replayed():
+    same(_lstm_gradients, Tape(Rule(Offload("disk"), slot="result3"), Rule(Recompute())))
+
+
+@needs_fused_lstm
+def test_a_workspace_that_comes_back_changed_is_caught():
+    class Forgetful:
+        lossless = True
+
+        def pack(self, tensor, info):
+            return torch.zeros_like(tensor)
+
+        def unpack(self, packed):
+            return packed
+
+    with pytest.raises(RetapeError, match="Forgetful claims to be lossless"):
+        _lstm_gradients(Tape(Rule(Forgetful(), slot="result3"), budget="1GiB"))

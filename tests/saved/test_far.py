@@ -390,3 +390,13 @@ def test_an_earlier_tape_leaves_a_closure_to_the_open_block():
     with Tape(budget="8KiB") as tape:
         torch.optim.SGD([weight]).step(lambda: weight.sin().sin().sin().sin().sum().backward())
     assert tape.report().replayed_ops and earlier[2].report().moves
+
+
+@pytest.mark.filterwarnings("ignore::retape.RetapeWarning")
+@pytest.mark.parametrize("count", [9, 2])
+def test_lists_of_unequal_length_are_refused_as_without_a_tape(count):
+    with Tape(peak=MIB, model=nn.Identity()):
+        tensors = [torch.zeros(MIB // 4) for _ in range(8)]
+        with pytest.raises(RuntimeError, match="same number of elements"):
+            torch._foreach_add_(tensors, [1.0] * count)
+    assert not any(tensor.any() for tensor in tensors)

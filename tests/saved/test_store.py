@@ -1,4 +1,4 @@
-"""The built engine has exactly the interface that `saved/store.py` declares."""
+"""The built engine has exactly the interface that `saved/store` declares."""
 
 import inspect
 import re
@@ -24,10 +24,11 @@ def public(kind):
 @pytest.mark.parametrize("name", ["Store", "Value", "Recipe", "Handle", "Limiter", "Charge"])
 def test_a_class_has_what_is_declared_and_no_field_to_write(name):
     built, declared = getattr(store.engine(), name), getattr(store, name)
-    assert public(built) == public(declared)
+    fields = set(declared.__annotations__)
+    assert public(built) == public(declared) | fields
     for member in public(built):
         found = vars(built)[member]
-        assert isinstance(found, property) == isinstance(vars(declared)[member], property), member
+        assert isinstance(found, property) == (member in fields), member
         assert not isinstance(found, property) or found.fset is None, member
 
 
@@ -37,8 +38,9 @@ def test_the_module_has_the_declared_functions():
 
 
 def test_the_engine_calls_only_the_listeners_methods():
-    source = (ROOT / "src/retape/_torch/native/listener.h").read_text()
-    assert set(re.findall(r'call\("(\w+)"', source)) == public(store.Listener) <= set(dir(Runtime))
+    source = "".join(path.read_text() for path in (ROOT / "src/retape/_torch/native").glob("*.h"))
+    called = set(re.findall(r'listener\s*\.call(?:<\S+>)?\(\s*"(\w+)"', source))
+    assert called == public(store.Listener) <= set(dir(Runtime))
 
 
 def test_origin_and_residence_follow_a_value():

@@ -12,14 +12,14 @@ template <class Body>
 void with_word(int itemsize, Body body) {
   if (itemsize == 1) return body(uint8_t());
   if (itemsize == 2) return body(uint16_t());
-  itemsize == 4 ? body(uint32_t()) : body(uint64_t());
+  if (itemsize == 4) return body(uint32_t());
+  return body(uint64_t());
 }
 
 // Return bytes that hold the two values, and then a bit for each element: whether it is the second.
 inline at::Tensor pack_bits(const c10::Storage& storage, int itemsize) {
   const int64_t count = storage.nbytes() / itemsize;
-  at::Tensor packed =
-      at::empty({2 * itemsize + (count + 7) / 8}, at::device(at::kCPU).dtype(at::kByte));
+  at::Tensor packed = empty_bytes(2 * itemsize + (count + 7) / 8, at::kCPU);
   if (is_dry_run) return packed;
   with_word(itemsize, [&]<class Word>(Word) {
     const auto* words = static_cast<const Word*>(storage.data());
@@ -40,19 +40,21 @@ inline at::Tensor pack_bits(const c10::Storage& storage, int itemsize) {
 }
 
 inline c10::Storage unpack_bits(const at::Tensor& packed, int itemsize, int64_t count) {
-  at::Tensor result = at::empty({count * itemsize}, at::device(at::kCPU).dtype(at::kByte));
+  at::Tensor result = empty_bytes(count * itemsize, at::kCPU);
   if (is_dry_run) return result.storage();
   with_word(itemsize, [&]<class Word>(Word) {
     const auto* values = static_cast<const Word*>(packed.data_ptr());
     const auto* bits = reinterpret_cast<const uint8_t*>(values + 2);
     auto* words = static_cast<Word*>(result.data_ptr());
     Word rows[16][4];  // the elements that each half of a byte stands for
-    for (int i = 0; i < 64; ++i) rows[i / 4][i % 4] = values[(i / 4) >> (i % 4) & 1];
+    for (int half = 0; half < 16; ++half) {
+      for (int bit = 0; bit < 4; ++bit) rows[half][bit] = values[(half >> bit) & 1];
+    }
     int64_t i = 0;
     for (; i + 4 <= count; i += 4) {
-      std::memcpy(words + i, rows[bits[i / 8] >> (i % 8) & 15], sizeof(rows[0]));
+      std::memcpy(words + i, rows[(bits[i / 8] >> (i % 8)) & 15], sizeof(rows[0]));
     }
-    for (; i < count; ++i) words[i] = values[bits[i / 8] >> (i % 8) & 1];
+    for (; i < count; ++i) words[i] = values[(bits[i / 8] >> (i % 8)) & 1];
   });
   return result.storage();
 }

@@ -1,4 +1,7 @@
 // The kinds of computation that a recipe can have.
+//
+// A computation holds none of its inputs. It is given their storages each time that it runs, and
+// must then give the bits of the original call, whatever the state of the thread that runs it.
 #pragma once
 
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -16,15 +19,15 @@ inline Storages storages_of(Arguments results) {
   if (results.size() == 1 && results[0].isList()) results = results[0].toListRef();
   Storages storages;
   for (const auto& result : results) {
-    const bool has = result.isTensor() && result.toTensor().has_storage();
-    storages.push_back(has ? result.toTensor().storage() : c10::Storage());
+    const bool has_storage = result.isTensor() && result.toTensor().has_storage();
+    storages.push_back(has_storage ? result.toTensor().storage() : c10::Storage());
   }
   return storages;
 }
 
 inline at::Generator generator_of(const Operator& op, Arguments arguments, c10::Device device) {
-  const bool given = op.generator >= 0 && !arguments[op.generator].isNone();
-  return given ? arguments[op.generator].toGenerator() : default_generator(device);
+  return op.names_generator(arguments) ? arguments[op.generator].toGenerator()
+                                       : default_generator(device);
 }
 
 // Return the arguments of a call for the overload of `op` that takes a generator.
@@ -53,13 +56,14 @@ struct OperatorCall final : Computation {
   torch::jit::Stack arguments;
   c10::SmallVector<Slot, 2> slots;
   const caffe2::TypeMeta default_dtype = c10::get_default_dtype();
-  std::unique_ptr<GeneratorState> draw;
-  std::unique_ptr<Ambient> ambient;  // for a custom operator
+  std::unique_ptr<GeneratorState> draw;  // from before the call, if that drew random numbers
+  std::unique_ptr<Ambient> ambient;      // for a custom operator
 
   OperatorCall(const Operator& described, const c10::OperatorHandle& called, Arguments given)
       : op(described), handle(called), arguments(given.vec()) {}
 
   // Set a tensor among `stack`, without changing a list that `stack` shares with the caller.
+  // `copied` is the argument whose list was copied last.
   static void put(torch::jit::Stack& stack, int argument, int item, at::Tensor tensor,
                   int& copied) {
     if (item < 0) {
@@ -113,7 +117,7 @@ struct OperatorCall final : Computation {
       stack = with_generator(op, stack, draw->generator());
       op.with_generator->callBoxed(stack);
     } else {
-      std::optional<Rewound> rewound;
+      std::optional<RewoundGenerator> rewound;
       if (draw) rewound.emplace(*draw);
       handle.callBoxed(stack);
     }
@@ -140,31 +144,31 @@ struct Normalization final : Computation {
   }
 };
 
-// A region or an inverse: an `Action` of saved/store.py.
+// A region or an inverse: an `Action` of saved/store.
 struct PythonAction final : Computation {
   Ptr<Ambient> ambient;
 
   Storages run(const Recipe& recipe, const Storages& inputs) const override {
     py::dict given;
     for (size_t i = 0; i < inputs.size(); ++i) {
-      given[py::int_(recipe.parents[i]->id)] = Held(inputs[i]).object();
+      given[py::int_(recipe.parents[i]->id)] = inputs[i];
     }
     std::optional<Ambient::Guard> restored;
     if (ambient) restored.emplace(*ambient);
     Storages outputs;
     for (py::handle made : recipe.action(given)) {
-      const bool has = THPVariable_Check(made.ptr()) && unwrap(made).has_storage();
-      outputs.push_back(has ? unwrap(made).storage() : c10::Storage());
+      const bool has_storage = THPVariable_Check(made.ptr()) && unwrap(made).has_storage();
+      outputs.push_back(has_storage ? unwrap(made).storage() : c10::Storage());
     }
     return outputs;
   }
 };
 
 inline Ptr<Recipe> recipe_for(const Ptr<Ledger>& ledger, py::object action, Ptr<Ambient> ambient) {
-  auto recipe = make<Recipe>(ledger, action.attr("name"));
+  auto recipe = make_pooled<Recipe>(ledger, action.attr("name"));
   for (py::handle item : action.attr("views")) {
     const auto view = py::reinterpret_borrow<py::tuple>(item);
-    recipe->reads(view[0].cast<Ptr<Value>>(), Layout::from(view[1]));
+    recipe->add_input(view[0].cast<Ptr<Value>>(), Layout::from(view[1]));
   }
   auto computation = std::make_shared<PythonAction>();
   computation->ambient = std::move(ambient);
@@ -172,11 +176,11 @@ inline Ptr<Recipe> recipe_for(const Ptr<Ledger>& ledger, py::object action, Ptr<
   recipe->action = action;
   recipe->exact = action.attr("exact").cast<bool>();
   recipe->overwrites = action.attr("overwrites").cast<Value*>();
-  std::tie(recipe->flops, recipe->read, recipe->written) =
+  std::tie(recipe->flops, recipe->bytes_read, recipe->bytes_written) =
       action.attr("work").cast<std::tuple<int64_t, int64_t, int64_t>>();
   recipe->depth += recipe->flops ? 100 : 1;
   recipe->no_grad_depth = 0;
-  ledger->note(py::hash(recipe->name), recipe->flops);
+  ledger->add_to_fingerprint(py::hash(recipe->name), recipe->flops);
   return recipe;
 }
 

@@ -9,7 +9,6 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/PyInterpreter.h>
 
-#include "lists.h"
 #include "recorder.h"
 
 namespace retape {
@@ -23,22 +22,17 @@ inline const Weak<Store>* watching() {
   if (!ThreadLocalPythonObjects::contains(kSlot)) return nullptr;
   PyObject* capsule = ThreadLocalPythonObjects::get(kSlot)->ptr(getPyInterpreter());
   if (capsule == Py_None) return nullptr;
-  return static_cast<Weak<Store>*>(PyCapsule_GetPointer(capsule, nullptr));
+  return &in_capsule<Weak<Store>>(capsule);
 }
 
 // The engine copies these objects for each node, so leave none behind where torch can erase one.
 template <class Objects = at::impl::ThreadLocalPythonObjects>
 void set_watching(Store* store) {
-  c10::impl::tls_set_dispatch_key_included(kKey, store);
+  c10::impl::tls_set_dispatch_key_included(kRecorderKey, store);
   if constexpr (requires { Objects::erase(kSlot); }) {
     if (!store) return Objects::erase(kSlot);
   }
-  auto free = [](PyObject* self) {
-    delete static_cast<Weak<Store>*>(PyCapsule_GetPointer(self, nullptr));
-  };
-  py::object capsule =
-      store ? steal(PyCapsule_New(new Weak<Store>(store->weak_from_this()), nullptr, free))
-            : py::none();
+  py::object capsule = store ? capsule_of(store->weak_from_this()) : py::none();
   Objects::set(kSlot,
                std::make_shared<c10::SafePyObject>(capsule.release().ptr(), getPyInterpreter()));
 }
@@ -46,9 +40,9 @@ void set_watching(Store* store) {
 inline void start_watching(Store& store) {
   set_watching(&store);
   store.is_watching = true;
-  if (!is_limited(store)) return;
+  if (!store.is_limited()) return;
   HostAllocator::get();
-  begin_stepping(store);
+  join_step(store);
 }
 
 inline void stop_watching(Store& store) {
@@ -87,20 +81,23 @@ constexpr DispatchKeySet kCallsAgain =
                     DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchVmapMode,
                     DispatchKey::Batched, DispatchKey::Functionalize});
 
+inline void redispatch_unlocked(const c10::OperatorHandle& handle, DispatchKeySet keys,
+                                torch::jit::Stack* stack) {
+  py::gil_scoped_release unlocked;
+  handle.redispatchBoxed(keys, stack);
+}
+
 inline void watch_call(Store& store, const Operator& op, const c10::OperatorHandle& handle,
                        DispatchKeySet keys, torch::jit::Stack* stack) {
-  auto hand_on = [&] {
-    py::gil_scoped_release unlocked;
-    handle.redispatchBoxed(keys, stack);
-  };
+  auto hand_on = [&] { redispatch_unlocked(handle, keys, stack); };
   const Arguments arguments = torch::jit::last(*stack, op.schema.arguments().size());
   const c10::Device device = device_of(op, arguments);
   if (device.is_meta() || (store.busy && locks_held)) return hand_on();
-  const bool harmless = op.only_reads() && !store.region && store.in_plain_backward();
-  if (store.open && !harmless) return Recording(store, op, handle, *stack).run(keys);
+  const bool is_harmless = op.only_reads() && !store.region && store.in_plain_backward();
+  if (store.open && !is_harmless) return Recording({store, op, handle, keys, *stack, device}).run();
   // Outside a forward pass, only the limit is kept.
-  Setting<RunningCall> running(running_call,
-                               {backward_id() == -1 ? "after the block" : "backward", op.name});
+  ScopedValue<RunningCall> running(running_call,
+                                   {backward_id() == -1 ? "after the block" : "backward", op.name});
   run_operator(store, op, device, *stack, hand_on);
 }
 
@@ -127,34 +124,34 @@ inline void watch_detach(Store& store, const c10::OperatorHandle& handle, Dispat
     Locked locked(store.lock);
     if (store.open && !store.busy) store.identify(tensor);
   }
-  py::gil_scoped_release unlocked;
-  handle.redispatchBoxed(keys, stack);
+  redispatch_unlocked(handle, keys, stack);
 }
 
+// The kernel of the key. `has_kernel` says that the operator is known to have one for its backend.
 template <auto watcher, bool has_kernel = false>
 void fallback(const c10::OperatorHandle& handle, DispatchKeySet keys, torch::jit::Stack* stack) {
   using c10::impl::tls_is_dispatch_key_excluded;
-  keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kKey);
+  keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kRecorderKey);
   const Weak<Store>* weak = watching();
   const bool unseen = !weak || keys.has_backend(c10::BackendComponent::MetaBit) ||
                       tls_is_dispatch_key_excluded(DispatchKey::Python) || is_tracing();
-  if (unseen || overlaps(keys, kCallsAgain) || (!has_kernel && only_calls_others(handle, keys))) {
-    return handle.redispatchBoxed(keys, stack);
-  }
+  if (unseen) return handle.redispatchBoxed(keys, stack);
+  const bool is_seen_later =
+      overlaps(keys, kCallsAgain) || (!has_kernel && only_calls_others(handle, keys));
+  if (is_seen_later) return handle.redispatchBoxed(keys, stack);
   if (weak->expired() && backward_id() == -1) {
     with_python([] { set_watching(nullptr); });
     return handle.redispatchBoxed(keys, stack);
   }
-  c10::impl::ExcludeDispatchKeyGuard unwatched(kKey);
+  c10::impl::ExcludeDispatchKeyGuard unwatched(kRecorderKey);
   const bool inside_kernel =
-      in_progress && tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality);
+      operator_in_progress && tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality);
   if (inside_kernel) return handle.redispatchBoxed(keys, stack);
   with_python([&] {
     const Ptr<Store> store = weak->lock();
     const py::object alive = store ? store->listener.object() : py::none();
     if (!alive.is_none()) return watcher(*store, handle, keys, stack);
-    py::gil_scoped_release unlocked;
-    handle.redispatchBoxed(keys, stack);
+    redispatch_unlocked(handle, keys, stack);
   });
 }
 
@@ -169,11 +166,11 @@ inline bool is_view(const c10::FunctionSchema& schema) {
 inline void register_key() {
   using c10::KernelFunction;
   auto& dispatcher = c10::Dispatcher::singleton();
-  TORCH_CHECK(!dispatcher.hasBackendFallbackForDispatchKey(kKey),
+  TORCH_CHECK(!dispatcher.hasBackendFallbackForDispatchKey(kRecorderKey),
               "another library, such as torchdistx, has taken the dispatch key DeferredInit");
   static auto& registrations = *new std::vector<c10::RegistrationHandleRAII>;
   registrations.push_back(dispatcher.registerFallback(
-      kKey, KernelFunction::makeFromBoxedFunction<&fallback<watch>>(), "retape"));
+      kRecorderKey, KernelFunction::makeFromBoxedFunction<&fallback<watch>>(), "retape"));
   for (const auto& name : dispatcher.getAllOpNames()) {
     auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
     if (!op) continue;
@@ -189,8 +186,8 @@ inline void register_key() {
     } else {
       continue;
     }
-    registrations.push_back(
-        dispatcher.registerImpl(name, kKey, std::move(kernel), std::nullopt, nullptr, "retape"));
+    registrations.push_back(dispatcher.registerImpl(name, kRecorderKey, std::move(kernel),
+                                                    std::nullopt, nullptr, "retape"));
   }
 }
 

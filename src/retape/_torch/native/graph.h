@@ -1,4 +1,4 @@
-// Values, the recipes that remake them, and the saves that need them.
+// Values, and the recipes that remake them.
 //
 // A value is the contents of one storage between two writes. One without a recipe is a root: if
 // anything needs it, it has to be stored.
@@ -6,9 +6,13 @@
 // References run from a handle to its saves, to their value, to its recipe, to the recipe's inputs.
 // All that point the other way are weak, so reference counting frees a graph as soon as autograd
 // lets go of it. Every object here is made, changed and destroyed with the GIL held.
+//
+// `Ledger::held` is the bytes of all values that reside on the tape, plus all live charges. Values
+// and recipes take their ids from one counter, so ids are in the order of the forward pass.
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include "checksum.h"
 #include "tensors.h"
@@ -19,20 +23,23 @@ struct Value;
 struct Recipe;
 struct Saves;
 struct Handle;
+using Values = std::vector<Ptr<Value>>;
 
 // The counts and indexes that a store shares with its values, which may outlive it.
 struct Ledger {
   int64_t held = 0;
-  int64_t next_id = 0, first_id = 0;  // the second is that of the latest block
-  uint64_t fingerprint = 0;           // of that block so far; equal steps give equal fingerprints
+  int64_t next_id = 0;
+  int64_t first_id = 0;      // of the latest block
+  uint64_t fingerprint = 0;  // of that block so far; equal steps give equal fingerprints
   ska::flat_hash_map<int64_t, Value*> values;
   ska::flat_hash_map<const c10::StorageImpl*, Value*> links;
-  std::vector<Weak<Value>> loose;  // values whose link may have to be cut when the epoch ends
+  std::vector<Weak<Value>> to_unlink;  // when the epoch ends, unless the tape holds their data
+  std::set<int64_t> spare_roots;       // no save accounts for them, and they could be given up
   // What the planner has yet to be told.
   std::vector<Value*> changed;
   std::vector<int64_t> gone;
 
-  void note(int64_t a, int64_t b) { fingerprint = mix(fingerprint + a, b); }
+  void add_to_fingerprint(int64_t a, int64_t b) { fingerprint = mix(fingerprint + a, b); }
 };
 
 // Bytes that count as held for as long as this object lives.
@@ -50,12 +57,12 @@ struct Charge {
 // The tags on one value. They outlive its data.
 struct Names {
   static constexpr int kLongestChain = 8;
-  py::tuple entries;
+  py::tuple entries;  // each has a layout, a name and fields
   Ptr<Names> source;  // those of the value that this one is a copy of
   Layout source_layout;
   int depth = 0;
 
-  void copies(const Ptr<Names>& from, const Layout& layout) {
+  void set_source(const Ptr<Names>& from, const Layout& layout) {
     if (from->depth >= kLongestChain) {
       from->source = nullptr;
       from->depth = 0;
@@ -71,7 +78,8 @@ struct Names {
 struct Record {
   py::object module, producer, reason, packed_by;
   int64_t saved_bytes = 0, packed_bytes = 0;
-  bool unread = false, closed = false;
+  bool unread = false;  // backward needs only its shape
+  bool closed = false;  // its block is over, so a later save begins another record
   c10::SmallVector<std::pair<Ptr<Names>, Layout>, 1> views;
   Weak<Value> value;
 };
@@ -83,7 +91,7 @@ struct Chain {
   std::deque<int64_t> recent;
 };
 
-// These two have the members of the enums in saved/store.py, in the same order.
+// These two have the members of the enums in saved/store, in the same order.
 enum class Origin { kParameter, kOutside, kReplayable, kOpaque };
 enum class Residence { kUser, kTape, kDropped, kPacked, kFar };
 
@@ -91,7 +99,7 @@ enum class Residence { kUser, kTape, kDropped, kPacked, kFar };
 enum class Owner { kBlock, kCaller, kParameter, kGathered };
 // A mask takes at most two values. A workspace has undefined gaps.
 enum class Contents { kOrdinary, kMask, kUninitialised, kWorkspace };
-// What a rule asks for. It has the members of the enum in saved/store.py.
+// What a rule asks for. It has the members of the enum in saved/store.
 enum class Treatment { kNone, kKeep, kRecompute, kUndo, kPack };
 // A value that is tagged for a rule is kept, so that its copies can be rebuilt from it.
 enum class Anchor { kNone, kCopy, kTagged };
@@ -117,9 +125,9 @@ struct Value : std::enable_shared_from_this<Value> {
   bool in_use = false;           // the running backward node has unpacked it
 
   // The forward pass's storage, while that holds this value.
-  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> link;
-  Ptr<Value> itself;  // keeps the recipe of a tensor that the forward code may yet use
-  Held storage;
+  std::optional<WeakStorage> link;
+  Ptr<Value> keep_alive;  // keeps the recipe of a tensor that the forward code may yet use
+  StorageRef storage;
   py::object packed;
   bool restored = false;  // it has been brought back before
   bool polled = false;    // it is in the store's list of values to poll
@@ -142,7 +150,8 @@ struct Value : std::enable_shared_from_this<Value> {
     int64_t version = 0;  // the highest that the writes seen so far explain
     std::optional<c10::VariableVersion> counter;
     py::object checksum;
-    py::object parameter;  // the one that it is the data of
+    py::object sibling_checksum;  // for a workspace, that of the first result of its call
+    py::object parameter;         // the one that it is the data of
     bool swapped = false;  // that data was taken away, and is read from there once it is back
   } check;
 
@@ -155,7 +164,7 @@ struct Value : std::enable_shared_from_this<Value> {
   } label;
 
   // For the planner.
-  int64_t changed_at = -1;
+  int64_t changed_at = -1;  // its place in `Ledger::changed`
   bool reported = false;
 
   Value(Ptr<Ledger> to, const c10::StorageImpl& memory, Layout view, int64_t when)
@@ -172,6 +181,7 @@ struct Value : std::enable_shared_from_this<Value> {
     unlink();
     if (is_charged()) ledger->held -= nbytes;
     ledger->values.erase(id);
+    ledger->spare_roots.erase(id);
     if (reported) ledger->gone.push_back(id);
     if (changed_at < 0) return;
     Value* last = ledger->changed.back();
@@ -195,17 +205,18 @@ struct Value : std::enable_shared_from_this<Value> {
   bool is_linked() const { return link && !link->expired(); }
   bool is_saved() const { return !saves.expired(); }
   bool is_mask() const { return contents == Contents::kMask; }
+  bool is_workspace() const { return contents == Contents::kWorkspace; }
   bool is_stale() const {
     return check.counter && check.counter->current_version() > check.version;
   }
   bool is_inverted() const;
 
   // Return the data, if it is in memory for the tape's sake or anyone else's.
-  Held live_storage() const {
+  StorageRef live_storage() const {
     if (storage) return storage;
-    if (check.swapped) return Held(unwrap(check.parameter).storage());
+    if (check.swapped) return StorageRef(unwrap(check.parameter).storage());
     auto alive = link ? link->lock() : nullptr;
-    return alive ? Held(c10::Storage(std::move(alive))) : Held();
+    return alive ? StorageRef(c10::Storage(std::move(alive))) : StorageRef();
   }
 
   // Whether `test` holds for any live recipe that reads this value, trying the newest first.
@@ -213,7 +224,8 @@ struct Value : std::enable_shared_from_this<Value> {
   bool any_reader(Test test) {
     while (!readers.empty() && readers.back().expired()) readers.pop_back();
     for (size_t i = readers.size(); i-- > 0;) {
-      if (auto reader = readers[i].lock(); reader && test(reader)) return true;
+      const auto reader = readers[i].lock();
+      if (reader && test(reader)) return true;
     }
     return false;
   }
@@ -230,13 +242,13 @@ struct Value : std::enable_shared_from_this<Value> {
   }
 
   const Ptr<Names>& names() {
-    if (!label.names) label.names = make<Names>();
+    if (!label.names) label.names = make_pooled<Names>();
     return label.names;
   }
 
   // Queue it for the planner. Every change to how a value is kept ends with this.
   void mark_changed() {
-    ledger->note(id - ledger->first_id, nbytes);
+    ledger->add_to_fingerprint(id - ledger->first_id, nbytes);
     if (changed_at >= 0) return;
     changed_at = ledger->changed.size();
     ledger->changed.push_back(this);
@@ -246,11 +258,18 @@ struct Value : std::enable_shared_from_this<Value> {
   void unlink() {
     if (link) ledger->links.erase(link->_unsafe_get_target());
     link.reset();
-    itself.reset();
+    keep_alive.reset();
   }
 
   void make_root() {
-    auto freed_last = std::move(recipe);
+    // Freeing the recipe may run Python, so that waits until this value is in order.
+    const auto old_recipe = std::move(recipe);
+    mark_changed();
+  }
+
+  // Let no limit evict it.
+  void fix() {
+    rule.fixed = true;
     mark_changed();
   }
 
@@ -263,7 +282,7 @@ struct Value : std::enable_shared_from_this<Value> {
   // The changes of residence.
   void charge() { move_to(is_parameter() ? Residence::kUser : Residence::kTape); }
   void share() { move_to(Residence::kUser); }
-  void release();
+  void release();  // in saves.h
   void set_packed(py::object form) {
     packed = std::move(form);
     move_to(storage ? residence_ : absent());
@@ -308,7 +327,7 @@ struct Recipe : std::enable_shared_from_this<Recipe> {
   bool exact = true;
   bool due = false;  // a dropped value waits for it to run
   bool reported = false;
-  int64_t flops = 0, read = 0, written = 0;
+  int64_t flops = 0, bytes_read = 0, bytes_written = 0;
   int64_t depth = 0;          // the work since the roots: 1 for an operator, 100 for a product
   int64_t no_grad_depth = 0;  // the operators in a row that ran without gradients
 
@@ -334,20 +353,20 @@ struct Recipe : std::enable_shared_from_this<Recipe> {
   }
 
   // Return the place of `value` among the parents, which it joins if need be.
-  int reads(const Ptr<Value>& value, const Layout& layout) {
+  int add_input(const Ptr<Value>& value, const Layout& layout) {
     auto& readers = value->readers;
     if (!readers.empty() && readers.back().lock().get() == this) {
       return std::find(parents.begin(), parents.end(), value) - parents.begin();
     }
     // A parameter outlives many recipes.
     if (readers.size() >= 64 && readers.size() == readers.capacity()) {
-      auto dead = [](auto& reader) { return reader.expired(); };
-      readers.erase(std::remove_if(readers.begin(), readers.end(), dead), readers.end());
+      auto is_dead = [](auto& reader) { return reader.expired(); };
+      readers.erase(std::remove_if(readers.begin(), readers.end(), is_dead), readers.end());
     }
     readers.push_back(weak_from_this());
     if (parents.empty()) first_layout = layout;
     parents.push_back(value);
-    ledger->note(value->id - ledger->first_id, 0);
+    ledger->add_to_fingerprint(value->id - ledger->first_id, 0);
     if (const auto& source = value->recipe) {
       depth = std::max(depth, source->depth);
       no_grad_depth = std::max(no_grad_depth, source->no_grad_depth);
@@ -355,7 +374,7 @@ struct Recipe : std::enable_shared_from_this<Recipe> {
     return parents.size() - 1;
   }
 
-  void makes(const Ptr<Value>& value, int position) {
+  void add_result(const Ptr<Value>& value, int position) {
     auto self = shared_from_this();
     value->make_root();
     value->recipe = self;
@@ -376,131 +395,5 @@ struct Recipe : std::enable_shared_from_this<Recipe> {
 inline bool Value::is_inverted() const {
   return recipe && recipe->inverse;
 }
-
-// The tensor object that was saved. Autograd reads its `.data` anew, should that be replaced.
-//
-// It is held strongly only while the forward code holds it too. Once its version has risen,
-// autograd refuses it anyway, and its history may lead back to the node that saved it.
-struct Original {
-  py::object strong, weak;
-  const c10::StorageImpl* storage;
-  Layout layout;
-  int64_t version;
-  bool swapped = false;
-  bool for_function = false;  // a Function's backward may tell it from any other object
-
-  py::object get() const { return strong ? strong : weak ? weak() : py::none(); }
-
-  bool is_swapped() {
-    if (swapped) return true;
-    py::object object = get();
-    if (object.is_none()) return false;
-    const at::Tensor& tensor = unwrap(object);
-    const bool moved = storage_of(tensor) != storage || !layout->describes(tensor);
-    swapped = moved && version_of(tensor) == version;
-    if (swapped) strong = object;
-    return swapped;
-  }
-
-  bool is_spare() const { return strong.ref_count() == 1 || version_of(unwrap(strong)) != version; }
-
-  void weaken() {
-    if (!strong || is_swapped()) return;
-    const bool is_intact = version_of(unwrap(strong)) == version;
-    if (for_function && is_intact && python->is_marked(strong).cast<bool>()) return;
-    if (strong.ref_count() > 1) weak = py::weakref(strong);
-    strong = py::object();
-  }
-};
-
-// All the saves of one storage. Like autograd's own, they follow the storage through writes, and
-// leave it to the version counter to object. Only an inverse keeps them at their value.
-struct Saves {
-  Ptr<Value> value;
-  bool frozen = false;  // the storage has moved on, and its version no longer speaks for these
-  int64_t writes = 0;   // how many they have followed
-  int64_t count = 0;
-  int64_t position = 0;  // the number of the last node that saved it
-  int64_t last_pass = -1, unpacked = 0;
-  std::vector<Weak<Handle>> waiting;  // those that rules and hooks have yet to see
-  c10::SmallVector<Weak<Original>, 1> originals;
-
-  ~Saves() {
-    if (value) value->mark_changed();
-  }
-
-  // Whether that backward pass has unpacked each of them.
-  bool is_spent(int64_t backward) const { return last_pass == backward && unpacked >= count; }
-
-  // Let go of the saved tensor objects: all, or those that nothing else holds.
-  void weaken(bool all) {
-    for (size_t i = originals.size(); i-- > 0;) {
-      auto original = originals[i].lock();
-      if (original && original->strong && (all || original->is_spare())) original->weaken();
-      if (!original || !original->strong || original->swapped) {
-        originals.erase(originals.begin() + i);
-      }
-    }
-  }
-};
-
-inline void Value::release() {
-  if (auto mine = saves.lock()) mine->weaken(true);
-  if (link) ledger->loose.push_back(weak_from_this());
-  move_to(absent());
-  storage = Held();
-}
-
-// What autograd holds for one save. The data is in `saves`, `packed` or `tensor`, if at all.
-struct Handle {
-  py::object listener;  // keeps `store` alive
-  struct Store* store;
-  // Any saved-tensor hook switches off autograd's own check of the version.
-  std::optional<c10::VariableVersion> counter;
-  int64_t version = 0, position = 0, last_pass = -1;
-  int64_t writes = 0;  // `Saves::writes` when it was saved
-  c10::Device device = at::kCPU;
-
-  Ptr<Saves> saves;
-  Ptr<Original> original;
-  py::object packed;
-  py::object tensor;  // a parameter or a special tensor, held as it is
-  Held weights;       // for a view of a parameter, in place of `tensor`
-
-  Layout layout;
-  Ptr<Names> names;
-  Ptr<Record> record;
-  py::object module, producer, notes;
-  bool is_parameter = false, is_leaf = false, is_mask = false;
-
-  ~Handle() { leave(); }
-
-  py::object held_tensor() const {
-    if (!weights) return tensor;
-    at::Tensor view = layout->on(weights.storage());
-    if (counter && !view.is_inference()) view.unsafeGetTensorImpl()->set_version_counter(*counter);
-    return wrap(view);
-  }
-
-  // Keep `form` in place of the data, or without one nothing but the shape.
-  void hand_over(py::object form) {
-    if (original) {
-      original = make<Original>(*original);  // other saves may share it
-      original->weaken();
-    }
-    leave();
-    tensor = py::object();
-    weights = Held();
-    packed = std::move(form);
-  }
-
- private:
-  void leave() {
-    if (!saves) return;
-    --saves->count;
-    if (last_pass != -1 && last_pass == saves->last_pass) --saves->unpacked;
-    saves = nullptr;
-  }
-};
 
 }  // namespace retape

@@ -78,15 +78,6 @@ inline c10::DataPtr pointer_into(const at::Tensor& block, c10::Device device) {
   return {block.data_ptr(), new at::Tensor(block), &free_host_block, device};
 }
 
-inline at::Tensor bytes_of(c10::StorageImpl& storage) {
-  c10::Storage owner(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
-  return Layout::bytes(storage.nbytes())->on(std::move(owner));
-}
-
-inline at::Tensor empty_bytes(int64_t nbytes, c10::Device device) {
-  return at::empty({nbytes}, at::device(device).dtype(at::kByte));
-}
-
 // Return a storage of `device` whose bytes are those of the pinned `block`.
 inline c10::Storage far_storage(const at::Tensor& block, c10::Device device) {
   c10::Allocator* allocator = empty_bytes(0, device).storage().allocator();

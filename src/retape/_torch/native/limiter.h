@@ -24,7 +24,7 @@ struct RunningCall {
 inline thread_local RunningCall running_call;
 
 // What a limiter is told of a call that is about to run.
-struct Demand {
+struct CallInfo {
   enum Kind { kOperator, kForeignOperator, kReplay, kRegion };
   struct Input {
     c10::StorageImpl* storage;
@@ -47,15 +47,11 @@ class Limiter {
   Pager& pager;
   int64_t highest = 0;  // the most that was measured in this step
   Timeline timeline;
-  // Of the worst moment at which too little could be evicted.
-  struct {
-    int64_t nbytes = 0, held = 0;
-    std::string call, pass;
-  } shortfall;
 
   Limiter(Store& store, c10::Device on)
       : device(on), pager(Pager::of(on)), store_(store), device_counter_(on) {}
 
+  auto shortfall() const { return std::tuple(shortfall_.held, shortfall_.call, shortfall_.pass); }
   int64_t ceiling() const { return ceiling_; }
   bool moves() const { return moves_; }
   void set_ceiling(int64_t nbytes) { ceiling_ = nbytes; }
@@ -65,8 +61,9 @@ class Limiter {
   // than the step.
   void begin_block(const std::vector<at::Tensor>& lasting, bool is_new_step) {
     if (is_new_step || pager.forecast().is_overlong()) pager.begin_step();
-    if (device.is_cpu() && (!host_counter_ || store_.ledger->values.empty()))
-      host_counter_.emplace();
+    // While an earlier graph lives, its bytes go on counting.
+    const bool has_graph = host_counter_ && !store_.ledger->values.empty();
+    if (device.is_cpu() && !has_graph) host_counter_.emplace();
     uncounted_.clear();
     has_waited_ = false;
     if (pager.has_moved()) wait_for_other_streams();
@@ -79,7 +76,9 @@ class Limiter {
     // autotuner does once, is forgotten, if the allocator's statistics can show that.
     for (auto& [key, ratio] : ratios_) {
       if (ratio.seen < 0) continue;
-      ratio = {ratio.seen, 0, device_counter_.sums_allocations() ? -1 : ratio.seen};
+      ratio.expected = ratio.seen;
+      ratio.margin = 0;
+      if (device_counter_.sums_allocations()) ratio.seen = -1;
     }
   }
 
@@ -97,7 +96,7 @@ class Limiter {
 
   // Meet the ceiling, and begin the records of a block.
   void start_measuring() {
-    shortfall = {};
+    shortfall_ = {};
     make_room(0);
     read(false);
     highest = 0;
@@ -143,44 +142,47 @@ class Limiter {
     };
     const bool moved = pager.evict(store_.listener, nbytes, least_distance, counts);
     count_lasting();
-    if (moved && !is_dry_run && !std::exchange(has_announced_, true)) store_.listener.moved(device);
+    if (moved && !is_dry_run && !has_announced_) {
+      has_announced_ = true;
+      store_.listener.call("moved", device);
+    }
     return moved;
   }
 
   // The two ends of a call. Calls nest. If the first throws, `abandon_call` follows it too.
-  void begin_call(const Demand& demand) {
+  void begin_call(const CallInfo& info) {
     const size_t place = calls_.size();
-    calls_.push_back({demand.kind});
-    if (demand.kind != Demand::kReplay) pager.forecast().tick();
+    calls_.push_back({info.kind});
+    if (info.kind != CallInfo::kReplay) pager.forecast().tick();
     ++Exposure::now;
-    int64_t returning = 0;
-    for (const auto& [storage, written] : demand.inputs) {
+    int64_t returning = 0;  // from far memory
+    for (const auto& [storage, written] : info.inputs) {
       if (storage->device() != device) continue;
       auto page = pager.track(storage);
-      pager.forecast().note_use(page->track, demand.kind == Demand::kReplay);
+      pager.forecast().note_use(page->track, info.kind == CallInfo::kReplay);
       page->is_written |= written;
       if (!page->pins++) returning += pager.cost_of_return(*page);
       calls_[place].pages.emplace_back(std::move(page), written);
     }
-    Ratio* ratio = device.is_cpu() ? nullptr : &ratio_of(demand.name, demand.estimate);
-    const int64_t expected = ratio ? int64_t(demand.estimate * ratio->expected) : 0;
+    Ratio* ratio = device.is_cpu() ? nullptr : &ratio_of(info.name, info.estimate);
+    const int64_t expected = ratio ? int64_t(info.estimate * ratio->expected) : 0;
     if (ratio || returning) make_room(returning + expected);
     if (pager.has_moved()) bring_back(calls_[place].pages, expected);
     if (!ratio) return;
     Call& call = calls_[place];
     call.ratio = ratio;
-    call.estimate = demand.estimate;
+    call.estimate = info.estimate;
     call.level = measure();
     call.taken = 0;
     // The writes of an ATen operator are known. Of other code, only the hook can tell.
     for (const auto& [page, written] : call.pages)
-      watch_exposure(*page, call.kind != Demand::kOperator);
+      watch_exposure(*page, call.kind != CallInfo::kOperator);
   }
 
   void end_call(c10::ArrayRef<c10::StorageImpl*> results) {
     if (calls_.empty()) return;
     if (calls_.back().ratio) learn(calls_.back());
-    const bool is_replay = calls_.back().kind == Demand::kReplay;
+    const bool is_replay = calls_.back().kind == CallInfo::kReplay;
     abandon_call();
     for (c10::StorageImpl* storage : results) {
       if (!is_large(storage) || storage->device() != device) continue;
@@ -196,12 +198,13 @@ class Limiter {
       --page->pins;
       if (!call.ratio) continue;
       if (written) Pager::discard_copies(*page);
-      if (call.kind == Demand::kOperator) watch_exposure(*page, true, false);
+      if (call.kind == CallInfo::kOperator) watch_exposure(*page, true, /*check_first=*/false);
     }
   }
 
   // This much runs for each allocation on the CPU, and without the GIL.
   bool has_room_for(int64_t nbytes) const {
+    if (!host_counter_) return true;  // its first block has not begun
     return lasting_ + host_counter_->level() + nbytes <= ceiling_;
   }
   bool is_time_to_trim(int64_t nbytes) {
@@ -220,14 +223,18 @@ class Limiter {
   static constexpr int64_t kWindowsPerCeiling = 16;
 
   struct Ratio {
-    double expected, margin = kMargin, seen = -1;
+    double expected;  // of the bytes that a call takes to its estimate
+    double margin = kMargin;
+    double seen = -1;  // the highest that was measured, if any
   };
   using Pages = c10::SmallVector<std::pair<Ptr<Pager::Page>, bool>, 4>;
   struct Call {
-    Demand::Kind kind;
+    CallInfo::Kind kind;
     Pages pages;  // each with whether it is written
     Ratio* ratio = nullptr;
-    int64_t estimate = 0, level = 0, taken = 0;
+    int64_t estimate = 0;
+    int64_t level = 0;  // of the device's memory when it began
+    int64_t taken = 0;  // the most above that since
   };
 
   Reading read(bool after_one_operator) {
@@ -259,14 +266,16 @@ class Limiter {
   }
 
   bool free(int64_t nbytes) {
-    return replay_instead(nbytes, moves_) || move_out(nbytes) ||
-           (moves_ && replay_instead(nbytes, false)) || pager.cancel_arrivals();
+    if (moves_ && replay_instead(nbytes, /*only_if_cheap=*/true)) return true;
+    if (move_out(nbytes)) return true;
+    return replay_instead(nbytes, /*only_if_cheap=*/false) || pager.cancel_arrivals();
   }
 
+  // Ask the planner to drop values, unless it had none to offer and nothing has changed since.
   bool replay_instead(int64_t nbytes, bool only_if_cheap) {
     auto& stuck_at = stuck_at_[only_if_cheap];
     if (!store_.ledger->held || stuck_at == store_.ledger->fingerprint) return false;
-    if (store_.listener.free(device, nbytes, only_if_cheap)) return true;
+    if (store_.listener.call<bool>("free", device, nbytes, only_if_cheap)) return true;
     stuck_at = store_.ledger->fingerprint;
     return false;
   }
@@ -280,9 +289,11 @@ class Limiter {
     if (any) count_lasting();
     pager.prefetch(ceiling_ / kWindowsPerCeiling, [&](int64_t nbytes, int64_t distance) {
       auto excess = [&] { return level() + expected + nbytes - ceiling_; };
-      while (excess() > 0 && (replay_instead(excess(), true) || move_out(excess(), distance))) {
+      while (excess() > 0) {
+        const bool has_freed = replay_instead(excess(), true) || move_out(excess(), distance);
+        if (!has_freed) return excess() <= 0;
       }
-      return excess() <= 0;
+      return true;
     });
   }
 
@@ -293,13 +304,15 @@ class Limiter {
     Exposure::set_watched(*storage, watched);
   }
 
+  // Measure what `call` took, as a ratio to its estimate.
   void learn(Call& call) {
-    measure(call.kind != Demand::kRegion);
+    measure(call.kind != CallInfo::kRegion);
     if (!call.estimate) return;
     Ratio& ratio = *call.ratio;
     ratio.seen = std::max(ratio.seen, double(call.taken) / call.estimate);
+    const bool is_first_step = ratio.margin != 0;
     ratio.expected =
-        ratio.margin ? ratio.seen + ratio.margin : std::max(ratio.expected, ratio.seen);
+        is_first_step ? ratio.seen + ratio.margin : std::max(ratio.expected, ratio.seen);
     // Without sums, a call shows its workspace only when it sets a record.
     if (!device_counter_.sums_allocations()) {
       note_high(std::min<int64_t>(call.level + ratio.seen * call.estimate, device_counter_.peak()));
@@ -307,14 +320,14 @@ class Limiter {
   }
 
   void note_shortfall(int64_t nbytes) {
-    if (nbytes <= shortfall.nbytes) return;
-    shortfall = {nbytes, store_.ledger->held};
+    if (nbytes <= shortfall_.nbytes) return;
+    shortfall_ = {nbytes, store_.ledger->held};
     if (running_call.pass) {
-      shortfall.call = running_call.name.cast<std::string>();
-      shortfall.pass = running_call.pass;
+      shortfall_.call = running_call.name.cast<std::string>();
+      shortfall_.pass = running_call.pass;
     } else if (const auto node = torch::autograd::get_current_node()) {
-      shortfall.call = node->name();
-      shortfall.pass = "backward";
+      shortfall_.call = node->name();
+      shortfall_.pass = "backward";
     }
   }
 
@@ -335,10 +348,17 @@ class Limiter {
   // The fingerprints at which the planner had nothing to offer, without and with a price.
   std::array<std::optional<uint64_t>, 2> stuck_at_;
   std::vector<Call> calls_;
+  // Of the worst moment at which too little could be evicted.
+  struct Shortfall {
+    int64_t nbytes = 0, held = 0;
+    std::string call, pass;
+  } shortfall_;
 
   std::optional<HostAllocator::Counter> host_counter_;
-  ska::flat_hash_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> uncounted_;
-  std::atomic<int64_t> lasting_ = 0, untrimmed_ = 0;
+  // The lasting storages that are older than the counter, and their bytes that are near.
+  ska::flat_hash_map<const c10::StorageImpl*, WeakStorage> uncounted_;
+  std::atomic<int64_t> lasting_ = 0;
+  std::atomic<int64_t> untrimmed_ = 0;  // allocated since the heap was last trimmed
 
   DeviceCounter device_counter_;
   std::unordered_map<uint64_t, Ratio> ratios_;  // its entries never move

@@ -1,4 +1,7 @@
 // Running a call within a tape's limits, and recovering when memory runs out all the same.
+//
+// The CPU's allocator may evict only while its thread holds no lock of a store, since the state of
+// that store could be half changed.
 #pragma once
 
 #include <ATen/Parallel.h>
@@ -10,12 +13,8 @@ namespace retape {
 using Results = c10::SmallVector<c10::StorageImpl*, 4>;
 
 // The tape whose step this thread is in: from the start of a block, or from an unpacking, on.
-inline thread_local Weak<Store> stepping;
+inline thread_local Weak<Store> store_of_step;
 inline thread_local Weak<Limiter> host_limiter;
-
-inline bool is_limited(const Store& store) {
-  return store.has_peak || store.budget != std::numeric_limits<double>::infinity();
-}
 
 inline Ptr<Limiter> find_limiter(const Store& store, c10::Device device) {
   for (const auto& limiter : store.limiters) {
@@ -28,12 +27,12 @@ inline Ptr<Limiter> find_limiter(const Store& store, c10::Device device) {
 inline Ptr<Limiter> limiter_of(Store& store, c10::Device device) {
   Ptr<Limiter> found = find_limiter(store, device);
   if (found || !store.has_peak || device.is_cpu() || !store.open) return found;
-  store.listener.device_used(device);
+  store.listener.call("device_used", device);
   return find_limiter(store, device);
 }
 
-inline void begin_stepping(Store& store) {
-  stepping = store.weak_from_this();
+inline void join_step(Store& store) {
+  store_of_step = store.weak_from_this();
   host_limiter = find_limiter(store, at::kCPU);
 }
 
@@ -41,19 +40,20 @@ inline void begin_stepping(Store& store) {
 // again. The first retry needs nothing freed, as the cause may have been another thread's.
 inline bool recover(Store& store, c10::Device device, int64_t nbytes, int attempt) {
   constexpr int64_t kLeast = 1 << 20;
-  if (!is_limited(store)) return false;
+  if (!store.is_limited()) return false;
   MainStreams::Guard main(store.streams);
   if (!store.busy) store.poll(true);
   Working working(store);
-  if (!attempt) store.listener.ran_out(device, nbytes);
+  if (!attempt) store.listener.call("ran_out", device, nbytes);
   nbytes = std::max(nbytes, kLeast) << std::min(attempt, 16);
   const Ptr<Limiter> limiter = find_limiter(store, device);
   const bool moves = limiter && limiter->moves();
-  if (moves && (limiter->pager.cancel_arrivals() || store.listener.free(device, nbytes, true) ||
-                limiter->move_out(nbytes))) {
-    return true;
+  if (moves) {
+    if (limiter->pager.cancel_arrivals()) return true;
+    if (store.listener.call<bool>("free", device, nbytes, /*only_if_cheap=*/true)) return true;
+    if (limiter->move_out(nbytes)) return true;
   }
-  return store.listener.free_by_any_means(device, nbytes) || !attempt;
+  return store.listener.call<bool>("free_by_any_means", device, nbytes) || !attempt;
 }
 
 // Call this in a handler. Python's kernels and actions raise the same error in their own way.
@@ -76,7 +76,7 @@ inline bool is_out_of_memory() {
 // of memory and `reset` can undo the start of the call, free something and run it again. The caller
 // holds the GIL.
 template <class Body, class Reset>
-void run_within_limit(Store& store, c10::Device device, const Demand& demand, Body body,
+void run_within_limit(Store& store, c10::Device device, const CallInfo& info, Body body,
                       Reset reset) {
   for (int attempt = 0;; ++attempt) {
     Ptr<Limiter> limiter;
@@ -85,7 +85,7 @@ void run_within_limit(Store& store, c10::Device device, const Demand& demand, Bo
       {
         Locked locked(store.lock);
         limiter = limiter_of(store, device);
-        if (limiter) limiter->begin_call(demand);
+        if (limiter) limiter->begin_call(info);
       }
       has_started = true;
       const Results results = body();
@@ -94,17 +94,16 @@ void run_within_limit(Store& store, c10::Device device, const Demand& demand, Bo
       return;
     } catch (...) {
       Locked locked(store.lock);
-      bool again = false;
       auto unpin = c10::make_scope_exit([&] {
         if (limiter) limiter->abandon_call();
       });
-      if (!device.is_cpu() && is_out_of_memory() && (!has_started || reset())) {
-        int64_t nbytes = demand.estimate;
-        for (const auto& input : demand.inputs)
-          nbytes += has_started ? 0 : far_bytes(*input.storage);
-        again = recover(store, device, nbytes, attempt);
+      if (device.is_cpu() || !is_out_of_memory()) throw;
+      if (has_started && !reset()) throw;
+      int64_t nbytes = info.estimate;
+      if (!has_started) {
+        for (const auto& input : info.inputs) nbytes += far_bytes(*input.storage);
       }
-      if (!again) throw;
+      if (!recover(store, device, nbytes, attempt)) throw;
     }
   }
 }
@@ -112,12 +111,11 @@ void run_within_limit(Store& store, c10::Device device, const Demand& demand, Bo
 // Runs `body` for the tape whose step this thread is in, if it is safe to evict from here.
 template <class Body>
 bool from_allocator(Body body) {
-  if (locks_held || stepping.expired() || at::in_parallel_region() || !Py_IsInitialized()) {
-    return false;
-  }
+  if (locks_held || store_of_step.expired()) return false;
+  if (at::in_parallel_region() || !Py_IsInitialized()) return false;
   return with_python([&] {
-    const Ptr<Store> store = stepping.lock();
-    if (!store || !(store->is_watching || !store->ledger->values.empty())) return false;
+    const Ptr<Store> store = store_of_step.lock();
+    if (!store || (!store->is_watching && store->ledger->values.empty())) return false;
     const py::object alive = store->listener.object();
     if (alive.is_none()) return false;
     Locked locked(store->lock);
@@ -134,7 +132,7 @@ inline void HostAllocator::before_allocation(int64_t nbytes) {
     limiter->make_room(nbytes);
     if (trims) {
       limiter->pager.release_touched();
-      store.listener.trim_heap(nbytes);
+      store.listener.call("trim_heap", nbytes);
     }
     return true;
   });

@@ -1,4 +1,7 @@
 // Counting tensor memory: the CPU's by wrapping its allocator, an accelerator's by asking.
+//
+// The wrapper runs on any thread, without the GIL. One mutex guards its table and all changes to
+// its counters, which can be read without it.
 #pragma once
 
 #include <c10/core/CPUAllocator.h>
@@ -57,9 +60,9 @@ class HostAllocator final : public c10::Allocator {
     friend class HostAllocator;
 
     void add(int64_t nbytes) {
-      level_.store(level() + nbytes, std::memory_order_relaxed);
-      if (level() > high_.load(std::memory_order_relaxed))
-        high_.store(level(), std::memory_order_relaxed);
+      const int64_t now = level() + nbytes;
+      level_.store(now, std::memory_order_relaxed);
+      if (now > high_.load(std::memory_order_relaxed)) high_.store(now, std::memory_order_relaxed);
     }
 
     std::atomic<int64_t> level_ = 0, high_ = 0;
@@ -93,9 +96,7 @@ class HostAllocator final : public c10::Allocator {
     const auto block = blocks_.find(address);
     if (block == blocks_.end()) return;
     block->second.nbytes += change;
-    for (Counter* counter : counters_) {
-      if (block->second.serial >= counter->since_) counter->add(change);
-    }
+    count(block->second, change);
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
@@ -141,7 +142,13 @@ class HostAllocator final : public c10::Allocator {
 
   void add_block(const void* address, Block block) {
     blocks_[address] = block;
-    for (Counter* counter : counters_) counter->add(block.nbytes);
+    count(block, block.nbytes);
+  }
+
+  void count(const Block& block, int64_t change) {
+    for (Counter* counter : counters_) {
+      if (block.serial >= counter->since_) counter->add(change);
+    }
   }
 
   static void release(void* memory) {
@@ -150,9 +157,7 @@ class HostAllocator final : public c10::Allocator {
     {
       std::lock_guard lock(self.mutex_);
       if (auto block = self.blocks_.find(memory); block != self.blocks_.end()) {
-        for (Counter* counter : self.counters_) {
-          if (block->second.serial >= counter->since_) counter->add(-block->second.nbytes);
-        }
+        self.count(block->second, -block->second.nbytes);
         mapped = block->second.mapped;
         self.blocks_.erase(block);
       }

@@ -34,6 +34,18 @@ class Model {
     return alive;
   }
 
+  // Return the weights that are not plain, and the first on each device.
+  std::vector<at::Tensor> unusual_weights() const {
+    std::vector<at::Tensor> found;
+    std::vector<c10::Device> devices;
+    for (const at::Tensor& weight : weights()) {
+      const bool is_first = !contains(devices, weight.device());
+      if (is_first) devices.push_back(weight.device());
+      if (is_first || !is_plain(weight)) found.push_back(weight);
+    }
+    return found;
+  }
+
  private:
   using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
@@ -79,8 +91,8 @@ class Model {
     if (!names_.emplace(module.ptr(), name).second) return;
     for (py::handle kind : kinds) {
       for (auto [key, weight] : entries(module, kind)) {
-        if (THPVariable_Check(weight.ptr()))
-          weights_.emplace_back(unwrap(weight).getIntrusivePtr());
+        if (!THPVariable_Check(weight.ptr())) continue;
+        weights_.emplace_back(unwrap(weight).getIntrusivePtr());
       }
     }
     py::object prefix;

@@ -1,5 +1,7 @@
 // What the engine knows of an operator: the facts of _torch/operators.py, and what depends on a
 // call's arguments.
+//
+// A call counts as repeatable only if it is known to give the same bits again. In doubt, it is not.
 #pragma once
 
 #include <ATen/Context.h>
@@ -36,54 +38,51 @@ struct Operator {
   };
 
   const c10::FunctionSchema schema;
-  const py::object described, name;
-  const std::string base;
-  const std::vector<int> writes, statistics;
-  const Repeatable repeatable;
-  const Copies copies;
-  const Product product;
-  const Special special;
-  const bool is_aten, seeded, shape_only, fills, takes_lists, lowered_inside;
-  const bool keeps_two_values, updates, pointwise;
-  const int usable_results, workspace;
-  const int training, dropout, device, generator;  // the places of these arguments, or -1
+  const py::object described;
+  const py::object name = described.attr("name");
+  const std::string base = field<std::string>("base");
+  const bool is_aten = !base.empty();
+  const std::vector<int> writes = field<std::vector<int>>("writes");
+  const std::vector<int> statistics = field<std::vector<int>>("statistics");
+  const Repeatable repeatable = Repeatable(field<int>("repeatable"));
+  const Copies copies = Copies(field<int>("copies"));
+  const Product product = Product(field<int>("product"));
+  const Special special = Special(field<int>("special"));
+  const bool seeded = field<bool>("seeded");
+  const bool shape_only = field<bool>("shape_only");
+  const bool fills = field<bool>("fills");
+  const bool takes_lists = field<bool>("takes_lists");
+  const bool lowered_inside = field<bool>("lowered_inside");
+  const bool keeps_two_values = field<bool>("keeps_two_values");
+  const bool updates = field<bool>("updates");
+  const bool pointwise = field<bool>("pointwise");
+  const int usable_results = field<int>("usable_results");
+  const int workspace = field<int>("workspace");
   std::optional<c10::OperatorHandle> with_generator;
+  // The places of these arguments, or -1.
+  const int training = place_of("training");
+  const int dropout = product == Product::kAttention ? place_of("dropout_p") : -1;
+  const int device = place_of("device");
+  const int generator = place_of("generator");
 
   Operator(const c10::OperatorHandle& handle, py::object op)
-      : schema(handle.schema()),
-        described(op),
-        name(op.attr("name")),
-        base(op.attr("base").cast<std::string>()),
-        writes(op.attr("writes").cast<std::vector<int>>()),
-        statistics(op.attr("statistics").cast<std::vector<int>>()),
-        repeatable(Repeatable(number("repeatable"))),
-        copies(Copies(number("copies"))),
-        product(Product(number("product"))),
-        special(Special(number("special"))),
-        is_aten(!base.empty()),
-        seeded(number("seeded")),
-        shape_only(number("shape_only")),
-        fills(number("fills")),
-        takes_lists(number("takes_lists")),
-        lowered_inside(number("lowered_inside")),
-        keeps_two_values(number("keeps_two_values")),
-        updates(number("updates")),
-        pointwise(number("pointwise")),
-        usable_results(number("usable_results")),
-        workspace(number("workspace")),
-        training(place_of("training")),
-        dropout(product == Product::kAttention ? place_of("dropout_p") : -1),
-        device(place_of("device")),
-        generator(place_of("generator")) {
-    if (py::object overload = unless_none(op.attr("with_generator"))) {
-      with_generator =
-          c10::Dispatcher::singleton().findSchema({schema.name(), overload.cast<std::string>()});
-    }
+      : schema(handle.schema()), described(op) {
+    const auto overload = field<std::optional<std::string>>("with_generator");
+    if (overload)
+      with_generator = c10::Dispatcher::singleton().findSchema({schema.name(), *overload});
   }
 
+  bool may_repeat() const { return repeatable != Repeatable::kNever; }
+  bool names_device(Arguments arguments) const {
+    return device >= 0 && arguments[device].isDevice();
+  }
+  bool names_generator(Arguments arguments) const {
+    return generator >= 0 && !arguments[generator].isNone();
+  }
   int place_of(const char* argument) const {
     return schema.argumentIndexWithName(argument).value_or(-1);
   }
+  bool reads_elements(int place) const { return !shape_only || place != 0; }
   bool only_reads() const {
     return writes.empty() && statistics.empty() && special != Special::kReshape;
   }
@@ -92,8 +91,8 @@ struct Operator {
   }
   // Schemas do not mention the writes to running statistics, or to cuDNN's state for dropout.
   bool may_write(int place) const {
-    auto has = [&](const auto& places) { return std::count(places.begin(), places.end(), place); };
-    return has(writes) || has(statistics) || schema.arguments()[place].name() == "dropout_state";
+    if (contains(writes, place) || contains(statistics, place)) return true;
+    return schema.arguments()[place].name() == "dropout_state";
   }
 
   bool updates_statistics(Arguments arguments) const {
@@ -101,7 +100,10 @@ struct Operator {
   }
 
  private:
-  int number(const char* field) const { return described.attr(field).cast<int>(); }
+  template <class T>
+  T field(const char* key) const {
+    return described.attr(key).cast<T>();
+  }
 };
 
 // Descriptions are never freed, since recipes point to them.
@@ -109,22 +111,25 @@ inline const Operator& describe(const c10::OperatorHandle& handle) {
   static auto& known = *new ska::flat_hash_map<c10::OperatorHandle, const Operator*>;
   auto found = known.find(handle);
   // Any other operator can be defined anew, at the address of one that was removed.
-  if (found != known.end() &&
-      (found->second->is_aten || found->second->schema == handle.schema())) {
-    return *found->second;
-  }
+  const Operator* op = found == known.end() ? nullptr : found->second;
+  if (op && (op->is_aten || op->schema == handle.schema())) return *op;
   const auto& name = handle.operator_name();
-  auto* made = new Operator(handle, python->describe(name.name, name.overload_name));
-  return *(known[handle] = made);
+  op = new Operator(handle, python->describe(name.name, name.overload_name));
+  known[handle] = op;
+  return *op;
 }
 
-// Calls `visit(tensor, argument, item)` for each tensor, where item is -1 outside a list.
+// Calls `visit(tensor)` or `visit(tensor, argument, item)` for each tensor, where item is -1
+// outside a list. Wrapped numbers are no tensors here.
 template <class Visit>
 void each_tensor(Arguments values, Visit visit) {
   auto one = [&](const c10::IValue& value, int argument, int item) {
     if (!value.isTensor()) return;
     const at::Tensor& tensor = value.toTensor();
-    if (tensor.defined() && !tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+    if (!tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
+    if constexpr (std::is_invocable_v<Visit, const at::Tensor&>) {
+      visit(tensor);
+    } else {
       visit(tensor, argument, item);
     }
   };
@@ -141,9 +146,9 @@ void each_tensor(Arguments values, Visit visit) {
 // Return the device on which a call computes: that of its result, or an accelerator that it reads.
 inline c10::Device device_of(const Operator& op, Arguments arguments) {
   c10::Device device = at::kCPU;
-  if (op.device >= 0 && arguments[op.device].isDevice()) device = arguments[op.device].toDevice();
+  if (op.names_device(arguments)) device = arguments[op.device].toDevice();
   if (device.is_cpu()) {
-    each_tensor(arguments, [&](const at::Tensor& tensor, int, int) {
+    each_tensor(arguments, [&](const at::Tensor& tensor) {
       if (device.is_cpu() && !tensor.is_cpu()) device = tensor.device();
     });
   }
@@ -192,7 +197,7 @@ inline bool writes_each_place_once(const Operator& op, Arguments arguments) {
 // Whether this call would give the same bits again, on its device and with today's flags.
 inline bool is_repeatable(const Operator& op, Arguments arguments, c10::Device device) {
   using Repeatable = Operator::Repeatable;
-  if (op.repeatable == Repeatable::kNever) return false;
+  if (!op.may_repeat()) return false;
   if (op.lowered_inside && is_autocasting()) return false;
   const at::Context& context = at::globalContext();
   const bool ordered = context.deterministicAlgorithms();
@@ -216,11 +221,14 @@ inline bool is_repeatable(const Operator& op, Arguments arguments, c10::Device d
     }
     case Repeatable::kProduct:
       return !differs_in_backward();
-    case Repeatable::kConvolution:
+    case Repeatable::kConvolution: {
       // cuDNN and MIOpen choose a plan for each thread, by timing or by the workspace that they can
       // get at that moment. Backward has a thread of its own, and less room.
-      return !(device.is_cuda() && context.userEnabledCuDNN()) && !differs_in_backward() &&
-             !context.benchmarkCuDNN() && (ordered || !arguments[6].toBool());
+      const bool uses_cudnn = device.is_cuda() && context.userEnabledCuDNN();
+      if (uses_cudnn || context.benchmarkCuDNN() || differs_in_backward()) return false;
+      const bool transposed = arguments[6].toBool();
+      return ordered || !transposed;
+    }
     default:
       return false;
   }
@@ -235,55 +243,6 @@ inline bool fills(const Operator& op, Arguments arguments) {
   const int64_t dimension = arguments[1].toInt();
   return -target.dim() <= dimension && dimension < target.dim() &&
          arguments[2].toTensor().numel() == target.size(dimension);
-}
-
-// Estimate the bytes of a call's results from its arguments. Running its meta kernel would be
-// exact, but many of those are written in Python and take longer than the call itself.
-inline int64_t estimate_results(const Operator& op, Arguments arguments) {
-  c10::SmallVector<const at::Tensor*, 4> tensors;
-  int64_t total = 0, itemsize = 0;
-  each_tensor(arguments, [&](const at::Tensor& tensor, int, int) {
-    if (tensor.layout() != at::kStrided || tensor.is_nested()) return;
-    tensors.push_back(&tensor);
-    total += tensor.numel();
-    const bool is_index = tensor.scalar_type() == at::kLong && itemsize;
-    if (!is_index) itemsize = std::max<int64_t>(itemsize, tensor.element_size());
-  });
-  if (!op.writes.empty()) return 0;
-  if (const int dtype = op.place_of("dtype"); dtype >= 0 && arguments[dtype].isInt()) {
-    itemsize = c10::elementSize(arguments[dtype].toScalarType());
-  }
-  if (!itemsize) itemsize = c10::get_default_dtype().itemsize();
-  auto last = [](const at::Tensor* t) { return t->dim() ? std::max<int64_t>(t->size(-1), 1) : 1; };
-  for (const char* name : {"size", "input_sizes", "output_size", "repeats"}) {
-    const int place = op.place_of(name);
-    if (place < 0 || !arguments[place].isIntList()) continue;
-    const auto sizes = arguments[place].toIntVector();
-    int64_t count = c10::multiply_integers(sizes);
-    if (name[0] == 'r') count *= total;
-    for (int64_t i = 0; name[0] == 'o' && total && i < tensors[0]->dim() - int(sizes.size()); ++i) {
-      count *= tensors[0]->size(i);
-    }
-    return count * itemsize;
-  }
-  if (tensors.empty()) return 0;
-  const at::Tensor *first = tensors[0], *final = tensors.back();
-  if (op.product == Operator::Product::kMatmul && tensors.size() > 1) {
-    const at::Tensor* left = tensors[tensors.size() - 2];
-    return left->numel() / last(left) * (final->dim() > 1 ? last(final) : 1) * itemsize;
-  }
-  if (op.product == Operator::Product::kAttention) return first->numel() * itemsize;
-  if (op.base == "embedding") return final->numel() * last(first) * first->element_size();
-  if (op.base == "embedding_dense_backward") {
-    return arguments[2].toInt() * last(first) * first->element_size();
-  }
-  if (!op.pointwise) return total * itemsize;
-  c10::SmallVector<int64_t, 6> shape;  // from the last dimension on
-  for (const at::Tensor* tensor : tensors) {
-    shape.resize(std::max<size_t>(shape.size(), tensor->dim()), 1);
-    for (int64_t i = 0; i < tensor->dim(); ++i) shape[i] = std::max(shape[i], tensor->size(-1 - i));
-  }
-  return c10::multiply_integers(shape) * itemsize;
 }
 
 }  // namespace retape

@@ -27,8 +27,9 @@ inline int64_t far_bytes(const c10::StorageImpl& storage) {
 
 class Pager {
  public:
+  // One large storage. The weak reference keeps its address from being used by another.
   struct Page {
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    WeakStorage storage;
     Forecast::Track track;
     int pins = 0;              // running calls that use it
     bool fixed = false;        // another stream or thread may use it at any time
@@ -59,12 +60,12 @@ class Pager {
   Ptr<Page> track(c10::StorageImpl* storage, Forecast::Kind kind = Forecast::kMade) {
     if (auto found = pages_.find(storage); found != pages_.end()) return found->second;
     if (pages_.size() > sweep_at_) forget_freed();
-    auto weak =
-        c10::weak_intrusive_ptr(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
+    WeakStorage weak = owner_of(storage).getWeakStorageImpl();
     auto page = std::make_shared<Page>(Page{std::move(weak), forecast_.start_track(kind)});
     by_name_[page->track.name] = page;
     has_moved_ |= far_bytes(*storage) > 0;
-    return pages_[storage] = page;
+    pages_[storage] = page;
+    return page;
   }
 
   void begin_step() {
@@ -100,8 +101,8 @@ class Pager {
     if (!has_moved_ || !device_.is_cpu()) return;
     for (const auto& page : all_pages()) {
       const auto storage = page->storage.lock();
-      if (const Mapping* mapping = storage ? Mapping::of(*storage) : nullptr)
-        mapping->release_pages();
+      const Mapping* mapping = storage ? Mapping::of(*storage) : nullptr;
+      if (mapping) mapping->release_pages();
     }
   }
 
@@ -178,14 +179,14 @@ class Pager {
       const auto page = found == by_name_.end() ? nullptr : found->second.lock();
       const auto storage = page ? page->storage.lock() : nullptr;
       const int64_t nbytes = storage ? far_bytes(*storage) : 0;
-      if (!nbytes || std::find(coming.begin(), coming.end(), page.get()) != coming.end()) continue;
+      if (!nbytes || contains(coming, page.get())) continue;
       coming.push_back(page.get());
       window -= nbytes;
       if (const Mapping* mapping = Mapping::of(*storage)) {
         if (!std::exchange(page->prefetched, true)) mapping->prefetch();
       } else if (!page->fixed && cost_of_return(*page)) {
-        if (!make_room(nbytes, time - forecast_.position() + 1) || !start_arrival(*page, *storage))
-          return;
+        const int64_t distance = time - forecast_.position() + 1;
+        if (!make_room(nbytes, distance) || !start_arrival(*page, *storage)) return;
       }
     }
   }
@@ -197,16 +198,25 @@ class Pager {
 
   void watch_exposure(c10::StorageImpl& storage) {
     if (c10::impl::cow::is_cow_data_ptr(storage.data_ptr())) return;  // which has a hook of its own
-    if (auto found = pages_.find(&storage); found != pages_.end())
-      discard_if_exposed(*found->second, storage);
+    const auto found = pages_.find(&storage);
+    if (found != pages_.end()) discard_if_exposed(*found->second, storage);
     Exposure::set_watched(storage, true);
   }
 
   void stop_watching_exposure(c10::StorageImpl& storage) {
     const auto found = pages_.find(&storage);
     const bool has_copy = found != pages_.end() && found->second->clean_copy.defined();
-    if (!has_copy && !c10::impl::cow::is_cow_data_ptr(storage.data_ptr()))
-      Exposure::set_watched(storage, false);
+    if (has_copy || c10::impl::cow::is_cow_data_ptr(storage.data_ptr())) return;
+    Exposure::set_watched(storage, false);
+  }
+
+  // Another library has the address of `storage`, so it must never move.
+  void fix_address(c10::StorageImpl* storage) {
+    if (!is_large(storage)) return;
+    const auto page = track(storage);
+    page->fixed = true;
+    page->is_exported = true;
+    discard_copies(*page);
   }
 
   static void discard_copies(Page& page) {
@@ -260,10 +270,10 @@ class Pager {
   bool to_file(Listener& listener, c10::StorageImpl& storage) {
     const Mapping* mapping = Mapping::of(storage);
     const bool writes = !mapping || !mapping->is_in_file();
-    const Ptr<SwapFile> file = writes ? listener.swap_file() : nullptr;
+    const Ptr<SwapFile> file = writes ? listener.call<Ptr<SwapFile>>("swap_file") : nullptr;
     if (writes && !file) return false;
     if (const int reason = Mapping::move_out(storage, file)) {
-      listener.cannot_move(std::strerror(reason));
+      listener.call("cannot_move", std::strerror(reason));
       return false;
     }
     traffic.out += far_bytes(storage);
@@ -276,11 +286,12 @@ class Pager {
     discard_if_exposed(page, storage);
     at::Tensor block = std::exchange(page.clean_copy, {});
     if (!block.defined()) {
-      block = listener.host_block(device_, storage.nbytes());
-      if (!block.defined()) return false;
+      const py::object made = listener.call("host_block", device_, storage.nbytes());
+      if (made.is_none()) return false;
+      block = unwrap(made);
       if (page.pins || far_bytes(storage)) return true;  // another thread came in between
       Exposure::set_watched(storage, false);
-      block.copy_(bytes_of(storage), /*non_blocking=*/true);
+      block.copy_(Layout::bytes(storage.nbytes())->on(owner_of(&storage)), /*non_blocking=*/true);
       traffic.out += storage.nbytes();
     }
     Exposure::set_watched(storage, false);
@@ -289,11 +300,12 @@ class Pager {
   }
 
   bool start_arrival(Page& page, c10::StorageImpl& storage) {
-    if (!side_) side_ = c10::impl::VirtualGuardImpl(device_.type()).getNewStream(device_);
+    if (!copy_stream_)
+      copy_stream_ = c10::impl::VirtualGuardImpl(device_.type()).getNewStream(device_);
     const at::Tensor* block = host_block_of(storage);
     if (!block) return true;
     try {
-      page.arrival = std::make_unique<Arrival>(*block, device_, *side_);
+      page.arrival = std::make_unique<Arrival>(*block, device_, *copy_stream_);
     } catch (const c10::OutOfMemoryError&) {
       return false;
     }
@@ -308,7 +320,7 @@ class Pager {
   Forecast forecast_;
   ska::flat_hash_map<const c10::StorageImpl*, Ptr<Page>> pages_;
   std::unordered_map<uint64_t, Weak<Page>> by_name_;
-  std::optional<c10::Stream> side_;
+  std::optional<c10::Stream> copy_stream_;
   size_t sweep_at_ = 64;
   bool has_moved_ = false;
 };

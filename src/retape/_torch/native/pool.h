@@ -31,12 +31,13 @@ struct Pool {
   }
 
   void deallocate(T* block, size_t) {
-    spare.size() < kMostSpare ? spare.push_back(block) : std::allocator<T>().deallocate(block, 1);
+    if (spare.size() < kMostSpare) return spare.push_back(block);
+    std::allocator<T>().deallocate(block, 1);
   }
 };
 
 template <class T, class... Arguments>
-Ptr<T> make(Arguments&&... arguments) {
+Ptr<T> make_pooled(Arguments&&... arguments) {
   return std::allocate_shared<T>(Pool<T>(), std::forward<Arguments>(arguments)...);
 }
 

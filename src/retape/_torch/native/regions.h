@@ -1,33 +1,38 @@
 // The engine's side of a region: one call of a custom Function or of a compiled block.
 // saved/record/regions.py has the contract.
+//
+// Its kernels may write through a pointer, where no operator is seen. So each argument that it may
+// have overwritten gets a new value afterwards, and is copied beforehand if recipes need it.
 #pragma once
 
-#include "recorder.h"
+#include "recipe_builder.h"
 
 namespace retape {
 
-inline void each_generator(const Region& region, auto visit) {
+// Return the default generator of the first accelerator among the arguments, if there is one.
+inline std::optional<at::Generator> accelerator_generator(const Region& region) {
   for (const auto& argument : region.arguments) {
-    if (argument.tensor.is_cpu()) continue;
-    return visit(default_generator(argument.tensor.device()));
+    if (!argument.tensor.is_cpu()) return default_generator(argument.tensor.device());
   }
+  return std::nullopt;
 }
 
 // `overwrites` are the places that a repeatable call declares. Any other call is taken to have
 // overwritten each tensor whose address it asks for.
-inline Ptr<Ambient> enter_region(Store& store, const std::vector<at::Tensor>& tensors,
+inline Ptr<Ambient> enter_region(Store& store, py::iterable arguments,
                                  std::optional<std::vector<int>> overwrites) {
   constexpr int64_t kLargestBackup = 1 << 20;  // such as running statistics
-  Region region{0, bool(overwrites)};
+  Region region{.is_declared = bool(overwrites)};
   std::vector<c10::Device> devices;
-  for (const at::Tensor& tensor : tensors) {
+  for (const at::Tensor& tensor : tensors_in(arguments)) {
     const auto value = store.identify(tensor);
     const int place = region.arguments.size();
-    const bool suspect = overwrites ? std::count(overwrites->begin(), overwrites->end(), place)
+    const bool suspect = overwrites ? contains(*overwrites, place)
                                     : store.options.records && value->owner == Owner::kBlock;
     const bool is_small = overwrites && !value->recipe && value->nbytes <= kLargestBackup;
     c10::Storage backup;
-    if (suspect && !region.takes(storage_of(tensor)) && (is_small || is_needed_as_it_is(*value))) {
+    const bool is_first_view = !region.takes(storage_of(tensor));
+    if (suspect && is_first_view && (is_small || is_needed_root(*value))) {
       Working working(store);
       backup = copy_limited(store, *value, tensor.storage());
     }
@@ -39,7 +44,8 @@ inline Ptr<Ambient> enter_region(Store& store, const std::vector<at::Tensor>& te
     Pager::of(argument.tensor.device()).watch_exposure(*storage_of(argument.tensor));
   }
   Exposure::on_this_thread.emplace();
-  each_generator(region, [&](const auto& generator) { store.drawing.before_draw(generator); });
+  if (const auto generator = accelerator_generator(region))
+    store.generators.before_draw(*generator);
   region.first_id = store.ledger->next_id;
   store.region = std::move(region);
   return overwrites ? std::make_shared<Ambient>(devices) : nullptr;
@@ -54,7 +60,7 @@ inline bool enter_write(Store& store, Region& region, const Region::Argument& ar
   auto has_own_copy = [&] { return old->storage && old->storage.impl != storage_of(tensor); };
   if (backup && !old->recipe && !has_own_copy()) replace_root(store, old, backup);
   if (!is_seen) {
-    auto value = store.succeed(old, tensor.storage(), old->layout);
+    auto value = store.value_after_write(old, tensor.storage(), old->layout);
     value->label.producer = name;
     value->label.unrecorded = true;
     if (!region.is_declared)
@@ -72,7 +78,7 @@ inline std::pair<const char*, std::vector<int>> leave_region(Store& store, py::s
   if (!store.region) return {};
   Region region = *std::exchange(store.region, std::nullopt);
   const auto exposed = std::exchange(Exposure::on_this_thread, {}).value_or(Exposure::Storages());
-  each_generator(region, [&](const auto& generator) { store.drawing.after_draw(generator); });
+  if (const auto generator = accelerator_generator(region)) store.generators.after_draw(*generator);
   std::vector<int> changed;
   for (size_t place = 0; place < region.arguments.size(); ++place) {
     const auto& argument = region.arguments[place];
@@ -81,8 +87,8 @@ inline std::pair<const char*, std::vector<int>> leave_region(Store& store, py::s
     bool is_unseen = argument.is_suspect;
     if (is_unseen && !region.is_declared) {
       const bool matters = argument.value->recipe || argument.value->is_mask() || argument.backup;
-      is_unseen = matters &&
-                  (!Exposure::kCanWatch<> || std::count(exposed.begin(), exposed.end(), storage));
+      const bool is_exposed = !Exposure::kCanWatch<> || contains(exposed, storage);
+      is_unseen = matters && is_exposed;
       Pager::of(storage->device()).stop_watching_exposure(*storage);
     }
     if (enter_write(store, region, argument, is_unseen, name)) changed.push_back(place);
@@ -106,7 +112,7 @@ inline Ptr<Value> claim_result(Store& store, const at::Tensor& tensor, int64_t f
     if (known->id < first_id || known->owner != Owner::kBlock) return nullptr;
   } else {
     if (py::isinstance(wrap(tensor), python->parameter)) return nullptr;
-    auto made = store.begin(storage_of(tensor), Layout(tensor));
+    auto made = store.new_value(storage_of(tensor), Layout(tensor));
     made->label.producer = producer;
     made->label.unrecorded = true;
   }
@@ -119,20 +125,19 @@ inline Ptr<Value> claim_result(Store& store, const at::Tensor& tensor, int64_t f
 
 // Return false if it drew random numbers, and rewinding their generator could disturb a thread.
 inline bool record_region(Store& store, py::object action, Ptr<Ambient> ambient,
-                          const std::vector<std::pair<Ptr<Value>, py::object>>& unchanged,
+                          const std::vector<std::pair<Ptr<Value>, at::Tensor>>& unchanged,
                           const std::vector<std::pair<Ptr<Value>, int>>& results) {
-  ambient->finish(store.tables);
+  ambient->finish();
   if (!can_rewind(store, *ambient)) return false;
   for (const auto& [value, tensor] : unchanged) {
-    if (!value->recipe) store.depend_on(value, unwrap(tensor));
+    if (!value->recipe) store.depend_on(value, tensor);
   }
   auto recipe = recipe_for(store.ledger, action, ambient);
-  for (const auto& [value, position] : results) recipe->makes(value, position);
+  for (const auto& [value, position] : results) recipe->add_result(value, position);
   return true;
 }
 
-// Give the tape a copy of a save that a Function's backward may overwrite, if recipes still need
-// it.
+// Copy a save that a Function's backward may overwrite, if recipes still need it.
 inline void protect_from_backward(Store& store, const Handle& handle) {
   if (!handle.saves || !handle.saves->is_spent(store.backward)) return;
   const Ptr<Value> value = handle.saves->value;
@@ -146,7 +151,7 @@ inline void protect_from_backward(Store& store, const Handle& handle) {
   };
   if (!value->storage || !value->any_reader(is_needed)) return;
   Working working(store);
-  value->storage = Held(copy_limited(store, *value, value->storage.storage()));
+  value->storage = StorageRef(copy_limited(store, *value, value->storage.storage()));
 }
 
 }  // namespace retape

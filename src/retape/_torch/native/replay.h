@@ -50,27 +50,27 @@ inline void advance_chain(Store& store, const Ptr<Value>& value) {
 template <class Body>
 Storages run_limited(Store& store, c10::Device device, py::handle name, int64_t nbytes,
                      const Storages& inputs, Body body, const c10::StorageImpl* written = nullptr) {
-  Setting<RunningCall> running(running_call, {"replay", name});
-  Demand demand{Demand::kReplay, name, nbytes};
+  ScopedValue<RunningCall> running(running_call, {"replay", name});
+  CallInfo info{CallInfo::kReplay, name, nbytes};
   for (const auto& input : inputs) {
-    demand.uses(input.unsafeGetStorageImpl(), input.unsafeGetStorageImpl() == written);
+    info.uses(input.unsafeGetStorageImpl(), input.unsafeGetStorageImpl() == written);
   }
   Storages outputs;
   auto run = [&] {
-    Setting<int> allocator_may_evict(locks_held, 0);
+    ScopedValue<int> allocator_may_evict(locks_held, 0);
     outputs = body();
     Results results;
     for (const auto& output : outputs) results.push_back(output.unsafeGetStorageImpl());
     return results;
   };
-  run_within_limit(store, device, demand, run, [&] { return !written; });
+  run_within_limit(store, device, info, run, [&] { return !written; });
   return outputs;
 }
 
 // Return a copy of `storage`, which holds `value`.
 inline c10::Storage copy_limited(Store& store, Value& value, const c10::Storage& storage) {
   static const py::handle name = py::str("aten.clone").release();
-  Setting<int> pinned(value.pins, value.pins + 1);
+  ScopedValue<int> pinned(value.pins, value.pins + 1);
   auto copy = [&] { return Storages{copy_of(storage)}; };
   return run_limited(store, value.device, name, value.nbytes, {storage}, copy)[0];
 }
@@ -79,10 +79,10 @@ class Replay {
  public:
   Replay(Store& store, Ptr<Value> target) : store_(store), target_(std::move(target)) {}
 
-  Held run() {
+  StorageRef run() {
     try {
       for (const auto& recipe : plan()) step(recipe);
-      Held result = input(target_);
+      StorageRef result = input(target_);
       clean_up();
       return result;
     } catch (...) {
@@ -93,16 +93,17 @@ class Replay {
   }
 
  private:
+  // What this replay knows of one value.
   struct Use {
     Ptr<Value> value;
-    int pins = 0;
-    bool fresh = false;  // this replay brought it back
-    Held borrowed;       // the forward code still holds it, and the tape does not
+    int pins = 0;         // its share of `Value::pins`
+    bool fresh = false;   // this replay brought it back
+    StorageRef borrowed;  // the forward code still holds it, and the tape does not
   };
   struct Task {
     Ptr<Recipe> recipe;
-    int blockers = 0;
-    c10::SmallVector<int64_t, 2> unlocks;
+    int missing_inputs = 0;
+    c10::SmallVector<int64_t, 2> readers;  // the tasks that wait for it
   };
 
   Use& use(const Ptr<Value>& value) {
@@ -124,26 +125,26 @@ class Replay {
       if (value->storage || value->packed) continue;
       use(value).borrowed = value->live_storage();
       if (use(value).borrowed) continue;
-      if (!value->recipe) store_.listener.refuse("missing", value);
+      if (!value->recipe) store_.listener.call("refuse", "missing", value);
       auto [task, is_new] = tasks.try_emplace(value->recipe->id, Task{value->recipe});
       if (is_new) {
         for (const auto& parent : value->recipe->parents) stack.emplace_back(parent, task->first);
       }
       if (reader == -1) continue;
-      ++tasks[reader].blockers;
-      task->second.unlocks.push_back(reader);
+      ++tasks[reader].missing_inputs;
+      task->second.readers.push_back(reader);
     }
     std::priority_queue<int64_t, std::vector<int64_t>, std::greater<>> ready;
     for (const auto& [id, task] : tasks) {
-      if (!task.blockers) ready.push(id);
+      if (!task.missing_inputs) ready.push(id);
     }
     std::vector<Ptr<Recipe>> order;
     while (!ready.empty()) {
       const Task& task = tasks[ready.top()];
       ready.pop();
       order.push_back(task.recipe);
-      for (int64_t reader : task.unlocks) {
-        if (!--tasks[reader].blockers) ready.push(reader);
+      for (int64_t reader : task.readers) {
+        if (!--tasks[reader].missing_inputs) ready.push(reader);
       }
     }
     TORCH_INTERNAL_ASSERT(order.size() == tasks.size(), "recipes form a cycle");
@@ -164,7 +165,7 @@ class Replay {
       drifts |= parent->inverse.drifts;
     }
     auto run = [&] { return recipe->computation->run(*recipe, inputs); };
-    const int64_t nbytes = written ? 0 : recipe->written;
+    const int64_t nbytes = written ? 0 : recipe->bytes_written;
     const Storages outputs =
         run_limited(store_, device, recipe->name, nbytes, inputs, run, written);
     inputs.clear();
@@ -173,12 +174,13 @@ class Replay {
     store_.stats.replay_flops += recipe->flops;
     for (const auto& value : recipe->results()) {
       if (value->storage || !(value->pins || is_wanted(*value))) continue;
-      const bool fits = size_t(value->output) < outputs.size() && outputs[value->output];
-      if (!fits) store_.listener.refuse("different", value);
+      const bool is_returned = size_t(value->output) < outputs.size() && outputs[value->output];
+      if (!is_returned) store_.listener.call("refuse", "different", value);
       value->inverse.drifts = drifts;
-      if (value->contents == Contents::kWorkspace)
-        compare(value, Held(outputs[0]), value->check.checksum);
-      admit(value, Held(outputs[value->output]));
+      if (value->is_workspace())
+        verify(value, StorageRef(outputs[0]), value->check.sibling_checksum);
+      const py::object expected = value->is_workspace() ? py::object() : value->check.checksum;
+      admit(value, StorageRef(outputs[value->output]), expected);
       if (!value->pins) retire(value);
     }
     for (const auto& parent : recipe->parents) {
@@ -205,33 +207,37 @@ class Replay {
     for (const auto& parent : recipe.parents) {
       if (use(parent).fresh && parent->pins == 1) inputs += parent->nbytes;
     }
-    Setting<int64_t> counted_as_in_use(store_.in_use, store_.in_use + inputs);
+    ScopedValue<int64_t> counted_as_in_use(store_.in_use, store_.in_use + inputs);
     store_.make_room();
   }
 
-  Held input(const Ptr<Value>& value) {
+  StorageRef input(const Ptr<Value>& value) {
     if (!value->storage && value->packed && !use(value).borrowed) {
       static const py::handle name = py::str("aten.unpack").release();
-      auto unpack = [&] { return Storages{store_.listener.unpack_value(value).storage()}; };
-      admit(value, Held(run_limited(store_, value->device, name, value->nbytes, {}, unpack)[0]));
+      auto unpack = [&] {
+        return Storages{store_.listener.call<c10::Storage>("unpack_value", value)};
+      };
+      const Storages unpacked = run_limited(store_, value->device, name, value->nbytes, {}, unpack);
+      admit(value, StorageRef(unpacked[0]), value->check.checksum);
     }
-    Held storage = value->storage ? value->storage : use(value).borrowed;
-    if (storage.nbytes() < value->nbytes) store_.listener.refuse("resized", value);
-    if (!value->restored && value->is_stale()) store_.listener.refuse("modified", value);
+    StorageRef storage = value->storage ? value->storage : use(value).borrowed;
+    if (storage.nbytes() < value->nbytes) store_.listener.call("refuse", "resized", value);
+    if (!value->restored && value->is_stale()) store_.listener.call("refuse", "modified", value);
     return storage;
   }
 
-  void compare(const Ptr<Value>& value, const Held& storage, const py::object& expected) {
-    py::object found = store_.checksum(storage);
-    if (!PyLong_Check(found.ptr()) || !found.equal(expected)) {
-      store_.listener.compare(value, found, expected);
-    }
+  // Unless both checksums are equal integers, the listener decides. It may do so later.
+  void verify(const Ptr<Value>& value, const StorageRef& storage, py::object expected) {
+    if (!expected) return;
+    const py::object found = store_.checksum(storage);
+    const bool matches = PyLong_Check(found.ptr()) && found.equal(expected);
+    if (!matches) store_.listener.call("compare", value, found, expected);
   }
 
-  void admit(const Ptr<Value>& value, Held storage) {
-    const bool comparable = !value->inverse.drifts && value->contents != Contents::kWorkspace;
-    if (storage.nbytes() < value->nbytes) store_.listener.refuse("different", value);
-    if (value->check.checksum && comparable) compare(value, storage, value->check.checksum);
+  // Hold `storage` as the data of `value`. It must have the checksum `expected`, if there is one.
+  void admit(const Ptr<Value>& value, StorageRef storage, const py::object& expected) {
+    if (storage.nbytes() < value->nbytes) store_.listener.call("refuse", "different", value);
+    if (!value->inverse.drifts) verify(value, storage, expected);
     value->storage = std::move(storage);
     value->restored = true;
     value->charge();
@@ -247,7 +253,7 @@ class Replay {
   // The replay is done with `value`: keep it for later, or let it go.
   void retire(const Ptr<Value>& value) {
     Use& mine = use(value);
-    mine.borrowed = Held();
+    mine.borrowed = StorageRef();
     if (std::exchange(mine.fresh, false) && value->storage) {
       if (value != target_ && !is_wanted(*value)) {
         store_.drop(value);
@@ -259,7 +265,7 @@ class Replay {
   }
 
   void clean_up() {
-    std::vector<Ptr<Value>> left;
+    Values left;
     for (auto& [id, mine] : uses_) {
       if (mine.pins || mine.fresh) left.push_back(mine.value);
       mine.value->pins -= std::exchange(mine.pins, 0);
@@ -274,8 +280,8 @@ class Replay {
 };
 
 // Return the data of `value`. If it had to be restored, the tape now holds it.
-inline Held fetch(Store& store, const Ptr<Value>& value) {
-  Held storage = value->live_storage();
+inline StorageRef fetch(Store& store, const Ptr<Value>& value) {
+  StorageRef storage = value->live_storage();
   return storage ? storage : Replay(store, value).run();
 }
 

@@ -38,18 +38,18 @@ inline py::tuple take_changes(Store& store) {
     if (recipe && !std::exchange(recipe->reported, true)) {
       c10::SmallVector<int64_t, 4> inputs;
       for (const auto& parent : recipe->parents) inputs.push_back(parent->id);
-      ops[py::int_(recipe->id)] =
-          untracked(row(python->op, recipe->name, as_tuple(inputs), recipe->flops, recipe->read,
-                        recipe->written, device_name(value->device),
-                        c10::elementSize(value->layout->dtype), recipe->depth, recipe->inverse));
+      ops[py::int_(recipe->id)] = untracked(
+          named_tuple(python->op, recipe->name, as_tuple(inputs), recipe->flops, recipe->bytes_read,
+                      recipe->bytes_written, device_name(value->device),
+                      c10::elementSize(value->layout->dtype), recipe->depth, recipe->inverse));
     }
     auto saves = value->saves.lock();
     value->reported = true;
     buffers[py::int_(value->id)] = untracked(
-        row(python->buffer, value->nbytes, recipe ? recipe->id : -1, device_name(value->device),
-            saves ? saves->position : -1, bool(value->storage), value->is_evictable(),
-            bool(value->packed), recipe && recipe->due, value->is_mask(), value->readers.size(),
-            value->restored));
+        named_tuple(python->buffer, value->nbytes, recipe ? recipe->id : -1,
+                    device_name(value->device), saves ? saves->position : -1, bool(value->storage),
+                    value->is_evictable(), bool(value->packed), recipe && recipe->due,
+                    value->is_mask(), value->readers.size(), value->restored));
   }
   return py::make_tuple(ops, buffers, as_tuple(std::exchange(store.ledger->gone, {})));
 }
@@ -62,7 +62,7 @@ inline py::tuple tagged_views(const Record& record) {
   return py::tuple(views);
 }
 
-// What became of one storage. Most steps never ask for a report, so its row is made on demand.
+// What became of one storage. Most steps never ask for a report, so its row is made on info.
 class Entry {
  public:
   explicit Entry(Ptr<Record> record)
@@ -84,9 +84,9 @@ class Entry {
   }
 
   py::object to_python() const {
-    return row(python->entry, record_->module, record_->producer, record_->saved_bytes, held_,
-               fate_, policy_, codec_, inverse_, cause_, record_->reason, record_->packed_by,
-               drifts_, tagged_views(*record_));
+    return named_tuple(python->entry, record_->module, record_->producer, record_->saved_bytes,
+                       held_, py::str(fate_), policy_, codec_, inverse_, cause_, record_->reason,
+                       record_->packed_by, drifts_, tagged_views(*record_));
   }
 
  private:
@@ -107,6 +107,7 @@ class Entry {
   py::object policy_, codec_, inverse_, cause_;
 };
 
+// A type of its own, or pybind11 would convert it to a list at once.
 struct Entries : std::vector<Entry> {};
 
 // Describe the storages of this forward pass. With `close`, for the last time.

@@ -1,5 +1,8 @@
 // Settling a value, and looking after the roots that only recipes need: keeping them safe from
 // writes, and not keeping them needlessly.
+//
+// A root that a recipe reads must keep its contents. So before a write either it is copied, or the
+// values made from it become roots in its place.
 #pragma once
 
 #include <unordered_set>
@@ -8,34 +11,15 @@
 
 namespace retape {
 
-using Values = std::vector<Ptr<Value>>;
 constexpr size_t kUnbounded = std::numeric_limits<size_t>::max();
 
 // Whether recipes read this very storage, and could not make its contents again.
-inline bool is_needed_as_it_is(Value& value) {
+inline bool is_needed_root(Value& value) {
   return !value.recipe && value.is_read();
 }
 
-// Return the roots that no save accounts for, and that could be given up.
-inline Values spare_roots(Store& store) {
-  auto& ids = store.spare_roots;
-  std::sort(ids.begin(), ids.end());
-  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
-  std::erase_if(ids, [&](int64_t id) { return !store.by_id(id); });
-  Values found;
-  for (int64_t id : ids) {
-    auto root = store.by_id(id);
-    if (root->is_charged() && !root->is_saved()) found.push_back(root);
-  }
-  return found;
-}
-
-inline void note_spare(Store& store, const Value& root) {
-  store.spare_roots.push_back(root.id);
-  if (store.spare_roots.size() > 2 * store.ledger->values.size()) spare_roots(store);
-}
-
-// Return the first values downstream that are saved or still in use, oldest first.
+// Return the first values downstream that are saved or still in use, oldest first. Return nothing
+// if the search meets an inverse, or more than `most_recipes` recipes.
 inline std::optional<Values> frontier_of(const Values& roots, size_t most_recipes) {
   Values found, stack = roots;
   std::unordered_set<Recipe*> seen;
@@ -46,7 +30,8 @@ inline std::optional<Values> frontier_of(const Values& roots, size_t most_recipe
       if (recipe->inverse || seen.size() > most_recipes) return std::nullopt;
       if (!seen.insert(recipe.get()).second) continue;
       for (const auto& value : recipe->results()) {
-        (value->packed || value->is_saved() || value->is_linked() ? found : stack).push_back(value);
+        const bool is_needed = value->packed || value->is_saved() || value->is_linked();
+        (is_needed ? found : stack).push_back(value);
       }
     }
   }
@@ -55,9 +40,10 @@ inline std::optional<Values> frontier_of(const Values& roots, size_t most_recipe
   return found;
 }
 
+// Return the bytes that it takes to keep `value`, at one bit for each element of a mask.
 inline int64_t least_bytes(const Value& value) {
-  return value.is_mask() ? value.nbytes / (8 * c10::elementSize(value.layout->dtype))
-                         : value.nbytes;
+  if (!value.is_mask()) return value.nbytes;
+  return value.nbytes / (8 * c10::elementSize(value.layout->dtype));
 }
 
 // Hold what is made from `roots` in their place, if that takes no more memory.
@@ -80,7 +66,7 @@ inline bool release_roots(Store& store, const Values& roots, size_t most_recipes
   const auto& first = roots[0]->label;
   for (const auto& value : *frontier) {
     if (!value->packed && !value->storage) {
-      const Held storage = fetch(store, value);
+      const StorageRef storage = fetch(store, value);
       if (!value->storage) store.hold(value, storage.storage());
     }
     value->make_root();
@@ -95,14 +81,39 @@ inline bool release_roots(Store& store, const Values& roots, size_t most_recipes
   return true;
 }
 
+// Give up the roots that no save accounts for, as a last resort. Return their bytes.
+inline int64_t release_spare_roots(Store& store) {
+  Values in_memory, packed;
+  for (int64_t id : store.ledger->spare_roots) {
+    auto root = store.by_id(id);
+    if (root->is_saved()) continue;
+    if (root->is_charged()) {
+      in_memory.push_back(root);
+    } else if (root->packed && root->is_mask()) {
+      packed.push_back(root);
+    }
+  }
+  int64_t nbytes = 0;
+  auto release = [&](const Values& group) {
+    if (group.empty() || !release_roots(store, group)) return;
+    for (const auto& root : group) nbytes += root->nbytes;
+  };
+  release(in_memory);
+  // A mask frees too little to pay for any result, and must not keep the others from going.
+  for (const auto& mask : packed) {
+    if (store.excess() > 0) release({mask});
+  }
+  return nbytes;
+}
+
 // Give `root` a copy of its data, in place of a storage that is written.
 inline void replace_root(Store& store, const Ptr<Value>& root, c10::Storage copy) {
-  root->storage = Held(std::move(copy));
+  root->storage = StorageRef(std::move(copy));
   if (root->is_parameter()) root->owner = Owner::kCaller;
   root->stop_checking_version();
   root->charge();
   store.list_unsaved(root, "overwritten input of a recipe", *root);
-  note_spare(store, *root);
+  store.ledger->spare_roots.insert(root->id);
 }
 
 inline void preserve_root(Store& store, const Ptr<Value>& root) {
@@ -110,23 +121,24 @@ inline void preserve_root(Store& store, const Ptr<Value>& root) {
   if (root->packed) {
     root->release();  // its packed form is such a copy
     root->stop_checking_version();
-  } else if (const Held storage = root->live_storage()) {
+  } else if (const StorageRef storage = root->live_storage()) {
     replace_root(store, root, copy_limited(store, *root, storage.storage()));
   }
 }
 
 // See to it that the recipes which read `root` do not read what is about to be written.
 inline void before_write(Store& store, const Ptr<Value>& root) {
-  if (!is_needed_as_it_is(*root)) return;
+  if (!is_needed_root(*root)) return;
   // What was computed without gradients is seldom wanted again, and not worth a copy.
   const bool wanted = root->any_reader([](auto& reader) { return !reader->no_grad_depth; });
-  if (wanted || !release_roots(store, {root}) || root->is_read()) preserve_root(store, root);
+  const bool is_released = !wanted && release_roots(store, {root}) && !root->is_read();
+  if (!is_released) preserve_root(store, root);
 }
 
 // End the recipes that read `weights`, which an optimizer is about to change outside a block.
-inline void before_update(Store& store, const std::vector<at::Tensor>& weights) {
+inline void before_update(Store& store, py::iterable weights) {
   Values roots;
-  for (const at::Tensor& weight : weights) {
+  for (const at::Tensor& weight : tensors_in(weights)) {
     auto value = is_plain(weight) ? store.find(storage_of(weight)) : nullptr;
     if (value && value->is_read()) roots.push_back(value);
   }
@@ -137,7 +149,7 @@ inline void before_update(Store& store, const std::vector<at::Tensor>& weights) 
   }
 }
 
-inline void Store::settle(const Ptr<Value>& value, bool final) {
+inline void Store::settle(const Ptr<Value>& value, bool is_last_chance) {
   constexpr size_t kLongestRelease = 32;
   if (!value->storage.impl->resizable() && !value->is_inverted()) {
     if (value->recipe) value->label.cause = py::str("numpy()");  // which may write to it
@@ -145,35 +157,39 @@ inline void Store::settle(const Ptr<Value>& value, bool final) {
     value->contents = Contents::kOrdinary;
     value->label.unrecorded = true;
   }
-  const bool is_callers = final && value->owner == Owner::kCaller;
+  const bool is_callers = is_last_chance && value->owner == Owner::kCaller;
   auto saves = value->saves.lock();
-  if (saves && saves->waiting.empty() && value->rule.treatment == Treatment::kNone &&
-      !value->inverse.chain) {
+  const bool awaits_rules = saves && !saves->waiting.empty();
+  const bool has_rule = value->rule.treatment != Treatment::kNone || value->inverse.chain;
+  if (saves && !awaits_rules && !has_rule) {
     if (!is_callers) value->charge();
     return;
   }
 
   MainStreams::Guard main(streams);
   Working working(*this);
-  const py::object info =
-      saves && !saves->waiting.empty() ? listener.apply_rules(value) : py::none();
-  saves = nullptr;
-  const Treatment treatment = value->rule.treatment;
-  const bool saved = value->is_saved(), tagged = value->rule.anchor == Anchor::kTagged;
+  const py::object info = awaits_rules ? listener.call("apply_rules", value) : py::none();
+  saves = nullptr;  // hooks may have taken over every save
   if (!value->storage) return;
+  const Treatment treatment = value->rule.treatment;
   if (is_callers && treatment == Treatment::kNone && !value->is_inverted()) return;
+  const bool saved = value->is_saved();
   if (!saved && !value->is_read()) return value->release();
-  const bool movable = !value->rule.fixed;
-  const bool asked = treatment == Treatment::kRecompute && movable;
-  if (value->is_inverted() || (value->recipe && (asked || !(saved || tagged)))) return drop(value);
+
+  const bool only_for_recipes = !saved && value->rule.anchor != Anchor::kTagged;
+  const bool recomputes = treatment == Treatment::kRecompute && !value->rule.fixed;
+  const bool packs = treatment == Treatment::kPack && !value->rule.fixed;
+  if (value->is_inverted()) return drop(value);
+  if (value->recipe && (recomputes || only_for_recipes)) return drop(value);
   if (!saved) list_unsaved(value, "input of a recipe", *value);
-  if ((treatment == Treatment::kPack && movable) || (asked && value->is_mask())) {
+  if (packs || (recomputes && value->is_mask())) {
     if (value->packed) return drop(value);
-    if (listener.pack_value(value, info)) return;
+    if (listener.call<bool>("pack_value", value, info)) return;
   }
   value->charge();
-  if (!saved && !tagged && !release_roots(*this, {value}, kLongestRelease))
-    note_spare(*this, *value);
+  if (only_for_recipes && !release_roots(*this, {value}, kLongestRelease)) {
+    ledger->spare_roots.insert(value->id);
+  }
 }
 
 }  // namespace retape

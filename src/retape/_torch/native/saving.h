@@ -1,4 +1,7 @@
 // The pack and unpack hooks: taking a tensor from autograd, and giving it back.
+//
+// Unpacking gives what plain autograd would: the saved bits in the saved layout, the object itself
+// if its `.data` was replaced, or an error if its version has risen.
 #pragma once
 
 #include <torch/csrc/autograd/function.h>
@@ -15,15 +18,17 @@ struct OperatorInProgress {
   Store* store;
   c10::SmallVector<Ptr<Handle>, 3> saves;
   c10::SmallVector<Value*, 2> written;
-  std::optional<py::object> module;
+  std::optional<py::object> module;  // looked up once for all its saves
 };
-inline thread_local OperatorInProgress* in_progress = nullptr;
+inline thread_local OperatorInProgress* operator_in_progress = nullptr;
 
 inline py::object running_module(Store& store) {
-  if (!store.options.model) return {};
-  if (!in_progress || in_progress->store != &store) return store.options.model->running_module();
-  if (!in_progress->module) in_progress->module = store.options.model->running_module();
-  return *in_progress->module;
+  const auto& model = store.options.model;
+  if (!model) return {};
+  OperatorInProgress* const call = operator_in_progress;
+  if (!call || call->store != &store) return model->running_module();
+  if (!call->module) call->module = model->running_module();
+  return *call->module;
 }
 
 // A node that held its own output would never be freed.
@@ -33,22 +38,24 @@ inline py::object without_history(Store& store, py::handle object) {
   return wrap(unwrap(object).detach());
 }
 
+// Give `handle` an `Original`, which it shares with a recent save of the same object.
 inline void watch_original(Handle& handle, py::handle object) {
   constexpr size_t kMostSearched = 4;
   auto& originals = handle.saves->originals;
-  for (size_t i = originals.size(); i-- > 0 && i + kMostSearched >= originals.size();) {
+  const size_t oldest = originals.size() - std::min(originals.size(), kMostSearched);
+  for (size_t i = originals.size(); i-- > oldest;) {
     auto known = originals[i].lock();
-    if (known && known->strong.is(object) && known->version == handle.version &&
-        !known->is_swapped()) {
+    const bool is_same = known && known->strong.is(object) && known->version == handle.version;
+    if (is_same && !known->is_swapped()) {
       handle.original = known;
       return;
     }
   }
-  handle.original = make<Original>(Original{py::reinterpret_borrow<py::object>(object),
-                                            {},
-                                            storage_of(unwrap(object)),
-                                            handle.layout,
-                                            handle.version});
+  handle.original =
+      make_pooled<Original>(Original{.strong = py::reinterpret_borrow<py::object>(object),
+                                     .storage = storage_of(unwrap(object)),
+                                     .layout = handle.layout,
+                                     .version = handle.version});
   originals.push_back(handle.original);
 }
 
@@ -77,7 +84,7 @@ inline void bind_save(Store& store, const Ptr<Handle>& handle, py::handle object
     handle->is_parameter = true;
     value->weight_saved_in = store.ledger->first_id;
     if (tensor.is_view() && !tensor.is_leaf()) {
-      handle->weights = Held(tensor.storage());
+      handle->weights = StorageRef(tensor.storage());
     } else {
       handle->tensor = without_history(store, object);
     }
@@ -85,12 +92,13 @@ inline void bind_save(Store& store, const Ptr<Handle>& handle, py::handle object
   }
   // A kernel has filled it unseen, so allocating it again would not bring it back.
   if (value->contents == Contents::kUninitialised) value->make_root();
-  auto saves = handle->saves = value->saves.lock();
+  auto saves = value->saves.lock();
   if (!saves) {
-    saves = handle->saves = make<Saves>();
+    saves = make_pooled<Saves>();
     saves->value = value;
     value->saves = saves;
   }
+  handle->saves = saves;
   ++saves->count;
   saves->position = handle->position;
   // An operator that saves what it then overwrites has spoilt that save, whatever follows.
@@ -111,30 +119,18 @@ inline void bind_save(Store& store, const Ptr<Handle>& handle, py::handle object
 }
 
 // Queue a save for the rules and hooks.
-inline void announce(Store& store, const Ptr<Handle>& handle) {
+inline void describe_save(Store& store, const Ptr<Handle>& handle) {
   if (store.options.describes_saves) {
-    handle->notes = store.listener.saved(handle);
+    handle->notes = store.listener.call("saved", handle);
     if (handle->saves) handle->saves->waiting.push_back(handle);
   }
   if (store.met_other_hooks && !store.region) {
-    if (py::object hook = store.other_hook()) store.listener.other_hooks(hook, true);
+    if (py::object hook = store.other_hook()) store.listener.call("other_hooks", hook, true);
   }
 }
 
-// A capsule is far quicker to make than a Handle object, and serves where Python will not look.
-inline py::object as_capsule(const Ptr<Handle>& handle) {
-  return steal(PyCapsule_New(new Ptr<Handle>(handle), nullptr, [](PyObject* self) {
-    delete static_cast<Ptr<Handle>*>(PyCapsule_GetPointer(self, nullptr));
-  }));
-}
-
-inline Ptr<Handle> handle_in(py::handle packed) {
-  if (!PyCapsule_CheckExact(packed.ptr())) return packed.cast<Ptr<Handle>>();
-  return *static_cast<Ptr<Handle>*>(PyCapsule_GetPointer(packed.ptr(), nullptr));
-}
-
 inline Ptr<Handle> new_handle(Store& store, const at::Tensor& tensor) {
-  auto handle = make<Handle>();
+  auto handle = make_pooled<Handle>();
   handle->listener = store.listener.object();
   handle->store = &store;
   if (!tensor.is_inference()) handle->counter = tensor.unsafeGetTensorImpl()->version_counter();
@@ -149,8 +145,8 @@ inline py::object pack(Store& store, py::handle object, bool for_python) {
   const at::Tensor& tensor = unwrap(object);
   auto handle = new_handle(store, tensor);
   // This comes first, because the listener's weak references are to it.
-  py::object packed =
-      for_python || store.options.describes_saves ? py::cast(handle) : as_capsule(handle);
+  const bool is_inspected = for_python || store.options.describes_saves;
+  py::object packed = is_inspected ? py::cast(handle) : capsule_of(handle);
   // Gradients are off inside this hook, so only the pass itself can tell whether it builds a graph.
   const bool in_plain_backward =
       store.backward != -1 && backward_id() == store.backward && !store.differentiable;
@@ -160,19 +156,19 @@ inline py::object pack(Store& store, py::handle object, bool for_python) {
     handle->is_parameter = py::isinstance(object, python->parameter);
     handle->module = running_module(store);
     if (!store.busy) {
-      handle->notes = store.listener.saved(handle);
-      store.listener.saved_special(handle, managed);
+      handle->notes = store.listener.call("saved", handle);
+      store.listener.call("saved_special", handle, managed);
     }
-  } else if (in_progress && in_progress->store == &store) {
+  } else if (operator_in_progress && operator_in_progress->store == &store) {
     // A kernel that runs autograd inside unpacks it sooner.
     handle->tensor = py::reinterpret_borrow<py::object>(object);
-    in_progress->saves.push_back(handle);
+    operator_in_progress->saves.push_back(handle);
   } else {
     // `checkpoint` saves its inputs with no node of its own.
     const bool is_output = is_newest(*handle, object) && !python->is_checkpoint().cast<bool>();
     bind_save(store, handle, object, is_output);
     if (handle->original) handle->original->for_function |= for_python;
-    announce(store, handle);
+    describe_save(store, handle);
   }
   return packed;
 }
@@ -189,19 +185,20 @@ inline Ptr<Handle> hold_part(Store& store, py::handle object) {
   return handle;
 }
 
-inline Held restore(Store& store, Handle& handle, int64_t backward) {
+// Return the storage of a save. Outside a backward pass, `backward` is -1.
+inline StorageRef restore(Store& store, Handle& handle, int64_t backward) {
   auto saves = handle.saves;
   auto value = saves->value;
   const bool in_backward = backward != -1;
   if (in_backward && store.node != handle.position) store.enter_node(handle.position);
-  Held storage = value->storage;
+  StorageRef storage = value->storage;
   if (!storage) {
     const auto start = std::chrono::steady_clock::now();
     storage = fetch(store, value);
     const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
     store.stats.replay_seconds += spent.count();
   }
-  if (storage.nbytes() < value->nbytes) store.listener.refuse("freed", value);
+  if (storage.nbytes() < value->nbytes) store.listener.call("refuse", "freed", value);
   if (in_backward) {
     if (std::exchange(saves->last_pass, backward) != backward) saves->unpacked = 0;
     if (std::exchange(handle.last_pass, backward) != backward) ++saves->unpacked;
@@ -212,12 +209,13 @@ inline Held restore(Store& store, Handle& handle, int64_t backward) {
     if (!value->is_linked()) store.link(value, storage.impl);
     if (value->storage) store.hold(value, storage.storage());
   } else if (value->restored && (!in_backward || saves->is_spent(backward))) {
-    const bool remade = value->packed || (value->recipe && !value->inverse.chain);
-    if (remade && !is_awaited(*value)) store.drop(value);
+    // Nothing else is going to unpack it, so it goes back to how it was kept.
+    const bool can_be_remade = value->packed || (value->recipe && !value->inverse.chain);
+    if (can_be_remade && !is_awaited(*value)) store.drop(value);
   }
-  if (in_backward) store.lend(value);
+  if (in_backward) store.mark_in_use(value);
   store.make_room();
-  if (store.prefetches) store.listener.prefetch(handle.position);
+  if (store.prefetches) store.listener.call("prefetch", handle.position);
   store.sample(store.ledger->held - store.in_use, true);
   return storage;
 }
@@ -227,7 +225,7 @@ inline void begin_backward(Store& store, int64_t backward) {
   store.differentiable = c10::GradMode::is_enabled();
   store.enter_node(std::nullopt);
   for (const auto& limiter : store.limiters) limiter->begin_backward();
-  store.listener.begin_backward();
+  store.listener.call("begin_backward");
 }
 
 inline py::object unpack(const Ptr<Handle>& handle) {
@@ -236,19 +234,17 @@ inline py::object unpack(const Ptr<Handle>& handle) {
   const int64_t backward = backward_id();
   if (backward != -1 && !store.busy) {
     if (backward != store.backward) begin_backward(store, backward);
-    if (is_limited(store)) begin_stepping(store);
-    for (const auto& limiter : store.limiters) {
-      if (limiter->device.is_cpu()) limiter->measure();
-    }
+    if (store.is_limited()) join_step(store);
+    if (const auto limiter = find_limiter(store, at::kCPU)) limiter->measure();
   }
   const auto& saves = handle->saves;
   const bool frozen = saves && saves->frozen && saves->writes == handle->writes;
   const bool checked = !frozen && handle->counter;
   if (checked && handle->counter->current_version() != handle->version) {
-    store.listener.refuse_written(handle, handle->counter->current_version());
+    store.listener.call("refuse_written", handle, handle->counter->current_version());
   }
-  if (!frozen && handle->original && handle->original->is_swapped())
-    return handle->original->strong;
+  const auto& original = handle->original;
+  if (!frozen && original && original->is_swapped()) return original->strong;
   if (py::object held = handle->held_tensor()) return held;
 
   Working working(store);
@@ -258,18 +254,17 @@ inline py::object unpack(const Ptr<Handle>& handle) {
     if (saves) {
       tensor = handle->layout->on(restore(store, *handle, backward).storage());
     } else {
-      from_python = store.listener.unpack_save(handle);
+      from_python = store.listener.call("unpack_save", handle);
       tensor = unwrap(from_python);
     }
-    if (backward == -1) store.listener.finish_checks();
+    if (backward == -1) store.listener.call("finish_checks");
   } catch (py::error_already_set& error) {
-    store.listener.explain(handle, error.value());
+    store.listener.call("explain", handle, error.value());
     throw;
   }
-  if (!checked || !is_plain(tensor) || tensor.is_inference() || tensor.requires_grad()) {
-    return from_python ? from_python : wrap(tensor);
-  }
-  // So that autograd notices if a backward formula writes to it.
+  const bool takes_counter = is_plain(tensor) && !tensor.is_inference() && !tensor.requires_grad();
+  if (!checked || !takes_counter) return from_python ? from_python : wrap(tensor);
+  // With the original's version counter, autograd notices if a backward formula writes to it.
   if (from_python) tensor = Layout(tensor)->on(tensor.storage());
   tensor.unsafeGetTensorImpl()->set_version_counter(*handle->counter);
   return wrap(tensor);

@@ -6,6 +6,8 @@
 //
 // An epoch is a stretch of recording. No recipe leads into an earlier one, or a carried
 // `h.detach()` would chain up every old batch.
+//
+// Whoever uses a store holds the GIL and `Store::lock`. A storage is linked to at most one value.
 #pragma once
 
 #include <ATen/SavedTensorHooks.h>
@@ -18,6 +20,7 @@
 #include "meter.h"
 #include "model.h"
 #include "random.h"
+#include "saves.h"
 #include "threads.h"
 #include "timeline.h"
 
@@ -25,7 +28,7 @@ namespace retape {
 
 class Limiter;
 
-// What the open block asks of the engine. `Options` in saved/store.py explains each.
+// What the open block asks of the engine. `Options` in saved/store explains each.
 struct Options {
   bool records = false, undoes = false, describes_saves = false, finds_consumers = false;
   Ptr<Model> model;
@@ -46,7 +49,7 @@ struct Region {
   std::vector<Argument> arguments;
   const char* obstacle = nullptr;  // why it cannot run again
   // Memory that it wrote and was not seen to make. What is gone by its end was a temporary.
-  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> foreign;
+  std::vector<WeakStorage> foreign;
 
   bool takes(const c10::StorageImpl* storage) const {
     auto views_it = [&](const Argument& argument) {
@@ -70,9 +73,10 @@ struct Store : std::enable_shared_from_this<Store> {
   const bool hashes_on_host;  // if not, even the CPU's checksums come from the listener
   double budget = std::numeric_limits<double>::infinity();
   std::vector<Ptr<Limiter>> limiters;
-  bool has_peak = false, prefetches = false, has_evicted = false;
-  bool busy = false;     // the tape's own code is running, and is not to be recorded
-  bool sharded = false;  // weights have been seen to be freed between their uses
+  bool has_peak = false, has_evicted = false;
+  bool prefetches = false;  // a policy wants to know what backward unpacks next
+  bool busy = false;        // the tape's own code is running, and is not to be recorded
+  bool sharded = false;     // weights have been seen to be freed between their uses
   int64_t epoch = 0;
 
   // The open block.
@@ -84,8 +88,7 @@ struct Store : std::enable_shared_from_this<Store> {
   bool met_other_hooks = false;
   std::optional<Region> region;
   MainStreams streams;
-  TableSharing tables;
-  DrawingAlone drawing;
+  GeneratorWatch generators;
 
   // The latest backward pass.
   int64_t backward = -1;
@@ -95,18 +98,21 @@ struct Store : std::enable_shared_from_this<Store> {
 
   Stats stats;
   std::vector<Ptr<Record>> open_records;
-  py::object latest_module;          // where the latest save happened
-  std::vector<int64_t> spare_roots;  // no save accounts for them, and they could be given up
+  py::object latest_module;  // where the latest save happened
 
   Store(py::handle to, bool on_host) : listener(to), hashes_on_host(on_host) {}
   ~Store() { end_epoch(); }
 
+  bool has_budget() const { return budget != std::numeric_limits<double>::infinity(); }
+  bool is_limited() const { return has_peak || has_budget(); }
   double excess() const { return ledger->held - in_use - budget; }
 
   // Whether operators and saves belong to a backward pass that builds no graph for the tape.
   bool in_plain_backward() const {
     const int64_t pass = backward_id();
-    return pass != -1 && !(c10::GradMode::is_enabled() && (pass != backward || differentiable));
+    if (pass == -1) return false;
+    const bool is_known_plain = pass == backward && !differentiable;
+    return is_known_plain || !c10::GradMode::is_enabled();
   }
 
   Ptr<Value> by_id(int64_t id) const {
@@ -122,28 +128,28 @@ struct Store : std::enable_shared_from_this<Store> {
   void link(const Ptr<Value>& value, c10::StorageImpl* storage) {
     if (auto previous = find(storage)) previous->unlink();
     value->unlink();
-    value->link.emplace(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
+    value->link = owner_of(storage).getWeakStorageImpl();
     ledger->links.emplace(storage, value.get());
-    ledger->loose.push_back(value);
-    if (open) value->itself = value;
+    ledger->to_unlink.push_back(value);
+    if (open) value->keep_alive = value;
     start_polling(value);
   }
 
-  Ptr<Value> begin(c10::StorageImpl* storage, Layout layout) {
-    auto value = make<Value>(ledger, *storage, std::move(layout), epoch);
+  Ptr<Value> new_value(c10::StorageImpl* storage, Layout layout) {
+    auto value = make_pooled<Value>(ledger, *storage, std::move(layout), epoch);
     link(value, storage);
     return value;
   }
 
   // Note a write to `storage`. Its saves move on to the new value, unless the old can be undone.
-  Ptr<Value> succeed(const Ptr<Value>& old, const c10::Storage& storage, Layout layout,
-                     bool undoable = false) {
-    auto value = begin(storage.unsafeGetStorageImpl(), std::move(layout));
+  Ptr<Value> value_after_write(const Ptr<Value>& old, const c10::Storage& storage, Layout layout,
+                               bool undoable = false) {
+    auto value = new_value(storage.unsafeGetStorageImpl(), std::move(layout));
     value->check.version = old->check.version;
     value->owner = old->owner;
     auto saves = old->saves.lock();
     if (saves && (undoable || old->is_inverted())) {
-      saves->weaken(true);
+      saves->weaken_all();
       saves->frozen = true;
     } else if (saves) {
       move_saves(saves, old, value);
@@ -159,11 +165,11 @@ struct Store : std::enable_shared_from_this<Store> {
     const int64_t version = version_of(tensor);
     auto value = find(storage);
     if (!value) {
-      value = begin(storage, Layout(tensor));
+      value = new_value(storage, Layout(tensor));
       value->owner = Owner::kCaller;
       value->check.version = version;
     } else if (value->owner != Owner::kGathered && was_written(*value, *storage, version)) {
-      value = succeed(value, tensor.storage(), Layout(tensor));
+      value = value_after_write(value, tensor.storage(), Layout(tensor));
       value->check.version = std::max(value->check.version, version);
     }
     if (!value->recipe) {
@@ -188,8 +194,8 @@ struct Store : std::enable_shared_from_this<Store> {
   void hold(const Ptr<Value>& value, const c10::Storage& storage) {
     const bool was_pending = value->is_pending();
     if (value->storage.impl != storage.unsafeGetStorageImpl()) {
-      const bool anyones = value->owner == Owner::kCaller;
-      value->storage = anyones ? Held::through_python(storage) : Held(storage);
+      const bool may_be_shared = value->owner == Owner::kCaller;  // with another tape
+      value->storage = may_be_shared ? StorageRef::through_python(storage) : StorageRef(storage);
     }
     if (value->is_parameter()) return;
     value->share();
@@ -207,34 +213,46 @@ struct Store : std::enable_shared_from_this<Store> {
     }
     if (!root->is_parameter()) return;
     if (!root->check.parameter) root->check.parameter = parameter_of(tensor);
-    if (weights_.size() == kMostWeights) weights_.pop_front();
-    weights_.push_back(root);
+    if (weights_read_.size() == kMostWeights) weights_read_.pop_front();
+    weights_read_.push_back(root);
   }
 
-  py::object checksum(const Held& storage) {
+  py::object checksum(const StorageRef& storage) {
     if (is_dry_run) return py::int_(0);
     if (!hashes_on_host || !storage.impl->device().is_cpu()) {
-      return listener.device_checksum(storage);
+      return listener.call("device_checksum", storage.storage());
     }
     return py::int_(hash_memory(storage.impl->data(), storage.nbytes()));
+  }
+
+  // A workspace has undefined gaps, so its replay is verified by the first result of the same call.
+  // If that is gone, the workspace becomes a root.
+  void prepare_workspace(Value& workspace) {
+    py::object& expected = workspace.check.sibling_checksum;
+    if (expected || !workspace.recipe) return;
+    if (const auto first = workspace.recipe->made[0].lock()) {
+      const StorageRef storage = first->check.checksum ? StorageRef() : first->live_storage();
+      expected = storage ? checksum(storage) : first->check.checksum;
+    }
+    if (!expected) workspace.make_root();
   }
 
   // Let go of the data of `value`, if it has a recipe or a packed form.
   void drop(const Ptr<Value>& value) {
     if (!value->storage || !(value->recipe || value->packed)) return;
-    if (value->contents == Contents::kWorkspace && !value->packed && !vouch_for(*value)) {
-      value->make_root();
-      return value->charge();
-    }
-    has_evicted |= value->is_charged();
     if (!value->packed) {
       const bool saved = value->is_saved();
-      if (!value->check.checksum && (saved || value->recipe->inverse)) {
+      const bool inverted = value->is_inverted();
+      if (value->is_workspace()) {
+        prepare_workspace(*value);
+        if (!value->recipe) return value->charge();
+      } else if (!value->check.checksum && (saved || inverted)) {
         value->check.checksum = checksum(value->storage);
       }
-      auto relies = [](auto& reader) { return reader->inverse || reader->due; };
-      if (!value->recipe->inverse && (saved || value->any_reader(relies))) schedule(value);
+      auto will_run = [](auto& reader) { return reader->inverse || reader->due; };
+      if (!inverted && (saved || value->any_reader(will_run))) schedule(value);
     }
+    has_evicted |= value->is_charged();
     value->release();
   }
 
@@ -245,18 +263,19 @@ struct Store : std::enable_shared_from_this<Store> {
       Recipe* recipe = stack.pop_back_val();
       if (std::exchange(recipe->due, true)) continue;
       for (const auto& parent : recipe->parents) {
-        if (!parent->storage && !parent->packed && parent->recipe && !parent->is_inverted()) {
-          stack.push_back(parent->recipe.get());
-        }
+        const bool is_dropped = !parent->storage && !parent->packed && parent->recipe;
+        if (is_dropped && !parent->is_inverted()) stack.push_back(parent->recipe.get());
       }
     }
     value->mark_changed();
   }
 
-  // With `final`, the forward code still holds the storage, but there is no time left.
-  void settle(const Ptr<Value>& value, bool final);
+  // Apply the rules to a pending value, and charge it if it stays; see roots.h. With
+  // `is_last_chance`, the forward code still holds the storage, but the block is ending.
+  void settle(const Ptr<Value>& value, bool is_last_chance);
 
-  // Settle what only the tape still holds. Sampling the old values bounds the work for each call.
+  // Settle what only the tape still holds. Most tensors are let go of soon, so the young values are
+  // all looked at. Of the old ones only a few are, which bounds the work for each call.
   void poll(bool everything) {
     // Settling may call Python, which may add to these lists or raise.
     const size_t sampled = everything ? old_.size() : std::min(old_.size(), kOldPerPoll);
@@ -279,13 +298,13 @@ struct Store : std::enable_shared_from_this<Store> {
   void enforce_budget() {
     if (excess() <= 0) return;
     MainStreams::Guard main(streams);
-    listener.enforce_budget();
+    listener.call("enforce_budget");
   }
 
   void make_room() {
     if (excess() <= 0) return;
     MainStreams::Guard main(streams);
-    listener.make_room();
+    listener.call("make_room");
   }
 
   // Stop waiting. Only tensors from outside that no rule claims are left to their owners.
@@ -295,7 +314,7 @@ struct Store : std::enable_shared_from_this<Store> {
       for (const auto& weak : std::exchange(unsettled_, {})) {
         auto value = weak.lock();
         if (!value) continue;
-        if (auto saves = value->saves.lock()) saves->weaken(true);
+        if (auto saves = value->saves.lock()) saves->weaken_all();
         if (!value->is_pending()) continue;
         const bool used = value->storage.is_used();
         if (!used) value->unlink();
@@ -309,18 +328,23 @@ struct Store : std::enable_shared_from_this<Store> {
   // Forget the recipes that only live tensors kept, and the storages that are not held.
   void end_epoch() {
     ++epoch;
-    weights_.clear();
-    for (const auto& weak : std::exchange(ledger->loose, {})) {
+    weights_read_.clear();
+    for (const auto& weak : std::exchange(ledger->to_unlink, {})) {
       auto value = weak.lock();
-      if (value) value->storage ? value->itself.reset() : value->unlink();
+      if (!value) continue;
+      value->keep_alive.reset();
+      if (!value->storage) value->unlink();
     }
   }
 
   // Return the pack hook that autograd would call now, unless that is the tape's.
   py::object other_hook() const {
     const auto& stack = at::SavedTensorDefaultHooks::get_tls_state().stack;
-    py::handle top =
-        stack.empty() ? Py_None : stack.top().first.ptr(&stack.top().first.pyinterpreter());
+    py::handle top = Py_None;
+    if (!stack.empty()) {
+      const c10::SafePyObject& pack_hook = stack.top().first;
+      top = pack_hook.ptr(&pack_hook.pyinterpreter());
+    }
     return top.is(own_hook) ? py::object() : py::reinterpret_borrow<py::object>(top);
   }
 
@@ -332,9 +356,10 @@ struct Store : std::enable_shared_from_this<Store> {
     options.records |= options.records_beyond && ledger->held > options.records_beyond;
     sample(ledger->held, false);
     ++stats.forward_ops;
-    if (py::object hook = region ? py::object() : other_hook()) {
+    const py::object hook = region ? py::object() : other_hook();
+    if (hook) {
       met_other_hooks = true;
-      listener.other_hooks(hook, false);
+      listener.call("other_hooks", hook, /*delegates=*/false);
     }
     notice_freed_weights();
   }
@@ -342,25 +367,25 @@ struct Store : std::enable_shared_from_this<Store> {
   void enter_node(std::optional<int64_t> position) {
     node = position;
     in_use = 0;
-    for (const auto& weak : lent_) {
+    for (const auto& weak : values_in_use_) {
       if (auto value = weak.lock()) {
         value->in_use = false;
         value->mark_changed();
       }
     }
-    lent_.clear();
+    values_in_use_.clear();
   }
 
   // Count `value` as the running node's, and no longer toward the budget.
-  void lend(const Ptr<Value>& value) {
+  void mark_in_use(const Ptr<Value>& value) {
     if (!value->is_charged() || std::exchange(value->in_use, true)) return;
     in_use += value->nbytes;
-    lent_.push_back(value);
+    values_in_use_.push_back(value);
     value->mark_changed();
   }
 
   Ptr<Record> open_record(const Ptr<Value>& value, py::object module) {
-    auto record = value->label.record = make<Record>();
+    auto record = value->label.record = make_pooled<Record>();
     record->module = std::move(module);
     record->producer = value->label.producer;
     record->value = value;
@@ -392,7 +417,7 @@ struct Store : std::enable_shared_from_this<Store> {
     if (backward_id() != -1) backward = -1;  // a forward pass inside a backward hook
     region.reset();
     streams.clear();
-    drawing.begin_block();
+    generators.begin_block();
     stats = {};
     ledger->first_id = ledger->next_id;
     ledger->fingerprint = ledger->held;
@@ -400,15 +425,6 @@ struct Store : std::enable_shared_from_this<Store> {
 
  private:
   static constexpr size_t kYoung = 12, kOldPerPoll = 2, kMostWeights = 4096;
-
-  // A workspace has undefined gaps, so it gets the checksum of the first result of the same call.
-  bool vouch_for(Value& workspace) {
-    const auto first = workspace.recipe->made[0].lock();
-    if (workspace.check.checksum || !first) return bool(workspace.check.checksum);
-    const Held storage = first->check.checksum ? Held() : first->live_storage();
-    workspace.check.checksum = storage ? checksum(storage) : first->check.checksum;
-    return bool(workspace.check.checksum);
-  }
 
   static bool was_written(const Value& value, const c10::StorageImpl& storage, int64_t version) {
     if (value.check.counter) return value.is_stale();
@@ -433,26 +449,30 @@ struct Store : std::enable_shared_from_this<Store> {
     if (!std::exchange(value->polled, true)) young_.push_back(value);
   }
 
+  // Settle `value` if its time has come. Return whether it has to be polled again.
   bool stays_polled(const Ptr<Value>& value) {
     if (!value || value->is_parameter()) return false;
     if (!value->is_pending()) {
       if (value->link && value->link->expired()) value->unlink();
-      return value->polled = bool(value->itself);
+      value->polled = bool(value->keep_alive);
+      return value->polled;
     }
     auto saves = value->saves.lock();
-    if (saves && !saves->originals.empty()) saves->weaken(false);
+    if (saves) saves->weaken_unused();
     if (value->storage.is_used()) return true;
     value->unlink();
     settle(value, false);
-    return value->polled = value->is_pending();
+    value->polled = value->is_pending();
+    return value->polled;
   }
 
   // When a unit's weights are freed, no later recipe may lead back into that unit. FSDP empties
   // their storages, and offloading code replaces the `.data` of frozen ones. Units nest, so the
   // weights that were read last are freed first.
   void notice_freed_weights() {
-    while (!weights_.empty()) {
-      if (auto value = weights_.back().lock(); value && value->storage && value->nbytes) {
+    while (!weights_read_.empty()) {
+      const auto value = weights_read_.back().lock();
+      if (value && value->storage && value->nbytes) {
         const bool swapped = is_swapped_out(*value);
         if (value->storage.nbytes() && !swapped) return;
         value->owner = Owner::kGathered;
@@ -461,20 +481,22 @@ struct Store : std::enable_shared_from_this<Store> {
         value->check.swapped = swapped;
         if (swapped) value->release();
       }
-      weights_.pop_back();
+      weights_read_.pop_back();
     }
   }
 
   static bool is_swapped_out(const Value& value) {
     if (!value.check.parameter) return false;
     const at::Tensor& parameter = unwrap(value.check.parameter);
-    return !parameter.requires_grad() && storage_of(parameter) != value.storage.impl &&
-           (!parameter.numel() || parameter.device() != value.device);
+    if (parameter.requires_grad() || storage_of(parameter) == value.storage.impl) return false;
+    return !parameter.numel() || parameter.device() != value.device;
   }
 
-  std::vector<Weak<Value>> young_, unsettled_, lent_;
-  std::deque<Weak<Value>> old_;
-  std::deque<Weak<Value>> weights_;  // the parameters that recipes have read, newest last
+  std::vector<Weak<Value>> young_;      // the newest values to poll
+  std::deque<Weak<Value>> old_;         // the others, next to be polled first
+  std::vector<Weak<Value>> unsettled_;  // to be settled when the block ends, at the latest
+  std::vector<Weak<Value>> values_in_use_;
+  std::deque<Weak<Value>> weights_read_;  // the parameters that recipes have read, newest last
 };
 
 // A scope for the tape's own tensor code: unrecorded, and free of the caller's autocast or vmap.
@@ -483,7 +505,7 @@ class Working {
   explicit Working(Store& store) : busy_(store.busy, true) {}
 
  private:
-  Setting<bool> busy_;
+  ScopedValue<bool> busy_;
   NeutralDispatch neutral_;
 };
 

@@ -30,8 +30,8 @@ class SwapFile {
   ~SwapFile() { close(descriptor); }
 
   // A retired file takes no new slots. Two processes would each hand out the same ones.
-  bool is_retired() const { return born_ != forks; }
-  void retire() { born_ = -1; }
+  bool is_retired() const { return forks_at_birth_ != forks; }
+  void retire() { forks_at_birth_ = -1; }
 
   // Return the offset of a copy of those bytes, or nothing, with the reason in errno. Writing them
   // now reserves their space; on a full disk, a write through a mapping would be a SIGBUS.
@@ -44,7 +44,8 @@ class SwapFile {
       const ssize_t count = pwrite(descriptor, data + done, length - done, offset + done);
       if (count >= 0) {
         done += count;
-      } else if (const int reason = errno; reason != EINTR) {
+      } else if (errno != EINTR) {
+        const int reason = errno;
         erase(offset, length);
         errno = reason;
         return std::nullopt;
@@ -63,7 +64,7 @@ class SwapFile {
  private:
   std::map<size_t, std::vector<off_t>> spare_;
   off_t end_ = 0;
-  int64_t born_ = forks;
+  int64_t forks_at_birth_ = forks;
 };
 
 // The context of a storage whose whole pages lie in a swap file.
@@ -81,9 +82,10 @@ class Mapping {
     const auto [begin, length] = pages_of(storage);
     {
       std::lock_guard lock(registry().mutex);
-      const auto next = registry().mappings.lower_bound(begin + length);
-      if (next != registry().mappings.begin() && std::prev(next)->second->end() > begin)
-        return false;
+      const auto& mappings = registry().mappings;
+      const auto next = mappings.lower_bound(begin + length);
+      const bool overlaps = next != mappings.begin() && std::prev(next)->second->end() > begin;
+      if (overlaps) return false;
     }
     return HostAllocator::get().owns(storage.data_ptr()) || is_private_view(begin, length);
   }

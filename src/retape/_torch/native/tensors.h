@@ -1,4 +1,8 @@
-// Plain tensors, their layouts, and their storages as Python sees them.
+// Plain tensors, their layouts and their storages, and how these pass to and from Python.
+//
+// A plain tensor is strided, has memory of its own, and is not wrapped by a subclass or a
+// transform. A storage and a layout are all that it takes to make one, so the engine manages no
+// other kind.
 #pragma once
 
 #include <torch/csrc/python_headers.h>
@@ -8,10 +12,10 @@
 #include <c10/util/flat_hash_map.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
-#include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "pool.h"
 
@@ -20,19 +24,24 @@ namespace retape {
 namespace py = pybind11;
 using c10::DispatchKey;
 using c10::DispatchKeySet;
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+template <class Range, class Item>
+bool contains(const Range& range, const Item& item) {
+  return std::find(range.begin(), range.end(), item) != range.end();
+}
 
 // The Python classes and functions that `configure` was given. They are never freed.
 struct Python {
   py::object layout, op, buffer, entry, origin, residence;
-  py::object describe, parameter, tensor, module_call, is_checkpoint, is_marked, thread_count,
-      version;
-  py::object out_of_memory;
+  py::object describe, parameter, tensor, module_call;
+  py::object is_checkpoint, is_marked, thread_count, version, out_of_memory;
 };
 inline Python* python = nullptr;
 
 // The dispatch key of the recorder. It is above autograd, has no other use in torch, and costs
 // nothing while it is off.
-constexpr DispatchKey kKey = DispatchKey::DeferredInit;
+constexpr DispatchKey kRecorderKey = DispatchKey::DeferredInit;
 
 // The keys of a plain strided tensor, on any backend whose tensors have memory.
 inline const DispatchKeySet kPlain = [] {
@@ -51,12 +60,9 @@ inline bool overlaps(DispatchKeySet keys, DispatchKeySet others) {
   return (keys.raw_repr() & others.raw_repr()) != 0;
 }
 
-inline bool within(DispatchKeySet keys, DispatchKeySet allowed) {
-  return (keys.raw_repr() & ~allowed.raw_repr()) == 0;
-}
-
 inline bool is_plain(const at::Tensor& tensor) {
-  return within(tensor.key_set(), kPlain | kLazyBits) && tensor.has_storage();
+  const uint64_t other_keys = tensor.key_set().raw_repr() & ~(kPlain | kLazyBits).raw_repr();
+  return !other_keys && tensor.has_storage();
 }
 
 inline int64_t version_of(const at::Tensor& tensor) {
@@ -68,6 +74,15 @@ inline c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
 
+// Return one more owner of `storage`.
+inline c10::Storage owner_of(c10::StorageImpl* storage) {
+  return c10::Storage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
+}
+
+inline at::Tensor empty_bytes(int64_t nbytes, c10::Device device) {
+  return at::empty({nbytes}, at::device(device).dtype(at::kByte));
+}
+
 inline py::object steal(PyObject* object) {
   if (!object) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(object);
@@ -77,21 +92,8 @@ inline py::object or_none(const py::object& object) {
   return object ? object : py::none();
 }
 
-inline py::object unless_none(py::object object) {
-  return object.is_none() ? py::object() : std::move(object);
-}
-
 inline py::object wrap(const at::Tensor& tensor) {
   return steal(THPVariable_Wrap(tensor));
-}
-
-inline py::object wrap(c10::Device device) {
-  return steal(THPDevice_New(device));
-}
-
-inline c10::Device unwrap_device(py::handle object) {
-  if (!THPDevice_Check(object.ptr())) throw py::type_error("expected a device");
-  return reinterpret_cast<THPDevice*>(object.ptr())->device;
 }
 
 inline const at::Tensor& unwrap(py::handle object) {
@@ -99,18 +101,40 @@ inline const at::Tensor& unwrap(py::handle object) {
   return THPVariable_Unpack(object.ptr());
 }
 
+inline std::vector<at::Tensor> tensors_in(py::iterable objects) {
+  std::vector<at::Tensor> tensors;
+  for (py::handle object : objects) tensors.push_back(unwrap(object));
+  return tensors;
+}
+
+template <class T>
+T& in_capsule(PyObject* capsule) {
+  return *static_cast<T*>(PyCapsule_GetPointer(capsule, nullptr));
+}
+
+// Return a capsule that owns `contents`. It is far quicker to make than an object of pybind11's.
+template <class T>
+py::object capsule_of(T contents) {
+  auto destroy = [](PyObject* capsule) { delete &in_capsule<T>(capsule); };
+  return steal(PyCapsule_New(new T(std::move(contents)), nullptr, destroy));
+}
+
+// Convert `field` to Python. An empty object becomes None.
+template <class Field>
+py::object to_python(const Field& field) {
+  if constexpr (std::is_base_of_v<py::handle, Field>) {
+    return or_none(py::reinterpret_borrow<py::object>(field));
+  } else {
+    return py::cast(field);
+  }
+}
+
 // Make an instance of a NamedTuple class without running its Python constructor.
 template <class... Fields>
-py::object row(const py::object& kind, Fields&&... fields) {
+py::object named_tuple(const py::object& kind, const Fields&... fields) {
+  py::object items[] = {to_python(fields)...};
   auto* type = reinterpret_cast<PyTypeObject*>(kind.ptr());
   py::object made = steal(type->tp_alloc(type, sizeof...(Fields)));
-  py::object items[] = {[&]() -> py::object {
-    if constexpr (std::is_base_of_v<py::handle, std::decay_t<Fields>>) {
-      return or_none(py::reinterpret_borrow<py::object>(fields));
-    } else {
-      return py::cast(fields);
-    }
-  }()...};
   for (size_t i = 0; i < sizeof...(Fields); ++i) {
     PyTuple_SET_ITEM(made.ptr(), i, items[i].release().ptr());
   }
@@ -126,38 +150,40 @@ py::tuple as_tuple(const Numbers& numbers) {
   return result;
 }
 
-// A reference to a storage. Its Python object, which is slow to make, is one more owner for as long
-// as the storage lives, however many hold that object.
-struct Held {
-  c10::Storage own;
-  py::object shared;
+// An owning reference to a storage, or an empty one, that can tell whether it is the last.
+struct StorageRef {
   c10::StorageImpl* impl = nullptr;
 
-  Held() = default;
-  explicit Held(c10::Storage storage) : own(std::move(storage)), impl(own.unsafeGetStorageImpl()) {}
-  static Held from(py::handle storage) { return Held(torch::createStorage(storage.ptr())); }
+  StorageRef() = default;
+  explicit StorageRef(c10::Storage storage)
+      : impl(storage.unsafeGetStorageImpl()), direct_(std::move(storage)) {}
 
-  // For a storage that another tape may hold too, and must not think to be in use.
-  static Held through_python(const c10::Storage& storage) {
-    Held held;
-    held.shared = Held(storage).object(), held.impl = storage.unsafeGetStorageImpl();
-    return held;
+  // The Python object of a storage counts as one owner, however many hold it. So two tapes can hold
+  // a storage through it, and neither takes the other for a tensor. It is slow to make.
+  static StorageRef through_python(const c10::Storage& storage) {
+    StorageRef reference;
+    reference.impl = storage.unsafeGetStorageImpl();
+    reference.python_ = steal(torch::createPyObject(storage));
+    return reference;
   }
 
   explicit operator bool() const { return impl != nullptr; }
-  py::object object() const { return impl ? steal(torch::createPyObject(storage())) : py::none(); }
   int64_t nbytes() const { return impl->nbytes(); }
-  c10::Storage storage() const {
-    return c10::Storage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(impl));
-  }
+  c10::Storage storage() const { return owner_of(impl); }
 
   // Whether any tensor views it.
   bool is_used() const {
-    const size_t others = !shared + (impl->pyobj_slot()->load_pyobj() != nullptr);
-    return c10::raw::intrusive_ptr::use_count(impl) > others;
+    const bool has_python_object = impl->pyobj_slot()->load_pyobj() != nullptr;
+    const size_t owners_without_tensor = bool(direct_) + has_python_object;
+    return c10::raw::intrusive_ptr::use_count(impl) > owners_without_tensor;
   }
+
+ private:
+  c10::Storage direct_;
+  py::object python_;
 };
 
+// How a tensor views its storage: the fields of `Layout` in _core/layout.py.
 struct Geometry {
   at::ScalarType dtype = at::kByte;
   c10::SmallVector<int64_t, 5> size, stride;
@@ -173,20 +199,18 @@ struct Geometry {
         conj(tensor.is_conj()),
         neg(tensor.is_neg()) {}
 
-  static Geometry from(const py::tuple& fields) {
-    Geometry layout;
-    layout.dtype = reinterpret_cast<THPDtype*>(fields[0].ptr())->scalar_type;
-    for (auto n : fields[1]) layout.size.push_back(n.cast<int64_t>());
-    for (auto n : fields[2]) layout.stride.push_back(n.cast<int64_t>());
-    layout.offset = fields[3].cast<int64_t>();
-    layout.conj = fields[4].cast<bool>();
-    layout.neg = fields[5].cast<bool>();
-    return layout;
+  explicit Geometry(const py::tuple& fields)
+      : dtype(reinterpret_cast<THPDtype*>(fields[0].ptr())->scalar_type),
+        offset(fields[3].cast<int64_t>()),
+        conj(fields[4].cast<bool>()),
+        neg(fields[5].cast<bool>()) {
+    for (py::handle length : fields[1]) size.push_back(length.cast<int64_t>());
+    for (py::handle step : fields[2]) stride.push_back(step.cast<int64_t>());
   }
 
   py::object to_python() const {
     py::handle type(reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype)));
-    return row(python->layout, type, as_tuple(size), as_tuple(stride), offset, conj, neg);
+    return named_tuple(python->layout, type, as_tuple(size), as_tuple(stride), offset, conj, neg);
   }
 
   int64_t numel() const { return c10::multiply_integers(size); }
@@ -207,8 +231,6 @@ struct Geometry {
     }
     return true;
   }
-
-  bool operator==(const Geometry&) const = default;
 
   bool describes(const at::Tensor& tensor) const {
     return dtype == tensor.scalar_type() && offset == tensor.storage_offset() &&
@@ -241,54 +263,42 @@ class Layout {
     geometry_ = known;
   }
 
-  static Layout from(const py::tuple& fields) {
-    Layout layout;
-    layout.geometry_ = std::make_shared<Geometry>(Geometry::from(fields));
-    return layout;
-  }
+  static Layout from(const py::tuple& fields) { return Layout(Geometry(fields)); }
 
   static Layout bytes(int64_t count) {
     Geometry flat;
     flat.size = {count};
     flat.stride = {1};
-    Layout layout;
-    layout.geometry_ = std::make_shared<Geometry>(flat);
-    return layout;
+    return Layout(flat);
   }
 
   explicit operator bool() const { return bool(geometry_); }
-  bool operator==(const Layout& other) const { return *geometry_ == *other.geometry_; }
   const Geometry* operator->() const { return geometry_.get(); }
 
  private:
+  explicit Layout(const Geometry& geometry) : geometry_(std::make_shared<Geometry>(geometry)) {}
+
   Ptr<const Geometry> geometry_;
 };
 
+// Return the Python object of `tensor` if that is a Parameter, or else nothing.
+inline py::object as_parameter(const at::TensorBase& tensor) {
+  PyObject* object = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
+  const bool is_subclass = object && !py::type::handle_of(object).is(python->tensor);
+  if (!is_subclass || !py::isinstance(object, python->parameter)) return {};
+  return py::reinterpret_borrow<py::object>(object);
+}
+
 // Return the parameter that `tensor` is, or is a view of; or nothing.
 inline py::object parameter_of(const at::Tensor& tensor) {
-  for (const at::TensorBase* candidate : {static_cast<const at::TensorBase*>(&tensor),
-                                          tensor.is_view() ? &tensor._base() : nullptr}) {
-    PyObject* object =
-        candidate ? candidate->unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() : nullptr;
-    if (object && py::type::handle_of(object).ptr() != python->tensor.ptr() &&
-        py::isinstance(object, python->parameter)) {
-      return py::reinterpret_borrow<py::object>(object);
-    }
-  }
-  return {};
+  py::object parameter = as_parameter(tensor);
+  return parameter || !tensor.is_view() ? parameter : as_parameter(tensor._base());
 }
 
-constexpr size_t kAlignment = 64;  // what every allocator of torch provides; NumPy's may not
-
-inline size_t misalignment(const c10::Storage& storage) {
-  return reinterpret_cast<uintptr_t>(storage.data()) % kAlignment;
-}
-
-// Kernels split their work by address, so a copy that is aligned otherwise may give other bits.
-inline c10::Storage copy_of(const c10::Storage& storage, size_t shift) {
+// Return a copy that starts `shift` bytes after an aligned address.
+inline c10::Storage shifted_copy(const c10::Storage& storage, size_t shift) {
   const int64_t nbytes = storage.nbytes();
-  at::Tensor room =
-      at::empty({nbytes + int64_t(shift)}, at::device(storage.device()).dtype(at::kByte));
+  at::Tensor room = empty_bytes(nbytes + shift, storage.device());
   room.slice(0, shift).copy_(Layout::bytes(nbytes)->on(storage));
   if (!shift) return room.storage();
   auto free = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
@@ -297,8 +307,10 @@ inline c10::Storage copy_of(const c10::Storage& storage, size_t shift) {
   return c10::Storage(c10::Storage::use_byte_size_t(), nbytes, std::move(data));
 }
 
+// Kernels split their work by address, so a copy that is aligned otherwise may give other bits.
 inline c10::Storage copy_of(const c10::Storage& storage) {
-  return copy_of(storage, misalignment(storage));
+  constexpr size_t kAlignment = 64;  // what every allocator of torch provides; NumPy's may not
+  return shifted_copy(storage, reinterpret_cast<uintptr_t>(storage.data()) % kAlignment);
 }
 
 }  // namespace retape

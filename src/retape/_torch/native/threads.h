@@ -1,4 +1,6 @@
 // Locks, streams, and the state of the dispatcher in which the tape's own tensor code runs.
+//
+// No thread waits for the lock of a store while it holds the GIL, so the two cannot deadlock.
 #pragma once
 
 #include <c10/core/StreamGuard.h>
@@ -55,11 +57,12 @@ using Locked = std::lock_guard<Lock>;
 
 // Sets a variable for the length of a scope.
 template <class T>
-class Setting {
+class ScopedValue {
  public:
-  Setting(T& variable, T value) : variable_(variable), before_(std::exchange(variable, value)) {}
-  Setting(const Setting&) = delete;
-  ~Setting() { variable_ = before_; }
+  ScopedValue(T& variable, T value)
+      : variable_(variable), before_(std::exchange(variable, value)) {}
+  ScopedValue(const ScopedValue&) = delete;
+  ~ScopedValue() { variable_ = before_; }
 
  private:
   T& variable_;
@@ -78,7 +81,7 @@ class NeutralDispatch {
         keys.included_ - DispatchKeySet({DispatchKey::VmapMode, DispatchKey::FuncTorchVmapMode,
                                          DispatchKey::FuncTorchDynamicLayerFrontMode,
                                          DispatchKey::FuncTorchDynamicLayerBackMode});
-    keys.excluded_ = c10::default_excluded_set | DispatchKeySet(kKey);
+    keys.excluded_ = c10::default_excluded_set | DispatchKeySet(kRecorderKey);
     return keys;
   }
 

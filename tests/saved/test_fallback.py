@@ -190,4 +190,4 @@ def test_steps_under_an_unreached_limit_leave_nothing():
         with tape:
             loss = x.sin().sin().sin().sum()
         loss.backward()
-    assert len(tape._backend.shelf._movable) <= 3
+    assert len(tape._backend._movable) <= 3

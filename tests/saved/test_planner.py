@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from retape.saved.plan import Moment, Move, Planner, comfortable_room
-from retape.saved.trace import Buffer, News, Op, Trace
+from retape.saved.trace import Buffer, Changes, Op, Trace
 
 MIB = 2**20
 
@@ -22,7 +22,7 @@ class Script:
         usual = {"position": op if saved else -1, "resident": saved, "evictable": saved}
         state = {"readers": 1, **usual, **state}
         self.buffers[buffer] = Buffer(nbytes, op if made else -1, **state)
-        self.planner.learn(News(ops if made else {}, {buffer: self.buffers[buffer]}))
+        self.planner.learn(Changes(ops if made else {}, {buffer: self.buffers[buffer]}))
         return buffer
 
     def free(self, needed, limit=100 * MIB, **moment):
@@ -32,7 +32,7 @@ class Script:
                 gone = {"resident": False, "evictable": False}
                 gone |= {"due": True} if way == "drop" else {"packed": True}
                 self.buffers[name] = self.buffers[name]._replace(**gone)
-                self.planner.learn(News({}, {name: self.buffers[name]}))
+                self.planner.learn(Changes({}, {name: self.buffers[name]}))
                 needed -= self.buffers[name].nbytes
             done += moves
         return done
@@ -126,7 +126,7 @@ def test_the_same_trace_gives_the_same_moves():
 def test_a_graph_that_is_gone_is_forgotten():
     script, _ = chain(200)
     script.free(50 * MIB)
-    script.planner.learn(News({}, {}, tuple(range(script.next_id))))
+    script.planner.learn(Changes({}, {}, tuple(range(script.next_id))))
     assert script.planner.trace == Trace() and script.free(1) == []
 
 

@@ -12,7 +12,6 @@ from torch import nn
 
 from retape import Recompute, Rule, Tape
 from retape.saved import store
-from retape.saved.runtime import Runtime
 from retape.saved.store import Origin, Residence
 from tests.support import ROOT
 
@@ -38,7 +37,8 @@ def test_the_module_has_the_declared_functions():
 
 def test_the_engine_calls_only_the_listeners_methods():
     source = (ROOT / "src/retape/_torch/native/listener.h").read_text()
-    assert set(re.findall(r'call\("(\w+)"', source)) == public(store.Listener) <= set(dir(Runtime))
+    assert set(re.findall(r'call\("(\w+)"', source)) == public(store.Listener)
+    assert public(store.Listener) <= set(dir(Tape()._backend))
 
 
 def test_origin_and_residence_follow_a_value():

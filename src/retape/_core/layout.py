@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from retape._torch.storage import Kind, set_lazy_bits
+from retape._torch.storage import Kind, kind_of, set_lazy_bits
 
 
 class Layout(NamedTuple):
@@ -67,6 +67,13 @@ class Layout(NamedTuple):
 
 def layout_of(tensor: torch.Tensor, kind: Kind) -> Layout:
     return _shared(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), kind)
+
+
+def plain_layout(tensor: torch.Tensor) -> Layout:
+    """Return the layout of a tensor that is known to be plain."""
+    kind = kind_of(tensor)
+    assert kind is not None
+    return layout_of(tensor, kind)
 
 
 # A model has few distinct layouts. Sharing them spares the garbage collector most of its work.

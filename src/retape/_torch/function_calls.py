@@ -1,4 +1,4 @@
-"""Standing between a program and four of torch's functions, while a block is open.
+"""Patches on four of torch's functions, in place while a block is open.
 
 Nothing else sees a custom Function's call with its Python arguments, a `backward()` inside that
 call, a cross-entropy before it has been split into kernels, or `torch.func` refusing hooks. The
@@ -12,21 +12,23 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any, TypeVar
 
 import torch
 
+from retape._torch.aliases import trainable_leaf
 from retape._torch.interrupts import Steps, finally_, scope
-from retape._torch.modes import WATCH_KEY
-from retape._torch.storage import kind_of
+from retape._torch.modes import WATCH_KEY, never_compile, top_pack_hook
+from retape._torch.storage import kind_of, parameter_of
 from retape._torch.wrappers import compile_callees_only
 
+T = TypeVar("T")
 _C: Any = torch._C
 _Function: Any = torch.autograd.function._SingleLevelFunction
 _autograd: Any = torch.autograd
 _real_apply = vars(_C._FunctionBase)["apply"]
 _public_apply = vars(torch.autograd.Function)["apply"]
-_SHORTCUT = not isinstance(_public_apply, classmethod)
+_APPLY_IS_NATIVE = not isinstance(_public_apply, classmethod)
 """In newer versions `Function.apply` is the C function itself, and no longer calls its base's."""
 _stock_saved_tensors = vars(_C._FunctionBase)["saved_tensors"]
 _stock_refusal = torch.autograd.graph.disable_saved_tensors_hooks
@@ -39,11 +41,25 @@ _push_hooks = _C._autograd._push_saved_tensors_default_hooks
 _pop_hooks = _C._autograd._pop_saved_tensors_default_hooks
 
 
-class Handler(Protocol):
-    def owns_hooks(self) -> bool: ...
-    def apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
-    def cross_entropy(self, *args: Any, **kwargs: Any) -> torch.Tensor: ...
-    def before_accumulating(self) -> None: ...
+class Handler:
+    """Takes one thread's patched calls. By default it passes them on."""
+
+    pack: Callable[[torch.Tensor], object]
+    unpack: Callable[[Any], torch.Tensor]
+    takes_losses = False
+    """Whether to patch the cross-entropy too."""
+
+    def owns_hooks(self) -> bool:
+        return top_pack_hook() is self.pack
+
+    def apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return real_apply(function, args, kwargs)
+
+    def cross_entropy(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return stock_cross_entropy(*args, **kwargs)
+
+    def before_accumulating(self) -> None:
+        """Called when a `backward()` that adds to `.grad` starts."""
 
 
 _handlers: dict[int, Handler] = {}
@@ -51,16 +67,16 @@ _handlers: dict[int, Handler] = {}
 _lock = threading.Lock()
 
 
-def install(handler: Handler, losses: bool) -> None:
+def install(handler: Handler) -> None:
     with _lock:
         _handlers[threading.get_ident()] = handler
         _Function.apply = classmethod(_apply)
         if not isinstance(_autograd._engine_run_backward, _Backward):
             _autograd._engine_run_backward = _Backward(_autograd._engine_run_backward)
-        if _SHORTCUT:
+        if _APPLY_IS_NATIVE:
             setattr(torch.autograd.Function, "apply", classmethod(_apply))  # noqa: B010
         _autograd.graph.disable_saved_tensors_hooks = _refusal
-        if losses and _C._nn.cross_entropy_loss is not _cross_entropy:
+        if handler.takes_losses and _C._nn.cross_entropy_loss is not _cross_entropy:
             _tell_torchscript()
             _replaced["cross_entropy"] = _C._nn.cross_entropy_loss
             _C._nn.cross_entropy_loss = _cross_entropy
@@ -84,7 +100,7 @@ def uninstall(handler: Handler) -> None:
             _autograd.graph.disable_saved_tensors_hooks = _stock_refusal
             if isinstance(_autograd._engine_run_backward, _Backward):
                 _autograd._engine_run_backward = _autograd._engine_run_backward.inner
-            if _SHORTCUT:
+            if _APPLY_IS_NATIVE:
                 setattr(torch.autograd.Function, "apply", _public_apply)  # noqa: B010
             if "apply" in vars(_Function):
                 del _Function.apply
@@ -109,7 +125,8 @@ class _Backward:
 
     @compile_callees_only
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("accumulate_grad") and (handler := _handlers.get(threading.get_ident())):
+        handler = _handlers.get(threading.get_ident())
+        if handler is not None and kwargs.get("accumulate_grad"):
             handler.before_accumulating()
         return self.inner(*args, **kwargs)
 
@@ -173,7 +190,7 @@ def unhooked(hidden: bool = False) -> Steps:
             _push_hooks(pack, unpack)
 
     with finally_(put_back), unwatched() if hidden else nullcontext():
-        while (hooks := _C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+        for hooks in iter(lambda: _C._autograd._top_saved_tensors_default_hooks(True), None):
             removed += (hooks,)
             _pop_hooks()
         yield
@@ -184,15 +201,32 @@ def unwatched() -> Any:
     return _C._SetExcludeDispatchKeyGuard(WATCH_KEY, True)
 
 
-def node_among(function: Any, results: tuple[Any, ...]) -> Any:
-    """Return the backward node of a call of `function`, or None if it made none."""
-    nodes = (result.grad_fn for result in results if isinstance(result, torch.Tensor))
-    return next((node for node in nodes if type(node) is function._backward_cls), None)
+def inspect_call(function: Any, out: Any) -> tuple[tuple[Any, ...], Any, list[Any]]:
+    """Return the outputs of a call of `function`, its node or None, and the slots of its saves."""
+    outputs = out if isinstance(out, tuple) else (out,)
+    for output in outputs:
+        node: Any = output.grad_fn if isinstance(output, torch.Tensor) else None
+        if type(node) is function._backward_cls:
+            return outputs, node, [s for s in node._raw_saved_tensors if s.data is not None]
+    return outputs, None, []
 
 
-def saved_by(node: Any) -> list[Any]:
-    """Return what a Function's node saved, as objects with `data` and `register_hooks`."""
-    return [] if node is None else [s for s in node._raw_saved_tensors if s.data is not None]
+def hook_slot(slot: Any, pack: Callable[[torch.Tensor], T], unpack: Callable[[T], Any]) -> T:
+    """Pack the very tensor in a slot, and not the detached copy that a hook is handed."""
+    box = [functools.partial(pack, slot.data)]
+    slot.register_hooks(functools.partial(_call_once, box), unpack)
+    packed: T = slot.data
+    return packed
+
+
+@never_compile
+def _call_once(box: list[Any], _: torch.Tensor) -> Any:
+    """A slot keeps its pack hook, so the hook has to let go of the tensor."""
+    return box.pop()()
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    return parameter_of(tensor) is not None or trainable_leaf(tensor) is not None
 
 
 def give_back_originals(node: Any) -> None:

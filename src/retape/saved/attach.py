@@ -153,7 +153,8 @@ class _Call:
         call = self.compiled or call_stack.ordinary_call(model)
         if wants_block(tape):
             return call, model
-        if (taker := _taker(tape)) is not None:
+        taker = _taker(tape)
+        if taker is not None:
             tape._backend.warn_once(
                 f"{_UNTAPED}, because it is called {taker}. Turn that off, since the tape does the "
                 "job of checkpointing and offloading, or remove the tape.",

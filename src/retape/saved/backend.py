@@ -1,11 +1,10 @@
-"""What a tape asks of its back end: the engine or, without a compiler, the fallback."""
+"""What the tape's two back ends share: the engine's `Runtime`, and the `Fallback`.
 
-from __future__ import annotations
+A `Backend` lives as long as its tape or any of its graphs. A `Block` lasts for one `with`.
+"""
 
-import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -14,11 +13,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from retape._core.errors import RetapeWarning
 from retape._core.tags import active
-from retape._torch import function_calls
-from retape._torch.interrupts import Scope
-from retape.saved.info import Hooks
+from retape._torch import function_calls, modes
+from retape._torch.interrupts import Scope, Steps, finally_, scope
+from retape._torch.storage import kind_of
+from retape.saved.errors import WarnOnce
+from retape.saved.info import Hooks, Inverse
 from retape.saved.memory import checksum, meters, peak
 from retape.saved.policies.offload import Offload
 from retape.saved.report import Report
@@ -48,31 +48,24 @@ class Backend(ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.matcher = Matcher(settings.rules)
+        self.warn_once = WarnOnce()
         self.step_watchers: weakref.WeakSet[StepWatcher] = weakref.WeakSet()
-        self._warned: set[str] = set()
+        self.tally = Tally()
+        """What the latest block saved."""
 
     @abstractmethod
-    def new_block(self, model: torch.nn.Module | None, is_tape: bool) -> Block: ...
-
-    @abstractmethod
-    def after_block(self, tally: Tally) -> None:
+    def after_block(self) -> None:
         """Give the warnings for a block that has ended without an error."""
 
     @abstractmethod
     def held_bytes(self) -> int: ...
 
     @abstractmethod
-    def report(self, tally: Tally) -> Report: ...
+    def report(self) -> Report: ...
 
     def overwritten_save(self) -> str | None:
         """Describe the first operator of the latest block that wrote over a saved tensor."""
         return None
-
-    def warn_once(self, message: str, topic: str | None = None) -> None:
-        topic = topic or message
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, RetapeWarning, stacklevel=2)
 
     def follow_optimizers(self) -> None:
         """From now on, call `before_step` and `after_step` around each step of any optimizer."""
@@ -89,45 +82,62 @@ class Backend(ABC):
         return None
 
 
-class Block(ABC):
-    """One `with` block. While it runs, it is the thread's listener for tags."""
-
-    pack: Callable[[torch.Tensor], object]
-    unpack: Callable[[Any], torch.Tensor]
+class Block(function_calls.Handler, ABC):
+    """One `with` block. While it runs, it receives this thread's tags and calls of Functions."""
 
     def __init__(self, backend: Backend, is_tape: bool) -> None:
         self.backend, self.is_tape = backend, is_tape
         self.outer = active.listener
-        self.tally = Tally()
+        self._is_open = False
 
-    def autograd_hooks(self) -> Scope:
-        return function_calls.hooked(self.pack, self.unpack)
+    @scope
+    def running(self) -> Steps:
+        self.backend.tally = Tally()
+        self.backend.matcher.begin_block()
+        with finally_(self._deactivate), function_calls.hooked(self.pack, self.unpack):
+            active.listener, self._is_open = self, True
+            function_calls.install(self)
+            self._begin()
+            yield
+            self._end()
+
+    def _deactivate(self) -> None:
+        if not self._is_open:
+            return
+        self._close()
+        function_calls.uninstall(self)
+        if isinstance(self.outer, Block):
+            function_calls.install(self.outer)
+        active.listener, self.outer, self._is_open = self.outer, None, False
+
+    def tag(self, tensor: torch.Tensor, name: str, fields: dict[str, Any], quiet: bool) -> None:
+        if modes.backward_id() != -1:
+            return
+        if not quiet and torch.is_grad_enabled():
+            self.backend.matcher.tags_set.add(name)
+        if kind_of(tensor) is not None:
+            self._tag(tensor, name, fields)
 
     @abstractmethod
-    def running(self) -> Scope: ...
+    def _tag(self, tensor: torch.Tensor, name: str, fields: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def _begin(self) -> None: ...
+
+    @abstractmethod
+    def _end(self) -> None:
+        """Settle the saves of a block that has ended without an error."""
+
+    @abstractmethod
+    def _close(self) -> None:
+        """Undo `_begin`, however far it got. After Ctrl-C this may be called twice."""
 
     @abstractmethod
     def hooked(self, hooks: Hooks, model: torch.nn.Module | None) -> Scope:
         """Give the saves of a part of the block to a user's hooks."""
 
     @abstractmethod
-    def patch_functions(self) -> None:
-        """Take the calls of custom Functions on this thread, also back from an inner block."""
-
-    @abstractmethod
-    def tag(self, tensor: torch.Tensor, name: str, fields: dict[str, Any], quiet: bool) -> None: ...
-
-    @abstractmethod
     def rebuild(self, tensor: torch.Tensor, inverse: Inverse) -> None: ...
-
-
-class Inverse(NamedTuple):
-    """The arguments of `retape.rebuild`, after the tensor."""
-
-    fn: Callable[..., torch.Tensor]
-    args: tuple[Any, ...]
-    exact: bool
-    keep_every: int | None
 
 
 _following: weakref.WeakSet[Backend] = weakref.WeakSet()

@@ -1,8 +1,10 @@
 """What can go wrong with saved tensors."""
 
+import warnings
+
 import torch
 
-from retape._core.errors import RetapeError
+from retape._core.errors import RetapeError, RetapeWarning
 
 
 class BudgetError(RetapeError):
@@ -30,7 +32,20 @@ class BudgetError(RetapeError):
 
 
 class RestoreError(RetapeError):
-    """A saved tensor cannot be given back as it was. `restore` adds which one."""
+    """A saved tensor cannot be given back as it was. `Runtime.explain` adds which one."""
+
+
+class WarnOnce:
+    """Gives one warning for each topic. A message without a topic is its own."""
+
+    def __init__(self) -> None:
+        self.topics: set[str] = set()
+
+    def __call__(self, message: str, topic: str | None = None) -> None:
+        topic = topic or message
+        if topic not in self.topics:
+            self.topics.add(topic)
+            warnings.warn(message, RetapeWarning, stacklevel=2)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

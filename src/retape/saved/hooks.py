@@ -11,10 +11,11 @@ import torch
 
 from retape._core.errors import UsageError
 from retape._core.tags import active
+from retape._torch import function_calls
 from retape._torch.interrupts import Scope, Steps, scope, watched
 from retape.saved.advice import warn_unused
 from retape.saved.backend import Block, Settings
-from retape.saved.backends import new_backend
+from retape.saved.backends import new_backend, new_block
 from retape.saved.info import Hooks, SavedInfo
 from retape.saved.tape import check_model
 
@@ -92,13 +93,13 @@ def _block(own: Hooks, model: torch.nn.Module | None) -> Steps:
     check_model(model)
     block = active.listener
     if isinstance(block, Block):
-        with block.autograd_hooks(), block.hooked(own, model):
+        with function_calls.hooked(block.pack, block.unpack), block.hooked(own, model):
             yield
         return
-    block = new_backend(Settings(), stacklevel=4).new_block(model, is_tape=False)
+    block = new_block(new_backend(Settings(), stacklevel=4), model, is_tape=False)
     with block.running(), block.hooked(own, None):
         yield
-    warn_unused(block.backend.matcher, block.tally, stacklevel=5)
+    warn_unused(block.backend.matcher, block.backend.tally, stacklevel=5)
 
 
 def _accepts(function: Callable[..., Any], count: int) -> bool:

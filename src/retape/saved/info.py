@@ -61,6 +61,15 @@ class Hooks(NamedTuple):
     unpack: Callable[[Any], torch.Tensor]
 
 
+class Inverse(NamedTuple):
+    """The arguments of `retape.rebuild`, after the tensor."""
+
+    fn: Callable[..., torch.Tensor]
+    args: tuple[Any, ...]
+    exact: bool
+    keep_every: int | None
+
+
 def hooks_name(hook: object) -> str:
     if hook is None:
         return "torch.func"  # which switches all hooks off
@@ -88,7 +97,8 @@ def inherited_tags(names: Names | None) -> Tags:
     """Return the tags of the nearest tagged tensor that this one was copied from."""
     source = None if names is None else names.source
     while source is not None:
-        if source[0].entries and (tags := tags_on(*source)):
+        tags = tags_on(*source)
+        if tags:
             return tags
         source = source[0].source
     return {}

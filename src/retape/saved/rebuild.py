@@ -9,7 +9,8 @@ from retape._core import pytree
 from retape._core.errors import UsageError
 from retape._core.tags import active
 from retape._torch.storage import kind_of, parameter_of
-from retape.saved.backend import Block, Inverse
+from retape.saved.backend import Block
+from retape.saved.info import Inverse
 
 T = TypeVar("T", bound=torch.Tensor)
 

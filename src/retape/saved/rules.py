@@ -132,30 +132,33 @@ class Matcher:
                 return Match(rank, rule.policy, not any_matches(rule.tag, info.tags))
         return None
 
+    def split(
+        self, saves: Iterable[tuple[S, SavedInfo]]
+    ) -> tuple[tuple[Match, SavedInfo] | None, list[tuple[S, Policy, SavedInfo]]]:
+        """Match the saves of one storage. Return the rule for all, and those for single saves.
 
-def split_matches(
-    matcher: Matcher, saves: Iterable[tuple[S, SavedInfo]]
-) -> tuple[tuple[Match, SavedInfo] | None, list[tuple[S, Policy, SavedInfo]]]:
-    """Match the saves of one storage. Return the rule for all of it, and those for single saves.
+        A lossless policy takes the whole storage, and the earliest such rule wins. Any other policy
+        takes single saves, and only in its absence.
+        """
+        exact, single = [], []
+        for save, info in saves:
+            match = self.first(info)
+            if match is not None and is_lossless(match.policy):
+                exact.append((match, info))
+            elif match is not None:
+                single.append((save, match.policy, info))
+        return min(exact, key=lambda pair: pair[0].rank, default=None), single
 
-    A lossless policy takes the whole storage, and the earliest such rule wins. Any other policy
-    takes single saves, and only in its absence.
-    """
-    exact, single = [], []
-    for save, info in saves:
-        match = matcher.first(info)
-        if match is not None and is_lossless(match.policy):
-            exact.append((match, info))
-        elif match is not None:
-            single.append((save, match.policy, info))
-    return min(exact, key=lambda pair: pair[0].rank, default=None), single
+    def has_policy(self, kind: type) -> bool:
+        return any(isinstance(rule.policy, kind) for rule in self.rules)
 
-
-def asks_for_consumer(rule: Rule) -> bool:
-    """Whether `rule` could tell if `info` left out the node, which takes time to find."""
-    blind = type(rule.policy) in (Keep, Recompute, Undo, Offload)
-    conditions = rule.consumer, rule.slot, rule.consumer_tag, rule.where
-    return not blind or any(condition is not None for condition in conditions)
+    def needs_consumers(self) -> bool:
+        """Whether a rule or a policy may read a save's node, which takes time to find."""
+        return any(
+            type(rule.policy) not in (Keep, Recompute, Undo, Offload)
+            or (rule.consumer, rule.slot, rule.consumer_tag, rule.where) != (None,) * 4
+            for rule in self.rules
+        )
 
 
 def any_matches(pattern: Pattern, names: Iterable[str | None]) -> bool:

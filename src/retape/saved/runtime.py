@@ -1,76 +1,72 @@
-"""`Runtime`: a tape's store, the parts that decide for it, and the calls that its engine makes."""
+"""`Runtime`: the back end that runs on the engine, and the `Listener` that the engine calls."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NoReturn, Protocol, TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 
 from retape._core.errors import RetapeError
-from retape._core.layout import Layout
-from retape._core.sizes import format_size
+from retape._core.layout import layout_of
 from retape._core.tags import active
 from retape._torch import modes
 from retape._torch.call_stack import has_gradient_hooks
-from retape._torch.operators import Operator
+from retape._torch.saved_slots import node_number, node_of, packed_objects
+from retape._torch.storage import inner_tensors, kind_of
+from retape.saved.advice import Adviser
 from retape.saved.backend import Backend, Settings
 from retape.saved.errors import RestoreError
-from retape.saved.info import SavedInfo
+from retape.saved.info import SavedInfo, hooks_name
+from retape.saved.inverse.undo import Buffers
 from retape.saved.memory import checksum, packing, refusals
 from retape.saved.memory.eviction import Evictor
 from retape.saved.memory.far import CannotMove, FarMemory
-from retape.saved.memory.notes import place_of
+from retape.saved.memory.meters import lasting_storages
 from retape.saved.memory.peak import PeakLimit
-from retape.saved.memory.placement import Placement
-from retape.saved.store import (
-    Arguments,
-    Checksum,
-    Handle,
-    Notes,
-    Refusal,
-    Storage,
-    SwapFile,
-    Value,
-    engine,
-)
+from retape.saved.memory.placement import Placement, notes_of
+from retape.saved.report import Moves, Report, Resident
+from retape.saved.store import Checksum, Handle, Notes, Storage, SwapFile, Value, engine
 
 T = TypeVar("T")
 
 
-class OpenBlock(Protocol):
-    """The calls of the engine that belong to the open `with` block."""
-
-    def saved(self, handle: Handle) -> Notes: ...
-    def saved_special(self, handle: Handle, managed: bool) -> None: ...
-    def other_hooks(self, hook: object, delegates: bool) -> None: ...
-    def node_made(self, results: list[torch.Tensor]) -> None: ...
-    def prepare_update(
-        self, op: Operator, args: Arguments, written: list[tuple[Value, Layout]]
-    ) -> list[Value]: ...
-    def finish_update(self, result: object) -> None: ...
-    def begin_backward(self) -> None: ...
-    def is_recording(self) -> bool: ...
-    def wants_weights(self) -> bool: ...
-
-
 class Runtime(Backend):
-    """The engine's `Listener`, which says what each call is for."""
+    """`store.Listener` documents the methods that the engine calls."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.store = store = engine().new_store(self, checksum.HASHES_ON_HOST)
+        store = engine().new_store(self, checksum.HASHES_ON_HOST)
+        self.store = store
         self.packer = packing.Packer(store, settings.budget)
-        self.placement = Placement(store, self.matcher, self.packer)
+        self.placement = Placement(store, self.matcher, self.packer, self.warn_once)
         self.evictor = Evictor(store, self.packer, settings.budget, settings.spill)
         self.checker = checksum.Checker()
         self.peak: PeakLimit | None = None
         if settings.peak is not None:
             self.peak = PeakLimit(store, self.evictor, settings.peak, settings.may_move)
         self.far = FarMemory(None if settings.spill is None else settings.spill.directory)
-        self._ends_step = self.has_side_streams = False
-        self.block: OpenBlock | None = None
+        self.adviser = Adviser(settings, store, self.evictor, self.peak, self.warn_once)
         self.model: Callable[[], torch.nn.Module | None] = lambda: None
         """A weak reference to the model of the latest block."""
+        self.in_block = self.is_second_order = self._ends_step = False
+        self.residents_at_step: list[Resident] | None = None
+        """Taken before the gradients are freed, in a step that is slow anyway for its moves."""
+
+        # The engine's calls that one part answers alone.
+        buffers = Buffers(store, self.placement)
+        self.prepare_update = buffers.prepare_update
+        self.finish_update = buffers.finish_update
+        self.saved = self.placement.saved
+        self.enforce_budget = self.evictor.enforce
+        self.make_room = self.evictor.make_room
+        self.free_by_any_means = self.evictor.free_by_any_means
+        self.moved = self.far.announce
+        self.prefetch = self.packer.prefetch
+        self.unpack_value = packing.unpack_value
+        self.unpack_save = packing.unpack_save
+        self.finish_checks = self.checker.finish
+        self.refuse = refusals.refuse
 
     def refuse_capture(self) -> None:
         if self.settings.is_limited and modes.is_capturing():
@@ -81,36 +77,46 @@ class Runtime(Backend):
 
     # In a forward pass.
 
-    def saved(self, handle: Handle) -> Notes:
-        return Notes() if self.block is None else self.block.saved(handle)
-
+    @modes.never_compile
     def saved_special(self, handle: Handle, managed: bool) -> None:
-        if self.block is not None:
-            self.block.saved_special(handle, managed)
+        if not self.in_block:
+            return
+        with self.store.working():
+            if not managed:
+                self.tally.unmanaged["saves made during backward"] += 1
+                self.placement.resolve_held(handle)
+            elif not handle.is_parameter and handle.tensor is not None:
+                parts = inner_tensors(handle.tensor)
+                notes_of(handle).parts = tuple(map(self.store.hold_part, parts))
 
+    @modes.never_compile
     def node_made(self, results: list[torch.Tensor]) -> None:
-        if self.block is not None:
-            self.block.node_made(results)
+        """Fill in consumer and slot on the saves of the nodes that have just made `results`."""
+        for tensor in results:
+            node, kind = node_of(tensor), kind_of(tensor)
+            if node is None:
+                continue
+            for slot, handle in packed_objects(node):
+                notes = getattr(handle, "notes", None)
+                if type(notes) is not Notes or getattr(handle, "listener", None) is not self:
+                    continue
+                if notes.consumer is not None:
+                    break
+                notes.consumer = type(node).__name__
+                notes.slot, notes.node = slot, node_number(node)
+                if kind is not None:
+                    notes.output = self.store.identify(tensor).names, layout_of(tensor, kind)
 
     def other_hooks(self, hook: object, delegates: bool) -> None:
-        if self.block is not None:
-            self.block.other_hooks(hook, delegates)
+        if self.in_block:
+            self.tally.count_other_hooks(hooks_name(hook), delegates)
 
     def side_stream_used(self) -> None:
-        self.refuse_capture()  # which always takes a side stream
-        self.has_side_streams = True
+        self.refuse_capture()  # a capture always takes a side stream
+        self.adviser.has_side_streams = True
 
     def is_excluded(self, name: str) -> bool:
         return self.matcher.excludes(name, self.store.running_module)
-
-    def prepare_update(
-        self, op: Operator, args: Arguments, written: list[tuple[Value, Layout]]
-    ) -> list[Value]:
-        return [] if self.block is None else self.block.prepare_update(op, args, written)
-
-    def finish_update(self, result: object) -> None:
-        if self.block is not None:
-            self.block.finish_update(result)
 
     def apply_rules(self, value: Value) -> SavedInfo | None:
         info = self.placement.resolve(value)
@@ -122,13 +128,19 @@ class Runtime(Backend):
         self.evictor.leave_room_for_transfers()
         return packed
 
-    # When memory is short.
+    def end_forward(self) -> None:
+        """Settle every save. Called when the block ends, and when backward starts inside it."""
+        with self.store.working():
+            self.placement.flush(everything=True)
+            self.store.end_forward()
+            self.packer.end_forward()
+            self.tally.add(self.store.entries(True))
+        self.adviser.check_budget(self.tally, self.is_second_order)
 
-    def enforce_budget(self) -> None:
-        self.evictor.enforce()
+    def after_block(self) -> None:
+        self.adviser.after_block(self.tally, self.model())
 
-    def make_room(self) -> None:
-        self.evictor.make_room()
+    # Under a peak.
 
     def device_used(self, device: torch.device) -> None:
         if self.peak is not None:
@@ -141,23 +153,12 @@ class Runtime(Backend):
         if self.peak is not None:
             self.peak.ran_out(device, nbytes)
 
-    def free_by_any_means(self, device: torch.device, nbytes: int) -> bool:
-        return self.evictor.free_by_any_means(device, nbytes)
-
     def trim_heap(self, coming: int) -> None:
         if self.peak is not None:
             self.peak.trim_heap(coming)
 
     def _with_room(self, work: Callable[[], T]) -> T:
         return work() if self.peak is None else self.peak.with_room(work)
-
-    def needs_every_call(self) -> bool:
-        """Whether the limits have to see the operators that follow a block."""
-        if self.peak is not None and self.peak.needs_every_call():
-            return True
-        return self.settings.is_limited and self.store.uses_accelerator
-
-    # Far memory.
 
     def swap_file(self) -> SwapFile | None:
         try:
@@ -171,75 +172,37 @@ class Runtime(Backend):
             with self.store.working():
                 return self.far.host_block(device, nbytes)
         except CannotMove as error:
-            self._warn_of_no_moves(f"from {device} to the host, because {error}.")
+            self.adviser.cannot_move(f"from {device} to the host, because {error}.")
             return None
 
     def cannot_move(self, reason: str) -> None:
-        self._warn_of_no_moves(
+        self.adviser.cannot_move(
             f"to {self.far.directory or 'a file'}: {reason}. Free some space, or choose another "
             'place with spill=Offload("disk", directory=...).'
         )
-
-    def _warn_of_no_moves(self, where: str) -> None:
-        message = f"Nothing is lost, but the peak may be exceeded: tensors cannot move {where}"
-        self.warn_once(message, "cannot move")
-
-    def moved(self, device: torch.device) -> None:
-        self.far.announce(device)
 
     # In a backward pass.
 
     def begin_backward(self) -> None:
         self.refuse_capture()
         self.checker.begin_pass(functools.partial(_has_hooks, self.model))
-        if self.block is not None:
-            self.block.begin_backward()
+        if not self.in_block:
+            self.store.poll()  # the owner of an input may have let go since the block
+            self.evictor.enforce()
+            self.adviser.before_late_backward()
+        elif self.store.differentiable:
+            self.is_second_order = True  # this pass is one more part of the forward pass
         else:
-            self._begin_late_backward()
+            self.end_forward()
         if self.peak is not None:
             self.peak.set_ceilings()  # the window for transfers may have grown
         modes.after_backward(self._end_backward)
-
-    def _begin_late_backward(self) -> None:
-        """Count the inputs that their owners have let go of since the block."""
-        self.store.poll()
-        self.evictor.enforce()
-        floor, budget = self.evictor.take_floor(), self.settings.budget
-        if self.store.differentiable and self.settings.is_limited:
-            self.warn_once(
-                "A backward pass with create_graph=True is running after the block, so what it "
-                "saves is outside the tape's limit. Run it inside `with tape:`."
-            )
-        elif floor and budget is not None:
-            self.warn_once(
-                f"The tape holds {format_size(floor)}, over its budget of "
-                f"{format_size(budget)}: it is now the only owner of inputs that it cannot "
-                "recompute. Raise the budget, give spill=, or compute them inside the block.",
-                "late inputs",
-            )
 
     def _end_backward(self) -> None:
         with self.store.working():
             self.store.end_backward()
             self._with_room(self.checker.end_pass)
-        self.after_backward()
-
-    def after_backward(self) -> None:
-        return None
-
-    def after_optimizer(self) -> None:
-        return None
-
-    def prefetch(self, position: int) -> None:
-        self.packer.prefetch(position)
-
-    def unpack_value(self, value: Value) -> Storage:
-        return packing.unpack_value(value)
-
-    def unpack_save(self, handle: Handle) -> torch.Tensor:
-        return packing.unpack_save(handle)
-
-    # Checks.
+        self.adviser.after_backward(self.tally, self.model(), self.far.has_announced)
 
     def device_checksum(self, storage: Storage) -> torch.Tensor:
         with self.store.working():
@@ -248,26 +211,20 @@ class Runtime(Backend):
     def compare(self, value: Value, found: Checksum, expected: Checksum) -> None:
         self.checker.check(found, expected, refusals.Mismatch(value))
 
-    def finish_checks(self) -> None:
-        self.checker.finish()
-
-    def refuse(self, reason: Refusal, value: Value) -> NoReturn:
-        raise refusals.unusable(reason, value)
-
     def refuse_written(self, handle: Handle, version: int) -> NoReturn:
-        raise refusals.written(place_of(handle), version, handle.version)
+        raise refusals.written(refusals.place_of(handle), version, handle.version)
 
     def explain(self, handle: Handle, error: BaseException) -> None:
         if isinstance(error, RestoreError):
-            error.args = (f"Cannot restore {place_of(handle)}. {error}",)
+            error.args = (f"Cannot restore {refusals.place_of(handle)}. {error}",)
 
-    # Optimizers.
+    # Around an optimizer's step.
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         super().before_step(optimizer)
         store = self.store
         # A thread is watched by one store at a time, and an open block's comes first.
-        may_watch = active.listener is None or self.block is not None
+        may_watch = active.listener is None or self.in_block
         self._ends_step = may_watch and self.peak is not None and self.peak.before_step(optimizer)
         # Inside a block the recorder sees the writes themselves.
         between_passes = len(store) and not store.is_open
@@ -278,16 +235,69 @@ class Runtime(Backend):
                 weights = (p for group in optimizer.param_groups for p in group["params"])
                 store.before_update(p for p in weights if p.grad is not None)
                 self.evictor.make_room()
-            # An optimizer that steps inside backward must not get ahead of the verdict.
+            # An optimizer that steps inside backward must not use unchecked gradients.
             self.checker.finish()
 
     def after_step(self) -> None:
         if self.peak is not None and self._ends_step:
             with self.store.locked():
                 self.peak.measure()
-            self.after_optimizer()
+            fullest = self.peak.fullest()
+            if fullest is not None and fullest.limiter.has_moved:
+                self.residents_at_step = self._residents(fullest.device)
+            self.adviser.warn_of_peak(self.tally, self.model())
         if not self.store.is_open and not len(self.store):
             self.store.stop_watching()
+
+    # Figures for the tape.
+
+    def overwritten_save(self) -> str | None:
+        if self.store.overwritten_save is None:
+            return None
+        operator, module = self.store.overwritten_save
+        return operator + (f" in module {module!r}" if module else "")
+
+    def held_bytes(self) -> int:
+        with self.store.locked():
+            if not self.store.is_open:
+                self.store.poll()
+            return self.store.held
+
+    def report(self) -> Report:
+        store = self.store
+        with store.locked():
+            report = Report(
+                rows=self.tally.rows(store.entries(False)),
+                budget=self.settings.budget,
+                peak_bytes=store.peak,
+                forward_ops=store.forward_ops,
+                replayed_ops=store.replays,
+                replayed_flops=store.replay_flops,
+                replay_seconds=store.replay_seconds,
+                unmanaged=dict(self.tally.unmanaged),
+                timeline=tuple((max(held, 0), backward) for held, backward in store.timeline),
+            )
+            fullest = None if self.peak is None else self.peak.fullest()
+            if fullest is None:
+                return report
+            saved, held = report.by("action").get("Offload", (0, 0))
+            activations = Resident("activations", report.held_bytes, max(saved - held, 0))
+            lasting = self.residents_at_step or self._residents(fullest.device)
+            traffic = fullest.traffic()
+            return dataclasses.replace(
+                report,
+                memory_limit=fullest.limit,
+                memory_timeline=tuple(fullest.limiter.timeline),
+                residents=(*lasting, activations),
+                moves=Moves(self.far.describe(fullest.device), *traffic) if any(traffic) else None,
+            )
+
+    def _residents(self, device: torch.device) -> list[Resident]:
+        found = []
+        for kind, storages in lasting_storages(self.model(), device).items():
+            far = sum(map(engine().far_bytes, storages))
+            found.append(Resident(kind, sum(s.nbytes() for s in storages) - far, far))
+        return found
 
 
 def _has_hooks(model: Callable[[], torch.nn.Module | None]) -> bool:

@@ -16,7 +16,7 @@ from retape._torch.modes import never_compile
 from retape.saved.advice import warn_unused
 from retape.saved.attach import DATA_PARALLEL, Attachment, is_data_parallel
 from retape.saved.backend import Block, Settings
-from retape.saved.backends import new_backend
+from retape.saved.backends import new_backend, new_block
 from retape.saved.policies.offload import Offload
 from retape.saved.report import Report
 from retape.saved.report.tally import Tally
@@ -81,7 +81,10 @@ class Tape:
         self._lock = threading.RLock()
         self._block: Scope | None = None
         self._thread = self._blocks_opened = 0
-        self._tally: Tally | None = None
+
+    @property
+    def _tally(self) -> Tally | None:
+        return self._backend.tally if self._blocks_opened else None
 
     @property
     def budget(self) -> int | None:
@@ -111,13 +114,11 @@ class Tape:
             raise UsageError("A rule matches by module, so the tape needs Tape(..., model=model).")
         if is_data_parallel(model):
             backend.warn_once(DATA_PARALLEL)
-        block = backend.new_block(model, is_tape=True)
-        running = block.running()
+        running = new_block(backend, model, is_tape=True).running()
         with self._lock:
             if self._block is not None and not self._block.is_over:
                 raise RetapeError("This Tape is active in another thread. Use one for each thread.")
             backend.follow_optimizers()
-            self._tally = block.tally
             self._blocks_opened += 1
             self._thread, self._block = threading.get_ident(), running
             try:
@@ -136,9 +137,9 @@ class Tape:
         block = self._block
         if block is not None and not block.is_over and self._thread == threading.get_ident():
             block.leave(failed=kind is not None)
-            if kind is None and self._tally is not None:
-                warn_unused(self._backend.matcher, self._tally)
-                self._backend.after_block(self._tally)
+            if kind is None:
+                warn_unused(self._backend.matcher, self._backend.tally)
+                self._backend.after_block()
 
     def attach(self, model: torch.nn.Module) -> Attachment:
         """Run every call of `model` in grad mode under this tape, until `.remove()` on the result.
@@ -153,7 +154,7 @@ class Tape:
         """Describe the latest block, and the backward passes since it began."""
         if self._tally is None:
             raise RetapeError("There is nothing to report yet. Run a forward pass in `with tape:`.")
-        return self._backend.report(self._tally)
+        return self._backend.report()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or pickle has the same settings, and none of the saved tensors."""

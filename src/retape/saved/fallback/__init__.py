@@ -3,7 +3,3 @@
 No dispatch mode is involved, since torch takes other kernels for some functions under any mode. So
 the bits are plain PyTorch's, and all that is known of a tensor comes from autograd's graph.
 """
-
-from retape.saved.fallback.block import Fallback
-
-__all__ = ["Fallback"]

@@ -3,35 +3,30 @@
 import functools
 import gc
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from retape._torch import modes
+from retape._torch.call_stack import is_checkpoint_saving
 from retape._torch.saved_slots import node_number, node_of, packed_objects
+from retape.saved.fallback.saves import Save
 from retape.saved.info import Tags
 
-TAGS = "retape tags"
-_VIEWS = frozenset(
-    [
-        "Alias",
-        "AsStrided",
-        "Expand",
-        "Permute",
-        "ReshapeAlias",
-        "Select",
-        "Slice",
-        "Split",
-        "SplitWithSizes",
-        "Squeeze",
-        "T",
-        "Transpose",
-        "Unbind",
-        "UnsafeView",
-        "Unsqueeze",
-        "View",
-    ]
-)
+_VIEWS = {
+    "Alias",
+    "AsStrided",
+    "Expand",
+    "Permute",
+    "ReshapeAlias",
+    "Select",
+    "Slice",
+    "Split",
+    "T",
+}
+_VIEWS |= {"SplitWithSizes", "Squeeze", "Transpose", "Unbind", "UnsafeView", "Unsqueeze", "View"}
 _COPIES = frozenset({"Clone", "ConstantPadNd", "Repeat", "ToCopy"})
 _SCALINGS = frozenset({"Div", "Mul"})
 _LONGEST_CHAIN = 16
@@ -62,25 +57,33 @@ def producer_of(tensor: torch.Tensor) -> str | None:
     return None if node is None or hasattr(node, "variable") else _operator_name(_kind(node))
 
 
+def is_being_made(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is an output of the node whose saves are being packed."""
+    node = node_of(tensor)
+    is_newest = node is not None and node_number(node) + 1 >= modes.sequence_number()
+    return is_newest and not is_checkpoint_saving()
+
+
+def _tags_of(node: Any) -> Tags:
+    """Return the dictionary that holds the tags on the results of `node`."""
+    tags: Tags = node.metadata.setdefault("retape tags", {})
+    return tags
+
+
 def note_tag(tensor: torch.Tensor, name: str, fields: dict[str, Any]) -> None:
     node = node_of(tensor)
     if node is not None:
-        node.metadata.setdefault(TAGS, {})[name] = fields
+        _tags_of(node)[name] = fields
 
 
-def tags_of(node: Any) -> Tags:
-    """Return the tags on the results of `node`."""
-    return {} if node is None else dict(node.metadata.get(TAGS, {}))
-
-
-def inherited_tags(node: Any) -> Tags:
-    """Return the tags of the nearest tensor that the result of `node` is a copy of."""
-    copied = False
+def inherited_tags(tensor: torch.Tensor) -> Tags:
+    """Return the tags of the nearest tensor that `tensor` is a copy of."""
+    node, copied = node_of(tensor), False
     for _ in range(_LONGEST_CHAIN):
         if node is None:
             break
-        if copied and tags_of(node):
-            return tags_of(node)
+        if copied and _tags_of(node):
+            return dict(_tags_of(node))
         is_copy = _kind(node) in _COPIES or _scales_by_a_number(node)
         if not (is_copy or _kind(node) in _VIEWS):
             break
@@ -93,29 +96,35 @@ def _scales_by_a_number(node: Any) -> bool:
     if _kind(node) not in _SCALINGS or len(_sources(node)) != 1:
         return False
     others = [packed for slot, packed in packed_objects(node) if slot == "other"]
-    return not any(getattr(packed, "shape", ()) for packed in others)
+    return not any(getattr(x.info if isinstance(x, Save) else x, "shape", ()) for x in others)
 
 
-class NodeWalker:
-    """Finds the nodes that were made since it last looked, from the tensors that lead to them."""
+class ConsumerSearch:
+    """Fills in the consumer of each save, by walking the nodes that a block has made."""
 
-    def __init__(self, first: int, visit: Callable[[Any], None]) -> None:
-        self._first, self._visit = first, visit
+    def __init__(self) -> None:
+        self._first = modes.sequence_number()
         self._seen: set[int] = set()
 
-    def walk(self, tensors: Iterable[torch.Tensor]) -> None:
+    def search_from(self, tensors: Iterable[torch.Tensor]) -> None:
         stack = [node_of(tensor) for tensor in tensors]
         while stack:
             node = stack.pop()
             if node is None or hasattr(node, "variable"):
                 continue
             number = node_number(node)
-            if number >= self._first and number not in self._seen:
-                self._seen.add(number)
-                self._visit(node)
-                stack += _sources(node)
+            if number < self._first or number in self._seen:
+                continue
+            self._seen.add(number)
+            stack += _sources(node)
+            consumer = type(node).__name__
+            for slot, save in packed_objects(node):
+                if isinstance(save, Save):
+                    save.info = replace(save.info, consumer=consumer, slot=slot, node=number)
+                    save.consumer_tags = _tags_of(node)
 
-
-def live_tensors(generation: int) -> Iterator[torch.Tensor]:
-    """The last nodes of a block lead only to tensors that the user's code holds, such as a loss."""
-    return (item for item in gc.get_objects(generation) if type(item) is torch.Tensor)
+    def search_for(self, saves: list[Save]) -> None:
+        """Only tensors that the user's code holds, such as a loss, lead to a block's last nodes."""
+        for generation in range(3):
+            if any(save.info.node is None for save in saves):
+                self.search_from(x for x in gc.get_objects(generation) if type(x) is torch.Tensor)

@@ -1,7 +1,7 @@
 """The inverses that a user declares with `rebuild`."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,26 +10,40 @@ from retape._core import pytree
 from retape._core.errors import RetapeError
 from retape._core.layout import Layout, flat
 from retape._torch.storage import version
-from retape.saved.backend import Inverse
 from retape.saved.errors import RestoreError
-from retape.saved.info import tags_on
+from retape.saved.info import Inverse, tags_on
 from retape.saved.inverse.reversal import own, view_of
 from retape.saved.memory.checksum import is_same
 from retape.saved.policies.calling import as_storage
-from retape.saved.runtime import Runtime
+from retape.saved.rules import Matcher
 from retape.saved.store import Action, Origin, Read, Store, Value, View
 
 
-class _Function:
-    """The user's function, with its tensor arguments taken out."""
+class _Rebuild(Action):
+    """Calls the user's function under the autocast state of the call of `rebuild`."""
+
+    name = "Rebuild"
 
     def __init__(
-        self, fn: Callable[..., torch.Tensor], args: Any, autocast: dict[str, Any]
+        self,
+        store: Store,
+        target: View,
+        inverse: Inverse,
+        rest: View | None,
+        autocast: dict[str, Any],
     ) -> None:
-        self.fn, self.autocast = fn, autocast
-        self.leaves, self.spec = pytree.flatten(args)
+        leaves, self.spec = pytree.flatten(inverse.args)
+        self.leaves = [view_of(store, x) if torch.is_tensor(x) else x for x in leaves]
+        self.views = [leaf for leaf in (*self.leaves, rest) if isinstance(leaf, View)]
+        self.store = weakref.proxy(store)
+        self.fn, self.exact, self.autocast = inverse.fn, inverse.exact, autocast
+        self.rest = rest
+        """The bytes of the storage that the target does not view."""
+        value, self.layout = target
+        self.work = 0, 3 * value.nbytes, value.nbytes
+        self.nbytes, self.device, self.checksum = value.nbytes, value.device, value.checksum
 
-    def __call__(self, read: Read) -> Any:
+    def _call(self, read: Read) -> Any:
         leaves = [read(leaf) if isinstance(leaf, View) else leaf for leaf in self.leaves]
         tensors = [(x, version(x)) for x in leaves if isinstance(x, torch.Tensor)]
         with torch.no_grad(), torch.autocast(**self.autocast):
@@ -41,23 +55,9 @@ class _Function:
             )
         return result
 
-
-class _Inverse(Action):
-    name = "Rebuild"
-
-    def __init__(
-        self, store: Store, target: View, function: _Function, rest: View | None, exact: bool
-    ) -> None:
-        self.views = [leaf for leaf in (*function.leaves, rest) if isinstance(leaf, View)]
-        self.store = weakref.proxy(store)
-        self.work = 0, 3 * target.value.nbytes, target.value.nbytes
-        self.function, self.rest, self.exact = function, rest, exact
-        self.layout, value = target.layout, target.value
-        self.nbytes, self.device, self.checksum = value.nbytes, value.device, value.checksum
-
     def run(self, read: Read) -> Sequence[torch.Tensor]:
         if self.exact:
-            result = self._arrange(self.function(read), read)
+            result = self._arrange(self._call(read), read)
             # The replay checks no value downstream of one that may drift.
             drifts = any(view.value.drifts for view in self.views)
             if drifts and not self._is_original(result):
@@ -67,7 +67,7 @@ class _Inverse(Action):
                 )
             return (result,)
         before = _random_state(self.device)
-        found = self.function(read)
+        found = self._call(read)
         if not torch.equal(before, _random_state(self.device)):
             raise RestoreError(
                 "The function given to rebuild() drew random numbers, as dropout does, and they "
@@ -97,43 +97,42 @@ class _Inverse(Action):
         return result
 
 
-def declare(runtime: Runtime, t: torch.Tensor, inverse: Inverse) -> None:
-    function = _Function(inverse.fn, inverse.args, _autocast_state(t.device.type))
-    with runtime.store.working():
-        _declare(runtime, t, function, inverse.exact, inverse.keep_every)
-
-
-def _declare(
-    runtime: Runtime, t: torch.Tensor, function: _Function, exact: bool, keep_every: int | None
-) -> None:
-    store = runtime.store
-    target = view_of(store, t)
-    value = target.value
-    if value.origin is Origin.PARAMETER:
-        return  # its model keeps it
-    tensors = [leaf for leaf in function.leaves if isinstance(leaf, torch.Tensor)]
-    function.leaves = [view_of(store, x) if torch.is_tensor(x) else x for x in function.leaves]
-    parents = [leaf.value for leaf in function.leaves if isinstance(leaf, View)]
-    tags = tags_on(value.names, target.layout)
-    runtime.matcher.tags_used.update(tags)
-    if _leads_to(parents, value):
-        name = f"the tensor tagged {next(reversed(tags))!r}" if tags else "this tensor"
-        raise RetapeError(
-            f"rebuild() would make a cycle: {name} is needed to rebuild its own arguments. A chain "
-            "has to end in a tensor that is kept. For a buffer updated in place, use Undo()."
-        )
-    is_kept = keep_every is not None and value.chain_length + 1 >= keep_every
-    if value.is_inverted or not t.numel() or is_kept:
-        return  # the first way back stands
-    for tensor in tensors:
-        store.keep_as_root(tensor)  # its forward recipe may well lead through `t`
-    storage, rest = t.untyped_storage(), None
-    if not target.layout.covers(value.nbytes):
-        everything = flat(value.nbytes).on(storage)
-        rest = own(store, everything[_outside(target.layout, everything)], value)
-    store.seal(value, storage)
-    store.join_chain(value, parents)
-    store.invert(value, _Inverse(store, target, function, rest, exact))
+def declare(store: Store, matcher: Matcher, t: torch.Tensor, inverse: Inverse) -> None:
+    """Drop `t`, to be rebuilt by `inverse`, unless it has to stay."""
+    autocast = {
+        "device_type": t.device.type,
+        "enabled": torch.is_autocast_enabled(t.device.type),
+        "dtype": torch.get_autocast_dtype(t.device.type),
+        "cache_enabled": False,
+    }
+    with store.working():
+        target = view_of(store, t)
+        value = target.value
+        if value.origin is Origin.PARAMETER:
+            return  # its model keeps it
+        tensors = pytree.tensors(inverse.args)
+        parents = [store.identify(tensor) for tensor in tensors]
+        tags = tags_on(value.names, target.layout)
+        matcher.tags_used.update(tags)
+        if _leads_to(parents, value):
+            name = f"the tensor tagged {next(reversed(tags))!r}" if tags else "this tensor"
+            raise RetapeError(
+                f"rebuild() would make a cycle: {name} is needed to rebuild its own arguments. A "
+                "chain has to end in a tensor that is kept. For a buffer updated in place, use "
+                "Undo()."
+            )
+        is_kept = inverse.keep_every is not None and value.chain_length + 1 >= inverse.keep_every
+        if value.is_inverted or not t.numel() or is_kept:
+            return  # the first way back stands
+        for tensor in tensors:
+            store.keep_as_root(tensor)  # its forward recipe may well lead through `t`
+        storage, rest = t.untyped_storage(), None
+        if not target.layout.covers(value.nbytes):
+            everything = flat(value.nbytes).on(storage)
+            rest = own(store, everything[_outside(target.layout, everything)], value)
+        store.seal(value, storage)
+        store.join_chain(value, parents)
+        store.invert(value, _Rebuild(store, target, inverse, rest, autocast))
 
 
 def _random_state(device: torch.device) -> torch.Tensor:
@@ -161,8 +160,3 @@ def _outside(layout: Layout, everything: torch.Tensor) -> torch.Tensor:
     compact = layout.unexpanded()._replace(conj=False, neg=False)
     compact.on(marks.untyped_storage()).zero_()
     return marks
-
-
-def _autocast_state(device_type: str) -> dict[str, Any]:
-    enabled, dtype = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
-    return {"device_type": device_type, "enabled": enabled, "dtype": dtype, "cache_enabled": False}

@@ -8,8 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from retape._core.layout import Layout, flat, layout_of
-from retape._torch.storage import kind_of
+from retape._core.layout import Layout, flat, plain_layout
 from retape.saved.store import Action, Read, Store, Value, View
 
 Tensor = torch.Tensor
@@ -153,17 +152,17 @@ def copy_gaps(
 
 def own(store: Store, tensor: Tensor, part_of: Value) -> View:
     """Store elements that were copied out of `part_of` in order to rebuild it."""
-    return View(store.own(tensor, part_of), layout(tensor))
+    return View(store.own(tensor, part_of), plain_layout(tensor))
 
 
 def view_of(store: Store, tensor: Tensor) -> View:
-    return View(store.identify(tensor), layout(tensor))
+    return View(store.identify(tensor), plain_layout(tensor))
 
 
 def own_index(store: Store, state: Value, index: Tensor) -> View:
     """Copy an index, which may have been computed from the buffer, without expanding it."""
-    compact = layout(index).unexpanded().on(index.untyped_storage()).clone()
-    return View(own(store, compact, state).value, layout(compact.expand(index.shape)))
+    compact = plain_layout(index).unexpanded().on(index.untyped_storage()).clone()
+    return View(own(store, compact, state).value, plain_layout(compact.expand(index.shape)))
 
 
 def narrow(full: Layout, dim: int, start: int, length: int) -> Layout:
@@ -173,12 +172,6 @@ def narrow(full: Layout, dim: int, start: int, length: int) -> Layout:
 
 def start_of(part: Layout, dim: int) -> int:
     return part.offset // max(part.stride[dim], 1)
-
-
-def layout(tensor: Tensor) -> Layout:
-    kind = kind_of(tensor)
-    assert kind is not None
-    return layout_of(tensor, kind)
 
 
 def data(value: Value) -> torch.UntypedStorage:

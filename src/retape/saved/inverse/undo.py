@@ -4,32 +4,26 @@ The newest state is always a root, which is why these recipes cannot form a cycl
 ones.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from retape._core.layout import Layout
+from retape._core.layout import Layout, plain_layout
+from retape._torch import modes
 from retape._torch.operators import Operator
 from retape._torch.storage import kind_of
 from retape.saved.info import SavedInfo
 from retape.saved.inverse import reversal
-from retape.saved.inverse.reversal import (
-    Addressing,
-    Block,
-    Patch,
-    Reversal,
-    Selection,
-    data,
-    narrow,
-)
-from retape.saved.memory.notes import waiting
+from retape.saved.inverse.reversal import Block, Patch, Reversal, Selection, data, narrow
+from retape.saved.memory.placement import Placement
 from retape.saved.policies.base import Undo
-from retape.saved.runtime import Runtime
 from retape.saved.store import Origin, Store, Value, View
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
-_ADDRESSING: dict[str, Addressing] = {
+_ADDRESSING: dict[str, reversal.Addressing] = {
     "index_copy": "rows",
     "index_add": "rows",
     "scatter": "elements",
@@ -49,47 +43,15 @@ class _Provisional(Reversal):
     """For a concatenation, its result and dimension."""
 
 
+@dataclass
 class Step:
     """One update of a buffer, from just before the operator runs until just after."""
 
-    joins: int | None = None
-    """The dimension of a concatenation."""
-    selection: Selection | None = None
-
-    def __init__(self, old: Value, patches: list[Patch], written: Value | None = None) -> None:
-        self.old, self.patches = old, patches
-        self.storage = None if written is None else written.storage
-        """The storage that is updated in place, if any."""
-        self.pieces: list[tuple[Layout, int]] = []
-        """Parts of the old storage, each with the position where it lands."""
-
-    def finish(self, runtime: Runtime, out: Any) -> None:
-        store, old, storage = runtime.store, self.old, self.storage
-        if storage is None:
-            if kind_of(out) is None:
-                return
-            storage = out.untyped_storage()
-        previous = _provisional(old)
-        new = store.follow_state(old, storage)
-        if new is None:
-            return
-        store.invert(old, self._reversal(new, out))
-        if previous is not None:
-            _rebuild_from_state(runtime, old, previous)
-
-    def _reversal(self, new: Value, out: Any) -> Reversal:
-        nbytes = self.old.nbytes
-        if self.storage is not None:
-            return Reversal(nbytes, new, (), self.patches)
-        result, dim = reversal.layout(out), self.joins
-        if self.selection is not None:
-            return _Provisional(nbytes, new, [self.selection._replace(source=result)], self.patches)
-        if dim is None:
-            return Reversal(nbytes, new, [Block(self.pieces[0][0], result)], self.patches)
-        blocks = [Block(part, narrow(result, dim, at, part.size[dim])) for part, at in self.pieces]
-        action = _Provisional(nbytes, new, blocks, self.patches)
-        action.joined = result, dim
-        return action
+    old: Value
+    reverse: Callable[[Value, Tensor], Reversal]
+    """Given the new state and the operator's result, returns the recipe for the old state."""
+    storage: torch.UntypedStorage | None = None
+    """The storage that is updated in place, if any."""
 
 
 def _provisional(state: Value) -> _Provisional | None:
@@ -97,58 +59,72 @@ def _provisional(state: Value) -> _Provisional | None:
     return action if isinstance(action, _Provisional) else None
 
 
-def _rebuild_from_state(runtime: Runtime, state: Value, read: _Provisional) -> None:
-    """`cat([state, rows])` was not the next state after all, so rebuild it from `state`."""
-    result, storage = read.source, read.source.storage
-    if read.joined is None or storage is None or result.recipe is not None:
-        return
-    if not result.save_count and all(reader.action is read for reader in result.readers):
-        return
-    store, blocks = runtime.store, [Block(part.source, part.target) for part in read.shared]
-    patches = reversal.copy_gaps(store, result, *read.joined, [part.target for part in blocks])
-    _seal(runtime, result, storage)
-    store.invert(result, Reversal(result.nbytes, state, blocks, patches))
-
-
-def _seal(runtime: Runtime, state: Value, storage: torch.UntypedStorage) -> None:
-    """Do all that needs the data of `state`, which is about to go."""
-    runtime.store.seal(state, storage)
-    if state.policy is None:
-        runtime.placement.assign(state, Undo())
-    if state.storage is not None:
-        runtime.placement.resolve(state)
-
-
 class Buffers:
     """Finds the updates of the buffers that an Undo rule claims."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime, self.store = runtime, runtime.store
+    def __init__(self, store: Store, placement: Placement) -> None:
+        self.store, self.placement = store, placement
         self._steps: list[Step] = []
 
-    def prepare(self, op: Operator, args: Any, written: list[tuple[Value, Layout]]) -> list[Value]:
+    @modes.never_compile
+    def prepare_update(
+        self, op: Operator, args: Any, written: list[tuple[Value, Layout]]
+    ) -> list[Value]:
         """Store what an operator overwrites or leaves out. Return the states that are to go."""
         if op.base.startswith("resize"):
             return []
-        steps = [self._in_place(op, args, View(*view)) for view in written]
-        if not op.writes and op.updates:
-            steps.append(self._copying(op, args))
-        self._steps = [step for step in steps if step is not None]
+        with self.store.working():
+            steps = [self._in_place(op, args, View(*view)) for view in written]
+            if not op.writes and op.updates:
+                steps.append(self._copying(op, args))
+            self._steps = [step for step in steps if step is not None]
         return [step.old for step in self._steps]
 
-    def finish(self, out: Any) -> None:
+    @modes.never_compile
+    def finish_update(self, out: Any) -> None:
         steps, self._steps = self._steps, []
-        for step in steps:
-            step.finish(self.runtime, out)
+        with self.store.working():
+            for step in steps:
+                if step.storage is None and kind_of(out) is None:
+                    continue
+                previous = _provisional(step.old)
+                storage = out.untyped_storage() if step.storage is None else step.storage
+                new = self.store.follow_state(step.old, storage)
+                if new is None:
+                    continue
+                self.store.invert(step.old, step.reverse(new, out))
+                if previous is not None:
+                    self._rebuild_from_state(step.old, previous)
+
+    def _rebuild_from_state(self, state: Value, read: _Provisional) -> None:
+        """`cat([state, rows])` was not the next state after all, so rebuild it from `state`."""
+        result, storage = read.source, read.source.storage
+        if read.joined is None or storage is None or result.recipe is not None:
+            return
+        if not result.save_count and all(reader.action is read for reader in result.readers):
+            return
+        blocks = [Block(part.source, part.target) for part in read.shared]
+        patches = reversal.copy_gaps(self.store, result, *read.joined, [b.target for b in blocks])
+        self._seal(result, storage)
+        self.store.invert(result, Reversal(result.nbytes, state, blocks, patches))
+
+    def _seal(self, state: Value, storage: torch.UntypedStorage) -> None:
+        """Do all that needs the data of `state`, which is about to go."""
+        self.store.seal(state, storage)
+        if state.policy is None:
+            self.placement.assign(state, Undo())
+        if state.storage is not None:
+            self.placement.resolve(state)
 
     def _in_place(self, op: Operator, args: Any, view: View) -> Step | None:
         old = view.value if self._is_claimed(view.value) else self._cloned_buffer(view.value)
         if old is None:
             return None
         base = op.base if op.writes == (0,) else ""
-        step = Step(old, [_overwritten(self.store, old, view, base, args)], view.value)
-        _seal(self.runtime, old, data(view.value))
-        return step
+        patch = _overwritten(self.store, old, view, base, args)
+        storage = data(view.value)
+        self._seal(old, storage)
+        return Step(old, lambda new, _: Reversal(old.nbytes, new, (), [patch]), storage)
 
     def _copying(self, op: Operator, args: Any) -> Step | None:
         store = self.store
@@ -165,7 +141,7 @@ class Buffers:
         else:
             step = _out_of_place(store, buffer, op.base, args)
         if step is not None:
-            _seal(self.runtime, buffer.value, data(buffer.value))
+            self._seal(buffer.value, data(buffer.value))
         return step
 
     def _is_claimed(self, value: Value) -> bool:
@@ -178,8 +154,8 @@ class Buffers:
             return False
         if value.policy is not None:
             return isinstance(value.policy, Undo)
-        for handle in waiting(self.store, value):
-            match = self.runtime.matcher.first(self.runtime.placement.describe(handle))
+        for handle in self.placement.waiting(value):
+            match = self.placement.matcher.first(self.placement.describe(handle))
             if match is not None and not match.as_copy:
                 return isinstance(match.policy, Undo)
         return self._is_tagged(value) or value.is_buffer_state
@@ -199,10 +175,10 @@ class Buffers:
             device=value.device,
             nbytes=value.nbytes,
         )
-        match = self.runtime.matcher.first(info)
+        match = self.placement.matcher.first(info)
         if match is None or not isinstance(match.policy, Undo):
             return False
-        self.runtime.matcher.tags_used.update(tags)
+        self.placement.matcher.tags_used.update(tags)
         return True
 
     def _cloned_buffer(self, value: Value) -> Value | None:
@@ -231,10 +207,13 @@ def _out_of_place(store: Store, buffer: View, base: str, args: Any) -> Step | No
     if base in _SELECTIONS:
         return _selection(store, buffer, base, args[1], args[2])
     if base in _SLICES:
-        buffer = View(old, reversal.layout(_SLICES[base](full.on(data(old)), *args[2:])))
-    step = Step(old, [_overwritten(store, old, buffer, base, args)])
-    step.pieces = [(full, 0)]
-    return step
+        buffer = View(old, plain_layout(_SLICES[base](full.on(data(old)), *args[2:])))
+    patch = _overwritten(store, old, buffer, base, args)
+
+    def reverse(new: Value, out: Tensor) -> Reversal:
+        return Reversal(old.nbytes, new, [Block(full, plain_layout(out))], [patch])
+
+    return Step(old, reverse)
 
 
 def _selection(store: Store, buffer: View, base: str, dim: int, index: Tensor) -> Step | None:
@@ -247,7 +226,7 @@ def _selection(store: Store, buffer: View, base: str, dim: int, index: Tensor) -
     if base == "index_select":
         slots = index.reshape([-1 if axis == dim else 1 for axis in range(rank)])
     elif index.dim() == rank and index.shape == narrow(full, dim, 0, index.shape[dim]).size:
-        slots = reversal.layout(index).unexpanded().on(index.untyped_storage())
+        slots = plain_layout(index).unexpanded().on(index.untyped_storage())
         if slots.shape[dim] != index.shape[dim]:
             return None
     else:
@@ -262,10 +241,13 @@ def _selection(store: Store, buffer: View, base: str, dim: int, index: Tensor) -
     missing = missing.expand(narrow(full, dim, 0, size - count).size)
     patch = reversal.copy_out(store, old, buffer, "elements", dim, [missing])
     stored = None if torch.equal(ordered, slots) else reversal.own_index(store, old, slots.int())
-    step = Step(old, [patch])
-    assert patch.indices[0] is not None
-    step.selection = Selection(full, full, dim, patch.indices[0], stored)
-    return step
+
+    def reverse(new: Value, out: Tensor) -> Reversal:
+        assert patch.indices[0] is not None
+        selection = Selection(full, plain_layout(out), dim, patch.indices[0], stored)
+        return _Provisional(old.nbytes, new, [selection], [patch])
+
+    return Step(old, reverse)
 
 
 def _concatenation(store: Store, buffer: View, views: list[View | None], args: Any) -> Step | None:
@@ -291,6 +273,13 @@ def _concatenation(store: Store, buffer: View, views: list[View | None], args: A
         position += length
     if not pieces:
         return None
-    step = Step(old, reversal.copy_gaps(store, old, full, dim, [piece for piece, _ in pieces]))
-    step.pieces, step.joins = pieces, dim
-    return step
+    patches = reversal.copy_gaps(store, old, full, dim, [piece for piece, _ in pieces])
+
+    def reverse(new: Value, out: Tensor) -> Reversal:
+        result = plain_layout(out)
+        blocks = [Block(piece, narrow(result, dim, at, piece.size[dim])) for piece, at in pieces]
+        action = _Provisional(old.nbytes, new, blocks, patches)
+        action.joined = result, dim
+        return action
+
+    return Step(old, reverse)

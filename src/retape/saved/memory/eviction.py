@@ -16,7 +16,7 @@ from retape.saved.plan.planner import Way
 from retape.saved.policies.base import Policy, policy_name
 from retape.saved.policies.offload import Offload
 from retape.saved.store import Residence, Store, Value
-from retape.saved.trace import News
+from retape.saved.trace import Changes
 
 _REMEMBERED = 2**16
 _LARGEST_SLACK = 2**15
@@ -148,7 +148,7 @@ class Evictor:
 
     def _learn(self) -> None:
         self._unfinished = self._store.first_id
-        self._planner.learn(News(*self._store.take_changes()))
+        self._planner.learn(Changes(*self._store.take_changes()))
 
     def _plan(self, moment: Moment) -> list[Move]:
         """Return moves whose ids count from the block's start."""

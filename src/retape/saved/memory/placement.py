@@ -3,15 +3,18 @@
 Until then packing would free nothing, and waiting lets tags arrive late.
 """
 
+import weakref
+
 from retape._core.layout import Layout
-from retape.saved.info import SavedInfo
+from retape._torch import modes
+from retape.saved.errors import WarnOnce
+from retape.saved.info import Hooks, SavedInfo, inherited_tags, tags_on
 from retape.saved.memory.bits import BITS
-from retape.saved.memory.notes import describe, notes_of, waiting
 from retape.saved.memory.packing import Packer
 from retape.saved.policies.base import Keep, Policy, Recompute, Undo, is_lossy, policy_name
 from retape.saved.policies.calling import call_pack
-from retape.saved.rules import Matcher, split_matches
-from retape.saved.store import Handle, Packed, Store, Treatment, Value
+from retape.saved.rules import Matcher
+from retape.saved.store import Handle, Notes, Packed, Store, Treatment, Value
 
 _TREATMENTS = {Keep: Treatment.KEEP, Recompute: Treatment.RECOMPUTE, Undo: Treatment.UNDO}
 
@@ -21,9 +24,51 @@ def treatment_of(policy: Policy) -> Treatment:
     return next(found, Treatment.PACK)
 
 
+def notes_of(handle: Handle) -> Notes:
+    """A save has notes if any rule or hook could ask about it."""
+    assert handle.notes is not None
+    return handle.notes
+
+
 class Placement:
-    def __init__(self, store: Store, matcher: Matcher, packer: Packer) -> None:
-        self._store, self._matcher, self._packer = store, matcher, packer
+    def __init__(self, store: Store, matcher: Matcher, packer: Packer, warn_once: WarnOnce) -> None:
+        self._store, self.matcher, self._packer = store, matcher, packer
+        self._warn_once = warn_once
+        self._offers_parameters = any(rule.parameters for rule in matcher.rules)
+        self.begin_block()
+
+    def begin_block(self) -> None:
+        self.hooks: Hooks | None = None
+        """The user's hooks, which take the saves that are made now."""
+        self._held: list[weakref.ref[Handle]] = []
+        """The saves that `flush` has yet to offer to hooks, or to rules for parameters."""
+
+    def wants_weights(self) -> bool:
+        return self.hooks is not None or self._offers_parameters
+
+    @modes.never_compile
+    def saved(self, handle: Handle) -> Notes:
+        if self.hooks is not None or (handle.is_parameter and self._offers_parameters):
+            self._held.append(weakref.ref(handle))
+        return Notes(self.hooks)
+
+    def flush(self, everything: bool) -> None:
+        """Resolve the saves that are waiting under the current hooks, or under any."""
+        held, self._held = self._held, []
+        for reference in held:
+            handle = reference()
+            if handle is None or notes_of(handle).resolved:
+                continue
+            if not everything and notes_of(handle).hooks is not self.hooks:
+                self._held.append(reference)
+            elif handle.value is None:
+                self.resolve_held(handle)
+            else:
+                self._run_hooks(handle, self.describe(handle))
+
+    def waiting(self, value: Value) -> list[Handle]:
+        """Return the saves of `value` that no rule has been tried on."""
+        return [save for save in self._store.waiting_saves(value) if not notes_of(save).resolved]
 
     def assign(self, value: Value, policy: Policy) -> None:
         self._store.assign(value, treatment_of(policy), policy)
@@ -38,14 +83,14 @@ class Placement:
 
     def resolve(self, value: Value) -> SavedInfo | None:
         """Match the waiting saves of `value` with hooks and rules."""
-        handles, described = waiting(self._store, value), []
+        handles, described = self.waiting(value), []
         for handle in handles:
             info = self.describe(handle)
             if notes_of(handle).hooks is None:
                 described.append((handle, info))
             else:
-                self.run_hooks(handle, info)
-        whole, single = split_matches(self._matcher, described)
+                self._run_hooks(handle, info)
+        whole, single = self.matcher.split(described)
         if whole is not None and value.policy is None:
             match, info = whole
             covered = match.as_copy and self._cover_source(value, match.policy, info)
@@ -58,9 +103,31 @@ class Placement:
         return None if whole is None else whole[1]
 
     def describe(self, handle: Handle) -> SavedInfo:
-        info = describe(handle)
-        self._matcher.tags_used.update(info.consumer_tags)
-        return info
+        layout, notes, tensor = handle.layout, notes_of(handle), handle.tensor
+        if layout is not None:
+            dtype, shape, nbytes = layout.dtype, layout.size, layout.nbytes
+        else:
+            assert tensor is not None
+            dtype, nbytes = tensor.dtype, tensor.numel() * tensor.itemsize
+            shape = () if tensor.is_nested else tensor.shape
+        consumer_tags = tags_on(*notes.output) if notes.output else {}
+        self.matcher.tags_used.update(consumer_tags)
+        return SavedInfo(
+            tags=tags_on(handle.names, layout),
+            derived_from=inherited_tags(handle.names),
+            module=handle.module,
+            is_parameter=handle.is_parameter,
+            is_mask=handle.is_mask,
+            producer=handle.producer,
+            consumer=notes.consumer,
+            slot=notes.slot,
+            node=notes.node,
+            consumer_tags=consumer_tags,
+            shape=tuple(shape),
+            dtype=dtype,
+            device=handle.device,
+            nbytes=nbytes,
+        )
 
     def _cover_source(self, copy: Value, policy: Policy, info: SavedInfo) -> bool:
         """Apply `policy` to the tagged tensor behind `copy`, if `copy` can be remade from it."""
@@ -99,31 +166,31 @@ class Placement:
             else:
                 self._hand_over(handle, packed, "rule", is_first)
 
-    def resolve_held(self, handle: Handle) -> bool:
-        """Offer a parameter or a special tensor to hooks, and a parameter to rules that ask.
-
-        Return False if its data is gone.
-        """
+    def resolve_held(self, handle: Handle) -> None:
+        """Offer a parameter or a special tensor to hooks, and a parameter to rules that ask."""
         tensor, notes, layout = handle.tensor, notes_of(handle), handle.layout
         if notes.resolved or tensor is None:
-            return True
+            return
         if layout is not None and tensor.numel() and not tensor.untyped_storage().nbytes():
             notes.resolved = True  # FSDP has freed this weight, and will refill it for backward
-            return False
+            self._warn_once(
+                "A saved weight was not offered to pack hooks or to rules with parameters=True, "
+                "because its storage had been freed, as FSDP2 does. It takes no memory meanwhile."
+            )
+            return
         info = self.describe(handle)
         if notes.hooks is not None:
-            self.run_hooks(handle, info)
+            self._run_hooks(handle, info)
         elif layout is not None:
-            match = self._matcher.first(info)
+            match = self.matcher.first(info)
             if match is not None and treatment_of(match.policy) is Treatment.PACK:
                 storage = tensor.untyped_storage()
                 packed = self._packer.pack(match.policy, storage, layout.unexpanded(), info)
                 if packed is not None:
                     self._hand_over(handle, packed, "rule")
         notes.resolved = True
-        return True
 
-    def run_hooks(self, handle: Handle, info: SavedInfo) -> None:
+    def _run_hooks(self, handle: Handle, info: SavedInfo) -> None:
         """Give one save to the user's pack hook. What that returns is outside the budget."""
         hooks, tensor, layout = notes_of(handle).hooks, handle.tensor, handle.layout
         assert hooks is not None

@@ -1,11 +1,12 @@
 """The errors for a saved tensor that cannot be given back."""
 
 from collections import deque
+from typing import NoReturn
 
 from retape.saved.errors import RestoreError, exclusion_advice
-from retape.saved.info import place, tags_of_views
+from retape.saved.info import place, tags_of_views, tags_on
 from retape.saved.policies.base import policy_name
-from retape.saved.store import Origin, Refusal, Value
+from retape.saved.store import Handle, Origin, Refusal, Value
 
 _FIX = "Make such changes after backward, or keep the tensor with a Keep() rule."
 _LONGEST_SEARCH = 64
@@ -19,12 +20,16 @@ _UNUSABLE = {
 }
 
 
-def unusable(how: Refusal, value: Value) -> RestoreError:
+def refuse(reason: Refusal, value: Value) -> NoReturn:
     what = "a parameter" if value.origin is Origin.PARAMETER else "a tensor"
     origin = f" from {value.producer}" if value.producer else ""
-    return RestoreError(
-        _UNUSABLE[how].format(f"{what} of shape {tuple(value.layout.size)}{origin}")
-    )
+    described = f"{what} of shape {tuple(value.layout.size)}{origin}"
+    raise RestoreError(_UNUSABLE[reason].format(described))
+
+
+def place_of(handle: Handle) -> str:
+    tag = next(reversed(tags_on(handle.names, handle.layout)), None)
+    return place(handle.module, handle.producer, tag)
 
 
 def written(where: str, version: int, expected: int) -> RestoreError:

@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from retape.saved.plan.segments import SHALLOW
-from retape.saved.trace import News, Trace
+from retape.saved.trace import Changes, Trace
 
 _LONGEST_BYPASS = 400
 """In ids. A longer one is a mask, an encoder's output or a skip connection: one more input."""
@@ -43,13 +43,13 @@ class Cuts:
         """The offset at which the oldest live graph starts."""
         self.written = 0
 
-    def learn(self, news: News) -> None:
+    def learn(self, changes: Changes) -> None:
         ops = self._trace.ops
-        if news.gone and self._cuts and self._cuts[0].op not in ops:
+        if changes.gone and self._cuts and self._cuts[0].op not in ops:
             self._cuts = [cut for cut in self._cuts if cut.op in ops]
             self._first = self._cuts[0].offset if self._cuts else self.written
         cuts = self._cuts
-        for name, op in news.ops.items():
+        for name, op in changes.ops.items():
             earliest: float = name
             for source in op.inputs:
                 if name - _LONGEST_BYPASS < (origin := self._origin(source)) < earliest:
@@ -58,7 +58,7 @@ class Cuts:
                 cuts.pop()
             self.written += op.written
             cuts.append(_Cut(name, self.written))
-        for name, buffer in news.buffers.items():
+        for name, buffer in changes.buffers.items():
             if buffer.readers and (place := self._place(buffer.maker)) is not None:
                 cuts[place].buffer = name
         if len(cuts) > 2 * len(ops) + 64:

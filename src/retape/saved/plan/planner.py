@@ -5,7 +5,7 @@ buffer needs anyway adds nothing. Joining segments is penalised as they approach
 limit, because backward must then run parts of them more than once; this is what leaves checkpoints
 standing at even distances.
 
-The moves depend only on the news and the moments that a planner is given. Its heap and segments
+The moves depend only on the changes and the moments that a planner is given. Its heap and segments
 are indexes into the trace, so that the work for one choice does not grow with the graph. A move is
 only advice: the runtime checks it, and no gradient depends on it.
 """
@@ -18,7 +18,7 @@ from typing import Literal, NamedTuple
 from retape.saved.plan import costs
 from retape.saved.plan.cuts import Cuts
 from retape.saved.plan.segments import Segments, Survey
-from retape.saved.trace import Buffer, News, Trace
+from retape.saved.trace import Buffer, Changes, Trace
 
 _LONGEST_SURVEY = 48
 _BEYOND_SURVEY = 8
@@ -96,40 +96,40 @@ class Planner:
         self._overlap = 0.0
         """Work in the forward pass that no transfer is yet hidden behind."""
 
-    def learn(self, news: News) -> None:
+    def learn(self, changes: Changes) -> None:
         known = self.trace.buffers
         newly_saved = [
             (name, buffer)
-            for name, buffer in news.buffers.items()
+            for name, buffer in changes.buffers.items()
             if buffer.position >= 0 and (name not in known or known[name].position < 0)
         ]
-        self.trace.extend(news)
+        self.trace.extend(changes)
         for name, buffer in newly_saved:
             self._saved_bytes += buffer.nbytes
             if (op := self.trace.ops.get(buffer.maker)) and not op.name.startswith("aten."):
                 self._results.setdefault(buffer.maker, []).append(name)
-        self._cuts.learn(news)
+        self._cuts.learn(changes)
         segments, queued, dropped = self._segments, self._queued, self._dropped
-        if news.gone:
-            segments.forget(news.gone)
-            for name in news.gone if self._results else ():
+        if changes.gone:
+            segments.forget(changes.gone)
+            for name in changes.gone if self._results else ():
                 self._results.pop(name, None)
-            dropped.difference_update(news.gone)
-            queued.difference_update(news.gone)
+            dropped.difference_update(changes.gone)
+            queued.difference_update(changes.gone)
             if len(self._heap) > 2 * len(queued) + 64:
                 self._heap = sorted(entry for entry in self._heap if entry[1] in queued)
-        work = sum(map(segments.cost, news.ops))
+        work = sum(map(segments.cost, changes.ops))
         self._overlap += work
         self._work += work
-        self._ids += 2 * len(news.ops)  # each has about one result
-        for name, buffer in news.buffers.items():
+        self._ids += 2 * len(changes.ops)  # each has about one result
+        for name, buffer in changes.buffers.items():
             if buffer.evictable and name not in queued:
                 queued.add(name)
                 heapq.heappush(self._heap, (0.0, name))
             if name in dropped and (buffer.resident or not buffer.due):
                 dropped.remove(name)
                 segments.replayed(buffer.maker)
-        for name, buffer in news.buffers.items():
+        for name, buffer in changes.buffers.items():
             if not buffer.due or buffer.resident or buffer.packed or name in dropped:
                 continue
             if buffer.position >= 0 or not segments.is_due(buffer.maker):

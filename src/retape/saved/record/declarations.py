@@ -12,7 +12,6 @@ from retape._core.errors import UsageError
 from retape.saved.record.known import KNOWN
 
 F = TypeVar("F")
-UNDECLARED = "is not declared repeatable"
 _declared: weakref.WeakKeyDictionary[type, tuple[str, ...]] = weakref.WeakKeyDictionary()
 
 

@@ -32,16 +32,13 @@ class Argument(NamedTuple):
 
 
 def with_tensors(tree: Any, replace: Callable[[Any], Any]) -> Any:
-    """Copy tuples, lists and dicts, and pass all else through `replace`."""
-    if (kind := type(tree)) is tuple or kind is list:
+    """Copy tuples, lists and dicts. Unlike a pytree, this keeps any other container as it is."""
+    kind = type(tree)
+    if kind is tuple or kind is list:
         return kind([with_tensors(item, replace) for item in tree])
     if kind is dict:
         return {key: with_tensors(item, replace) for key, item in tree.items()}
     return replace(tree)
-
-
-def results_of(outputs: Sequence[Any], saved: list[Tensor], dirty: list[Tensor]) -> list[Any]:
-    return [*outputs, *dirty, *saved]
 
 
 class _Derived(torch.autograd.Function):
@@ -86,7 +83,7 @@ class Rerun(Action):
                 if copies[name] is None:
                     copies[name] = copy_of(tensor.untyped_storage())
                 tensor = item.view.layout.on(copies[name])
-            tensors.append(_dressed(item, tensor, name in copies))
+            tensors.append(_as_argument(item, tensor, name in copies))
             return tensors[-1]
 
         with function_calls.unhooked(), grad_mode(True):
@@ -99,12 +96,9 @@ class Rerun(Action):
                 raise RestoreError(
                     f"Running {self.name} again failed. {exclusion_advice(self.name)}"
                 ) from error
-        outputs = out if isinstance(out, tuple) else (out,)
-        slots = function_calls.saved_by(function_calls.node_among(self.function, outputs))
+        outputs, _, slots = function_calls.inspect_call(self.function, out)
         dirty = [tensors[index] for index in self._overwritten]
-        return self._checked(results_of(outputs, [slot.data for slot in slots], dirty))
-
-    def _checked(self, results: list[Any]) -> list[Any]:
+        results = [*outputs, *dirty, *(slot.data for slot in slots)]
         for position, nbytes in self._sizes.items():
             found = results[position] if position < len(results) else None
             if not isinstance(found, Tensor) or found.untyped_storage().nbytes() != nbytes:
@@ -113,7 +107,7 @@ class Rerun(Action):
         return results
 
 
-def _dressed(argument: Argument, tensor: Tensor, overwritten: bool) -> Tensor:
+def _as_argument(argument: Argument, tensor: Tensor, overwritten: bool) -> Tensor:
     """Make `tensor` look like the argument that it stands for."""
     parameter = argument.parameter
     if parameter is not None and parameter.untyped_storage() is tensor.untyped_storage():

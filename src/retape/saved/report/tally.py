@@ -8,6 +8,8 @@ from retape.saved.policies.base import Keep, Recompute, Undo, policy_name
 from retape.saved.report.data import Row
 from retape.saved.trace import Entry
 
+UNDECLARED = "is not declared repeatable"
+"""The end of the cause of a row that an undeclared Function made."""
 _MOST_UNFOLDED = 8
 """Forward passes, of which a block around a whole loop has many."""
 
@@ -23,9 +25,18 @@ class Tally:
         self.unmanaged: Counter[str] = Counter()
         self.checkpoints = 0
         """Calls of reentrant checkpointing."""
+        self._delegating: set[str] = set()
         self._batches: list[Collection[Entry]] = []
         self._totals: _Totals = {}
         self._tags: set[str] = set()
+
+    def count_other_hooks(self, name: str, delegates: bool) -> None:
+        """Count an operator under other hooks, unless they pass their saves on to the tape."""
+        if delegates:
+            self._delegating.add(name)
+            self.unmanaged.pop(name, None)
+        elif name not in self._delegating:
+            self.unmanaged[name] += 1
 
     def add(self, entries: Collection[Entry]) -> None:
         self._batches.append(entries)

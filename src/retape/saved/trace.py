@@ -1,4 +1,4 @@
-"""The rows that an engine hands to the planner and to the report.
+"""The rows that the engine hands to the planner and to the report. Nothing here is a tensor.
 
 Operators and buffers share one series of ids, in the order of the forward pass. The C++ engine
 fills these tuples by position, so a new field has to be added there too.
@@ -46,7 +46,7 @@ class Buffer(NamedTuple):
     """It has been brought back before."""
 
 
-class News(NamedTuple):
+class Changes(NamedTuple):
     """What has changed since the engine was last asked."""
 
     ops: dict[int, Op]
@@ -57,15 +57,15 @@ class News(NamedTuple):
 
 @dataclass
 class Trace:
-    """All the news so far. A buffer that is missing here is an input that somebody else keeps."""
+    """All the changes so far. A buffer that is missing here is an input that somebody else keeps."""
 
     ops: dict[int, Op] = field(default_factory=dict)
     buffers: dict[int, Buffer] = field(default_factory=dict)
 
-    def extend(self, news: News) -> None:
-        self.ops.update(news.ops)
-        self.buffers.update(news.buffers)
-        for gone in news.gone:
+    def extend(self, changes: Changes) -> None:
+        self.ops.update(changes.ops)
+        self.buffers.update(changes.buffers)
+        for gone in changes.gone:
             if self.ops.pop(gone, None) is None:
                 self.buffers.pop(gone, None)
 
@@ -87,12 +87,12 @@ class Entry(NamedTuple):
     """What a rule asked for."""
     codec: Any
     """The policy that packed the whole storage."""
-    inverse: str | None
-    cause: str | None
+    inverse: str | None = None
+    cause: str | None = None
     """What made it impossible to recompute, if that was not its producer."""
-    reason: str | None
-    packed_by: tuple[str, str, bool] | None
+    reason: str | None = None
+    packed_by: tuple[str, str, bool] | None = None
     """If single saves were packed: the policy's name, who asked for it, and whether it is lossy."""
-    inexact: bool
-    views: tuple[Any, ...]
+    inexact: bool = False
+    views: tuple[Any, ...] = ()
     """The names and layouts of its tagged saves."""

@@ -121,5 +121,4 @@ def test_pinned_memory_stays_near_what_is_saved_as_batches_vary(simulated):
         loss.backward()
         loss.item()
         most_saved = max(most_saved, tape.report().saved_bytes)
-    # Slabs that were cut for a smaller batch are filled poorly by a larger one.
-    assert most_saved / 2 <= card.pinned_bytes() - before <= 1.4 * most_saved
+    assert most_saved / 2 <= card.pinned_bytes() - before <= 1.25 * most_saved

@@ -28,8 +28,18 @@ def policy(tmp_path):
     return Offload("disk", directory=tmp_path)
 
 
-def files(parent):
-    return sorted(path for path in parent.glob("*/*") if path.name.isdigit())
+STREAM = disk._Stream
+
+
+def before_each_write(monkeypatch, action):
+    transfer = STREAM.transfer
+
+    def delayed(stream, start, loan, writes):
+        if writes:
+            action()
+        return transfer(stream, start, loan, writes)
+
+    monkeypatch.setattr(STREAM, "transfer", delayed)
 
 
 def chain(x, length=6):
@@ -48,13 +58,13 @@ def gradients(case, tape):
 
 @pytest.mark.parametrize("name", ZOO)
 @pytest.mark.parametrize("to", ["disk", pytest.param("cpu", marks=cuda)])
-def test_gradients_are_identical(name, to, device, policy, tmp_path, no_gc):
+def test_gradients_are_identical(name, to, device, policy, open_files, no_gc):
     case = ZOO[name](torch.device("cuda") if to == "cpu" else device)
     tape = Tape(Rule(policy if to == "disk" else Offload("cpu")))
     found = gradients(case, tape)
     torch.testing.assert_close(found, gradients(case, contextlib.nullcontext()), rtol=0, atol=0)
     assert tape.report().by("action")["Offload"].held_bytes == 0
-    assert not list(tmp_path.iterdir())
+    assert not open_files()
 
 
 def test_cpu_leaves_cpu_tensors_alone():
@@ -65,7 +75,7 @@ def test_cpu_leaves_cpu_tensors_alone():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
-def test_views_move_once_and_keep_their_layout(dtype, policy, tmp_path, device):
+def test_views_move_once_and_keep_their_layout(dtype, policy, open_files, device):
     x = torch.randn(4, 6, 8, dtype=dtype, device=device, requires_grad=True)
 
     def views(y):
@@ -73,7 +83,7 @@ def test_views_move_once_and_keep_their_layout(dtype, policy, tmp_path, device):
 
     with Tape(Rule(policy)):
         outputs = [view.sin() for view in views(x + 1)]
-    assert [path.stat().st_size for path in files(tmp_path)] == [x.nbytes]
+    assert [os.fstat(file).st_size for file in open_files()] == [x.nbytes]
     for out, view in zip(outputs, views(x + 1), strict=True):
         back = out.grad_fn._saved_self
         assert torch.equal(back, view)
@@ -106,8 +116,8 @@ def test_peak_memory_falls(policy, monkeypatch):
 
 
 def test_writes_are_in_the_background_and_the_queue_is_bounded(policy, monkeypatch):
-    gate, write, x = threading.Event(), disk._write, torch.randn(256)
-    monkeypatch.setattr(disk, "_write", lambda *args: gate.wait(30) and write(*args))
+    gate, x = threading.Event(), torch.randn(256)
+    before_each_write(monkeypatch, lambda: gate.wait(30))
     monkeypatch.setattr(offload, "_LONGEST_QUEUE", 2 * x.nbytes)
     packed = [policy.pack(x + i, SavedInfo()) for i in range(3)]
     producer = threading.Thread(target=lambda: packed.append(policy.pack(x + 3, SavedInfo())))
@@ -124,11 +134,11 @@ def test_backward_prefetches_in_its_own_order(policy, monkeypatch):
     events = []
     for name in ("prefetch", "receive"):
 
-        def spy(file, name=name, method=getattr(disk.File, name)):  # noqa: B008
-            events.append((name, int(file.path.name)))
+        def spy(file, name=name, method=getattr(disk.OnDisk, name)):  # noqa: B008
+            events.append((name, file.start // 32))
             return method(file)
 
-        monkeypatch.setattr(disk.File, name, spy)
+        monkeypatch.setattr(disk.OnDisk, name, spy)
     with Tape(Rule(policy)):
         loss = chain(torch.randn(8, requires_grad=True), 4)
     loss.backward()
@@ -136,22 +146,21 @@ def test_backward_prefetches_in_its_own_order(policy, monkeypatch):
     assert events.index(("prefetch", 0)) < events.index(("receive", 2))
 
 
-def flip_a_bit(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
+def flip_a_bit(file):
+    os.pwrite(file, bytes([os.pread(file, 1, 999)[0] ^ 1]), 999)
 
 
-def swap_two_words(path):
-    data = path.read_bytes()
-    path.write_bytes(data[:8] + data[16:24] + data[8:16] + data[24:])
+def swap_two_words(file):
+    os.pwrite(file, os.pread(file, 8, 16) + os.pread(file, 8, 8), 8)
 
 
+@posix
 @pytest.mark.parametrize(
-    "damage", [flip_a_bit, swap_two_words, os.unlink, lambda p: os.truncate(p, 9)]
+    "damage",
+    [flip_a_bit, swap_two_words, lambda f: os.ftruncate(f, 0), lambda f: os.ftruncate(f, 9)],
 )
 @pytest.mark.parametrize("way", ["rule", "parameters", "hooks"])
-def test_a_damaged_file_is_an_error(damage, way, policy, tmp_path, device, no_gc):
+def test_a_damaged_file_is_an_error(damage, way, policy, open_files, device, no_gc):
     model = nn.Linear(128, 128).to(device)
     x = torch.randn(64, 128, device=device, requires_grad=True)
     blocks = {
@@ -162,16 +171,16 @@ def test_a_damaged_file_is_an_error(damage, way, policy, tmp_path, device, no_gc
     with blocks[way]:
         loss = chain(model(x + 1))
     policy.wait(0)
-    damage(files(tmp_path)[0])
-    with pytest.raises(RetapeError, match=r"Cannot restore the saved tensor.*missing or damaged"):
+    damage(*open_files())
+    with pytest.raises(RetapeError, match=r"Cannot restore the saved tensor.*is damaged"):
         loss.backward()
     del loss
-    assert not list(tmp_path.iterdir())
+    assert not open_files()
 
 
 def test_a_buffer_refilled_before_it_reaches_the_disk_is_an_error(policy, monkeypatch):
-    refilled, write = threading.Event(), disk._write
-    monkeypatch.setattr(disk, "_write", lambda *args: refilled.wait() and write(*args))
+    refilled = threading.Event()
+    before_each_write(monkeypatch, refilled.wait)
     buffer, w = torch.ones(64).numpy(), torch.ones(64, requires_grad=True)
     with Tape(Rule(policy)):
         y = torch.from_numpy(buffer) * w
@@ -200,9 +209,8 @@ def test_a_failed_write_is_an_error_and_the_tape_recovers(policy, tmp_path):
     assert torch.equal(torch.autograd.grad(loss, x)[0], torch.autograd.grad(chain(x), x)[0])
 
 
-def test_a_full_disk_leaves_nothing_behind(policy, tmp_path, monkeypatch, no_gc):
-    def full(path, loan):
-        path.write_bytes(b"part")
+def test_a_full_disk_leaves_nothing_behind(policy, open_files, monkeypatch, no_gc):
+    def full():
         raise OSError(errno.ENOSPC, "No space left on device")
 
     def step():
@@ -210,15 +218,15 @@ def test_a_full_disk_leaves_nothing_behind(policy, tmp_path, monkeypatch, no_gc)
             loss = chain(torch.randn(8, requires_grad=True))
         loss.backward()
 
-    monkeypatch.setattr(disk, "_write", full)
+    before_each_write(monkeypatch, full)
     with pytest.raises(RetapeError, match=r"Cannot write.*No space left"):
         step()
-    assert not list(tmp_path.iterdir())
+    assert not open_files()
 
 
-@pytest.mark.parametrize("first", ["old backward", "new step"])
+@posix
 @pytest.mark.parametrize("way", ["rule", "spill", "hooks"])
-def test_a_folder_removed_under_a_live_graph_is_one_error(way, first, policy, tmp_path):
+def test_a_folder_removed_under_a_live_graph_does_no_harm(way, policy, tmp_path):
     x = torch.randn(64, 4, requires_grad=True)
     tapes = {"rule": Tape(Rule(policy)), "spill": Tape(budget=0, spill=policy)}
 
@@ -228,14 +236,22 @@ def test_a_folder_removed_under_a_live_graph_is_one_error(way, first, policy, tm
 
     old = forward()
     policy.wait(0)
-    shutil.rmtree(*tmp_path.iterdir())
-    with pytest.raises(RetapeError, match=r"missing or damaged|removed the folder"):
-        torch.autograd.grad(old if first == "old backward" else forward(), x)
+    shutil.rmtree(tmp_path)
     (expected,) = torch.autograd.grad(forward(contextlib.nullcontext()), x)
-    for _ in range(2):
-        assert torch.equal(torch.autograd.grad(forward(), x)[0], expected)
-    with pytest.raises(RetapeError, match="missing or damaged"):
-        old.backward()
+    for loss in (forward(), forward(), old):
+        assert torch.equal(torch.autograd.grad(loss, x)[0], expected)
+
+
+def test_the_space_of_a_freed_graph_is_used_again(policy, open_files):
+    tape, x, losses = Tape(Rule(policy)), torch.randn(256, requires_grad=True), []
+    for length in (1, 6, 3, 6, 5):
+        with tape:
+            losses.append(chain(x, length))
+        if length > 1:
+            found = torch.autograd.grad(losses.pop(), x)
+            assert torch.equal(*found, *torch.autograd.grad(chain(x, length), x))
+    assert [os.fstat(file).st_size for file in open_files()] == [7 * x.nbytes]
+    assert torch.equal(*torch.autograd.grad(losses[0], x), (x + 1).cos())
 
 
 def test_a_folder_in_memory_is_a_warning(policy, tmp_path, monkeypatch):
@@ -259,21 +275,21 @@ def test_a_directory_that_has_gone_is_an_error(policy, tmp_path):
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_the_folder_is_private_and_goes_with_the_graph(fails, policy, tmp_path, no_gc):
+def test_the_file_is_private_and_goes_with_the_graph(fails, policy, open_files, no_gc):
     tape, threads = Tape(Rule(policy)), threading.active_count()
 
     def step():
         with tape:
             loss = chain(torch.randn(8, requires_grad=True))
-            (folder,) = tmp_path.iterdir()
-            assert sys.platform == "win32" or folder.stat().st_mode & 0o777 == 0o700
+            (file,) = open_files()
+            assert sys.platform == "win32" or os.fstat(file).st_mode & 0o777 == 0o600
             if fails:
                 raise KeyError
         return loss
 
     with contextlib.suppress(KeyError):
         step()
-    assert not list(tmp_path.iterdir())
+    assert not open_files()
     assert threading.active_count() <= threads
 
 
@@ -287,8 +303,12 @@ loss = forward()
 if sys.argv[2] == "fork":
     if not os.fork():
         forward().grad_fn.next_functions[0][0]._saved_self
-        del loss
-        os._exit(0)
+        try:
+            loss.grad_fn.next_functions[0][0]._saved_self
+        except retape.RetapeError as error:
+            del loss
+            os._exit("before a fork" not in str(error))
+        os._exit(1)
     assert os.wait()[1] == 0
     loss.backward(retain_graph=True)
     raise KeyError("the end")
@@ -297,26 +317,19 @@ sys.stdin.read()
 """
 
 
-def test_the_next_run_removes_a_killed_runs_folder_but_not_a_live_one(policy, tmp_path):
-    def step():
-        with Tape(Rule(policy)):
-            chain(torch.randn(8, requires_grad=True)).backward()
-
-    (unrelated := tmp_path / "retape-offload-notes").mkdir()
+@posix
+def test_a_killed_run_leaves_nothing(tmp_path):
     command = [sys.executable, "-c", CHILD, str(tmp_path), "wait"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         try:
             assert child.stdout.readline().strip() == b"ready"
-            step()
         finally:
             child.kill()
-    assert len(files(tmp_path)) == 1
-    step()
-    assert list(tmp_path.iterdir()) == [unrelated]
+    assert not list(tmp_path.iterdir())
 
 
 @posix
-def test_the_folder_survives_a_fork_and_is_removed_on_exit(tmp_path):
+def test_the_file_survives_a_fork_and_is_removed_on_exit(tmp_path):
     command = [sys.executable, "-c", CHILD, str(tmp_path), "fork"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.stderr.strip().endswith("KeyError: 'the end'"), result.stderr
@@ -327,7 +340,7 @@ def test_copies_have_the_settings_and_none_of_the_files(policy):
     packed = policy.pack(torch.ones(4), SavedInfo())
     for twin in (copy.deepcopy(policy), pickle.loads(pickle.dumps(policy))):
         assert repr(twin) == repr(policy)
-        assert twin.pack(torch.ones(4), SavedInfo()).folder is not packed.folder
+        assert twin.pack(torch.ones(4), SavedInfo()).file is not packed.file
 
 
 @pytest.mark.parametrize(

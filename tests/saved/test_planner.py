@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from retape.saved.plan import Moment, Move, Planner, comfortable_room
+from retape.saved.plan import Demand, Move, Planner, comfortable_room
 from retape.saved.trace import Buffer, Changes, Op, Trace
 
 MIB = 2**20
@@ -25,9 +25,9 @@ class Script:
         self.planner.learn(Changes(ops if made else {}, {buffer: self.buffers[buffer]}))
         return buffer
 
-    def free(self, needed, limit=100 * MIB, **moment):
+    def free(self, needed, limit=100 * MIB, **demand):
         done = []
-        while needed > 0 and (moves := self.planner.choose(Moment(needed, limit, 10**6, **moment))):
+        while needed > 0 and (moves := self.planner.choose(Demand(needed, limit, 10**6, **demand))):
             for name, way in moves:
                 gone = {"resident": False, "evictable": False}
                 gone |= {"due": True} if way == "drop" else {"packed": True}
@@ -146,7 +146,7 @@ def test_many_buffers_are_spilled_by_one_choice():
     script = Script(spill="disk")
     for _ in range(100):
         script.add(made=False)
-    assert len(script.planner.choose(Moment(50 * MIB, 100 * MIB))) == 50
+    assert len(script.planner.choose(Demand(50 * MIB, 100 * MIB))) == 50
 
 
 @pytest.mark.parametrize(

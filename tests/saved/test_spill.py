@@ -35,12 +35,12 @@ def opaque_chain(x):
 
 @pytest.mark.parametrize("name", ZOO)
 @pytest.mark.parametrize("budget", [0, 2048])
-def test_gradients_are_identical(name, budget, disk, tmp_path, device, no_gc):
+def test_gradients_are_identical(name, budget, disk, open_files, device, no_gc):
     case, tape = ZOO[name](device), Tape(budget=budget, spill=disk)
     parameters = [p for p in case.model.parameters() if p.requires_grad]
     assert_same(lambda: case.per_example().sum(), parameters, tape)
     assert tape.report().held_bytes <= budget
-    assert not list(tmp_path.iterdir())
+    assert not open_files()
 
 
 def test_spilling_meets_a_budget_that_recomputing_cannot(disk, device):
@@ -77,10 +77,10 @@ def test_cheap_tensors_are_recomputed_and_costly_ones_moved(disk):
     assert tape.report().replayed_flops == 0
 
 
-def test_nothing_moves_while_it_fits(disk, tmp_path):
+def test_nothing_moves_while_it_fits(disk, open_files):
     with Tape(budget="1GiB", spill=disk) as tape:
         loss = opaque_chain(torch.randn(4, 4, requires_grad=True))
-    assert not list(tmp_path.iterdir())
+    assert not open_files()
     loss.backward()
     assert set(tape.report().by("action")) == {"Keep"}
 

@@ -8,12 +8,13 @@ from torch import nn
 from retape import Offload, Rule, Tape
 from retape._torch.memory_events import cpu_peak
 from retape.saved.policies import disk
+from tests.saved.test_offload import before_each_write
 
 
 def test_a_tensor_above_the_usual_window_is_prefetched(tmp_path, monkeypatch):
     monkeypatch.setattr("retape.saved.memory.packing._USUAL_WINDOW", 16)
-    early, prefetch = [], disk.File.prefetch
-    monkeypatch.setattr(disk.File, "prefetch", lambda file: (early.append(file), prefetch(file)))
+    early, prefetch = [], disk.OnDisk.prefetch
+    monkeypatch.setattr(disk.OnDisk, "prefetch", lambda file: (early.append(file), prefetch(file)))
     h = x = torch.randn(64, requires_grad=True)
     with Tape(Rule(Offload("disk", directory=tmp_path))):
         for _ in range(4):
@@ -23,8 +24,7 @@ def test_a_tensor_above_the_usual_window_is_prefetched(tmp_path, monkeypatch):
 
 
 def test_a_peak_holds_on_a_slow_disk(tmp_path, monkeypatch):
-    write = disk._write
-    monkeypatch.setattr(disk, "_write", lambda *args: time.sleep(0.003) or write(*args))
+    before_each_write(monkeypatch, lambda: time.sleep(0.003))
     x, w = torch.randn(128, 512, requires_grad=True), torch.randn(512, 512) / 20
     limit = 40 * x.nbytes
     tape = Tape(peak=limit, model=nn.Identity(), spill=Offload("disk", directory=tmp_path))

@@ -62,13 +62,11 @@ def cache_folder(part: str) -> Path:
 
 def ensure_built(part: str) -> Path:
     """Return the library of `part`. Of all processes that find none, one builds it."""
-    import fcntl
+    from filelock import FileLock  # slow to import
 
     folder, command = cache_folder(part), _compile_command(part)
     folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "lock", "a") as lock:
-        # The kernel releases this lock when its holder dies, however it dies.
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(folder / "lock"):  # the kernel releases it when its holder dies
         return _find(folder) or _build(part, folder, command)
 
 

@@ -64,7 +64,8 @@ class Scope:
         """Start, within the `__enter__` of `owner`, whose `__exit__` is to call `leave`."""
         steps, reference = self._steps, getattr(_latest, "exit", None)
         try:
-            if (bound := reference and reference()) is not None and bound.args[0] is owner:
+            bound = None if reference is None else reference()
+            if bound is not None and bound.args[0] is owner:
                 self._watch = weakref.ref(bound, lambda _: steps.close())
             bound = None  # or a traceback would hold it
             next(steps)
@@ -74,7 +75,10 @@ class Scope:
             raise
 
     def leave(self, failed: bool) -> None:
-        self._steps.close() if failed else next(self._steps, None)
+        if failed:
+            self._steps.close()
+        else:
+            next(self._steps, None)
         self._watch = None
 
     @never_compile

@@ -60,7 +60,8 @@ def inner_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield tensor
     elif is_traceable_wrapper_subclass(tensor):
         for name in special.__tensor_flatten__()[0]:
-            if isinstance(inner := getattr(tensor, name), torch.Tensor):
+            inner = getattr(tensor, name)
+            if isinstance(inner, torch.Tensor):
                 yield from inner_tensors(inner)
     elif type(tensor) is torch.Tensor and tensor.is_sparse:
         yield from inner_tensors(special._indices())

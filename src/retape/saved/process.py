@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 import platform
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -62,26 +63,19 @@ def _container_limits() -> list[tuple[int, int]]:
     return found
 
 
-def _process_limits() -> list[tuple[int, int]]:
-    """Return the limits on address space that `ulimit` sets, each with its usage."""
-    if not hasattr(psutil.Process, "rlimit"):
-        return []
+def _ulimits() -> dict[str, int]:
+    """Return the limits on address space that `ulimit` sets, by psutil's name for their usage."""
+    if sys.platform != "linux":
+        return {}
     import resource
 
-    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    if limits == [resource.RLIM_INFINITY] * 2:
-        return []
-    used = psutil.Process().memory_info()
-    found = zip(limits, (used.vms, used.data), strict=True)
-    return [(limit, usage) for limit, usage in found if limit != resource.RLIM_INFINITY]
+    kinds = {"vms": resource.RLIMIT_AS, "data": resource.RLIMIT_DATA}
+    limits = {name: resource.getrlimit(kind)[0] for name, kind in kinds.items()}
+    return {name: limit for name, limit in limits.items() if limit != resource.RLIM_INFINITY}
 
 
 def has_address_limit() -> bool:
-    if not hasattr(psutil.Process, "rlimit"):
-        return False
-    import resource
-
-    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+    return "vms" in _ulimits()
 
 
 def total_memory() -> int:
@@ -89,7 +83,9 @@ def total_memory() -> int:
 
 
 def free_memory() -> int:
-    left = (limit - usage for limit, usage in (*_container_limits(), *_process_limits()))
+    left = [limit - usage for limit, usage in _container_limits()]
+    for name, limit in _ulimits().items():
+        left.append(limit - getattr(psutil.Process().memory_info(), name))
     return max(min([int(psutil.virtual_memory().available), *left]), 0)
 
 
@@ -105,13 +101,13 @@ class Heap:
         if self._overhead is not None:
             return
         self._overhead, self._first = resident() - tensors, tensors
-        if _glibc() is not None and _process_limits():
+        if _glibc() is not None and _ulimits():
             # Trimming frees memory but no addresses. A block of its own mapping frees both.
             _glibc().mallopt(_M_MMAP_THRESHOLD, 2**17)
 
     def idle(self, tensors: int) -> int:
         """Estimate what the process has taken for tensors, and is not using now."""
-        if self._overhead is None or _process_limits():
+        if self._overhead is None or _ulimits():
             return 0
         return max(int(self._process.memory_info().rss) - self._overhead - tensors, 0)
 
@@ -130,7 +126,7 @@ class Heap:
 class Growth:
     """Hands freed memory back whenever the process has grown by much, with no tape.
 
-    What a block of logits leaves behind splits the memory that it had, so no later one fits.
+    Small allocations land in the space of a freed block of logits, so the next does not fit there.
     """
 
     def __init__(self) -> None:
@@ -139,7 +135,8 @@ class Growth:
     def bound(self) -> None:
         if _glibc() is None:
             return
-        self._lowest = min(self._lowest, now := resident())
+        now = resident()
+        self._lowest = min(self._lowest, now)
         if now > self._lowest + _UNTAPED_GROWTH:
             _glibc().malloc_trim(0)
             self._lowest = resident()

@@ -1,4 +1,4 @@
-"""The rows that the engine hands to the planner and to the report. Nothing here is a tensor.
+"""The rows that the engine hands to the planner and to the report. None holds a tensor.
 
 Operators and buffers share one series of ids, in the order of the forward pass. The C++ engine
 fills these tuples by position, so a new field has to be added there too.
@@ -92,7 +92,7 @@ class Entry(NamedTuple):
     """What made it impossible to recompute, if that was not its producer."""
     reason: str | None = None
     packed_by: tuple[str, str, bool] | None = None
-    """If single saves were packed: the policy's name, who asked for it, and whether it is lossy."""
+    """If single saves were packed: the policy's name, who asked for it, and if it is lossy."""
     inexact: bool = False
     views: tuple[Any, ...] = ()
     """The names and layouts of its tagged saves."""

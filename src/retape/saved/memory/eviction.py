@@ -11,14 +11,14 @@ import torch
 from retape._torch import modes
 from retape.saved.memory.bits import BITS
 from retape.saved.memory.packing import Packer
-from retape.saved.plan import Moment, Move, Planner, comfortable_room
+from retape.saved.plan import Demand, Move, Planner, comfortable_room
 from retape.saved.plan.planner import Way
 from retape.saved.policies.base import Policy, policy_name
 from retape.saved.policies.offload import Offload
 from retape.saved.store import Residence, Store, Value
 from retape.saved.trace import Changes
 
-_REMEMBERED = 2**16
+_MOST_CACHED = 2**16
 _LARGEST_SLACK = 2**15
 """Small tensors go several at a time, or asking would cost more than replaying them."""
 
@@ -28,7 +28,7 @@ class Evictor:
         self._store, self._packer = store, packer
         self._budget, self._spill, self._given = budget, spill, spill
         self._planner = Planner(None if spill is None else spill.to)
-        self._remembered: dict[tuple[int, float], list[Move]] = {}
+        self._cached_moves: dict[tuple[int, float], list[Move]] = {}
         self._planned, self._advise_at = False, 0
         self._unfinished: int | None = None
         """From a plan until its moves are made, the first id of its block."""
@@ -66,7 +66,9 @@ class Evictor:
 
     def fit_window(self, room: int) -> None:
         """Transfers may take a share of the `room` that a peak leaves, as of a budget."""
-        self._packer.widest = max(room if self._budget is None else min(room, self._budget), 0) // 8
+        self._packer.max_window = (
+            max(room if self._budget is None else min(room, self._budget), 0) // 8
+        )
 
     def make_room(self) -> bool:
         """Evict until the budget is met. Return False if too little could be evicted."""
@@ -74,13 +76,13 @@ class Evictor:
         while store.held - store.in_use > store.budget:
             needed = store.held - store.in_use - store.budget
             key = store.fingerprint, needed
-            if self._carry_out(self._remembered.get(key, [])):
+            if self._execute(self._cached_moves.get(key, [])):
                 continue
             slack = min(store.budget // 32, _LARGEST_SLACK) if store.node is None else 0
-            moves = self._plan(self._moment(needed + slack))
+            moves = self._plan(self._demand(needed + slack))
             if not moves:
                 return False
-            self._carry_out(self._remember(key, moves))
+            self._execute(self._cache(key, moves))
         return True
 
     def free(
@@ -98,26 +100,26 @@ class Evictor:
         that would cost less to move to far memory.
         """
         store = self._store
-        if self._packer.land(nbytes):
+        if self._packer.wait_for_outgoing(nbytes):
             return True
         key = store.fingerprint + again + 2 * only_if_cheap, -nbytes
-        moves = self._remembered.get(key)
-        if moves is not None and (not moves or self._carry_out(moves)):
+        moves = self._cached_moves.get(key)
+        if moves is not None and (not moves or self._execute(moves)):
             return bool(moves)
         if self._spill is not None and not again:
             # A tensor frees nothing until it has arrived, so those for the next call start now.
             nbytes += self._packer.window // 2
         if not again:
             nbytes += min(store.held // 32, _LARGEST_SLACK)
-        moment = self._moment(nbytes)._replace(
+        demand = self._demand(nbytes)._replace(
             limit=max(store.held - nbytes, store.held // 2),
             room=max(store.held - nbytes - coming, store.held // 4),
             again=again,
             device=str(device),
             only_if_cheap=only_if_cheap,
         )
-        moves = self._remember(key, self._plan(moment))
-        self._carry_out(moves)
+        moves = self._cache(key, self._plan(demand))
+        self._execute(moves)
         return bool(moves)
 
     def free_by_any_means(self, device: torch.device, nbytes: int) -> bool:
@@ -125,36 +127,36 @@ class Evictor:
         store = self._store
         if self.free(device, nbytes, 0) or self.free(device, nbytes, 0, again=True):
             return True
-        moment = self._moment(nbytes)._replace(limit=store.held, device=str(device))
-        if self._carry_out(self._plan(moment)):
+        demand = self._demand(nbytes)._replace(limit=store.held, device=str(device))
+        if self._execute(self._plan(demand)):
             return True
         held = store.held
         self._packer.drop_masks(self._spill)
         return store.held < held
 
-    def _remember(self, key: tuple[int, float], moves: list[Move]) -> list[Move]:
-        if len(self._remembered) > _REMEMBERED:
-            self._remembered.clear()
-        self._remembered[key] = moves
+    def _cache(self, key: tuple[int, float], moves: list[Move]) -> list[Move]:
+        if len(self._cached_moves) > _MOST_CACHED:
+            self._cached_moves.clear()
+        self._cached_moves[key] = moves
         return moves
 
-    def _moment(self, needed: float) -> Moment:
+    def _demand(self, needed: float) -> Demand:
         store, packer = self._store, self._packer
         position = modes.sequence_number() if store.node is None else store.node
         backward = -1 if store.node is None else store.backward
-        return Moment(
-            needed, store.budget, position, backward, packer.bits_held, window=packer.widest
+        return Demand(
+            needed, store.budget, position, backward, packer.bits_held, window=packer.max_window
         )
 
     def _learn(self) -> None:
         self._unfinished = self._store.first_id
         self._planner.learn(Changes(*self._store.take_changes()))
 
-    def _plan(self, moment: Moment) -> list[Move]:
+    def _plan(self, demand: Demand) -> list[Move]:
         """Return moves whose ids count from the block's start."""
         self._learn()
         self._planned, first = True, self._store.first_id
-        moves = [Move(name - first, way) for name, way in self._planner.choose(moment)]
+        moves = [Move(name - first, way) for name, way in self._planner.choose(demand)]
         self._unfinished = first if moves else None
         return moves
 
@@ -166,9 +168,9 @@ class Evictor:
             ways: dict[int, Way] = {
                 v.id: "bits" if v.recipe is None else "drop" for v in found if v.recipe or v.is_mask
             }
-            self._carry_out([Move(name - store.first_id, way) for name, way in ways.items()])
+            self._execute([Move(name - store.first_id, way) for name, way in ways.items()])
 
-    def _carry_out(self, moves: list[Move]) -> bool:
+    def _execute(self, moves: list[Move]) -> bool:
         store, first, progress = self._store, self._store.first_id, False
         for name, way in moves:
             value = store.evictable(name + first)
@@ -180,16 +182,16 @@ class Evictor:
                 continue
             policy = BITS if way == "bits" else self._spill
             if policy is not None and (value.is_mask or way != "bits") and value.packed is None:
-                self._put_away(value, policy)
+                self._pack(value, policy)
                 progress = True
                 self.leave_room_for_transfers()  # the window may have grown
         self._unfinished = None
         return progress
 
-    def _put_away(self, value: Value, policy: Policy) -> None:
+    def _pack(self, value: Value, policy: Policy) -> None:
         with self._store.working():
             try:
-                if self._packer.put_away(value, policy):
+                if self._packer.pack_storage(value, policy):
                     return
                 self._store.explain(value, f"{policy_name(policy)} does not apply")
             except torch.OutOfMemoryError:

@@ -23,7 +23,7 @@ _ALIGNMENT = 64
 class Packer:
     def __init__(self, store: Store, budget: int | None) -> None:
         self._store = store
-        self.widest = math.inf if budget is None else budget // 8
+        self.max_window = math.inf if budget is None else budget // 8
         """The most that a limit can spare for the window."""
         self._largest_moved = 0
         self._movers: dict[int, Any] = {}
@@ -31,17 +31,17 @@ class Packer:
         self._masks: set[int] = set()
         """The values that are packed to bits."""
         self.bits_held = 0
-        self._away: list[tuple[int, int]] = []
+        self._offloaded: list[tuple[int, int]] = []
         """The position and id of each value that can be prefetched, in order."""
         self._incoming: list[int] = []
-        self._tidy_at = 0
+        self._prune_at = 0
 
     @property
     def window(self) -> int:
         """How many bytes may be on their way. One transfer hides only while a second can start."""
-        return int(min(self.widest, max(_USUAL_WINDOW, 2 * self._largest_moved)))
+        return int(min(self.max_window, max(_USUAL_WINDOW, 2 * self._largest_moved)))
 
-    def land(self, nbytes: int) -> bool:
+    def wait_for_outgoing(self, nbytes: int) -> bool:
         """Wait until outgoing transfers have freed `nbytes`. Return whether any were under way."""
         for policy in self._movers.values():
             under_way = policy._outgoing_bytes() if isinstance(policy, Offload) else 0
@@ -67,7 +67,7 @@ class Packer:
         nbytes = calling.packed_bytes(policy, payload, info.device)
         return Packed(policy, payload, layout, self._store.reserve(nbytes))
 
-    def put_away(self, value: Value, policy: Policy, info: SavedInfo | None = None) -> bool:
+    def pack_storage(self, value: Value, policy: Policy, info: SavedInfo | None = None) -> bool:
         """Replace the whole storage by what a lossless policy makes of it, unless that declines."""
         storage = value.storage
         if storage is None:
@@ -89,7 +89,7 @@ class Packer:
             self._masks.add(value.id)
             self.bits_held += packed.charge.nbytes
         if value.save_count and hasattr(policy, "prefetch"):
-            bisect.insort(self._away, (value.position, value.id))
+            bisect.insort(self._offloaded, (value.position, value.id))
             self._store.set_prefetching(True)
         return True
 
@@ -103,7 +103,7 @@ class Packer:
                 self._store.forget_packed(value)
             elif spill is not None and spill._accepts(value.device):
                 self._store.forget_packed(value)
-                self.put_away(value, spill)
+                self.pack_storage(value, spill)
 
     def prefetch(self, position: int) -> None:
         """Start to bring back the values that backward will ask for after `position`."""
@@ -112,8 +112,8 @@ class Packer:
         coming_now = [value for value in coming if value.packed and value.packed.prefetched]
         self._incoming = [value.id for value in coming_now]
         nbytes = sum(value.nbytes for value in coming_now)
-        end = bisect.bisect_left(self._away, (position + 1, 0))
-        for _, name in reversed(self._away[max(0, end - _LOOKAHEAD) : end]):
+        end = bisect.bisect_left(self._offloaded, (position + 1, 0))
+        for _, name in reversed(self._offloaded[max(0, end - _LOOKAHEAD) : end]):
             value = store.value(name)
             if value is None or value.residence is not Residence.PACKED or store.is_spent(value):
                 continue
@@ -132,11 +132,13 @@ class Packer:
         for policy in self._movers.values():
             policy.wait(0)
         store, self.bits_held = self._store, 0
-        if len(self._away) + len(self._masks) >= self._tidy_at:
-            self._away = [entry for entry in self._away if store.value(entry[1]) is not None]
+        if len(self._offloaded) + len(self._masks) >= self._prune_at:
+            self._offloaded = [
+                entry for entry in self._offloaded if store.value(entry[1]) is not None
+            ]
             self._masks = {name for name in self._masks if store.value(name) is not None}
-            self._tidy_at = 2 * (len(self._away) + len(self._masks))
-            store.set_prefetching(bool(self._away))
+            self._prune_at = 2 * (len(self._offloaded) + len(self._masks))
+            store.set_prefetching(bool(self._offloaded))
 
 
 def unpack_value(value: Value) -> Storage:

@@ -52,14 +52,16 @@ class Cuts:
         for name, op in changes.ops.items():
             earliest: float = name
             for source in op.inputs:
-                if name - _LONGEST_BYPASS < (origin := self._origin(source)) < earliest:
+                origin = self._origin(source)
+                if name - _LONGEST_BYPASS < origin < earliest:
                     earliest = origin
             while cuts and cuts[-1].op > earliest:
                 cuts.pop()
             self.written += op.written
             cuts.append(_Cut(name, self.written))
         for name, buffer in changes.buffers.items():
-            if buffer.readers and (place := self._place(buffer.maker)) is not None:
+            place = self._place(buffer.maker) if buffer.readers else None
+            if place is not None:
                 cuts[place].buffer = name
         if len(cuts) > 2 * len(ops) + 64:
             self._cuts = [cut for cut in cuts if cut.op in ops]
@@ -67,7 +69,8 @@ class Cuts:
     def stretch(self, buffer: int, leaving: Container[int]) -> Stretch | None:
         """Return the stretch that `buffer` divides in two, or None if it is no cut."""
         found, cuts = self._trace.buffers[buffer], self._cuts
-        if not found.readers or (place := self._place(found.maker)) is None:
+        place = self._place(found.maker) if found.readers else None
+        if place is None:
             return None
         earlier = (cuts[i] for i in range(place - 1, -1, -1))
         later = (cuts[i] for i in range(place + 1, len(cuts)))
@@ -85,15 +88,15 @@ class Cuts:
         return kept and cut.buffer not in leaving
 
     def _place(self, op: int) -> int | None:
-        place = bisect.bisect_left(self._cuts, op, key=_OP)
+        place = bisect.bisect_left(self._cuts, op, key=attrgetter("op"))
         return place if place < len(self._cuts) and self._cuts[place].op == op else None
 
     def _origin(self, buffer: int) -> float:
         """Return where it was made, unless that took as little work as a position table does."""
-        if (found := self._trace.buffers.get(buffer)) is None:
+        found = self._trace.buffers.get(buffer)
+        if found is None:
             return math.inf
         maker = self._trace.ops.get(found.maker)
-        return buffer if maker is None else found.maker if maker.depth > SHALLOW else math.inf
-
-
-_OP = attrgetter("op")
+        if maker is None:
+            return buffer
+        return found.maker if maker.depth > SHALLOW else math.inf

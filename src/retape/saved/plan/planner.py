@@ -5,7 +5,7 @@ buffer needs anyway adds nothing. Joining segments is penalised as they approach
 limit, because backward must then run parts of them more than once; this is what leaves checkpoints
 standing at even distances.
 
-The moves depend only on the changes and the moments that a planner is given. Its heap and segments
+The moves depend only on the changes and the demands that a planner is given. Its heap and segments
 are indexes into the trace, so that the work for one choice does not grow with the graph. A move is
 only advice: the runtime checks it, and no gradient depends on it.
 """
@@ -26,6 +26,7 @@ _BEYOND_SURVEY = 8
 _TOLERANCE = 1.05
 """A score may be this much above the next in the heap and still win, which saves rescoring."""
 _NEARNESS = 0.5
+"""In backward, a score falls with this power of the distance to the buffer's use."""
 _FAR, _REACH_PENALTY, _CHECKPOINTS = 0.35, 8, 32
 """A stretch counts from this share of the limit on, for a buffer of which this many would fit.
 Chosen on scans, recurrent nets and the architectures of tests/saved/test_plan_quality.py."""
@@ -45,8 +46,8 @@ class Move(NamedTuple):
     way: Way
 
 
-class Moment(NamedTuple):
-    """The situation in which a choice is made."""
+class Demand(NamedTuple):
+    """What has to be freed, and the state of the step at that time."""
 
     needed: float
     """The bytes to free."""
@@ -97,6 +98,7 @@ class Planner:
         """Work in the forward pass that no transfer is yet hidden behind."""
 
     def learn(self, changes: Changes) -> None:
+        """Bring the trace and its indexes up to date."""
         known = self.trace.buffers
         newly_saved = [
             (name, buffer)
@@ -106,7 +108,8 @@ class Planner:
         self.trace.extend(changes)
         for name, buffer in newly_saved:
             self._saved_bytes += buffer.nbytes
-            if (op := self.trace.ops.get(buffer.maker)) and not op.name.startswith("aten."):
+            maker = self.trace.ops.get(buffer.maker)
+            if maker is not None and not maker.name.startswith("aten."):
                 self._results.setdefault(buffer.maker, []).append(name)
         self._cuts.learn(changes)
         segments, queued, dropped = self._segments, self._queued, self._dropped
@@ -136,17 +139,17 @@ class Planner:
                 dropped.add(name)
                 segments.dropped(name)
 
-    def choose(self, moment: Moment) -> list[Move]:
-        """Return moves toward `moment.needed`, or none if nothing can go. Ask again for more."""
-        if self._scored_for != moment.backward:
+    def choose(self, demand: Demand) -> list[Move]:
+        """Return moves toward `demand.needed`, or none if nothing can go. Ask again for more."""
+        if self._scored_for != demand.backward:
             # Scores mostly rise within a pass, which is what lets the heap hold stale ones.
-            self._scored_for = moment.backward
+            self._scored_for = demand.backward
             self._heap = [(0.0, name) for name in sorted(self._queued)]
-        chosen, freed = self._cheapest(moment)
+        chosen, freed = self._cheapest(demand)
         # One large victim can make the small ones before it unnecessary.
         buffers, victims = self.trace.buffers, []
         for name, choice in reversed(chosen.items()):
-            if freed - buffers[name].nbytes >= moment.needed:
+            if freed - buffers[name].nbytes >= demand.needed:
                 freed -= buffers[name].nbytes
                 heapq.heappush(self._heap, (choice.score, name))
             else:
@@ -188,33 +191,33 @@ class Planner:
         self._queued.difference_update(found)
         return found
 
-    def _cheapest(self, moment: Moment) -> tuple[dict[int, _Choice], int]:
+    def _cheapest(self, demand: Demand) -> tuple[dict[int, _Choice], int]:
         heap, buffers, queued = self._heap, self.trace.buffers, self._queued
         chosen: dict[int, _Choice] = {}
         spared: list[tuple[float, int]] = []
         freed = 0
-        while heap and freed < moment.needed:
+        while heap and freed < demand.needed:
             score, name = heapq.heappop(heap)
             buffer = buffers.get(name)
             if buffer is None or not buffer.evictable or not buffer.nbytes:
                 queued.discard(name)
                 continue
-            if moment.device not in (None, buffer.device):
+            if demand.device not in (None, buffer.device):
                 spared.append((score, name))
                 continue
-            choice = self._best(name, buffer, moment)
+            choice = self._best(name, buffer, demand)
             spills = self._can_spill(buffer)
-            if spills and choice.survey and self._would_thrash(name, choice.survey, moment, chosen):
+            if spills and choice.survey and self._would_thrash(name, choice.survey, demand, chosen):
                 # On disk it is as good a checkpoint as in memory.
-                choice = self._best(name, buffer, moment, may_drop=False)
+                choice = self._best(name, buffer, demand, may_drop=False)
             if choice.score == math.inf:
                 queued.discard(name)
             elif heap and choice.score > heap[0][0] * _TOLERANCE:
                 heapq.heappush(heap, (choice.score, name))
-            elif moment.only_if_cheap and choice.cost > _moving_cost(buffer):
+            elif demand.only_if_cheap and choice.cost > _moving_cost(buffer):
                 spared.append((choice.score, name))
                 break
-            elif choice.survey and self._would_thrash(name, choice.survey, moment, chosen):
+            elif choice.survey and self._would_thrash(name, choice.survey, demand, chosen):
                 spared.append((choice.score, name))
             else:
                 chosen[name] = choice
@@ -226,7 +229,7 @@ class Planner:
     def _can_spill(self, buffer: Buffer) -> bool:
         return self.spill == "disk" or (self.spill == "cpu" and buffer.device != "cpu")
 
-    def _best(self, name: int, buffer: Buffer, moment: Moment, may_drop: bool = True) -> _Choice:
+    def _best(self, name: int, buffer: Buffer, demand: Demand, may_drop: bool = True) -> _Choice:
         model, nbytes = costs.machine(buffer.device), buffer.nbytes
         way: Way = "drop"
         cost, survey, maker = math.inf, None, self.trace.ops.get(buffer.maker)
@@ -236,37 +239,39 @@ class Planner:
             cost = 1e3 * (nbytes + model.launch)  # the way back may be the whole chain
         elif maker is not None and may_drop:
             survey = self._segments.survey(name, _LONGEST_SURVEY)
-            cost = _replay_cost(nbytes, survey, moment.limit) + self._reach_cost(
-                name, survey, moment
-            )
+            cost = _replay_cost(nbytes, survey, demand.limit)
+            cost += self._reach_cost(name, survey, demand)
         spills = self._can_spill(buffer)
         if not buffer.packed and (buffer.mask or spills):
             # Bits stay in memory, so where spilling is possible they may take only part of it.
-            crowded = spills and moment.bits_held + nbytes // 8 > moment.limit // 4
-            if buffer.mask and not crowded and (bits := 6 * nbytes + 12 * model.launch) < cost:
+            crowded = spills and demand.bits_held + nbytes // 8 > demand.limit // 4
+            bits = 6 * nbytes + 12 * model.launch
+            if buffer.mask and not crowded and bits < cost:
                 cost, way, survey = bits, "bits", None
             elif spills:
                 # The host waits for a copy from an accelerator that is on its way to disk.
                 blocks = self.spill == "disk" and buffer.device != "cpu"
-                overlaps = nbytes <= moment.window and not blocks
+                overlaps = nbytes <= demand.window and not blocks
                 hidden = overlaps and self._overlap >= model.transfer * nbytes
                 rate = model.hidden_transfer if hidden else model.transfer
-                if (moved := rate * nbytes + 10 * model.launch) < cost:
+                moved = rate * nbytes + 10 * model.launch
+                if moved < cost:
                     cost, way, survey = moved, "spill", None
         score = (cost + _LAUNCHES_PER_EVICTION * model.launch) / nbytes
-        return _Choice(score * _urgency(buffer, moment), way, survey, cost)
+        return _Choice(score * _urgency(buffer, demand), way, survey, cost)
 
     def _would_thrash(
-        self, name: int, survey: Survey, moment: Moment, leaving: Container[int]
+        self, name: int, survey: Survey, demand: Demand, leaving: Container[int]
     ) -> bool:
-        buffer, room = self.trace.buffers[name], moment.room
+        buffer, room = self.trace.buffers[name], demand.room
         if room == math.inf:
             return False
-        if moment.backward != -1 and buffer.position == moment.position:
+        if demand.backward != -1 and buffer.position == demand.position:
             return True  # the running node is about to ask for it
         if buffer.restored:
-            return not moment.again
-        if (stretch := self._cuts.stretch(name, leaving)) is None:
+            return not demand.again
+        stretch = self._cuts.stretch(name, leaving)
+        if stretch is None:
             joined = sum(segment.nbytes for segment in survey.neighbours)
             return bool(survey.ops) and joined > _WITHIN_A_LAYER * room
         # All of the stretch may be dropped in the end. Backward then holds it at once, beside the
@@ -276,18 +281,18 @@ class Planner:
         fits = size + buffer.nbytes * before / max(size, 1) <= room
         return not fits and size**2 > 2 * buffer.nbytes * (before + size + after)
 
-    def _reach_cost(self, name: int, survey: Survey, moment: Moment) -> float:
+    def _reach_cost(self, name: int, survey: Survey, demand: Demand) -> float:
         """Price the stretch of the forward pass that a segment would reach across.
 
         What lies in that stretch may be dropped later. A residual stream is cheap to drop while its
         branches are in memory, but once they have gone too, it was the only checkpoint.
         """
         buffer = self.trace.buffers[name]
-        affordable = buffer.nbytes * _CHECKPOINTS <= moment.limit
+        affordable = buffer.nbytes * _CHECKPOINTS <= demand.limit
         if not (survey.neighbours and buffer.readers > 1 and affordable):
             return 0.0
         first, last = self._segments.span(name, survey)
-        share = (last - first) * self._saved_bytes / self._ids / (moment.limit or 1)
+        share = (last - first) * self._saved_bytes / self._ids / (demand.limit or 1)
         if share < _FAR:
             return 0.0
         growth = last - first - max(segment.last - segment.first for segment in survey.neighbours)
@@ -310,16 +315,16 @@ def _replay_cost(nbytes: int, survey: Survey, limit: float) -> float:
     return own + joined * min(share * share, share)
 
 
-def _urgency(buffer: Buffer, moment: Moment) -> float:
+def _urgency(buffer: Buffer, demand: Demand) -> float:
     """Weigh a score by how soon backward wants the buffer: evicting it frees memory until then."""
-    if moment.backward != -1:
-        distance = moment.position - buffer.position
+    if demand.backward != -1:
+        distance = demand.position - buffer.position
         if buffer.position >= 0 and distance > 0:
             return float((distance + 8) ** -_NEARNESS)
         # Backward is among its readers now. Each of those that are left could ask for it again.
         return float(9**-_NEARNESS * max(buffer.readers / _READERS_PER_RETURN, 1))
     # The forward pass may end here, and then the loss's tensor would be rebuilt at once, on top of
     # a full budget.
-    recent = buffer.position >= 0 and moment.position - buffer.position <= _LOSS_NODES
+    recent = buffer.position >= 0 and demand.position - buffer.position <= _LOSS_NODES
     least, most = _LOSS_SHARES
-    return _LOSS_PENALTY if recent and least < buffer.nbytes / max(moment.limit, 1) < most else 1.0
+    return _LOSS_PENALTY if recent and least < buffer.nbytes / max(demand.limit, 1) < most else 1.0

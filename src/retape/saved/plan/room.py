@@ -1,8 +1,13 @@
 """How much room a trace needs, for backward to replay each operator about once."""
 
+import bisect
+import itertools
 import math
 
 from retape.saved.trace import Trace
+
+_MANY_READERS = 8
+_SHARED_AT_ONCE = 4
 
 
 def comfortable_room(trace: Trace) -> int:
@@ -13,13 +18,8 @@ def comfortable_room(trace: Trace) -> int:
     """
     remade = [buffer for buffer in trace.buffers.values() if buffer.maker >= 0]
     sizes = sorted(buffer.nbytes for buffer in remade if buffer.position >= 0)
-    total, below, typical = sum(sizes), 0, 0
-    for typical in sizes:
-        if 2 * (below := below + typical) >= total:
-            break
+    total = sum(sizes)
+    middle = bisect.bisect_left(list(itertools.accumulate(sizes)), total / 2)
+    typical = sizes[middle] if sizes else 0  # the median, weighted by size
     shared = sorted(buffer.nbytes for buffer in remade if buffer.readers > _MANY_READERS)
     return min(int(3 * math.sqrt(total * typical)), total) + sum(shared[-_SHARED_AT_ONCE:])
-
-
-_MANY_READERS = 8
-_SHARED_AT_ONCE = 4

@@ -6,6 +6,7 @@ arXiv 2006.09616), so that scoring a buffer looks at its neighbours and no furth
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from retape.saved.plan import costs
@@ -18,16 +19,16 @@ _MOST_READERS_JOINED = 3
 _MOST_SEGMENTS_FED = 16
 
 
+@dataclass(slots=True, eq=False)
 class Segment:
-    __slots__ = ("cost", "first", "last", "nbytes", "parent", "replayed")
-
-    def __init__(self, cost: float, nbytes: int, first: int, last: int) -> None:
-        self.first, self.last = first, last
-        """The ids of its earliest and latest operators."""
-        self.cost, self.nbytes = cost, nbytes
-        self.parent: Segment | None = None
-        self.replayed = False
-        """A replay has run through it, so its totals no longer mean anything."""
+    cost: float
+    nbytes: int
+    first: int
+    last: int
+    """The ids of its earliest and latest operators."""
+    parent: Segment | None = None
+    replayed: bool = False
+    """A replay has run through it, so its totals no longer mean anything."""
 
     def root(self) -> Segment:
         node = self
@@ -57,9 +58,9 @@ class Segments:
         self._costs: dict[int, float] = {}
 
     def cost(self, op: int) -> float:
-        if (found := self._costs.get(op)) is None:
-            found = self._costs[op] = costs.cost(self._ops[op])
-        return found
+        if op not in self._costs:
+            self._costs[op] = costs.cost(self._ops[op])
+        return self._costs[op]
 
     def is_due(self, op: int) -> bool:
         segment = self._of_op.get(op)
@@ -76,17 +77,19 @@ class Segments:
         seen, stack = {start.maker}, [start]
         while stack and len(found) < limit:
             made = stack.pop()
-            if (op := ops.get(made.maker)) is None or op.inverse:
+            op = ops.get(made.maker)
+            if op is None or op.inverse:
                 continue
-            segment = of_op.get(made.maker)
-            if segment is not None and not (segment := segment.root()).replayed:
+            segment = of_op[made.maker].root() if made.maker in of_op else None
+            if segment is not None and not segment.replayed:
                 if op.depth > SHALLOW or made.readers <= _MOST_READERS_JOINED:
                     neighbours.add(segment)
                 continue
             found.append(made.maker)
             cost += self.cost(made.maker)
             for name in op.inputs:
-                if (source := buffers.get(name)) is None or source.packed:
+                source = buffers.get(name)
+                if source is None or source.packed:
                     continue
                 if source.resident:
                     sources.append(name)
@@ -95,7 +98,7 @@ class Segments:
                     stack.append(source)
         fed = self._fed_by.get(buffer)
         if fed and (start.readers <= _MOST_READERS_JOINED or ops[start.maker].depth > SHALLOW):
-            neighbours.update(root for s in fed if not (root := s.root()).replayed)
+            neighbours.update(root for root in map(Segment.root, fed) if not root.replayed)
         return Survey(found, cost, neighbours, sources)
 
     def span(self, buffer: int, found: Survey) -> tuple[int, int]:
@@ -123,8 +126,8 @@ class Segments:
             del fed[:-_MOST_SEGMENTS_FED]
 
     def replayed(self, op: int) -> None:
-        if (segment := self._of_op.pop(op, None)) is not None:
-            segment.root().replayed = True
+        if op in self._of_op:
+            self._of_op.pop(op).root().replayed = True
 
     def forget(self, names: tuple[int, ...]) -> None:
         for table in (self._of_op, self._fed_by, self._costs):

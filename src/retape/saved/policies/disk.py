@@ -1,21 +1,18 @@
-"""A private folder of tensors, written and read by one background thread.
+"""Tensors in a file that has no name, written and read by one background thread.
 
-That thread only moves bytes. Tensors are allocated and released by the caller, so that memory
-stays bounded by `wait` and visible to the profiler.
+Nothing else can open or remove such a file, and the system frees it however the process ends. The
+thread only moves bytes. The caller allocates and releases the tensors, so that memory stays bounded
+by `wait`, and visible to the profiler.
 """
 
 import contextlib
-import functools
-import itertools
 import os
-import shutil
 import tempfile
 import threading
 import weakref
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -25,9 +22,8 @@ from retape._core.errors import RetapeError
 from retape._core.layout import Layout
 from retape._torch.storage import memory_at
 from retape.saved.errors import RestoreError
+from retape.saved.policies.ranges import Ranges
 
-_PREFIX = "retape-offload-"
-_LOCK = "owner.lock"
 _PIECE = 2**20
 """Bytes moved at a time, so that the hash reads them from the cache."""
 
@@ -36,110 +32,126 @@ _Loan = list[torch.Tensor]
 and the job has let go of it by the time that its future is done."""
 
 
-class Folder:
-    """Exists while a file in it is needed. Its lock tells later runs that the owner is alive."""
+class _Stream:
+    """What the background thread uses. It does not keep the `File` alive."""
 
-    def __init__(self, parent: Path | None) -> None:
-        parent = parent or Path(tempfile.gettempdir())
-        self.worker = ThreadPoolExecutor(1, thread_name_prefix="retape-offload")
-        self.outgoing: deque[tuple[Future[int], torch.Tensor]] = deque()
-        self.outgoing_bytes = 0
-        self.guard = threading.RLock()
-        self.names = itertools.count()
-        self.pid = os.getpid()
-        self.failed = False
-        """A file was lost or could not be written. Old graphs keep the folder, new ones do not."""
-        try:
-            self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-            lock = _lock(self.path)
-            weakref.finalize(self, _remove, self.path, lock, self.worker, self.pid)
-            _sweep(parent, self.path.stat().st_uid)
-            lock.acquire()
-            (self.path / "ready").touch()
-        except OSError as error:
-            raise _write_error(parent, error) from error
+    def __init__(self, folder: Path) -> None:
+        self.raw = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
+        self._lock = threading.Lock()
 
-    def send(self, tensor: torch.Tensor) -> "File":
-        host = _dense_on_host(tensor)
-        path = self.path / str(next(self.names))
-        with self.guard:
-            written = self.worker.submit(_write, path, [host])
-            self.outgoing.append((written, host))
-            self.outgoing_bytes += host.nbytes
-        layout = Layout(host.dtype, host.shape, host.stride())
-        return File(self, path, layout, tensor.device, written)
-
-    def wait(self, limit: int) -> None:
-        failure = None
-        with self.guard:
-            while self.outgoing and (self.outgoing_bytes > limit or self.outgoing[0][0].done()):
-                if (error := self.outgoing[0][0].exception()) is not None:
-                    # Empty the queue, or this step's failures would be reported to the next.
-                    failure, limit = failure or error, 0
-                self.outgoing_bytes -= self.outgoing.popleft()[1].nbytes
-        if failure is not None:
-            self.failed = True
-            raise _write_error(self.path.parent, failure) from failure
+    def transfer(self, start: int, loan: _Loan, writes: bool) -> int:
+        """Write or read a dense tensor at `start`, and return its hash."""
+        tensor, digest, done = loan.pop(), xxh3_64(), 0
+        memory = memory_at(tensor.data_ptr(), tensor.nbytes)
+        while done < tensor.nbytes:
+            piece = memory[done : done + _PIECE]
+            with self._lock:
+                self.raw.seek(start + done)
+                count = self.raw.write(piece) if writes else self.raw.readinto(piece)
+            if not count:
+                raise OSError("it ends too soon")
+            digest.update(piece[:count])
+            done += count
+        return digest.intdigest()
 
 
 class File:
-    """One tensor on disk. `written` gives its hash."""
+    """Stays open while a tensor in it is needed. The range of one that is not is used again."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.pid = folder, os.getpid()
+        try:
+            self.stream = _Stream(folder)
+        except OSError as error:
+            raise _write_error(folder, error) from error
+        self.worker = ThreadPoolExecutor(1, thread_name_prefix="retape-offload")
+        weakref.finalize(self, _close, self.stream, self.worker, self.pid)
+        self.ranges = Ranges(2**62)
+        self._outgoing: deque[tuple[Future[int], torch.Tensor]] = deque()
+        self.outgoing_bytes = 0
+        self._lock = threading.RLock()
+
+    def send(self, tensor: torch.Tensor) -> "OnDisk":
+        host = tensor.resolve_conj().resolve_neg().cpu()
+        if not Layout(host.dtype, host.shape, host.stride()).is_dense():
+            host = host.contiguous()
+        with self._lock:
+            start = self.ranges.take(host.nbytes)
+            assert start is not None
+            written = self.worker.submit(self.stream.transfer, start, [host], True)
+            self._outgoing.append((written, host))
+            self.outgoing_bytes += host.nbytes
+        layout = Layout(host.dtype, host.shape, host.stride())
+        return OnDisk(self, start, layout, tensor.device, written)
+
+    def wait(self, limit: int) -> None:
+        failure, outgoing = None, self._outgoing
+        with self._lock:
+            # After a failure, empty the queue, or the next step would be told of this one's.
+            while outgoing and (failure or self.outgoing_bytes > limit or outgoing[0][0].done()):
+                failure = outgoing[0][0].exception() or failure
+                self.outgoing_bytes -= outgoing.popleft()[1].nbytes
+        if failure is not None:
+            raise _write_error(self.folder, failure) from failure
+
+
+class OnDisk:
+    """One tensor in a `File`. `written` gives its hash."""
 
     def __init__(
-        self, folder: Folder, path: Path, layout: Layout, device: torch.device, written: Future[int]
+        self, file: File, start: int, layout: Layout, device: torch.device, written: Future[int]
     ) -> None:
-        self.folder, self.path, self.written = folder, path, written
-        self.layout, self.device = layout, device
-        self.incoming: tuple[Future[int], torch.Tensor] | None = None
-        self.loan: _Loan = []
+        self.file, self.start, self._written = file, start, written
+        self._layout, self._device = layout, device
+        self._incoming: tuple[Future[int], torch.Tensor, _Loan] | None = None
+
+    def _new_buffer(self) -> torch.Tensor:
+        if self.file.pid != os.getpid():  # a read would move the parent's position in the file
+            raise RestoreError("It was offloaded before a fork. Run backward in the parent.")
+        dtype, size, stride = self._layout[:3]
+        return torch.empty_strided(size, stride, dtype=dtype, device="cpu")
 
     def prefetch(self) -> None:
-        if self.incoming is None:
-            buffer = self._buffer()
-            self.loan = [buffer]
-            self.incoming = self.folder.worker.submit(_read, self.path, self.loan), buffer
+        if self._incoming is None:
+            buffer = self._new_buffer()
+            loan = [buffer]
+            read = self.file.worker.submit(self.file.stream.transfer, self.start, loan, False)
+            self._incoming = read, buffer, loan
 
-    def _withdraw(self, read: Future[int]) -> bool:
-        """Cancel `read` if it has not started. It stays queued, so take its buffer back."""
-        if cancelled := read.cancel():
-            self.loan.clear()
-        return cancelled
+    def _cancel_prefetch(self) -> None:
+        """Cancel a read that has not started. It stays queued, so take its buffer back."""
+        if self._incoming is not None and self._incoming[0].cancel():
+            self._incoming[2].clear()
+            self._incoming = None
 
     def receive(self) -> torch.Tensor:
-        if (failure := self.written.exception()) is not None:
-            self.folder.wait(0)  # or the next step would be told of the same failure
-            raise _write_error(self.path.parent.parent, failure) from failure
-        self.folder.wait(self.folder.outgoing_bytes)
-        (read, buffer), self.incoming = self.incoming or (None, self._buffer()), None
+        failure = self._written.exception()
+        self.file.wait(self.file.outgoing_bytes)
+        if failure is not None:
+            raise _write_error(self.file.folder, failure) from failure
+        self._cancel_prefetch()  # it would have to wait for the reads queued before it
+        read, buffer, _ = self._incoming or (None, self._new_buffer(), None)
+        self._incoming = None
         try:
-            # A read that has not started would have to wait for those queued before it.
-            if read is None or self._withdraw(read):
-                digest = _read(self.path, [buffer])
-            else:
-                digest = read.result()
-            if digest != self.written.result():
+            digest = (
+                read.result() if read else self.file.stream.transfer(self.start, [buffer], False)
+            )
+            if digest != self._written.result():
                 raise OSError("its contents have changed")
         except OSError as error:
-            self.folder.failed = True
             raise RestoreError(
-                f"Its file {self.path} is missing or damaged ({error}). Offload to a folder on a "
-                "sound disk that nothing else cleans, and do not write to a saved tensor through "
-                "NumPy or .data while it is on its way there."
+                f"Its file in {self.file.folder} is damaged ({error}). Offload to a sound disk, "
+                "and do not write to a saved tensor through NumPy or .data while it is on its way."
             ) from None
         finally:
             del read  # it holds the error, whose traceback holds this frame
-        return buffer.to(self.device)
-
-    def _buffer(self) -> torch.Tensor:
-        dtype, size, stride = self.layout[:3]
-        return torch.empty_strided(size, stride, dtype=dtype, device="cpu")
+        return buffer.to(self._device)
 
     def __del__(self) -> None:
-        if self.folder.pid != os.getpid():
-            return  # a forked worker, such as a DataLoader's
-        if self.incoming is not None:
-            self._withdraw(self.incoming[0])
-        self.written.add_done_callback(functools.partial(_unlink, self.path))
+        if self.file.pid == os.getpid():
+            self._cancel_prefetch()
+            # The one thread takes jobs in order, so a new write here follows any old one.
+            self.file.ranges.give_back(self.start, self._layout.nbytes)
 
 
 def is_in_memory(path: Path) -> bool:
@@ -150,70 +162,16 @@ def is_in_memory(path: Path) -> bool:
     return nearest is not None and nearest.fstype in ("tmpfs", "ramfs")
 
 
-def _dense_on_host(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.resolve_conj().resolve_neg().cpu()
-    dense = Layout(tensor.dtype, tensor.shape, tensor.stride()).is_dense()
-    return tensor if dense else tensor.contiguous()
-
-
-def _pieces(tensor: torch.Tensor) -> list[memoryview]:
-    memory = memory_at(tensor.data_ptr(), tensor.nbytes)
-    return [memory[start : start + _PIECE] for start in range(0, tensor.nbytes, _PIECE)]
-
-
-def _write(path: Path, loan: _Loan) -> int:
-    tensor, digest = loan.pop(), xxh3_64()
-    with open(path, "wb") as file:
-        for piece in _pieces(tensor):
-            digest.update(piece)
-            file.write(piece)
-    return digest.intdigest()
-
-
-def _read(path: Path, loan: _Loan) -> int:
-    tensor, digest = loan.pop(), xxh3_64()
-    with open(path, "rb") as file:
-        for piece in _pieces(tensor):
-            if file.readinto(piece) != piece.nbytes:
-                raise OSError(f"it has fewer than {tensor.nbytes} bytes")
-            digest.update(piece)
-    return digest.intdigest()
-
-
-def _unlink(path: Path, _: object) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()
-
-
-def _write_error(parent: Path, error: BaseException) -> RetapeError:
-    removed = isinstance(error, FileNotFoundError)
-    fix = "Something removed the folder. Keep cleaners away" if removed else "Free some space"
+def _write_error(folder: Path, error: BaseException) -> RetapeError:
+    fix = "Create the folder again" if isinstance(error, FileNotFoundError) else "Free some space"
     return RetapeError(
-        f"Cannot write saved tensors to {parent}: {error}. {fix}, or choose another place with "
+        f"Cannot write saved tensors to {folder}: {error}. {fix}, or choose another place with "
         'Offload("disk", directory=...).'
     )
 
 
-def _lock(folder: Path) -> Any:
-    from filelock import FileLock  # slow to import
-
-    return FileLock(folder / _LOCK, timeout=0, thread_local=False)
-
-
-def _remove(path: Path, lock: Any, worker: ThreadPoolExecutor, pid: int) -> None:
+def _close(stream: _Stream, worker: ThreadPoolExecutor, pid: int) -> None:
     if pid == os.getpid():
         with contextlib.suppress(RuntimeError):  # the collector may run this on that very thread
             worker.shutdown(cancel_futures=True)
-        lock.release()
-        shutil.rmtree(path, ignore_errors=True)
-
-
-def _sweep(parent: Path, user: int) -> None:
-    """Remove the folders of this user's killed runs: the system has released their locks."""
-    for folder in parent.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError):  # including the timeout on a lock that is held
-            ours = not folder.is_symlink() and folder.stat().st_uid == user
-            if ours and (folder / "ready").exists():
-                with _lock(folder):
-                    pass
-                shutil.rmtree(folder)
+    stream.raw.close()

@@ -1,6 +1,7 @@
 """Moving saved tensors to slower memory, in the background."""
 
 import os
+import tempfile
 import warnings
 import weakref
 from pathlib import Path
@@ -11,8 +12,8 @@ import torch
 from retape._core.errors import RetapeWarning, UsageError
 from retape.saved import process
 from retape.saved.info import SavedInfo
-from retape.saved.policies.disk import Folder, is_in_memory
-from retape.saved.policies.pinned import Channel
+from retape.saved.policies.disk import File, OnDisk, is_in_memory
+from retape.saved.policies.pinned import Channel, OnHost
 
 _LONGEST_QUEUE = 64 * 2**20
 """Bounds the bytes waiting to go out even where no tape calls `wait`, as in a user's hooks. There
@@ -28,8 +29,8 @@ class Offload:
         to: "disk" writes a file, with a hash that backward checks. "cpu" copies from an accelerator
             to pinned host memory, which is reused for as long as this object lives, and leaves
             alone what is on the CPU already.
-        directory: Where "disk" makes its private folder, which lasts only as long as the graphs
-            that need it. The default is the system's temporary folder.
+        directory: Where "disk" makes its file, which has no name, and lasts only as long as the
+            graphs that need it. The default is the system's temporary folder.
 
     Example:
         ```python
@@ -41,7 +42,6 @@ class Offload:
     """
 
     lossless: ClassVar[bool] = True
-    _warned = False
 
     def __init__(
         self, to: Literal["cpu", "disk"], *, directory: str | os.PathLike[str] | None = None
@@ -58,7 +58,7 @@ class Offload:
             raise UsageError(
                 f"Cannot offload to {self.directory}: no such folder. Create it first."
             )
-        self._folder: weakref.ref[Folder] | None = None
+        self._file: weakref.ref[File] | None = None
         self._channels: dict[torch.device, Channel] = {}
 
     def _accepts(self, device: torch.device) -> bool:
@@ -75,29 +75,25 @@ class Offload:
             if tensor.device not in self._channels:
                 self._channels[tensor.device] = Channel(tensor.device, process.free_memory)
             return self._channels[tensor.device].send(tensor)
-        folder = self._open_folder()
-        if folder is None or folder.failed:
-            folder = Folder(self.directory)
-            if self._folder is None and tensor.is_cpu and is_in_memory(folder.path):
-                self._warn_once(
-                    f"{folder.path.parent} is a file system in memory, so moving tensors there "
-                    'frees none. Choose a disk with Offload("disk", directory=...).'
+        file = self._open_file()
+        if file is None:
+            file = File(self.directory or Path(tempfile.gettempdir()))
+            if self._file is None and tensor.is_cpu and is_in_memory(file.folder):
+                message = (
+                    f"{file.folder} is a file system in memory, so moving tensors there frees "
+                    'none. Choose a disk with Offload("disk", directory=...).'
                 )
-            self._folder = weakref.ref(folder)
-        return folder.send(tensor)
+                warnings.warn(message, RetapeWarning, stacklevel=2)
+            self._file = weakref.ref(file)
+        return file.send(tensor)
 
-    def _warn_once(self, message: str) -> None:
-        if not self._warned:
-            self._warned = True
-            warnings.warn(message, RetapeWarning, stacklevel=3)
+    def unpack(self, packed: OnDisk | OnHost, /) -> torch.Tensor:
+        return packed.receive()
 
-    def unpack(self, packed: Any, /) -> torch.Tensor:
-        return packed.receive()  # type: ignore[no-any-return]
-
-    def prefetch(self, packed: Any, /) -> None:
+    def prefetch(self, packed: OnDisk | OnHost, /) -> None:
         packed.prefetch()
 
-    def nbytes(self, packed: Any, /) -> int:
+    def nbytes(self, packed: OnDisk | OnHost, /) -> int:
         return 0
 
     def wait(self, limit: int, /) -> None:
@@ -105,17 +101,17 @@ class Offload:
         for route in self._routes():
             route.wait(limit)
 
-    def _routes(self) -> list[Folder | Channel]:
-        folder = self._open_folder()
-        return [*([] if folder is None else [folder]), *self._channels.values()]
+    def _routes(self) -> list[File | Channel]:
+        file = self._open_file()
+        return list(self._channels.values()) if file is None else [file]
 
-    def _open_folder(self) -> Folder | None:
-        folder = None if self._folder is None else self._folder()
-        # After a fork, the folder and its thread are the parent's.
-        return folder if folder is not None and folder.pid == os.getpid() else None
+    def _open_file(self) -> File | None:
+        file = None if self._file is None else self._file()
+        # After a fork, the file and its thread are the parent's.
+        return file if file is not None and file.pid == os.getpid() else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_folder": None, "_channels": {}}
+        return {**vars(self), "_file": None, "_channels": {}}
 
     def __repr__(self) -> str:
         where = "" if self.directory is None else f", directory={str(self.directory)!r}"

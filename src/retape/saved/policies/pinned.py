@@ -4,12 +4,10 @@ The rule throughout: memory that one stream has used passes to another only behi
 host waits only when an arena gives memory back.
 """
 
-import bisect
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import torch
 
@@ -18,6 +16,7 @@ from retape._core.layout import Layout
 from retape._core.sizes import format_size
 from retape._torch import modes
 from retape._torch.storage import release_cached_pinned_memory
+from retape.saved.policies.ranges import Ranges
 
 _ALIGNMENT = 512
 _SMALLEST_SLAB, _LARGEST_SLAB = 2**20, 2**30
@@ -30,75 +29,53 @@ class HostMemoryError(RetapeError):
     """The host has no room for more pinned memory."""
 
 
-@dataclass(eq=False)
-class _Slab:
-    memory: torch.Tensor
-    gaps: list[tuple[int, int]] = field(default_factory=list)
-    """The start and the end of each free range, in order."""
-
-    def is_unused(self) -> bool:
-        return self.gaps == [(0, len(self.memory))]
-
-    def give_back(self, start: int, end: int) -> None:
-        place = bisect.bisect(self.gaps, (start, end))
-        if place < len(self.gaps) and self.gaps[place][0] == end:
-            end = self.gaps.pop(place)[1]
-        if place and self.gaps[place - 1][1] == start:
-            place -= 1
-            start = self.gaps.pop(place)[0]
-        self.gaps.insert(place, (start, end))
-
-
 class Arena:
-    """Blocks of any size, cut from slabs. torch would round each one up to a power of two."""
+    """Blocks of any size, cut from slabs. torch would round each one up to a power of two.
+
+    Slabs only grow. A smaller one would be filled poorly, so it goes once it is unused.
+    """
 
     def __init__(self, device: torch.device, free_memory: Callable[[], int]) -> None:
         self._device, self._free_memory = device, free_memory
-        self._slabs: list[_Slab] = []
-        self._lent: dict[int, tuple[object, _Slab, int, int]] = {}
-        """By the id of a weak reference to each block."""
-        self._returned: deque[object] = deque()
-        """A block may be freed on any thread, at any moment, so it is only queued then."""
+        self._slabs: dict[Ranges, torch.Tensor] = {}
+        self._slab_size = _SMALLEST_SLAB
         self._lock = threading.RLock()
 
     def take(self, nbytes: int) -> torch.Tensor:
         """Return pinned bytes, which are free again once that very tensor is gone."""
         size = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
         with self._lock, modes.inference_mode(False):
-            while self._returned:
-                _, slab, start, end = self._lent.pop(id(self._returned.popleft()))
-                slab.give_back(start, end)
-            slab, place = self._tightest_gap(size) or (self._new_slab(size), 0)
-            start, end = slab.gaps.pop(place)
-            if start + size < end:
-                slab.gaps.insert(place, (start + size, end))
-            block = slab.memory[start : start + nbytes]
-            reference = weakref.ref(block, self._returned.append)
-            self._lent[id(reference)] = reference, slab, start, start + size
+            slab, start = self._find_room(size)
+            block = self._slabs[slab][start : start + nbytes]
+            weakref.finalize(block, slab.give_back, start, size).atexit = False
         return block
 
-    def _tightest_gap(self, size: int) -> tuple[_Slab, int] | None:
-        best, least = None, 0
+    def _find_room(self, size: int) -> tuple[Ranges, int]:
+        self._release([slab for slab in self._slabs if slab.size < self._slab_size])
         for slab in self._slabs:
-            for place, (start, end) in enumerate(slab.gaps):
-                if size <= end - start and (best is None or end - start < least):
-                    best, least = (slab, place), end - start
-        return best
-
-    def _new_slab(self, size: int) -> _Slab:
-        if any(slab.is_unused() for slab in self._slabs):  # and too small
-            torch.accelerator.synchronize(self._device)
-            self._slabs = [slab for slab in self._slabs if not slab.is_unused()]
-            release_cached_pinned_memory()
-        usual = min(max(_BLOCKS_PER_SLAB * size, _SMALLEST_SLAB), _LARGEST_SLAB)
+            start = slab.take(size)
+            if start is not None:
+                return slab, start
+        self._release(list(self._slabs))
+        usual = _power_of_two(min(_BLOCKS_PER_SLAB * size, _LARGEST_SLAB) + 1) // 2
         room, least = self._free_memory() - _HOST_RESERVE, _power_of_two(size)
-        nbytes = max(least, _power_of_two(usual + 1) // 2)
-        nbytes = nbytes if nbytes <= room else least
-        if nbytes > room:
-            raise HostMemoryError(f"the host has no room to pin {format_size(nbytes)} more")
-        memory = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-        self._slabs.append(_Slab(memory, [(0, nbytes)]))
-        return self._slabs[-1]
+        if least > room:
+            raise HostMemoryError(f"the host has no room to pin {format_size(least)} more")
+        wanted = max(self._slab_size, usual)
+        self._slab_size = wanted if wanted <= room else _SMALLEST_SLAB
+        slab = Ranges(max(self._slab_size, least))
+        self._slabs[slab] = torch.empty(slab.size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        slab.take(size)
+        return slab, 0
+
+    def _release(self, slabs: list[Ranges]) -> None:
+        """Give back those of `slabs` that are unused."""
+        unused = [slab for slab in slabs if slab.is_unused()]
+        if unused:
+            torch.accelerator.synchronize(self._device)
+            for slab in unused:
+                del self._slabs[slab]
+            release_cached_pinned_memory()
 
 
 def _power_of_two(least: int) -> int:
@@ -125,7 +102,7 @@ class Channel:
             target.copy_(source, non_blocking=True)
         return self._side.record_event()
 
-    def send(self, tensor: torch.Tensor) -> "Parcel":
+    def send(self, tensor: torch.Tensor) -> "OnHost":
         if not Layout(tensor.dtype, tensor.shape, tensor.stride()).is_dense():
             tensor = tensor.contiguous()
         with self._lock:
@@ -133,7 +110,7 @@ class Channel:
             host = block.view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
             self._outgoing.append((self.copy(host, tensor), self.compute(), tensor))
             self.outgoing_bytes += tensor.nbytes
-        return Parcel(self, block, host)
+        return OnHost(self, block, host)
 
     def wait(self, limit: int) -> None:
         """Release sources. The allocator may hand one out again at once, so its stream waits."""
@@ -148,7 +125,7 @@ class Channel:
         self._side.synchronize()  # its slabs go back to torch
 
 
-class Parcel:
+class OnHost:
     """One tensor in host memory."""
 
     def __init__(self, channel: Channel, block: torch.Tensor, host: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""What a tape saved, what it did with it, and why."""
+"""The figures of a report, and their stored format."""
 
 from __future__ import annotations
 
@@ -136,7 +136,8 @@ class Figures:
             raise UsageError(f"Group by module, producer, tag, action or reason, not {field!r}.")
         totals: dict[str | None, Total] = {}
         for row in self.rows:
-            saved, held = totals.get(key := getattr(row, field), (0, 0))
+            key = getattr(row, field)
+            saved, held = totals.get(key, (0, 0))
             totals[key] = Total(saved + row.saved_bytes, held + row.held_bytes)
         return dict(sorted(totals.items(), key=lambda item: item[1], reverse=True))
 

@@ -33,13 +33,18 @@ th, td { padding: 1px 24px 1px 0; text-align: right } tr > :first-child { text-a
 
 def render(report: Figures) -> str:
     notes = "".join(f"<p>{escape(line)}</p>" for line in summary.notes(report))
+    title, memory = "Bytes held through the step", ""
+    held = _chart("timeline", title, report.timeline, report.peak_bytes, report.budget, "budget")
+    if report.memory_peak is not None:
+        title, limit = "All tensor memory through the step", report.memory_limit
+        memory = _chart("memory", title, report.memory_timeline, report.memory_peak, limit, "limit")
     page = (
         '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>retape report</title><style>{_STYLE}</style></head><body>"
-        f"<h1>{escape(summary.headline(report))}</h1>{notes}{_residents(report)}{_memory(report)}"
+        f"<h1>{escape(summary.headline(report))}</h1>{notes}{_residents(report)}{memory}"
         f"<h2>Saved bytes by module</h2><p>{_legend(report)}</p>{_map(report)}"
-        f"{_held(report)}{_causes(report)}</body></html>"
+        f"{held}{_causes(report)}</body></html>"
     )
     return page.encode(errors="backslashreplace").decode()  # a name may hold a lone surrogate
 
@@ -55,13 +60,13 @@ def _colour(action: str) -> str:
 
 
 def _legend(report: Figures) -> str:
-    totals: dict[str, int] = {}
+    totals: Counter[str] = Counter()
     for row in report.rows:
-        totals[summary.action(row)] = totals.get(summary.action(row), 0) + row.saved_bytes
+        totals[summary.action(row)] += row.saved_bytes
     return " ".join(
         f'<span class="key"><i style="background:{_colour(action)}"></i>'
         f"{escape(action)} {format_size(saved)}</span>"
-        for action, saved in sorted(totals.items(), key=lambda item: -item[1])
+        for action, saved in totals.most_common()
     )
 
 
@@ -70,7 +75,8 @@ def _map(report: Figures) -> str:
     whole = treemap.Box(0, 0, _WIDTH, _MAP_HEIGHT)
     for node, label, (x, y, width, height) in treemap.layout(treemap.tree(report.rows), whole):
         frame = f'x="{x:.2f}" y="{y:.2f}" width="{width:.2f}" height="{height:.2f}"'
-        if (row := node.row) is None:
+        row = node.row
+        if row is None:
             shapes.append(f'<rect class="module" {frame}/>')
         else:
             tip = (
@@ -107,18 +113,6 @@ def _residents(report: Figures) -> str:
     rows = ["".join(f"<th>{cell}</th>" for cell in heading)]
     rows += ["".join(f"<td>{escape(cell)}</td>" for cell in line) for line in lines]
     return f"<h2>Where everything is</h2><table><tr>{'</tr><tr>'.join(rows)}</tr></table>"
-
-
-def _memory(report: Figures) -> str:
-    if report.memory_peak is None:
-        return ""
-    title, limit = "All tensor memory through the step", report.memory_limit
-    return _chart("memory", title, report.memory_timeline, report.memory_peak, limit, "limit")
-
-
-def _held(report: Figures) -> str:
-    title = "Bytes held through the step"
-    return _chart("timeline", title, report.timeline, report.peak_bytes, report.budget, "budget")
 
 
 def _chart(

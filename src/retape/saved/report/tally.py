@@ -13,7 +13,8 @@ UNDECLARED = "is not declared repeatable"
 _MOST_UNFOLDED = 8
 """Forward passes, of which a block around a whole loop has many."""
 
-_FOR_WANT_OF_A_RECIPE = ("Keep", "opaque"), ("Offload", "far")
+_WITHOUT_RECIPE = ("Keep", "opaque"), ("Offload", "far")
+"""The actions and fates whose row names what stands in the way of a replay."""
 _Key = tuple[str | None, str | None, str | None, str, str, bool, str | None]
 _Totals = dict[_Key, tuple[int, int, int]]
 
@@ -65,14 +66,11 @@ def _added(totals: _Totals, entries: Iterable[Entry], seen: set[str]) -> _Totals
         seen.update(tags)
         if entry.saved_bytes or entry.held_bytes:
             action, reason, lossy = _outcome(entry)
-            cause = entry.cause if (action, entry.fate) in _FOR_WANT_OF_A_RECIPE else None
-            key = entry.module, entry.producer, tags[-1] if tags else None, action, reason
-            count, saved, held = totals.get((*key, lossy, cause), (0, 0, 0))
-            totals[(*key, lossy, cause)] = (
-                count + 1,
-                saved + entry.saved_bytes,
-                held + entry.held_bytes,
-            )
+            cause = entry.cause if (action, entry.fate) in _WITHOUT_RECIPE else None
+            tag = tags[-1] if tags else None
+            key = entry.module, entry.producer, tag, action, reason, lossy, cause
+            count, saved, held = totals.get(key, (0, 0, 0))
+            totals[key] = count + 1, saved + entry.saved_bytes, held + entry.held_bytes
     return totals
 
 

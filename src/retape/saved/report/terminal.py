@@ -28,7 +28,8 @@ def render(report: Figures) -> Group:
         parts.append(_table(report.rows, "tag", lambda row: row.tag or "(untagged)"))
     if report.rows:
         parts.append(_table(report.rows, "why", lambda row: row.reason))
-    if caused := [row for row in report.rows if row.cause]:
+    caused = [row for row in report.rows if row.cause]
+    if caused:
         parts.append(_table(caused, "kept because of", lambda row: row.cause or ""))
     return Group(*parts, *map(Text, summary.notes(report)))
 
@@ -54,7 +55,8 @@ def _table(listed: Iterable[Row], title: str, label: Callable[[Row], str]) -> Ta
     for row in listed:
         groups[label(row)].append(row)
     lines = sorted(groups.items(), key=lambda item: -sum(map(_weight, item[1])))
-    if len(rest := lines[_MOST_LINES:]) > 1:
+    rest = lines[_MOST_LINES:]
+    if len(rest) > 1:
         lines[_MOST_LINES:] = [(f"{len(rest)} more", [row for _, rows in rest for row in rows])]
     table = Table(box=box.SIMPLE_HEAD)
     table.add_column(title, overflow="fold")

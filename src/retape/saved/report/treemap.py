@@ -1,16 +1,17 @@
-"""Nested rectangles with areas in proportion to bytes, kept close to square.
-
-The layout is the squarified one of Bruls, Huizing and van Wijk.
-"""
+"""Nested rectangles with areas in proportion to bytes, kept close to square."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from squarify import squarify
+
 from retape.saved.report.data import Row
 from retape.saved.report.summary import module_name
 
 _HEADER = 15
+_LEAST_AREA = 0.01
+"""In pixels. A smaller box could not be seen, and its side may round to zero."""
 
 
 class Box(NamedTuple):
@@ -46,45 +47,17 @@ def tree(rows: Iterable[Row]) -> Node:
 
 def layout(parent: Node, box: Box, depth: int = 0) -> Iterator[tuple[Node, str, Box]]:
     """Yield each node with the label that fits it and its box, parents first."""
-    children = sorted(parent.children.values(), key=lambda node: -node.size)
-    for node, inner in zip(children, _squarify([c.size for c in children], box), strict=True):
-        label = node.name
-        while len(node.children) == 1 and (only := next(iter(node.children.values()))).row is None:
-            node, label = only, f"{label}.{only.name}"
+    area = box.width * box.height
+    shown = [c for c in parent.children.values() if area * c.size / parent.size > _LEAST_AREA]
+    shown.sort(key=lambda child: -child.size)
+    areas = [area * child.size / parent.size for child in shown]
+    for node, found in zip(shown, squarify(areas, *box), strict=True):
+        inner, label = Box(found["x"], found["y"], found["dx"], found["dy"]), node.name
+        while len(node.children) == 1 and isinstance(next(iter(node.children)), str):
+            (node,) = node.children.values()  # a module with one submodule shares its box
+            label += f".{node.name}"
         titled = node.row is None and depth < 3 and inner.width > 44 and inner.height > 44
         yield node, label if titled or node.row else "", inner
         if titled:
             inner = Box(inner.x + 2, inner.y + _HEADER, inner.width - 4, inner.height - _HEADER - 2)
         yield from layout(node, inner, depth + titled)
-
-
-def _squarify(sizes: list[int], box: Box) -> Iterator[Box]:
-    x, y, width, height = box
-    start, remaining = 0, sum(sizes)
-    while start < len(sizes):
-        side, scale = min(width, height), width * height / remaining
-        end = start + 1
-        while end < len(sizes) and _worst(sizes[start : end + 1], scale, side) <= _worst(
-            sizes[start:end], scale, side
-        ):
-            end += 1
-        total, offset = sum(sizes[start:end]), 0.0
-        thickness = total * scale / side
-        for size in sizes[start:end]:
-            length = side * size / total
-            if width >= height:
-                yield Box(x, y + offset, thickness, length)
-            else:
-                yield Box(x + offset, y, length, thickness)
-            offset += length
-        if width >= height:
-            x, width = x + thickness, max(width - thickness, 1e-6)
-        else:
-            y, height = y + thickness, max(height - thickness, 1e-6)
-        start, remaining = end, remaining - total
-
-
-def _worst(strip: list[int], scale: float, side: float) -> float:
-    """Return the worst aspect ratio in a strip of sizes, which fall from first to last."""
-    thickness = sum(strip) * scale / side
-    return max(strip[0] * scale / thickness**2, thickness**2 / (strip[-1] * scale))

@@ -1,0 +1,47 @@
+"""Lending ranges of one span of bytes: a slab of pinned memory, or a file."""
+
+import bisect
+from collections import deque
+
+
+class Ranges:
+    """`take` needs a lock around it. `give_back` is safe on any thread, even in a finalizer."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._gaps = [(0, size)]
+        """The start and the end of each free range, in order."""
+        self._returned: deque[tuple[int, int]] = deque()
+
+    def give_back(self, start: int, size: int) -> None:
+        self._returned.append((start, start + size))
+
+    def take(self, size: int) -> int | None:
+        """Return the start of the tightest gap that has room, or None."""
+        self._collect()
+        fitting = [
+            (end - start, i) for i, (start, end) in enumerate(self._gaps) if end - start >= size
+        ]
+        if not fitting:
+            return None
+        room, place = min(fitting)
+        start, end = self._gaps.pop(place)
+        if room > size:
+            self._gaps.insert(place, (start + size, end))
+        return start
+
+    def is_unused(self) -> bool:
+        self._collect()
+        return self._gaps == [(0, self.size)]
+
+    def _collect(self) -> None:
+        gaps = self._gaps
+        while self._returned:
+            start, end = self._returned.popleft()
+            place = bisect.bisect(gaps, (start, end))
+            if place < len(gaps) and gaps[place][0] == end:
+                end = gaps.pop(place)[1]
+            if place and gaps[place - 1][1] == start:
+                place -= 1
+                start = gaps.pop(place)[0]
+            gaps.insert(place, (start, end))

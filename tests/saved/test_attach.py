@@ -242,7 +242,7 @@ def test_mistakes(model, tape):
 
 
 @pytest.mark.parametrize("way", ["before", "after", "wrapped"])
-def test_a_compiled_model_stays_compiled_and_taped(way, model, tmp_path):
+def test_a_compiled_model_stays_compiled_and_taped(way, model, tmp_path, open_files):
     torch.compiler.reset()
     runs = []
 
@@ -263,7 +263,7 @@ def test_a_compiled_model_stays_compiled_and_taped(way, model, tmp_path):
         assert "Offload" in tape.report().by("action")
     attachment.remove()
     out = call(X)
-    assert not list(tmp_path.iterdir())
+    assert not open_files()
     assert_same(gradients(model, out), expected)
     assert len(runs) == 3 and len(set(runs)) == 1
 

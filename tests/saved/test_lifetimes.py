@@ -128,7 +128,7 @@ class Failing(Clone):
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 @pytest.mark.parametrize("where", ["forward", "where", "pack", "unpack", "replay"])
-def test_an_exception_leaves_nothing_behind(where, error, w, leftovers, tmp_path):
+def test_an_exception_leaves_nothing_behind(where, error, w, leftovers, tmp_path, open_files):
     policy, storages = Failing(where, error), []
     tape = Tape(
         Rule(Offload("disk", directory=tmp_path), producer="aten.tanh"),
@@ -155,7 +155,7 @@ def test_an_exception_leaves_nothing_behind(where, error, w, leftovers, tmp_path
     torch.autograd.grad(w.sum(), w)
     assert_nothing_is_active()
     assert tape.held_bytes == 0 and not any(reference() for reference in storages)
-    assert not list(tmp_path.iterdir())
+    assert not open_files()
     checksum.finish_all()  # on a device, the answers wait for the next optimizer step
     assert leftovers() == 0
     assert_identical(step(tape), step(nullcontext()))

@@ -38,7 +38,7 @@ def test_the_module_has_the_declared_functions():
 def test_the_engine_calls_only_the_listeners_methods():
     source = (ROOT / "src/retape/_torch/native/listener.h").read_text()
     assert set(re.findall(r'call\("(\w+)"', source)) == public(store.Listener)
-    assert public(store.Listener) <= set(dir(Tape()._backend))
+    assert public(store.Listener) <= set(dir(Tape(peak="auto")._backend))
 
 
 def test_origin_and_residence_follow_a_value():

@@ -10,7 +10,10 @@ from typing import Any
 
 import torch
 
+from retape._torch.modes import compile_callees_only
+
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+_ENTRY = torch.nn.Module._wrapped_call_impl.__code__
 _DEEPEST_HOOK = 9
 
 
@@ -52,6 +55,33 @@ def set_call_override(module: torch.nn.Module, call: Callable[..., Any] | None) 
 
 def ordinary_call(module: torch.nn.Module) -> Callable[..., Any]:
     return module._call_impl
+
+
+@compile_callees_only
+def called_module() -> torch.nn.Module | None:
+    """Return the module whose call led here most recently.
+
+    An override is not told: shallow copies and DataParallel's replicas share the original's.
+    """
+    frame = sys._getframe(1).f_back
+    while frame is not None and frame.f_code is not _ENTRY:
+        frame = frame.f_back
+    module: torch.nn.Module | None = None if frame is None else frame.f_locals["self"]
+    return module
+
+
+def is_compiled(function: object) -> bool:
+    """Whether `torch.compile` returned it. `torch.compiler.disable` sets the first name too."""
+    disabled = getattr(function, "_torchdynamo_disable", False)
+    return hasattr(function, "_torchdynamo_orig_callable") and not disabled
+
+
+def is_jit_tracing() -> bool:
+    return torch._C._get_tracing_state() is not None
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    return bool(getattr(module, "_is_replica", False))
 
 
 def weights_of(model: torch.nn.Module) -> list[torch.Tensor]:

@@ -18,9 +18,8 @@ import torch
 
 from retape._torch.aliases import trainable_leaf
 from retape._torch.interrupts import Steps, finally_, scope
-from retape._torch.modes import WATCH_KEY, never_compile, top_pack_hook
+from retape._torch.modes import WATCH_KEY, compile_callees_only, never_compile, top_pack_hook
 from retape._torch.storage import kind_of, parameter_of
-from retape._torch.wrappers import compile_callees_only
 
 T = TypeVar("T")
 _C: Any = torch._C

@@ -35,9 +35,18 @@ _top_hooks = _C._autograd._top_saved_tensors_default_hooks
 
 def never_compile(fn: F) -> F:
     """Keep torch.compile out of `fn` and its callees, at no cost per call and with no import."""
+    return _skip_frames(fn, callees="SKIP")
+
+
+def compile_callees_only(fn: F) -> F:
+    """Have torch.compile run `fn` as plain Python, and compile what it calls."""
+    return _skip_frames(fn, callees="DEFAULT")
+
+
+def _skip_frames(fn: F, callees: str) -> F:
     frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
+    actions = frames._FrameAction.SKIP, getattr(frames._FrameAction, callees)
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(*actions))
     return fn
 
 

@@ -14,7 +14,7 @@ import torch
 
 from retape._core.errors import RetapeError, UsageError
 from retape._core.tags import active
-from retape._torch import call_stack, modes, wrappers
+from retape._torch import call_stack, modes
 from retape.saved.backend import Backend, Block
 from retape.saved.info import hooks_name
 
@@ -51,14 +51,10 @@ def is_data_parallel(model: torch.nn.Module | None) -> bool:
     return isinstance(model, torch.nn.DataParallel) and len(model.device_ids) > 1
 
 
-def _is_lightning(model: torch.nn.Module) -> bool:
-    return any(kind.__name__ == "LightningModule" for kind in type(model).__mro__)
-
-
 def is_compiled(module: torch.nn.Module) -> bool:
     call = call_stack.call_override(module)
     compiled = call.compiled if isinstance(call, _Call) else call
-    return compiled is not None or wrappers.is_compiled(vars(module).get("forward"))
+    return compiled is not None or call_stack.is_compiled(vars(module).get("forward"))
 
 
 class Attachment:
@@ -83,7 +79,8 @@ class Attachment:
         model, tape = self._model(), self._tape
         if model is None or self._removed:
             return
-        is_lightning = _is_lightning(model)  # it makes its gradients inside the optimizer's step
+        # Lightning makes its gradients inside the optimizer's step.
+        is_lightning = any(kind.__name__ == "LightningModule" for kind in type(model).__mro__)
         blocks, steps = self._idle.get(optimizer, (0, 0))
         if blocks != tape._blocks_opened:
             blocks, steps = tape._blocks_opened, 0
@@ -120,13 +117,13 @@ class _Call:
     def __init__(self, attachment: Attachment, compiled: Callable[..., Any] | None) -> None:
         self.attachment, self.compiled = attachment, compiled
 
-    @wrappers.compile_callees_only
+    @modes.compile_callees_only
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # inlined in a larger graph, which has no room for a tape
             model = self.attachment._model()
             assert model is not None
             return call_stack.ordinary_call(model)(*args, **kwargs)
-        call, model = self._choose(wrappers.called_module())
+        call, model = self._choose(call_stack.called_module())
         if model is None:
             return call(*args, **kwargs)
         tape = self.attachment._tape
@@ -146,18 +143,20 @@ class _Call:
         """Return what to run, and the model if a block is to be opened for it."""
         tape, model = self.attachment._tape, self.attachment._model()
         if called is not None and called is not model:
-            if wrappers.is_replica(called) and torch.is_grad_enabled():
+            if call_stack.is_replica(called) and torch.is_grad_enabled():
                 raise RetapeError(DATA_PARALLEL)
             return call_stack.ordinary_call(called), None
         assert model is not None
         call = self.compiled or call_stack.ordinary_call(model)
         if wants_block(tape):
             return call, model
-        taker = _taker(tape)
-        if taker is not None:
+        hook = modes.top_pack_hook()
+        # In backward this is a checkpoint's second run, whose first has been reported.
+        if hook is not None and _saves_outside(tape) and modes.backward_id() == -1:
             tape._backend.warn_once(
-                f"{_UNTAPED}, because it is called {taker}. Turn that off, since the tape does the "
-                "job of checkpointing and offloading, or remove the tape.",
+                f"{_UNTAPED}, because it is called under the saved-tensor {hooks_name(hook)}. Turn "
+                "that off, since the tape does the job of checkpointing and offloading, or remove "
+                "the tape.",
                 _UNTAPED,
             )
         return call, None
@@ -173,30 +172,18 @@ class _Call:
 
 def wants_block(tape: Tape) -> bool:
     """Whether a forward pass that starts now is for `tape`. It may run inside a backward pass."""
-    if not torch.is_grad_enabled() or wrappers.is_jit_tracing():
-        return False
-    block, hook = active.listener, modes.top_pack_hook()
-    if isinstance(block, Block):
-        return not _is_inside(tape) and hook is block.pack
     # Saves under other hooks stay theirs. A checkpoint pairs them by number with those of its
     # second run, so taking some away would hand backward the wrong tensors.
-    return hook is None
-
-
-def _is_inside(tape: Tape) -> bool:
-    """Whether the open block is that of `tape`, or of a twin that shares its settings."""
     block = active.listener
-    return isinstance(block, Block) and block.backend.settings is tape._backend.settings
+    own_hook = block.pack if isinstance(block, Block) else None
+    return _saves_outside(tape) and modes.top_pack_hook() is own_hook
 
 
-def _taker(tape: Tape) -> str | None:
-    """Say what keeps from the tape the saves of a call that gets no block, if it makes any."""
-    hook = modes.top_pack_hook()
-    if _is_inside(tape) or not torch.is_grad_enabled() or wrappers.is_jit_tracing():
-        return None
-    if modes.backward_id() != -1:
-        return None  # a checkpoint's second run, whose first has been reported
-    return hook and f"under the saved-tensor {hooks_name(hook)}"
+def _saves_outside(tape: Tape) -> bool:
+    """Whether saves would be made now, outside the blocks of `tape` and of its twins."""
+    block = active.listener
+    is_inside = isinstance(block, Block) and block.backend.settings is tape._backend.settings
+    return torch.is_grad_enabled() and not call_stack.is_jit_tracing() and not is_inside
 
 
 @modes.never_compile
@@ -207,7 +194,4 @@ def open_block(tape: Tape, model: torch.nn.Module) -> None:
 
 @modes.never_compile
 def close_block(tape: Tape, error: BaseException | None = None) -> None:
-    if error is None:
-        tape.__exit__(None, None, None)
-    else:
-        tape.__exit__(type(error), error, error.__traceback__)
+    tape.__exit__(None if error is None else type(error), error, None)

@@ -32,7 +32,7 @@ class BudgetError(RetapeError):
 
 
 class RestoreError(RetapeError):
-    """A saved tensor cannot be given back as it was. `Runtime.explain` adds which one."""
+    """A saved tensor cannot be given back as it was. `refusals.explain` adds which one."""
 
 
 class WarnOnce:

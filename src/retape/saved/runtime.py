@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -16,7 +16,6 @@ from retape._torch.saved_slots import node_number, node_of, packed_objects
 from retape._torch.storage import inner_tensors, kind_of
 from retape.saved.advice import Adviser
 from retape.saved.backend import Backend, Settings
-from retape.saved.errors import RestoreError
 from retape.saved.info import SavedInfo, hooks_name
 from retape.saved.inverse.undo import Buffers
 from retape.saved.memory import checksum, packing, refusals
@@ -67,6 +66,12 @@ class Runtime(Backend):
         self.unpack_save = packing.unpack_save
         self.finish_checks = self.checker.finish
         self.refuse = refusals.refuse
+        self.refuse_written = refusals.refuse_written
+        self.explain = refusals.explain
+        if self.peak is not None:  # without a peak, the engine makes none of these
+            self.device_used = self.peak.add_device
+            self.free = self.peak.free
+            self.trim_heap = self.peak.trim_heap
 
     def refuse_capture(self) -> None:
         if self.settings.is_limited and modes.is_capturing():
@@ -142,20 +147,9 @@ class Runtime(Backend):
 
     # Under a peak.
 
-    def device_used(self, device: torch.device) -> None:
-        if self.peak is not None:
-            self.peak.add_device(device)
-
-    def free(self, device: torch.device, nbytes: int, only_if_cheap: bool) -> bool:
-        return self.peak is not None and self.peak.free(device, nbytes, only_if_cheap)
-
     def ran_out(self, device: torch.device, nbytes: int) -> None:
         if self.peak is not None:
             self.peak.ran_out(device, nbytes)
-
-    def trim_heap(self, coming: int) -> None:
-        if self.peak is not None:
-            self.peak.trim_heap(coming)
 
     def _with_room(self, work: Callable[[], T]) -> T:
         return work() if self.peak is None else self.peak.with_room(work)
@@ -210,13 +204,6 @@ class Runtime(Backend):
 
     def compare(self, value: Value, found: Checksum, expected: Checksum) -> None:
         self.checker.check(found, expected, refusals.Mismatch(value))
-
-    def refuse_written(self, handle: Handle, version: int) -> NoReturn:
-        raise refusals.written(refusals.place_of(handle), version, handle.version)
-
-    def explain(self, handle: Handle, error: BaseException) -> None:
-        if isinstance(error, RestoreError):
-            error.args = (f"Cannot restore {refusals.place_of(handle)}. {error}",)
 
     # Around an optimizer's step.
 

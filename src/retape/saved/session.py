@@ -7,7 +7,6 @@ import torch
 
 from retape._torch import function_calls, modes
 from retape._torch.interrupts import Steps, finally_, scope
-from retape._torch.wrappers import compile_callees_only
 from retape.saved.backend import Block
 from retape.saved.info import Hooks, Inverse
 from retape.saved.inverse import declared
@@ -104,7 +103,7 @@ class Session(Block):
 
     # The calls that `function_calls` hands over.
 
-    @compile_callees_only
+    @modes.compile_callees_only
     def apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         region = self._new_region(function, args, kwargs)
         if region is None:

@@ -57,7 +57,7 @@ class Changes(NamedTuple):
 
 @dataclass
 class Trace:
-    """All the changes so far. A buffer that is missing here is an input that somebody else keeps."""
+    """All changes so far. A buffer that is missing here is an input that somebody else keeps."""
 
     ops: dict[int, Op] = field(default_factory=dict)
     buffers: dict[int, Buffer] = field(default_factory=dict)

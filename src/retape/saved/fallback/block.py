@@ -12,7 +12,6 @@ from retape._torch.aliases import trainable_leaf
 from retape._torch.call_stack import current_module
 from retape._torch.interrupts import Steps, finally_, scope
 from retape._torch.storage import kind_of, parameter_of, version, version_watch
-from retape._torch.wrappers import compile_callees_only
 from retape.saved.backend import Block
 from retape.saved.fallback import nodes
 from retape.saved.fallback.backend import Fallback
@@ -66,7 +65,7 @@ class FallbackBlock(Block):
     def _use(self, hooks: Hooks | None, names: dict[int, str], finds_consumers: bool) -> None:
         self._hooks, self._names, self._finds_consumers = hooks, names, finds_consumers
 
-    @compile_callees_only
+    @modes.compile_callees_only
     def apply(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a Function with the hooks off, for the reasons given in `record/regions.py`."""
         if not self.owns_hooks() or function_calls.transforms_active():

@@ -12,12 +12,15 @@ from retape._core.layout import Layout, flat, plain_layout
 from retape.saved.store import Action, Read, Store, Value, View
 
 Tensor = torch.Tensor
-Addressing = Literal["region", "rows", "elements", "indexing"]
+Addressing = Literal["region", "rows", "elements", "other elements", "indexing"]
 aten = torch.ops.aten
 
 
 class Patch(NamedTuple):
-    """Stored elements, and where in the rebuilt storage they go."""
+    """Copies `rows` into the part of `region` that `indices` address.
+
+    "other elements" are those along `dim` that the index leaves out, in ascending order.
+    """
 
     region: Layout
     rows: View
@@ -26,83 +29,54 @@ class Patch(NamedTuple):
     indices: tuple[View | None, ...] = ()
 
     def apply(self, storage: torch.UntypedStorage, read: Read) -> None:
-        target, rows = self.region.on(storage), read(self.rows)
+        target, rows, dim = self.region.on(storage), read(self.rows), self.dim
         indices: Any = [index and read(index) for index in self.indices]
         if self.addressing == "rows":
-            target.index_copy_(self.dim, indices[0].long(), rows)
+            target.index_copy_(dim, indices[0].long(), rows)
         elif self.addressing == "elements":
-            target.scatter_(self.dim, indices[0], rows)
+            target.scatter_(dim, indices[0], rows)
+        elif self.addressing == "other elements":
+            slots = complement(unexpanded(indices[0]), dim, target.shape[dim])
+            target.scatter_(dim, slots.expand_as(rows), rows)
         elif self.addressing == "indexing":
             aten.index_put_(target, indices, rows)
         else:
             target.copy_(rows)
 
 
-class Block(NamedTuple):
-    """Elements that both states have, as each one views them."""
-
-    target: Layout
-    source: Layout
-
-
-class Selection(NamedTuple):
-    """The source is `target.gather(dim, slots)`."""
-
-    target: Layout
-    source: Layout
-    dim: int
-    missing: View
-    """The slots that were left out, ascending."""
-    slots: View | None
-    """None if they were taken in ascending order, since they then follow from `missing`."""
-
-    def apply(self, storage: torch.UntypedStorage, source: Tensor, read: Read) -> None:
-        if self.slots is not None:
-            slots = read(self.slots)
-        else:
-            missing = self.missing.layout.unexpanded()
-            size = self.target.size[self.dim]
-            slots = complement(read(View(self.missing.value, missing)), self.dim, size)
-        self.target.on(storage).scatter_(self.dim, slots.expand_as(source), source)
-
-
 class Reversal(Action):
-    """Without `shared` parts, the source has the same bytes everywhere but under the patches."""
+    """`shared` copies from the state `source`, and `stored` from elements that were put aside.
+
+    Without `shared`, the source has the same bytes everywhere but under the stored patches.
+    """
 
     name = "Undo"
 
     def __init__(
-        self,
-        nbytes: int,
-        source: Value,
-        shared: Sequence[Block | Selection],
-        patches: Sequence[Patch],
+        self, nbytes: int, source: Value, shared: Sequence[Patch], stored: Sequence[Patch]
     ) -> None:
-        stored = [view for patch in patches for view in (patch.rows, *patch.indices)]
-        for part in shared:
-            if isinstance(part, Selection):
-                stored += part.missing, part.slots
-        self.views = [View(source, flat(source.nbytes)), *filter(None, stored)]
+        self.nbytes, self.source, self.shared, self.stored = nbytes, source, shared, stored
+        others = [view for patch in stored for view in (patch.rows, *patch.indices)]
+        others += [view for patch in shared for view in patch.indices]
+        self.views = [View(source, flat(source.nbytes)), *filter(None, others)]
         self.work = 0, nbytes, nbytes
-        self.nbytes, self.source, self.shared, self.patches = nbytes, source, shared, patches
-        unmoved = all(isinstance(part, Block) and part.target == part.source for part in shared)
+        unmoved = all(not p.indices and p.region == p.rows.layout for p in shared)
         if unmoved and source.nbytes == nbytes:
             self.overwrites = source
 
     def run(self, read: Read) -> Sequence[Tensor]:
         if self.overwrites is not None:
-            result = read(View(self.source, flat(self.nbytes)))
+            result, patches = read(self.views[0]), self.stored
         else:
             result = torch.empty(self.nbytes, dtype=torch.uint8, device=self.source.device)
-            for part in self.shared:
-                source = read(View(self.source, part.source))
-                if isinstance(part, Selection):
-                    part.apply(result.untyped_storage(), source, read)
-                else:
-                    part.target.on(result.untyped_storage()).copy_(source)
-        for patch in self.patches:
+            patches = [*self.shared, *self.stored]
+        for patch in patches:
             patch.apply(result.untyped_storage(), read)
         return (result,)
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    return plain_layout(tensor).unexpanded().on(tensor.untyped_storage())
 
 
 def complement(slots: Tensor, dim: int, size: int) -> Tensor:
@@ -161,7 +135,7 @@ def view_of(store: Store, tensor: Tensor) -> View:
 
 def own_index(store: Store, state: Value, index: Tensor) -> View:
     """Copy an index, which may have been computed from the buffer, without expanding it."""
-    compact = plain_layout(index).unexpanded().on(index.untyped_storage()).clone()
+    compact = unexpanded(index).clone()
     return View(own(store, compact, state).value, plain_layout(compact.expand(index.shape)))
 
 

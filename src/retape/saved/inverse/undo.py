@@ -16,7 +16,7 @@ from retape._torch.operators import Operator
 from retape._torch.storage import kind_of
 from retape.saved.info import SavedInfo
 from retape.saved.inverse import reversal
-from retape.saved.inverse.reversal import Block, Patch, Reversal, Selection, data, narrow
+from retape.saved.inverse.reversal import Patch, Reversal, data, narrow
 from retape.saved.memory.placement import Placement
 from retape.saved.policies.base import Undo
 from retape.saved.store import Origin, Store, Value, View
@@ -44,7 +44,7 @@ class _Provisional(Reversal):
 
 
 @dataclass
-class Step:
+class _Update:
     """One update of a buffer, from just before the operator runs until just after."""
 
     old: Value
@@ -64,7 +64,7 @@ class Buffers:
 
     def __init__(self, store: Store, placement: Placement) -> None:
         self.store, self.placement = store, placement
-        self._steps: list[Step] = []
+        self._updates: list[_Update] = []
 
     @modes.never_compile
     def prepare_update(
@@ -74,27 +74,27 @@ class Buffers:
         if op.base.startswith("resize"):
             return []
         with self.store.working():
-            steps = [self._in_place(op, args, View(*view)) for view in written]
+            updates = [self._in_place(op, args, View(*view)) for view in written]
             if not op.writes and op.updates:
-                steps.append(self._copying(op, args))
-            self._steps = [step for step in steps if step is not None]
-        return [step.old for step in self._steps]
+                updates.append(self._copying(op, args))
+            self._updates = [update for update in updates if update is not None]
+        return [update.old for update in self._updates]
 
     @modes.never_compile
     def finish_update(self, out: Any) -> None:
-        steps, self._steps = self._steps, []
+        updates, self._updates = self._updates, []
         with self.store.working():
-            for step in steps:
-                if step.storage is None and kind_of(out) is None:
+            for update in updates:
+                if update.storage is None and kind_of(out) is None:
                     continue
-                previous = _provisional(step.old)
-                storage = out.untyped_storage() if step.storage is None else step.storage
-                new = self.store.follow_state(step.old, storage)
+                previous = _provisional(update.old)
+                storage = out.untyped_storage() if update.storage is None else update.storage
+                new = self.store.follow_state(update.old, storage)
                 if new is None:
                     continue
-                self.store.invert(step.old, step.reverse(new, out))
+                self.store.invert(update.old, update.reverse(new, out))
                 if previous is not None:
-                    self._rebuild_from_state(step.old, previous)
+                    self._rebuild_from_state(update.old, previous)
 
     def _rebuild_from_state(self, state: Value, read: _Provisional) -> None:
         """`cat([state, rows])` was not the next state after all, so rebuild it from `state`."""
@@ -103,10 +103,10 @@ class Buffers:
             return
         if not result.save_count and all(reader.action is read for reader in result.readers):
             return
-        blocks = [Block(part.source, part.target) for part in read.shared]
-        patches = reversal.copy_gaps(self.store, result, *read.joined, [b.target for b in blocks])
+        shared = [Patch(part.rows.layout, View(state, part.region)) for part in read.shared]
+        stored = reversal.copy_gaps(self.store, result, *read.joined, [p.region for p in shared])
         self._seal(result, storage)
-        self.store.invert(result, Reversal(result.nbytes, state, blocks, patches))
+        self.store.invert(result, Reversal(result.nbytes, state, shared, stored))
 
     def _seal(self, state: Value, storage: torch.UntypedStorage) -> None:
         """Do all that needs the data of `state`, which is about to go."""
@@ -116,7 +116,7 @@ class Buffers:
         if state.storage is not None:
             self.placement.resolve(state)
 
-    def _in_place(self, op: Operator, args: Any, view: View) -> Step | None:
+    def _in_place(self, op: Operator, args: Any, view: View) -> _Update | None:
         old = view.value if self._is_claimed(view.value) else self._cloned_buffer(view.value)
         if old is None:
             return None
@@ -124,9 +124,9 @@ class Buffers:
         patch = _overwritten(self.store, old, view, base, args)
         storage = data(view.value)
         self._seal(old, storage)
-        return Step(old, lambda new, _: Reversal(old.nbytes, new, (), [patch]), storage)
+        return _Update(old, lambda new, _: Reversal(old.nbytes, new, (), [patch]), storage)
 
-    def _copying(self, op: Operator, args: Any) -> Step | None:
+    def _copying(self, op: Operator, args: Any) -> _Update | None:
         store = self.store
         views = [
             reversal.view_of(store, tensor) if kind_of(tensor) else None
@@ -137,12 +137,12 @@ class Buffers:
             return None
         buffer = max(claimed, key=lambda view: (not view.value.is_inverted, view.layout.nbytes))
         if op.base == "cat":
-            step = _concatenation(store, buffer, views, args)
+            update = _concatenation(store, buffer, views, args)
         else:
-            step = _out_of_place(store, buffer, op.base, args)
-        if step is not None:
+            update = _out_of_place(store, buffer, op.base, args)
+        if update is not None:
             self._seal(buffer.value, data(buffer.value))
-        return step
+        return update
 
     def _is_claimed(self, value: Value) -> bool:
         if value.origin is Origin.PARAMETER or not value.nbytes:
@@ -200,7 +200,7 @@ def _overwritten(store: Store, old: Value, view: View, base: str, args: Any) -> 
     return reversal.copy_out(store, old, view, addressing, args[1], args[2:3])
 
 
-def _out_of_place(store: Store, buffer: View, base: str, args: Any) -> Step | None:
+def _out_of_place(store: Store, buffer: View, base: str, args: Any) -> _Update | None:
     old, full = buffer
     if not full.covers(old.nbytes) or not full.size:
         return None
@@ -211,12 +211,12 @@ def _out_of_place(store: Store, buffer: View, base: str, args: Any) -> Step | No
     patch = _overwritten(store, old, buffer, base, args)
 
     def reverse(new: Value, out: Tensor) -> Reversal:
-        return Reversal(old.nbytes, new, [Block(full, plain_layout(out))], [patch])
+        return Reversal(old.nbytes, new, [Patch(full, View(new, plain_layout(out)))], [patch])
 
-    return Step(old, reverse)
+    return _Update(old, reverse)
 
 
-def _selection(store: Store, buffer: View, base: str, dim: int, index: Tensor) -> Step | None:
+def _selection(store: Store, buffer: View, base: str, dim: int, index: Tensor) -> _Update | None:
     """Store the rows that `index` leaves out, if it takes whole rows and none of them twice."""
     old, full = buffer
     rank = len(full.size)
@@ -226,7 +226,7 @@ def _selection(store: Store, buffer: View, base: str, dim: int, index: Tensor) -
     if base == "index_select":
         slots = index.reshape([-1 if axis == dim else 1 for axis in range(rank)])
     elif index.dim() == rank and index.shape == narrow(full, dim, 0, index.shape[dim]).size:
-        slots = plain_layout(index).unexpanded().on(index.untyped_storage())
+        slots = reversal.unexpanded(index)
         if slots.shape[dim] != index.shape[dim]:
             return None
     else:
@@ -240,17 +240,23 @@ def _selection(store: Store, buffer: View, base: str, dim: int, index: Tensor) -
     missing = reversal.complement(slots, dim, size).int()
     missing = missing.expand(narrow(full, dim, 0, size - count).size)
     patch = reversal.copy_out(store, old, buffer, "elements", dim, [missing])
-    stored = None if torch.equal(ordered, slots) else reversal.own_index(store, old, slots.int())
+    # Slots that were taken in ascending order follow from the missing ones.
+    addressing: reversal.Addressing = "other elements"
+    indices = patch.indices
+    if not torch.equal(ordered, slots):
+        taken = slots.int().expand(narrow(full, dim, 0, count).size)
+        addressing, indices = "elements", (reversal.own_index(store, old, taken),)
 
     def reverse(new: Value, out: Tensor) -> Reversal:
-        assert patch.indices[0] is not None
-        selection = Selection(full, plain_layout(out), dim, patch.indices[0], stored)
-        return _Provisional(old.nbytes, new, [selection], [patch])
+        shared = Patch(full, View(new, plain_layout(out)), addressing, dim, indices)
+        return _Provisional(old.nbytes, new, [shared], [patch])
 
-    return Step(old, reverse)
+    return _Update(old, reverse)
 
 
-def _concatenation(store: Store, buffer: View, views: list[View | None], args: Any) -> Step | None:
+def _concatenation(
+    store: Store, buffer: View, views: list[View | None], args: Any
+) -> _Update | None:
     """Find the slices of the old storage among the inputs, and store the gaps between them."""
     old, part = buffer
     rank, dim = len(part.size), args[1] if len(args) > 1 else 0
@@ -277,9 +283,9 @@ def _concatenation(store: Store, buffer: View, views: list[View | None], args: A
 
     def reverse(new: Value, out: Tensor) -> Reversal:
         result = plain_layout(out)
-        blocks = [Block(piece, narrow(result, dim, at, piece.size[dim])) for piece, at in pieces]
-        action = _Provisional(old.nbytes, new, blocks, patches)
+        shared = [Patch(x, View(new, narrow(result, dim, at, x.size[dim]))) for x, at in pieces]
+        action = _Provisional(old.nbytes, new, shared, patches)
         action.joined = result, dim
         return action
 
-    return Step(old, reverse)
+    return _Update(old, reverse)

@@ -4,16 +4,13 @@ A training step repeats. The moves are remembered under the engine's fingerprint
 happened in the step, so that a step like the last one needs no planning at all.
 """
 
-import math
-
 import torch
 
 from retape._torch import modes
 from retape.saved.memory.bits import BITS
 from retape.saved.memory.packing import Packer
 from retape.saved.plan import Demand, Move, Planner, comfortable_room
-from retape.saved.plan.planner import Way
-from retape.saved.policies.base import Policy, policy_name
+from retape.saved.policies.base import Policy
 from retape.saved.policies.offload import Offload
 from retape.saved.store import Residence, Store, Value
 from retape.saved.trace import Changes
@@ -163,12 +160,12 @@ class Evictor:
     def _evict_the_interrupted(self) -> None:
         """After Ctrl-C in a plan, the planner may have lost sight of that block's values."""
         store = self._store
-        if self._unfinished is not None:
-            found = filter(None, map(store.evictable, range(self._unfinished, store.first_id)))
-            ways: dict[int, Way] = {
-                v.id: "bits" if v.recipe is None else "drop" for v in found if v.recipe or v.is_mask
-            }
-            self._execute([Move(name - store.first_id, way) for name, way in ways.items()])
+        if self._unfinished is None:
+            return
+        values = filter(None, map(store.evictable, range(self._unfinished, store.first_id)))
+        self._execute(
+            [Move(v.id - store.first_id, "bits" if v.recipe is None else "drop") for v in values]
+        )
 
     def _execute(self, moves: list[Move]) -> bool:
         store, first, progress = self._store, self._store.first_id, False
@@ -193,7 +190,6 @@ class Evictor:
             try:
                 if self._packer.pack_storage(value, policy):
                     return
-                self._store.explain(value, f"{policy_name(policy)} does not apply")
             except torch.OutOfMemoryError:
                 self._store.explain(value, "no room to pack it")
             self._store.fix(value)  # or it would be chosen again and again
@@ -206,19 +202,15 @@ class Evictor:
         with store.working():
             self._packer.drop_masks(self._spill)
             if not self._floor and self._is_over():
-                self._give_up_roots()
+                released = store.release_spare_roots()
+                self.released += released
+                if released and not self.make_room():
+                    self._packer.drop_masks(self._spill)
         if self._is_over():
             self._floor = max(self._floor, store.held - store.in_use)
 
     def _is_over(self) -> bool:
-        budget = math.inf if self._budget is None else self._budget
-        return self._store.held - self._store.in_use > budget
-
-    def _give_up_roots(self) -> None:
-        released = self._store.release_spare_roots()
-        self.released += released
-        if released and not self.make_room():
-            self._packer.drop_masks(self._spill)
+        return self._budget is not None and self._store.held - self._store.in_use > self._budget
 
     def usable_budget(self) -> int:
         """Return about what the live graphs need beyond their floor, to be replayed only once."""

@@ -10,7 +10,7 @@ from retape._core.layout import Layout
 from retape.saved.info import SavedInfo
 from retape.saved.memory.bits import BITS
 from retape.saved.policies import calling
-from retape.saved.policies.base import Policy
+from retape.saved.policies.base import Policy, policy_name
 from retape.saved.policies.offload import Offload
 from retape.saved.store import Handle, Packed, Residence, Storage, Store, Value, engine
 
@@ -82,6 +82,7 @@ class Packer:
         )
         packed = self.pack(policy, storage, layout, info)
         if packed is None:
+            self._store.explain(value, f"{policy_name(policy)} does not apply")
             return False
         packed.shift = storage.data_ptr() % _ALIGNMENT
         self._store.replace_by_packed(value, packed)

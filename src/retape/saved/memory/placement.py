@@ -76,10 +76,7 @@ class Placement:
     def pack(self, value: Value, info: SavedInfo | None) -> bool:
         """Apply the policy of `value`. A mask that cannot be recomputed is packed to bits."""
         policy = BITS if isinstance(value.policy, Recompute | None) else value.policy
-        if self._packer.pack_storage(value, policy, info):
-            return True
-        self._store.explain(value, f"{policy_name(policy)} does not apply")
-        return False
+        return self._packer.pack_storage(value, policy, info)
 
     def resolve(self, value: Value) -> SavedInfo | None:
         """Match the waiting saves of `value` with hooks and rules."""

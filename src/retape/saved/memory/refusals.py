@@ -27,7 +27,16 @@ def refuse(reason: Refusal, value: Value) -> NoReturn:
     raise RestoreError(_UNUSABLE[reason].format(described))
 
 
-def place_of(handle: Handle) -> str:
+def refuse_written(handle: Handle, version: int) -> NoReturn:
+    raise written(_place_of(handle), version, handle.version)
+
+
+def explain(handle: Handle, error: BaseException) -> None:
+    if isinstance(error, RestoreError):
+        error.args = (f"Cannot restore {_place_of(handle)}. {error}",)
+
+
+def _place_of(handle: Handle) -> str:
     tag = next(reversed(tags_on(handle.names, handle.layout)), None)
     return place(handle.module, handle.producer, tag)
 

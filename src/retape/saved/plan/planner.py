@@ -10,7 +10,9 @@ are indexes into the trace, so that the work for one choice does not grow with t
 only advice: the runtime checks it, and no gradient depends on it.
 """
 
+import bisect
 import heapq
+import itertools
 import math
 from collections.abc import Container
 from typing import Literal, NamedTuple
@@ -37,6 +39,8 @@ _LAUNCHES_PER_EVICTION = 8
 """The fixed cost of checksums and bookkeeping."""
 _LOSS_PENALTY, _LOSS_NODES, _LOSS_SHARES = 8.0, 8, (0.2, 0.92)
 """A save by the last few nodes, of this share of the limit, is taken to be the loss's."""
+_MANY_READERS, _SHARED_AT_ONCE = 8, 4
+"""A buffer with more readers is shared, and a replay needs up to this many of those."""
 
 Way = Literal["drop", "bits", "spill"]
 
@@ -328,3 +332,18 @@ def _urgency(buffer: Buffer, demand: Demand) -> float:
     recent = buffer.position >= 0 and demand.position - buffer.position <= _LOSS_NODES
     least, most = _LOSS_SHARES
     return _LOSS_PENALTY if recent and least < buffer.nbytes / max(demand.limit, 1) < most else 1.0
+
+
+def comfortable_room(trace: Trace) -> int:
+    """Return bytes for the checkpoints, for one segment, and for what many operators read.
+
+    With n bytes saved and checkpoints of c bytes, the first two take 2 * sqrt(n * c) at the least
+    (Chen et al. 2016, arXiv 1604.06174). A greedy plan wants half as much again.
+    """
+    remade = [buffer for buffer in trace.buffers.values() if buffer.maker >= 0]
+    sizes = sorted(buffer.nbytes for buffer in remade if buffer.position >= 0)
+    total = sum(sizes)
+    middle = bisect.bisect_left(list(itertools.accumulate(sizes)), total / 2)
+    typical = sizes[middle] if sizes else 0  # the median, weighted by size
+    shared = sorted(buffer.nbytes for buffer in remade if buffer.readers > _MANY_READERS)
+    return min(int(3 * math.sqrt(total * typical)), total) + sum(shared[-_SHARED_AT_ONCE:])

@@ -61,7 +61,7 @@ def ordinary_call(module: torch.nn.Module) -> Callable[..., Any]:
 def called_module() -> torch.nn.Module | None:
     """Return the module whose call led here most recently.
 
-    An override is not told: shallow copies and DataParallel's replicas share the original's.
+    Shallow copies and DataParallel's replicas share the original's override, which gets no `self`.
     """
     frame = sys._getframe(1).f_back
     while frame is not None and frame.f_code is not _ENTRY:

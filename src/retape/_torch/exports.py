@@ -1,4 +1,4 @@
-"""Hearing of the tensors whose addresses go to other libraries by DLPack or CUDA's interface."""
+"""A callback for each tensor that is exported through DLPack or CUDA's array interface."""
 
 import functools
 from collections.abc import Callable

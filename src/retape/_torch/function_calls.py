@@ -2,7 +2,7 @@
 
 Nothing else sees a custom Function's call with its Python arguments, a `backward()` inside that
 call, a cross-entropy before it has been split into kernels, or `torch.func` refusing hooks. The
-patches are process-wide, so they count their users, and on any other thread they hand straight on.
+patches are process-wide, so they count their users, and on any other thread they pass calls on.
 """
 
 import functools
@@ -30,7 +30,7 @@ _public_apply = vars(torch.autograd.Function)["apply"]
 _APPLY_IS_NATIVE = not isinstance(_public_apply, classmethod)
 """In newer versions `Function.apply` is the C function itself, and no longer calls its base's."""
 _stock_saved_tensors = vars(_C._FunctionBase)["saved_tensors"]
-_stock_refusal = torch.autograd.graph.disable_saved_tensors_hooks
+_stock_disable_hooks = torch.autograd.graph.disable_saved_tensors_hooks
 _replaced = {"cross_entropy": _C._nn.cross_entropy_loss}
 """What was there before the patch, which may be another library's."""
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -74,7 +74,7 @@ def install(handler: Handler) -> None:
             _autograd._engine_run_backward = _Backward(_autograd._engine_run_backward)
         if _APPLY_IS_NATIVE:
             setattr(torch.autograd.Function, "apply", classmethod(_apply))  # noqa: B010
-        _autograd.graph.disable_saved_tensors_hooks = _refusal
+        _autograd.graph.disable_saved_tensors_hooks = _disable_hooks
         if handler.takes_losses and _C._nn.cross_entropy_loss is not _cross_entropy:
             _tell_torchscript()
             _replaced["cross_entropy"] = _C._nn.cross_entropy_loss
@@ -96,7 +96,7 @@ def uninstall(handler: Handler) -> None:
         if not _handlers:
             if _C._nn.cross_entropy_loss is _cross_entropy:
                 _C._nn.cross_entropy_loss = _replaced["cross_entropy"]
-            _autograd.graph.disable_saved_tensors_hooks = _stock_refusal
+            _autograd.graph.disable_saved_tensors_hooks = _stock_disable_hooks
             if isinstance(_autograd._engine_run_backward, _Backward):
                 _autograd._engine_run_backward = _autograd._engine_run_backward.inner
             if _APPLY_IS_NATIVE:
@@ -130,17 +130,17 @@ class _Backward:
         return self.inner(*args, **kwargs)
 
 
-def _refusal(message: str) -> Any:
-    """`torch.func.grad` refuses any hooks, so the tape's step aside. Its saves can still move."""
+def _disable_hooks(message: str) -> Any:
+    """`torch.func.grad` refuses to run under any hooks, so take the tape's off for it."""
     handler = None if torch.compiler.is_compiling() else _handlers.get(threading.get_ident())
     if handler is None or not handler.owns_hooks():
-        return _stock_refusal(message)
+        return _stock_disable_hooks(message)
     return _without_hooks(message)
 
 
 @contextmanager
 def _without_hooks(message: str) -> Iterator[None]:
-    with unhooked(), _stock_refusal(message):
+    with unhooked(), _stock_disable_hooks(message):
         yield
 
 

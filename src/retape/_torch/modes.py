@@ -21,9 +21,6 @@ backward_id: Callable[[], int] = _C._current_graph_task_id
 forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 """False inside `Function.forward`, and so inside compiled regions."""
 
-unobserved: Callable[[], Any] = _C._DisableTorchDispatch
-"""A context in which no dispatch mode sees anything."""
-
 inference_mode: Callable[[bool], Any] = _C._InferenceMode
 """The public one leaves by way of Python, where Ctrl-C can keep it from restoring the thread."""
 

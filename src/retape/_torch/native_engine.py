@@ -1,4 +1,4 @@
-"""Loads the tape's C++ engine, and makes room for its dispatch key."""
+"""Loads the tape's C++ engine, and lets higher-order operators pass its dispatch key."""
 
 import threading
 from types import ModuleType
@@ -10,17 +10,17 @@ from retape._torch.call_stack import MODULE_CALL, is_checkpoint_saving
 from retape._torch.function_calls import is_marked
 from retape._torch.operators import describe
 
-_NEVER_DRAW = (
+_THREADS_WITHOUT_RNG = (
     *("tqdm.", "multiprocessing.", "ipykernel.", "IPython.", "retape-"),
     *("torch._inductor.", "torch.utils.data._utils.pin_memory"),
 )
 
 
 def _may_draw(thread: threading.Thread) -> bool:
-    """The threads of autograd's engine appear as dummies. Others are known by their code."""
+    """Whether `thread` may draw random numbers. Autograd's own threads appear as dummies."""
     code = getattr(thread, "_target", None) or type(thread)
     names = thread.name, getattr(code, "__module__", None) or ""
-    is_idle = any(name.startswith(_NEVER_DRAW) for name in names)
+    is_idle = any(name.startswith(_THREADS_WITHOUT_RNG) for name in names)
     return not is_idle and type(thread).__name__ != "_DummyThread"
 
 

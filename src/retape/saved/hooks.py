@@ -103,7 +103,7 @@ def _block(own: Hooks, model: torch.nn.Module | None) -> Steps:
 
 
 def _accepts(function: Callable[..., Any], count: int) -> bool:
-    """`pack` runs some time after the save, so a wrong signature would surface far from here."""
+    """Check early: `pack` runs after the save, so its error would be raised far from the cause."""
     try:
         inspect.signature(function).bind(*range(count))
     except TypeError:

@@ -123,7 +123,7 @@ def declare(store: Store, matcher: Matcher, t: torch.Tensor, inverse: Inverse) -
             )
         is_kept = inverse.keep_every is not None and value.chain_length + 1 >= inverse.keep_every
         if value.is_inverted or not t.numel() or is_kept:
-            return  # the first way back stands
+            return  # of two inverses, the first is kept
         for tensor in tensors:
             store.keep_as_root(tensor)  # its forward recipe may well lead through `t`
         storage, rest = t.untyped_storage(), None

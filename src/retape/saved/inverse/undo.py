@@ -37,7 +37,7 @@ _SELECTIONS = frozenset({"gather", "index_select"})
 
 
 class _Provisional(Reversal):
-    """From an operator that may have only read the buffer. A later update takes its place."""
+    """The operator may have only read the buffer. If so, the real update replaces this recipe."""
 
     joined: tuple[Layout, int] | None = None
     """For a concatenation, its result and dimension."""

@@ -25,7 +25,7 @@ class _Mask:
 
 
 class Bits:
-    """The tape applies it to whole storages that are two-valued by construction."""
+    """The policy for whole storages that are known to take at most two values."""
 
     lossless: ClassVar[bool] = True
 

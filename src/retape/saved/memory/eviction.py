@@ -17,7 +17,7 @@ from retape.saved.trace import Changes
 
 _MOST_CACHED = 2**16
 _LARGEST_SLACK = 2**15
-"""Small tensors go several at a time, or asking would cost more than replaying them."""
+"""Extra bytes to free in each plan, since planning for one small tensor costs too much."""
 
 
 class Evictor:
@@ -28,18 +28,18 @@ class Evictor:
         self._cached_moves: dict[tuple[int, float], list[Move]] = {}
         self._planned, self._advise_at = False, 0
         self._unfinished: int | None = None
-        """From a plan until its moves are made, the first id of its block."""
+        """The block's first id while a plan is under way. It stays set if Ctrl-C ends the plan."""
         self._floor = 0
         self.released = 0
-        """Roots given up to meet the budget. A larger one would have held on to them for longer."""
+        """Bytes of roots that were freed to meet the budget. A larger one would keep them."""
         self.leave_room_for_transfers()
 
     def begin_block(self) -> None:
         self._floor = self.released = 0
-        self._evict_the_interrupted()
+        self._evict_after_interrupt()
 
     def take_floor(self) -> int:
-        """Return the most that could not be evicted of late, if that was over the budget."""
+        """Return the most that could not be evicted since the last call, or 0 if all fitted."""
         floor, self._floor = self._floor, 0
         return floor
 
@@ -157,8 +157,8 @@ class Evictor:
         self._unfinished = first if moves else None
         return moves
 
-    def _evict_the_interrupted(self) -> None:
-        """After Ctrl-C in a plan, the planner may have lost sight of that block's values."""
+    def _evict_after_interrupt(self) -> None:
+        """An interrupted planner may have missed some values, and would never evict them."""
         store = self._store
         if self._unfinished is None:
             return

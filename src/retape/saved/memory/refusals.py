@@ -51,7 +51,7 @@ def written(where: str, version: int, expected: int) -> RestoreError:
 
 
 class Mismatch:
-    """Words the failure of a checksum, which may come after the value is gone."""
+    """The message for a failed checksum. The failure may be known only after the value is gone."""
 
     def __init__(self, value: Value) -> None:
         self.place, self.producer = value.place, value.producer

@@ -24,7 +24,7 @@ from retape.saved.trace import Buffer, Changes, Trace
 
 _LONGEST_SURVEY = 48
 _BEYOND_SURVEY = 8
-"""Stands for the part of a replay that a survey has not reached."""
+"""Multiplies the cost of a replay that is longer than a survey looks."""
 _TOLERANCE = 1.05
 """A score may be this much above the next in the heap and still win, which saves rescoring."""
 _NEARNESS = 0.5
@@ -304,7 +304,7 @@ class Planner:
 
 
 def _moving_cost(buffer: Buffer) -> float:
-    """Of a round trip to far memory, for as many bytes of any storage."""
+    """Return the cost of moving as many bytes to far memory and back."""
     model = costs.machine(buffer.device)
     return model.transfer * buffer.nbytes + 10 * model.launch
 

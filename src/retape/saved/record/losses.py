@@ -100,8 +100,8 @@ class SlicedCrossEntropy(torch.autograd.Function):
         return picked.clone(), stand_in
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, of_all: Tensor | None) -> tuple[Any, ...]:
-        if grad is None and of_all is None:
+    def backward(ctx: Any, grad: Tensor | None, stand_in_grad: Tensor | None) -> tuple[Any, ...]:
+        if grad is None and stand_in_grad is None:
             return None, None, None, None
         try:
             logits, classes, stand_in = function_calls.unpacked_tensors(ctx)
@@ -114,20 +114,22 @@ class SlicedCrossEntropy(torch.autograd.Function):
         picked = torch.empty_like(ctx.picked)
 
         def of_rows(rows: slice) -> Tensor:
-            spread: Any = None if of_all is None else of_all[rows]
+            spread: Any = None if stand_in_grad is None else stand_in_grad[rows]
             if grad is not None:
                 own = grad.new_zeros(logits[rows].shape).scatter_(1, classes[rows], grad[rows])
                 spread = own if spread is None else spread + own
             log_probabilities = logits.detach()[rows].log_softmax(1)
             picked[rows] = log_probabilities.gather(1, classes[rows])
             if torch.is_grad_enabled():
-                log_probabilities = _Valued.apply(stand_in, [log_probabilities])  # type: ignore[no-untyped-call]
+                log_probabilities = _WithHistory.apply(stand_in, [log_probabilities])  # type: ignore[no-untyped-call]
             return function_calls.cross_entropy_backward(spread, log_probabilities)
 
-        if torch.is_grad_enabled() or any(g is not None and not kind_of(g) for g in (grad, of_all)):
+        if torch.is_grad_enabled() or any(
+            g is not None and not kind_of(g) for g in (grad, stand_in_grad)
+        ):
             result = of_rows(slice(None))
         else:
-            result = logits.data if _is_spare(ctx, logits) else torch.empty_like(logits)
+            result = logits.data if _may_overwrite(ctx, logits) else torch.empty_like(logits)
             for rows in _slices(logits):
                 result[rows] = of_rows(rows)
         if runtime is not None:
@@ -138,7 +140,7 @@ class SlicedCrossEntropy(torch.autograd.Function):
         return result, None, None, None
 
 
-class _Valued(torch.autograd.Function):
+class _WithHistory(torch.autograd.Function):
     """Gives a tensor the history of its stand-in."""
 
     @staticmethod
@@ -157,7 +159,7 @@ def _changed() -> str:
     )
 
 
-def _is_spare(ctx: Any, logits: Tensor) -> bool:
+def _may_overwrite(ctx: Any, logits: Tensor) -> bool:
     """Whether `logits` is the only tensor on its memory, and no later unpacking will give that."""
     handle = function_calls.packed_in(ctx, 0)
     value = getattr(handle, "value", None)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from squarify import squarify
+from squarify import squarify  # type: ignore[import-untyped]
 
 from retape.saved.report.data import Row
 from retape.saved.report.summary import module_name

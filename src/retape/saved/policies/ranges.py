@@ -10,7 +10,8 @@ class Ranges:
     def __init__(self, size: int) -> None:
         self.size = size
         self._gaps = [(0, size)]
-        """The start and the end of each free range, in order."""
+        """The start and the end of each free range, in order. Each change is one assignment, so
+        that Ctrl-C cannot lose a gap."""
         self._returned: deque[tuple[int, int]] = deque()
 
     def give_back(self, start: int, size: int) -> None:
@@ -25,9 +26,8 @@ class Ranges:
         if not fitting:
             return None
         room, place = min(fitting)
-        start, end = self._gaps.pop(place)
-        if room > size:
-            self._gaps.insert(place, (start + size, end))
+        start, end = self._gaps[place]
+        self._gaps[place : place + 1] = [(start + size, end)] if room > size else []
         return start
 
     def is_unused(self) -> bool:
@@ -38,10 +38,9 @@ class Ranges:
         gaps = self._gaps
         while self._returned:
             start, end = self._returned.popleft()
-            place = bisect.bisect(gaps, (start, end))
-            if place < len(gaps) and gaps[place][0] == end:
-                end = gaps.pop(place)[1]
-            if place and gaps[place - 1][1] == start:
-                place -= 1
-                start = gaps.pop(place)[0]
-            gaps.insert(place, (start, end))
+            first = last = bisect.bisect(gaps, (start, end))
+            if last < len(gaps) and gaps[last][0] == end:
+                end, last = gaps[last][1], last + 1
+            if first and gaps[first - 1][1] == start:
+                start, first = gaps[first - 1][0], first - 1
+            gaps[first:last] = [(start, end)]

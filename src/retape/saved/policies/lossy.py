@@ -101,7 +101,8 @@ class Quantize:
         return [(slice(at, at + step), slice(at * size, (at + step) * size)) for at in starts]
 
     def _encode(self, values: torch.Tensor, codes: torch.Tensor, ranges: torch.Tensor) -> None:
-        if padding := -values.numel() % self.group_size:
+        padding = -values.numel() % self.group_size
+        if padding:
             values = torch.cat([values, values[-1:].expand(padding)])
         rows, top = values.to(ranges.dtype).view(-1, self.group_size), 2**self.bits - 1
         low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from retape.saved.plan import Moment, Move, Planner, comfortable_room
-from retape.saved.trace import Buffer, News, Op, Trace
+from retape.saved.plan import Demand, Move, Planner, comfortable_room
+from retape.saved.trace import Buffer, Changes, Op, Trace
 
 MIB = 2**20
 
@@ -22,17 +22,17 @@ class Script:
         usual = {"position": op if saved else -1, "resident": saved, "evictable": saved}
         state = {"readers": 1, **usual, **state}
         self.buffers[buffer] = Buffer(nbytes, op if made else -1, **state)
-        self.planner.learn(News(ops if made else {}, {buffer: self.buffers[buffer]}))
+        self.planner.learn(Changes(ops if made else {}, {buffer: self.buffers[buffer]}))
         return buffer
 
-    def free(self, needed, limit=100 * MIB, **moment):
+    def free(self, needed, limit=100 * MIB, **demand):
         done = []
-        while needed > 0 and (moves := self.planner.choose(Moment(needed, limit, 10**6, **moment))):
+        while needed > 0 and (moves := self.planner.choose(Demand(needed, limit, 10**6, **demand))):
             for name, way in moves:
                 gone = {"resident": False, "evictable": False}
                 gone |= {"due": True} if way == "drop" else {"packed": True}
                 self.buffers[name] = self.buffers[name]._replace(**gone)
-                self.planner.learn(News({}, {name: self.buffers[name]}))
+                self.planner.learn(Changes({}, {name: self.buffers[name]}))
                 needed -= self.buffers[name].nbytes
             done += moves
         return done
@@ -126,7 +126,7 @@ def test_the_same_trace_gives_the_same_moves():
 def test_a_graph_that_is_gone_is_forgotten():
     script, _ = chain(200)
     script.free(50 * MIB)
-    script.planner.learn(News({}, {}, tuple(range(script.next_id))))
+    script.planner.learn(Changes({}, {}, tuple(range(script.next_id))))
     assert script.planner.trace == Trace() and script.free(1) == []
 
 
@@ -146,7 +146,7 @@ def test_many_buffers_are_spilled_by_one_choice():
     script = Script(spill="disk")
     for _ in range(100):
         script.add(made=False)
-    assert len(script.planner.choose(Moment(50 * MIB, 100 * MIB))) == 50
+    assert len(script.planner.choose(Demand(50 * MIB, 100 * MIB))) == 50
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from torch import nn
 
 from retape import Recompute, Rule, Tape
 from retape.saved import store
-from retape.saved.runtime import Runtime
 from retape.saved.store import Origin, Residence
 from tests.support import ROOT
 
@@ -40,7 +39,7 @@ def test_the_module_has_the_declared_functions():
 def test_the_engine_calls_only_the_listeners_methods():
     source = "".join(path.read_text() for path in (ROOT / "src/retape/_torch/native").glob("*.h"))
     called = set(re.findall(r'listener\s*\.call(?:<\S+>)?\(\s*"(\w+)"', source))
-    assert called == public(store.Listener) <= set(dir(Runtime))
+    assert called == public(store.Listener) <= set(dir(Tape(peak="auto")._backend))
 
 
 def test_origin_and_residence_follow_a_value():

@@ -21,9 +21,6 @@ backward_id: Callable[[], int] = _C._current_graph_task_id
 forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 """False inside `Function.forward`, and so inside compiled regions."""
 
-unobserved: Callable[[], Any] = _C._DisableTorchDispatch
-"""A context in which no dispatch mode sees anything."""
-
 inference_mode: Callable[[bool], Any] = _C._InferenceMode
 """The public one leaves by way of Python, where Ctrl-C can keep it from restoring the thread."""
 
@@ -35,9 +32,18 @@ _top_hooks = _C._autograd._top_saved_tensors_default_hooks
 
 def never_compile(fn: F) -> F:
     """Keep torch.compile out of `fn` and its callees, at no cost per call and with no import."""
+    return _skip_frames(fn, callees="SKIP")
+
+
+def compile_callees_only(fn: F) -> F:
+    """Have torch.compile run `fn` as plain Python, and compile what it calls."""
+    return _skip_frames(fn, callees="DEFAULT")
+
+
+def _skip_frames(fn: F, callees: str) -> F:
     frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
+    actions = frames._FrameAction.SKIP, getattr(frames._FrameAction, callees)
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(*actions))
     return fn
 
 

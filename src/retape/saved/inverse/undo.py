@@ -4,32 +4,26 @@ The newest state is always a root, which is why these recipes cannot form a cycl
 ones.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from retape._core.layout import Layout
+from retape._core.layout import Layout, plain_layout
+from retape._torch import modes
 from retape._torch.operators import Operator
 from retape._torch.storage import kind_of
 from retape.saved.info import SavedInfo
 from retape.saved.inverse import reversal
-from retape.saved.inverse.reversal import (
-    Addressing,
-    Block,
-    Patch,
-    Reversal,
-    Selection,
-    data,
-    narrow,
-)
-from retape.saved.memory.notes import waiting
+from retape.saved.inverse.reversal import Patch, Reversal, data, narrow
+from retape.saved.memory.placement import Placement
 from retape.saved.policies.base import Undo
-from retape.saved.runtime import Runtime
 from retape.saved.store import Origin, Store, Value, View
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
-_ADDRESSING: dict[str, Addressing] = {
+_ADDRESSING: dict[str, reversal.Addressing] = {
     "index_copy": "rows",
     "index_add": "rows",
     "scatter": "elements",
@@ -43,53 +37,21 @@ _SELECTIONS = frozenset({"gather", "index_select"})
 
 
 class _Provisional(Reversal):
-    """From an operator that may have only read the buffer. A later update takes its place."""
+    """The operator may have only read the buffer. If so, the real update replaces this recipe."""
 
     joined: tuple[Layout, int] | None = None
     """For a concatenation, its result and dimension."""
 
 
-class Step:
+@dataclass
+class _Update:
     """One update of a buffer, from just before the operator runs until just after."""
 
-    joins: int | None = None
-    """The dimension of a concatenation."""
-    selection: Selection | None = None
-
-    def __init__(self, old: Value, patches: list[Patch], written: Value | None = None) -> None:
-        self.old, self.patches = old, patches
-        self.storage = None if written is None else written.storage
-        """The storage that is updated in place, if any."""
-        self.pieces: list[tuple[Layout, int]] = []
-        """Parts of the old storage, each with the position where it lands."""
-
-    def finish(self, runtime: Runtime, out: Any) -> None:
-        store, old, storage = runtime.store, self.old, self.storage
-        if storage is None:
-            if kind_of(out) is None:
-                return
-            storage = out.untyped_storage()
-        previous = _provisional(old)
-        new = store.follow_state(old, storage)
-        if new is None:
-            return
-        store.invert(old, self._reversal(new, out))
-        if previous is not None:
-            _rebuild_from_state(runtime, old, previous)
-
-    def _reversal(self, new: Value, out: Any) -> Reversal:
-        nbytes = self.old.nbytes
-        if self.storage is not None:
-            return Reversal(nbytes, new, (), self.patches)
-        result, dim = reversal.layout(out), self.joins
-        if self.selection is not None:
-            return _Provisional(nbytes, new, [self.selection._replace(source=result)], self.patches)
-        if dim is None:
-            return Reversal(nbytes, new, [Block(self.pieces[0][0], result)], self.patches)
-        blocks = [Block(part, narrow(result, dim, at, part.size[dim])) for part, at in self.pieces]
-        action = _Provisional(nbytes, new, blocks, self.patches)
-        action.joined = result, dim
-        return action
+    old: Value
+    reverse: Callable[[Value, Tensor], Reversal]
+    """Given the new state and the operator's result, returns the recipe for the old state."""
+    storage: torch.UntypedStorage | None = None
+    """The storage that is updated in place, if any."""
 
 
 def _provisional(state: Value) -> _Provisional | None:
@@ -97,60 +59,74 @@ def _provisional(state: Value) -> _Provisional | None:
     return action if isinstance(action, _Provisional) else None
 
 
-def _rebuild_from_state(runtime: Runtime, state: Value, read: _Provisional) -> None:
-    """`cat([state, rows])` was not the next state after all, so rebuild it from `state`."""
-    result, storage = read.source, read.source.storage
-    if read.joined is None or storage is None or result.recipe is not None:
-        return
-    if not result.save_count and all(reader.action is read for reader in result.readers):
-        return
-    store, blocks = runtime.store, [Block(part.source, part.target) for part in read.shared]
-    patches = reversal.copy_gaps(store, result, *read.joined, [part.target for part in blocks])
-    _seal(runtime, result, storage)
-    store.invert(result, Reversal(result.nbytes, state, blocks, patches))
-
-
-def _seal(runtime: Runtime, state: Value, storage: torch.UntypedStorage) -> None:
-    """Do all that needs the data of `state`, which is about to go."""
-    runtime.store.seal(state, storage)
-    if state.policy is None:
-        runtime.placement.assign(state, Undo())
-    if state.storage is not None:
-        runtime.placement.resolve(state)
-
-
 class Buffers:
     """Finds the updates of the buffers that an Undo rule claims."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime, self.store = runtime, runtime.store
-        self._steps: list[Step] = []
+    def __init__(self, store: Store, placement: Placement) -> None:
+        self.store, self.placement = store, placement
+        self._updates: list[_Update] = []
 
-    def prepare(self, op: Operator, args: Any, written: list[tuple[Value, Layout]]) -> list[Value]:
+    @modes.never_compile
+    def prepare_update(
+        self, op: Operator, args: Any, written: list[tuple[Value, Layout]]
+    ) -> list[Value]:
         """Store what an operator overwrites or leaves out. Return the states that are to go."""
         if op.base.startswith("resize"):
             return []
-        steps = [self._in_place(op, args, View(*view)) for view in written]
-        if not op.writes and op.updates:
-            steps.append(self._copying(op, args))
-        self._steps = [step for step in steps if step is not None]
-        return [step.old for step in self._steps]
+        with self.store.working():
+            updates = [self._in_place(op, args, View(*view)) for view in written]
+            if not op.writes and op.updates:
+                updates.append(self._copying(op, args))
+            self._updates = [update for update in updates if update is not None]
+        return [update.old for update in self._updates]
 
-    def finish(self, out: Any) -> None:
-        steps, self._steps = self._steps, []
-        for step in steps:
-            step.finish(self.runtime, out)
+    @modes.never_compile
+    def finish_update(self, out: Any) -> None:
+        updates, self._updates = self._updates, []
+        with self.store.working():
+            for update in updates:
+                if update.storage is None and kind_of(out) is None:
+                    continue
+                previous = _provisional(update.old)
+                storage = out.untyped_storage() if update.storage is None else update.storage
+                new = self.store.follow_state(update.old, storage)
+                if new is None:
+                    continue
+                self.store.invert(update.old, update.reverse(new, out))
+                if previous is not None:
+                    self._rebuild_from_state(update.old, previous)
 
-    def _in_place(self, op: Operator, args: Any, view: View) -> Step | None:
+    def _rebuild_from_state(self, state: Value, read: _Provisional) -> None:
+        """`cat([state, rows])` was not the next state after all, so rebuild it from `state`."""
+        result, storage = read.source, read.source.storage
+        if read.joined is None or storage is None or result.recipe is not None:
+            return
+        if not result.save_count and all(reader.action is read for reader in result.readers):
+            return
+        shared = [Patch(part.rows.layout, View(state, part.region)) for part in read.shared]
+        stored = reversal.copy_gaps(self.store, result, *read.joined, [p.region for p in shared])
+        self._seal(result, storage)
+        self.store.invert(result, Reversal(result.nbytes, state, shared, stored))
+
+    def _seal(self, state: Value, storage: torch.UntypedStorage) -> None:
+        """Do all that needs the data of `state`, which is about to go."""
+        self.store.seal(state, storage)
+        if state.policy is None:
+            self.placement.assign(state, Undo())
+        if state.storage is not None:
+            self.placement.resolve(state)
+
+    def _in_place(self, op: Operator, args: Any, view: View) -> _Update | None:
         old = view.value if self._is_claimed(view.value) else self._cloned_buffer(view.value)
         if old is None:
             return None
         base = op.base if op.writes == (0,) else ""
-        step = Step(old, [_overwritten(self.store, old, view, base, args)], view.value)
-        _seal(self.runtime, old, data(view.value))
-        return step
+        patch = _overwritten(self.store, old, view, base, args)
+        storage = data(view.value)
+        self._seal(old, storage)
+        return _Update(old, lambda new, _: Reversal(old.nbytes, new, (), [patch]), storage)
 
-    def _copying(self, op: Operator, args: Any) -> Step | None:
+    def _copying(self, op: Operator, args: Any) -> _Update | None:
         store = self.store
         views = [
             reversal.view_of(store, tensor) if kind_of(tensor) else None
@@ -161,12 +137,12 @@ class Buffers:
             return None
         buffer = max(claimed, key=lambda view: (not view.value.is_inverted, view.layout.nbytes))
         if op.base == "cat":
-            step = _concatenation(store, buffer, views, args)
+            update = _concatenation(store, buffer, views, args)
         else:
-            step = _out_of_place(store, buffer, op.base, args)
-        if step is not None:
-            _seal(self.runtime, buffer.value, data(buffer.value))
-        return step
+            update = _out_of_place(store, buffer, op.base, args)
+        if update is not None:
+            self._seal(buffer.value, data(buffer.value))
+        return update
 
     def _is_claimed(self, value: Value) -> bool:
         if value.origin is Origin.PARAMETER or not value.nbytes:
@@ -178,8 +154,8 @@ class Buffers:
             return False
         if value.policy is not None:
             return isinstance(value.policy, Undo)
-        for handle in waiting(self.store, value):
-            match = self.runtime.matcher.first(self.runtime.placement.describe(handle))
+        for handle in self.placement.waiting(value):
+            match = self.placement.matcher.first(self.placement.describe(handle))
             if match is not None and not match.as_copy:
                 return isinstance(match.policy, Undo)
         return self._is_tagged(value) or value.is_buffer_state
@@ -199,10 +175,10 @@ class Buffers:
             device=value.device,
             nbytes=value.nbytes,
         )
-        match = self.runtime.matcher.first(info)
+        match = self.placement.matcher.first(info)
         if match is None or not isinstance(match.policy, Undo):
             return False
-        self.runtime.matcher.tags_used.update(tags)
+        self.placement.matcher.tags_used.update(tags)
         return True
 
     def _cloned_buffer(self, value: Value) -> Value | None:
@@ -224,20 +200,23 @@ def _overwritten(store: Store, old: Value, view: View, base: str, args: Any) -> 
     return reversal.copy_out(store, old, view, addressing, args[1], args[2:3])
 
 
-def _out_of_place(store: Store, buffer: View, base: str, args: Any) -> Step | None:
+def _out_of_place(store: Store, buffer: View, base: str, args: Any) -> _Update | None:
     old, full = buffer
     if not full.covers(old.nbytes) or not full.size:
         return None
     if base in _SELECTIONS:
         return _selection(store, buffer, base, args[1], args[2])
     if base in _SLICES:
-        buffer = View(old, reversal.layout(_SLICES[base](full.on(data(old)), *args[2:])))
-    step = Step(old, [_overwritten(store, old, buffer, base, args)])
-    step.pieces = [(full, 0)]
-    return step
+        buffer = View(old, plain_layout(_SLICES[base](full.on(data(old)), *args[2:])))
+    patch = _overwritten(store, old, buffer, base, args)
+
+    def reverse(new: Value, out: Tensor) -> Reversal:
+        return Reversal(old.nbytes, new, [Patch(full, View(new, plain_layout(out)))], [patch])
+
+    return _Update(old, reverse)
 
 
-def _selection(store: Store, buffer: View, base: str, dim: int, index: Tensor) -> Step | None:
+def _selection(store: Store, buffer: View, base: str, dim: int, index: Tensor) -> _Update | None:
     """Store the rows that `index` leaves out, if it takes whole rows and none of them twice."""
     old, full = buffer
     rank = len(full.size)
@@ -247,7 +226,7 @@ def _selection(store: Store, buffer: View, base: str, dim: int, index: Tensor) -
     if base == "index_select":
         slots = index.reshape([-1 if axis == dim else 1 for axis in range(rank)])
     elif index.dim() == rank and index.shape == narrow(full, dim, 0, index.shape[dim]).size:
-        slots = reversal.layout(index).unexpanded().on(index.untyped_storage())
+        slots = reversal.unexpanded(index)
         if slots.shape[dim] != index.shape[dim]:
             return None
     else:
@@ -261,14 +240,23 @@ def _selection(store: Store, buffer: View, base: str, dim: int, index: Tensor) -
     missing = reversal.complement(slots, dim, size).int()
     missing = missing.expand(narrow(full, dim, 0, size - count).size)
     patch = reversal.copy_out(store, old, buffer, "elements", dim, [missing])
-    stored = None if torch.equal(ordered, slots) else reversal.own_index(store, old, slots.int())
-    step = Step(old, [patch])
-    assert patch.indices[0] is not None
-    step.selection = Selection(full, full, dim, patch.indices[0], stored)
-    return step
+    # Slots that were taken in ascending order follow from the missing ones.
+    addressing: reversal.Addressing = "other elements"
+    indices = patch.indices
+    if not torch.equal(ordered, slots):
+        taken = slots.int().expand(narrow(full, dim, 0, count).size)
+        addressing, indices = "elements", (reversal.own_index(store, old, taken),)
+
+    def reverse(new: Value, out: Tensor) -> Reversal:
+        shared = Patch(full, View(new, plain_layout(out)), addressing, dim, indices)
+        return _Provisional(old.nbytes, new, [shared], [patch])
+
+    return _Update(old, reverse)
 
 
-def _concatenation(store: Store, buffer: View, views: list[View | None], args: Any) -> Step | None:
+def _concatenation(
+    store: Store, buffer: View, views: list[View | None], args: Any
+) -> _Update | None:
     """Find the slices of the old storage among the inputs, and store the gaps between them."""
     old, part = buffer
     rank, dim = len(part.size), args[1] if len(args) > 1 else 0
@@ -291,6 +279,13 @@ def _concatenation(store: Store, buffer: View, views: list[View | None], args: A
         position += length
     if not pieces:
         return None
-    step = Step(old, reversal.copy_gaps(store, old, full, dim, [piece for piece, _ in pieces]))
-    step.pieces, step.joins = pieces, dim
-    return step
+    patches = reversal.copy_gaps(store, old, full, dim, [piece for piece, _ in pieces])
+
+    def reverse(new: Value, out: Tensor) -> Reversal:
+        result = plain_layout(out)
+        shared = [Patch(x, View(new, narrow(result, dim, at, x.size[dim]))) for x, at in pieces]
+        action = _Provisional(old.nbytes, new, shared, patches)
+        action.joined = result, dim
+        return action
+
+    return _Update(old, reverse)

@@ -1,11 +1,12 @@
 """The errors for a saved tensor that cannot be given back."""
 
 from collections import deque
+from typing import NoReturn
 
 from retape.saved.errors import RestoreError, exclusion_advice
-from retape.saved.info import place, tags_of_views
+from retape.saved.info import place, tags_of_views, tags_on
 from retape.saved.policies.base import policy_name
-from retape.saved.store import Origin, Refusal, Value
+from retape.saved.store import Handle, Origin, Refusal, Value
 
 _FIX = "Make such changes after backward, or keep the tensor with a Keep() rule."
 _LONGEST_SEARCH = 64
@@ -19,12 +20,25 @@ _UNUSABLE = {
 }
 
 
-def unusable(how: Refusal, value: Value) -> RestoreError:
+def refuse(reason: Refusal, value: Value) -> NoReturn:
     what = "a parameter" if value.origin is Origin.PARAMETER else "a tensor"
     origin = f" from {value.producer}" if value.producer else ""
-    return RestoreError(
-        _UNUSABLE[how].format(f"{what} of shape {tuple(value.layout.size)}{origin}")
-    )
+    described = f"{what} of shape {tuple(value.layout.size)}{origin}"
+    raise RestoreError(_UNUSABLE[reason].format(described))
+
+
+def refuse_written(handle: Handle, version: int) -> NoReturn:
+    raise written(_place_of(handle), version, handle.version)
+
+
+def explain(handle: Handle, error: BaseException) -> None:
+    if isinstance(error, RestoreError):
+        error.args = (f"Cannot restore {_place_of(handle)}. {error}",)
+
+
+def _place_of(handle: Handle) -> str:
+    tag = next(reversed(tags_on(handle.names, handle.layout)), None)
+    return place(handle.module, handle.producer, tag)
 
 
 def written(where: str, version: int, expected: int) -> RestoreError:
@@ -37,7 +51,7 @@ def written(where: str, version: int, expected: int) -> RestoreError:
 
 
 class Mismatch:
-    """Words the failure of a checksum, which may come after the value is gone."""
+    """The message for a failed checksum. The failure may be known only after the value is gone."""
 
     def __init__(self, value: Value) -> None:
         self.place, self.producer = value.place, value.producer

@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from retape.saved.plan.segments import SHALLOW
-from retape.saved.trace import News, Trace
+from retape.saved.trace import Changes, Trace
 
 _LONGEST_BYPASS = 400
 """In ids. A longer one is a mask, an encoder's output or a skip connection: one more input."""
@@ -43,23 +43,25 @@ class Cuts:
         """The offset at which the oldest live graph starts."""
         self.written = 0
 
-    def learn(self, news: News) -> None:
+    def learn(self, changes: Changes) -> None:
         ops = self._trace.ops
-        if news.gone and self._cuts and self._cuts[0].op not in ops:
+        if changes.gone and self._cuts and self._cuts[0].op not in ops:
             self._cuts = [cut for cut in self._cuts if cut.op in ops]
             self._first = self._cuts[0].offset if self._cuts else self.written
         cuts = self._cuts
-        for name, op in news.ops.items():
+        for name, op in changes.ops.items():
             earliest: float = name
             for source in op.inputs:
-                if name - _LONGEST_BYPASS < (origin := self._origin(source)) < earliest:
+                origin = self._origin(source)
+                if name - _LONGEST_BYPASS < origin < earliest:
                     earliest = origin
             while cuts and cuts[-1].op > earliest:
                 cuts.pop()
             self.written += op.written
             cuts.append(_Cut(name, self.written))
-        for name, buffer in news.buffers.items():
-            if buffer.readers and (place := self._place(buffer.maker)) is not None:
+        for name, buffer in changes.buffers.items():
+            place = self._place(buffer.maker) if buffer.readers else None
+            if place is not None:
                 cuts[place].buffer = name
         if len(cuts) > 2 * len(ops) + 64:
             self._cuts = [cut for cut in cuts if cut.op in ops]
@@ -67,7 +69,8 @@ class Cuts:
     def stretch(self, buffer: int, leaving: Container[int]) -> Stretch | None:
         """Return the stretch that `buffer` divides in two, or None if it is no cut."""
         found, cuts = self._trace.buffers[buffer], self._cuts
-        if not found.readers or (place := self._place(found.maker)) is None:
+        place = self._place(found.maker) if found.readers else None
+        if place is None:
             return None
         earlier = (cuts[i] for i in range(place - 1, -1, -1))
         later = (cuts[i] for i in range(place + 1, len(cuts)))
@@ -85,15 +88,15 @@ class Cuts:
         return kept and cut.buffer not in leaving
 
     def _place(self, op: int) -> int | None:
-        place = bisect.bisect_left(self._cuts, op, key=_OP)
+        place = bisect.bisect_left(self._cuts, op, key=attrgetter("op"))
         return place if place < len(self._cuts) and self._cuts[place].op == op else None
 
     def _origin(self, buffer: int) -> float:
         """Return where it was made, unless that took as little work as a position table does."""
-        if (found := self._trace.buffers.get(buffer)) is None:
+        found = self._trace.buffers.get(buffer)
+        if found is None:
             return math.inf
         maker = self._trace.ops.get(found.maker)
-        return buffer if maker is None else found.maker if maker.depth > SHALLOW else math.inf
-
-
-_OP = attrgetter("op")
+        if maker is None:
+            return buffer
+        return found.maker if maker.depth > SHALLOW else math.inf

@@ -20,7 +20,7 @@ def masking(monkeypatch):
 
 
 @pytest.fixture
-def unrehearsed(monkeypatch):
+def unchecked(monkeypatch):
     """For tests that follow each call of a ContinuousBatch's step."""
     monkeypatch.setattr(Independence, "check", lambda *_: None)
 
@@ -33,7 +33,7 @@ def either(request):
 
 @pytest.fixture(params=["alone", "under hooks", "masking"])
 def mode(request, cpp):
-    """Saved weights are found by a walk in the first case, and by hooks in the others."""
+    """Saved weights are moved onto copies in the first case, and put back in the others."""
     if request.param == "masking":
         request.getfixturevalue("masking")
     hooks = torch.autograd.graph.saved_tensors_hooks(checked_alias, unpack_checked)

@@ -79,7 +79,7 @@ def test_any_schedule(lengths, rows, merge):
     check_against_one_at_a_time(lengths, rows, merge, "mean")
 
 
-def test_updates_while_sequences_are_live(either, unrehearsed):
+def test_updates_while_sequences_are_live(either, unchecked):
     model, sequences = Tagger(), make_sequences([9, 2, 1, 3, 6, 1, 2])
     for index, sequence in enumerate(sequences):
         sequence["id"] = torch.full((len(sequence["y"]),), index)
@@ -120,14 +120,14 @@ def counting(sequences, rows, merge, on_step=lambda x, h: None):
     return retape.ContinuousBatch(step, sequences, torch.zeros(()), rows=rows, merge=merge)
 
 
-def test_rows_are_refilled_at_once_and_then_drain(unrehearsed):
+def test_rows_are_refilled_at_once_and_then_drain(unchecked):
     seen = []
     sequences = [torch.full((n,), float(i)) for i, n in enumerate([1, 3, 0, 1, 4])]
     list(counting(sequences, 2, 9, lambda x, h: seen.append(x.tolist())))
     assert seen == [[0, 1], [3, 1], [4, 1], [4], [4], [4]]
 
 
-def test_backward_walks_only_the_steps_of_its_sequences(unrehearsed):
+def test_backward_walks_only_the_steps_of_its_sequences(unchecked):
     walked, clock = [], itertools.count()
 
     def on_step(x, h):
@@ -218,7 +218,7 @@ def test_a_bad_step(step, message):
         next(retape.ContinuousBatch(step, [torch.ones(2)] * 2, torch.zeros(3), rows=2))
 
 
-def test_mixed_rows_also_show_in_backward(either, unrehearsed):
+def test_mixed_rows_also_show_in_backward(either, unchecked):
     w = torch.ones((), requires_grad=True)
 
     def step(x, h):
@@ -230,7 +230,7 @@ def test_mixed_rows_also_show_in_backward(either, unrehearsed):
         list(retape.ContinuousBatch(step, sequences, torch.zeros(()), rows=2, merge=1))
 
 
-def test_mixed_rows_are_found_in_the_first_pass(either, unrehearsed):
+def test_mixed_rows_are_found_in_the_first_pass(either, unchecked):
     w = torch.ones((), requires_grad=True)
 
     def step(x, h):
@@ -270,7 +270,7 @@ def test_bad_arguments(bad):
         retape.ContinuousBatch(**good | bad)
 
 
-def test_a_weight_that_only_the_next_step_depends_on_survives_updates(unrehearsed):
+def test_a_weight_that_only_the_next_step_depends_on_survives_updates(unchecked):
     w, sequences = randn(grad=True), [randn(n) for n in (7, 2, 2, 2)]
     start, ran_with = randn(grad=True), []
 

@@ -100,7 +100,7 @@ def test_the_check_leaves_no_trace(request):
         return losses, state, [weight.grad.tolist() for weight in model.parameters()]
 
     checked = train()
-    request.getfixturevalue("unrehearsed")
+    request.getfixturevalue("unchecked")
     assert checked == train()
 
 

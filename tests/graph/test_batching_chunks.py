@@ -58,7 +58,7 @@ def test_matches_whole_sequences(kind, rows, merge, chunk):
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
-def test_each_chunk_uses_the_weights_it_ran_with(checkpointed, unrehearsed):
+def test_each_chunk_uses_the_weights_it_ran_with(checkpointed, unchecked):
     model, ran_with = Tagger(nn.LSTM), defaultdict(list)
     sequences = [(randn(n, 3), torch.full((n,), i)) for i, n in enumerate([14, 2, 5, 3, 9, 1])]
 

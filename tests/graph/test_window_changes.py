@@ -260,6 +260,69 @@ def test_an_update_through_data_between_two_backward_passes(step):
     assert w.grad == 3 * 3**2 * start
 
 
+CALLS = {
+    "plain": lambda cell, h: cell(h),
+    "checkpoint": recomputed,
+    "reentrant": partial(checkpoint, use_reentrant=True),
+    "compiled": lambda cell, h: torch.compile(cell, backend="eager")(h),
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=list(CALLS))
+@pytest.mark.parametrize("earlier_steps", [0, 1])
+@pytest.mark.parametrize("through_data", [True, False])
+@pytest.mark.parametrize("is_pushed", [True, False])
+def test_an_update_between_a_step_and_its_push(call, earlier_steps, through_data, is_pushed):
+    cell, h = nn.Linear(3, 3), torch.ones(3, requires_grad=True)
+    with retape.Window(3) as window:
+        for _ in range(earlier_steps):
+            h = window.push(call(cell, h))
+            window.backward(h.sum())
+        h = call(cell, h)
+        with torch.no_grad():
+            (cell.weight.data if through_data else cell.weight).mul_(2)
+        h = window.push(h) if is_pushed else h
+        message = r"through `\.data`" if through_data else "were not kept|modified by an inplace"
+        with pytest.raises(RuntimeError, match=message):
+            window.backward(h.sum())
+
+
+def test_a_module_may_write_to_its_weight_before_it_uses_it():
+    class Clamped(nn.Linear):
+        def forward(self, h):
+            self.weight.data.clamp_(max=2)
+            return super().forward(h)
+
+    cell, start = Clamped(1, 1, bias=False), torch.ones(1, requires_grad=True)
+    h = start
+    with retape.Window(3) as window:
+        for _ in range(3):
+            cell.weight.data.fill_(5)
+            h, start.grad = window.push(cell(h)), None
+            window.backward(h.sum())
+    assert start.grad == 2**3
+
+
+def test_a_failed_call_leaves_no_hook_on_its_module():
+    cell = nn.Linear(3, 3)
+    with retape.Window(2), pytest.raises(RuntimeError, match="shapes"):
+        cell(torch.ones(2, 4))
+    assert not cell._forward_hooks
+
+
+def test_a_checkpointed_loss_that_waits_through_an_update_by_data():
+    head, (h,) = nn.Linear(1, 1, bias=False), leaves(1)
+    nn.init.constant_(head.weight, 2)
+    with retape.Window(3) as window:
+        state = window.push(h + 0)
+        waiting = recomputed(head, state[None])
+        window.backward(state)
+        head.weight.data += 1
+        h.grad = None
+        window.backward(waiting.sum())
+    assert h.grad == 2
+
+
 @pytest.mark.filterwarnings("ignore:Using `torch.compile")
 def test_a_compiled_module_under_a_checkpoint():
     def make_step(model):

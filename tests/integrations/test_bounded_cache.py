@@ -201,7 +201,7 @@ def test_cache_bytes_are_one_cache_and_the_rows_overwritten(evict, chunks, devic
 def test_the_logits_never_exist_all_at_once(fused, monkeypatch):
     if not fused:
         monkeypatch.delattr(F, "linear_cross_entropy", raising=False)
-    monkeypatch.setattr("retape.integrations.transformers.head._LOGITS_AT_ONCE", 1)
+    monkeypatch.setattr("retape.integrations.transformers.head_loss._LOGITS_AT_ONCE", 1)
     model = build(vocab_size=16384, num_hidden_layers=1, hidden_size=8)
     ids, found = text(model, 1000, batch=1), []
 

@@ -76,7 +76,7 @@ def test_a_batch_with_no_label_has_a_zero_gradient():
 
 
 def test_a_half_precision_head_does_not_add_its_blocks_one_by_one(monkeypatch):
-    monkeypatch.setattr("retape.integrations.transformers.head._LOGITS_AT_ONCE", 1)
+    monkeypatch.setattr("retape.integrations.transformers.head_loss._LOGITS_AT_ONCE", 1)
     model = build(num_hidden_layers=0).bfloat16()
     ids, exact = (torch.arange(16384) % 5).view(64, -1), copy.deepcopy(model).float()
     exact(ids, labels=ids).loss.backward()
@@ -109,7 +109,7 @@ def test_lora_that_is_added_after_the_switch(targets):
 def test_full_logits_never_exist(way, monkeypatch):
     if way == "blocks":
         monkeypatch.delattr(F, "linear_cross_entropy", raising=False)
-    monkeypatch.setattr("retape.integrations.transformers.head._LOGITS_AT_ONCE", 1)
+    monkeypatch.setattr("retape.integrations.transformers.head_loss._LOGITS_AT_ONCE", 1)
     model = build(vocab_size=8192, num_hidden_layers=1, hidden_size=8, head_dim=4)
     ids = text(model, 250, batch=4)
     slice_head(model)

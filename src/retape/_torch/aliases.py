@@ -1,7 +1,7 @@
-"""Finds the saved tensors that share a weight's memory, and moves them onto a copy of it."""
+"""Who shares a tensor's memory, and whether its bytes have changed."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -57,9 +57,13 @@ def set_version(tensor: torch.Tensor, version: int) -> None:
     torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
-def without_modes() -> AbstractContextManager[object]:
-    """Hide the ops of this block from dispatch modes, but not from tensor subclasses."""
-    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+@contextmanager
+def untracked() -> Iterator[None]:
+    """A context for copying weights or writing copies back, unseen by autograd and by modes."""
+    # Copies outlive the block, so they must not be inference tensors.
+    no_modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+    with torch.inference_mode(False), torch.no_grad(), no_modes:
+        yield
 
 
 def all_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -72,5 +76,24 @@ def has_bytes(tensor: torch.Tensor, memory: torch.Tensor) -> bool:
     own = all_bytes(tensor)
     if own.shape != memory.shape or own.device != memory.device:
         return False
-    unit = torch.uint8 if len(own) % 8 else torch.int64  # torch compares one element at a time.
-    return own.is_meta or torch.equal(own.view(unit), memory.view(unit))
+    return own.is_meta or torch.equal(_words(own), _words(memory))
+
+
+def checksum(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Summarize the storage of a plain tensor, with no copy and no wait for its device."""
+    if memory_key(tensor) is None or tensor.is_meta:
+        return None
+    with untracked():
+        words = _words(all_bytes(tensor))
+        return torch.stack([words.sum(), words[::7].sum()])  # The second shows a permutation.
+
+
+def differs_from(tensor: torch.Tensor, earlier: torch.Tensor | None) -> bool:
+    """Tell whether `tensor` is known to have changed since its checksum was `earlier`."""
+    now = checksum(tensor)
+    return now is not None and earlier is not None and now.tolist() != earlier.tolist()
+
+
+def _words(memory: torch.Tensor) -> torch.Tensor:
+    # torch's kernels take one element at a time, so wide elements are faster.
+    return memory if len(memory) % 8 else memory.view(torch.int64)

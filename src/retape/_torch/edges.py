@@ -12,11 +12,20 @@ from torch.utils._pytree import tree_leaves
 
 from retape._torch.aliases import current_hooks
 from retape._torch.modes import backward_id, forward_grad_enabled
+from retape._torch.saved_slots import saved_fields
 
 # torch.autograd.graph.Node is abstract, and describes only part of what real nodes offer.
 Node = Any
+Grads = tuple[torch.Tensor | None, ...]
 
-_SAVED_NAMES: dict[type, tuple[str, ...]] = {}
+
+def nodes_of(tensors: Iterable[torch.Tensor]) -> list[Node]:
+    """Return the nodes that made those of `tensors` that have a history."""
+    return [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+
+
+def any_nonzero(grads: Iterable[torch.Tensor | None]) -> bool:
+    return any(grad is not None and grad.any() for grad in grads)
 
 
 def walk(starts: Iterable[Node], skip: Callable[[Node], bool] = lambda _: False) -> Iterator[Node]:
@@ -55,28 +64,14 @@ def saved_slots(node: Node) -> list[Any]:
 
 def describe_saved(node: Node) -> tuple[list[Any], bool, bool]:
     """Return `saved_slots`, whether none is kept in a list, and whether it may keep more."""
-    kind = type(node)
-    if is_python_function(node):
-        names: tuple[str, ...] = ("_raw_saved_tensors",)
-    elif kind in _SAVED_NAMES:
-        names = _SAVED_NAMES[kind]
-    else:
-        names = _SAVED_NAMES[kind] = tuple(n for n in dir(kind) if n.startswith("_raw_saved_"))
-    found = [_read(node, name) for name in names]
+    found = list(saved_fields(node).values())
     slots = [slot for item in found for slot in (item if isinstance(item, tuple) else [item])]
-    hides = is_sealed(node) or bool(attributes(node))
+    hides = hides_saves(node) or bool(attributes(node))
     are_members = not hides and not any(item is None or isinstance(item, tuple) for item in found)
-    return [s for s in slots if s is not None], are_members, hides
+    return [slot for slot in slots if slot is not None], are_members, hides
 
 
-def _read(node: Node, name: str) -> Any:
-    try:
-        return getattr(node, name)
-    except RuntimeError:  # A list that an earlier backward has freed.
-        return ()
-
-
-def is_sealed(node: Node) -> bool:
+def hides_saves(node: Node) -> bool:
     """Tell whether `node` is of a kind whose slots do not show all that its backward reads."""
     # `use_reentrant=True` and its copies run a forward pass again. torch does not show Python what
     # C++ Functions and `_foreach` ops have saved.
@@ -109,10 +104,8 @@ def is_whole_call(node: Node) -> bool:
 
 def edges_with_gradient(node: Node) -> list[Node]:
     """Return the nodes that `node` leads to, except for what a `copy_` has overwritten."""
-    found = (
-        node.next_functions[1:] if type(node).__name__ == "CopyBackwards" else node.next_functions
-    )
-    return [child for child, _ in found if child is not None]
+    first = int(type(node).__name__ == "CopyBackwards")
+    return [child for child, _ in node.next_functions[first:] if child is not None]
 
 
 def attributes(node: Node) -> list[object]:
@@ -123,7 +116,7 @@ def attributes(node: Node) -> list[object]:
     return [value for value in tree_leaves(vars(node)) if isinstance(value, kinds)]
 
 
-def wraps_another(node: Node) -> bool:
+def is_write_to_view(node: Node) -> bool:
     """Tell whether `node` is a write to a view, whose saved tensors only C++ can see."""
     return type(node).__name__ == "CopySlices"
 

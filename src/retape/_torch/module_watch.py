@@ -4,7 +4,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,13 +16,14 @@ from retape._torch.modes import never_compile
 # Compiled code is guarded on the keys of the hooks, so a new key would compile it again.
 _KEY = -(2**62)
 _MACHINERY = frozenset([*vars(nn.Module()), "_compiled_call_impl"]) - {"training"}
-_watchers: list[Callable[[nn.Module], None]] = []
+Watcher = Callable[[nn.Module, bool], None]
+_watchers: list[Watcher] = []
 _lock = threading.RLock()
 
 
 @contextmanager
-def watching(watcher: Callable[[nn.Module], None]) -> Iterator[None]:
-    """Call `watcher` with each module, in any thread, before the module's own hooks run."""
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Call `watcher(module, is_compiled)` before each module's own hooks run, in any thread."""
     _silence_compiler()
     try:
         with _lock:
@@ -46,7 +47,20 @@ def _tell_watchers(module: nn.Module, args: object) -> None:
     # Compiled code runs no hook for the modules inside it.
     for called in module.modules() if is_compiled else (module,):
         for watcher in tuple(_watchers):
-            watcher(called)
+            watcher(called, is_compiled)
+
+
+def after_call(module: nn.Module, callback: Callable[[], None], cleanup: ExitStack) -> None:
+    """Call `callback` when the running call of `module` returns, unless `cleanup` closes first."""
+
+    @never_compile
+    def once(*_: object) -> None:
+        hooks.pop(key, None)
+        callback()
+
+    hooks, key = module._forward_hooks, _KEY - id(callback)
+    cleanup.callback(hooks.pop, key, None)
+    hooks[key] = once
 
 
 @functools.cache

@@ -1,12 +1,12 @@
 """Which packed objects an autograd node holds, and under which names."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 _PREFIX = "_raw_saved_"
-_attributes: dict[type, tuple[str, ...]] = {}
 
 
 def node_of(tensor: torch.Tensor) -> Any:
@@ -22,22 +22,29 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def saved_fields(node: Any) -> dict[str, Any]:
+    """Return what `node` has saved, by name: a slot, a tuple of slots, or None."""
+    is_function = isinstance(node, torch.autograd.function.BackwardCFunction)
+    fields = {}
+    for name in ("tensors",) if is_function else _field_names(type(node)):
+        try:
+            fields[name] = getattr(node, _PREFIX + name)
+        except RuntimeError:  # A list that a backward pass has freed.
+            fields[name] = ()
+    return fields
+
+
+@functools.cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    return tuple(name.removeprefix(_PREFIX) for name in dir(kind) if name.startswith(_PREFIX))
+
+
 def packed_objects(node: Any) -> Iterator[tuple[str, object]]:
     """Yield (slot, what the pack hook returned) for each save of `node`, unpacking nothing."""
-    names = _attributes.get(type(node))
-    if names is None:
-        names = tuple(name for name in dir(type(node)) if name.startswith(_PREFIX))
-        if not isinstance(node, torch.autograd.function.BackwardCFunction):
-            _attributes[type(node)] = names  # a Function's class may be made per call
-    for name in names:
-        try:
-            saved = getattr(node, name)
-        except RuntimeError:  # released by a backward pass
-            return
-        slot = name.removeprefix(_PREFIX)
+    for name, saved in saved_fields(node).items():
         if isinstance(saved, tuple):
             for index, item in enumerate(saved):
                 if item is not None:
-                    yield f"{slot}[{index}]", item.data
+                    yield f"{name}[{index}]", item.data
         elif saved is not None:
-            yield slot, saved.data
+            yield name, saved.data

@@ -20,13 +20,12 @@ import torch
 from retape._core import pytree
 from retape._core.counts import whole_number
 from retape._core.errors import RetapeError, UsageError
-from retape._torch.edges import Node
+from retape._torch.edges import Grads, Node
 from retape.graph import checks, native
 from retape.graph.feed import Feed, Sequence
 from retape.graph.history import History
-from retape.graph.independence import MIXED_ROWS, Independence
-from retape.graph.rows import reset_rows
-from retape.graph.state import flatten_state
+from retape.graph.independence import MIXED_ROWS, Independence, select
+from retape.graph.state import flatten_state, reset_rows
 
 
 @dataclass(frozen=True)
@@ -63,10 +62,13 @@ class ContinuousBatch:
     began so cannot be trained on.
 
     A sequence that cannot join the batch is an error that gives its position, and is skipped. After
-    that, or an exception from `step`, iteration can go on and loses no other sequence.
+    that, or an exception from `step`, iteration can go on and loses no other sequence. A NaN loss
+    would reach the weights' gradients from any row, so the sequences that shared steps with it are
+    an error too, and are skipped.
 
-    A `step` that mixes rows or looks ahead is an error. To find out, the first steps, and ever
-    fewer later ones, are also run on altered inputs. Modules and generators are then restored.
+    A `step` that mixes rows or looks ahead is an error. To find out, it is also run on altered
+    inputs: at the start, until some losses are not zero, and after the 1st, 4th, 16th, ...
+    iteration. Modules and random generators are then restored.
 
     Args:
         step: `step(inputs, state)` returns the next state and one loss for each row. Rows are
@@ -130,7 +132,7 @@ class ContinuousBatch:
         self._merge = 8 * self._size if merge is None else whole_number(merge, "merge")
         self._chunk = None if chunk is None else whole_number(chunk, "chunk")
         self._dim = whole_number(state_dim, "state_dim", least=0)
-        self._initial, self._spec = flatten_state(initial, "`initial`", by_row=True)
+        self._initial, self._spec = flatten_state(initial, "`initial`")
         for leaf in self._initial:
             if leaf is not None and not isinstance(leaf, torch.Tensor):
                 raise UsageError(
@@ -223,19 +225,19 @@ class ContinuousBatch:
         state = self._state
         if count < len(self._rows):
             kept = [row for row, sequence in enumerate(self._rows) if sequence is not None]
-            state = _map(
-                lambda leaf: leaf.index_select(dim, torch.tensor(kept).to(leaf.device)), state
-            )
+            state = select(state, dim, torch.tensor(kept))
         fresh = [sequence.start == now for sequence in self._rows if sequence is not None]
         if any(fresh):
             initial = _map(lambda leaf: leaf.unsqueeze(dim), self._initial)
-            return reset_rows(state, torch.tensor(fresh), initial, dim)
+            mask = torch.tensor(fresh)
+            pairs = zip(state, initial, strict=True)
+            return [reset_rows(leaf, mask, start, dim) for leaf, start in pairs]
         return state
 
     def _check_result(self, result: Any, count: int) -> tuple[list[Any], torch.Tensor]:
         if not isinstance(result, tuple) or len(result) != 2:
             raise UsageError(f"`step` must return (state, losses); got {type(result).__name__}.")
-        leaves, spec = flatten_state(result[0], "The state that `step` returned", by_row=True)
+        leaves, spec = flatten_state(result[0], "The state that `step` returned")
         found = [_shape(leaf) for leaf in leaves]
         shapes, dim = map(_shape, self._initial), self._dim
         wanted = [None if s is None else (*s[:dim], count, *s[dim:]) for s in shapes]
@@ -322,13 +324,14 @@ def _foreign_rows(steps: list[_Step], group: set[int]) -> list[tuple[list[Node],
     return found
 
 
-def _require_zero(dim: int, rows: list[int] | None, grads: tuple[torch.Tensor | None, ...]) -> None:
+def _require_zero(dim: int, rows: list[int] | None, grads: Grads) -> None:
     (grad,) = grads
+    if grad is None:
+        return
+    if rows is not None:
+        grad = grad.movedim(dim, 0)[rows]
     # NaN passes: it says that the model has diverged, and not that rows are mixed.
-    if (
-        grad is not None
-        and ((grad if rows is None else grad.movedim(dim, 0)[rows]).abs() > 0).any()
-    ):
+    if (grad.abs() > 0).any():
         raise RetapeError(MIXED_ROWS)
 
 

@@ -8,7 +8,7 @@ The cut is therefore made at the producer, in up to three steps:
 3. Once all its outputs are cut, the producer is emptied of edges, hooks and saved tensors.
 
 A producer with an uncut output must stay whole, and a saved view holds its base's history. Both
-can be mended only from downstream, which is what `_tidy` does.
+can be mended only from downstream, which is what `_prune` does.
 """
 
 import sys
@@ -23,12 +23,10 @@ from torch.utils.hooks import unserializable_hook
 
 from retape._core.errors import RetapeError, UsageError
 from retape._torch import aliases, edges
-from retape._torch.edges import Node
+from retape._torch.edges import Grads, Node
 from retape._torch.storage import version, version_watch
 from retape.graph import checks, native
-from retape.graph.state import flatten_state
-
-Grads = tuple[torch.Tensor | None, ...]
+from retape.graph.state import flatten_state, tensors_in
 
 
 @dataclass
@@ -50,7 +48,7 @@ class _Barrier:
 @dataclass(frozen=True)
 class _CutOutput:
     barrier: _Barrier
-    stub: Node | None  # Where `_tidy` sends the edges that lead to this output.
+    stub: Node | None  # Where `_prune` sends the edges that lead to this output.
 
 
 def cut(*tensors: Any, check: bool = False, roots: Any = ()) -> None:
@@ -63,7 +61,8 @@ def cut(*tensors: Any, check: bool = False, roots: Any = ()) -> None:
 
     A call during backward, or inside `torch.compile` or `torch.func`, is an error. A compiled or
     reentrant call is one node, so if only some of its results are cut, a gradient that reaches
-    another is an error.
+    another is an error. So is a write to the base of a cut view that has other views, and compiled
+    autograd through a cut.
 
     Args:
         tensors: Tensors, transformers caches, or nested containers of them. Tensors that need no
@@ -74,6 +73,7 @@ def cut(*tensors: Any, check: bool = False, roots: Any = ()) -> None:
         roots: Tensors computed from the cut ones, such as the newest state. With them, history
             is dropped at once even behind a view, or behind one of an op's several outputs.
             Without them backward still walks that history, and fails if it has been freed.
+            A freed `_foreach`, cuDNN RNN or C++ Function node needs them too.
 
     Example:
         ```python
@@ -87,20 +87,17 @@ def cut(*tensors: Any, check: bool = False, roots: Any = ()) -> None:
     checks.refuse_compilation("cut()")
     if not isinstance(check, bool):
         raise UsageError(f"`check` must be True or False; got {check!r}.")
-    targets = _with_history(flatten_state(tensors, "The argument of cut()")[0])
-    downstream = [
-        root.grad_fn
-        for root in flatten_state(roots, "`roots`")[0]
-        if isinstance(root, torch.Tensor) and root.grad_fn is not None
-    ]
+    targets = _with_history(tensors_in(flatten_state(tensors, "The argument of cut()")[0]))
+    downstream = edges.nodes_of(tensors_in(flatten_state(roots, "`roots`")[0]))
     if not targets:
         return
     cpp = native.extension()
     caller = sys._getframe(1)
     line = f"{caller.f_code.co_filename}:{caller.f_lineno}"
 
+    # In older versions of torch, a Python Function's `ctx` does not keep its node alive.
     _alive = [cpp.hold(tensor.grad_fn) for tensor in targets] if cpp else []
-    bases = Counter(base for tensor in targets if (base := edges.base_of(tensor)) is not None)
+    bases = Counter(base for base in map(edges.base_of, targets) if base is not None)
     producers: dict[Node, bool] = {}  # Whether a view was among the node's cut outputs.
     for tensor in targets:
         node, is_view = tensor.grad_fn, edges.base_of(tensor) is not None
@@ -114,16 +111,15 @@ def cut(*tensors: Any, check: bool = False, roots: Any = ()) -> None:
 
     whole = [n for n in producers if len(_cuts(n)) < cpp.differentiable_outputs(n)]
     if not edges.in_backward():
-        # What lies behind this cut lies downstream of earlier ones. Tidying it keeps a loop that
+        # What lies behind this cut lies downstream of earlier ones. Pruning it keeps a loop that
         # cuts at every step bounded, with no `roots`.
-        _tidy([*downstream, *whole, *(n for n, is_view in producers.items() if is_view)], cpp)
+        _prune([*downstream, *whole, *(n for n, is_view in producers.items() if is_view)], cpp)
     for node in producers.keys() - whole:
         _empty(node, cpp)
 
 
-def _with_history(leaves: list[Any]) -> list[torch.Tensor]:
+def _with_history(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """Return the tensors to cut. All are checked before any is touched."""
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if any(edges.is_transformed(tensor) for tensor in tensors):
         raise RetapeError(
             "cut() was called inside a torch.func transform, whose graph it cannot edit. "
@@ -170,8 +166,7 @@ def _guard_whole_call(tensor: torch.Tensor, line: str) -> None:
 
 
 def _refuse_siblings(cut_outputs: set[int], line: str, grads: Grads) -> None:
-    others = (grad for index, grad in enumerate(grads) if index not in cut_outputs)
-    if any(grad is not None and grad.any() for grad in others):
+    if edges.any_nonzero(grad for index, grad in enumerate(grads) if index not in cut_outputs):
         raise RetapeError(
             f"The tensor that was cut at {line} came from a compiled or reentrant call, and a "
             "gradient has reached another result of that call. If that was computed from the cut "
@@ -194,7 +189,7 @@ def _mask_output(tensor: torch.Tensor, line: str, check: bool, cpp: ModuleType |
     leaves = [n for n in edges.walk([node]) if edges.is_accumulator(n)] if check else []
     if not cuts:
         node.register_prehook(partial(_mask, cuts))
-        node.register_hook(_nothing_from_nothing)
+        node.register_hook(_keep_none)
     edges.drop_hooks(tensor)
     (cpp or edges).seat_on_stub(tensor, leaves)
     stub: Node = tensor.grad_fn
@@ -242,7 +237,7 @@ def _mask(cuts: dict[int, _CutOutput], grads: Grads) -> Grads:
     return tuple(None if index in cuts else grad for index, grad in enumerate(grads))
 
 
-def _nothing_from_nothing(results: Grads, grads: Grads) -> Grads | None:
+def _keep_none(results: Grads, grads: Grads) -> Grads | None:
     # Some nodes turn missing gradients into zeros, and zero times infinity is NaN.
     return (None,) * len(results) if all(grad is None for grad in grads) else None
 
@@ -257,7 +252,7 @@ def _empty(node: Node, cpp: ModuleType) -> None:
     cpp.seal(node, next((output.stub for output in cuts.values() if output.barrier.check), None))
 
 
-def _tidy(starts: list[Node], cpp: ModuleType) -> None:
+def _prune(starts: list[Node], cpp: ModuleType) -> None:
     """Remove whatever, at or behind `starts`, still refers to history across a cut."""
     for node in edges.walk(starts):
         for slot in edges.saved_slots(node):

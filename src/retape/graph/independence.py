@@ -1,8 +1,8 @@
 """Finds out whether a step of a `ContinuousBatch` mixes rows, or looks ahead in a chunk.
 
-The step is rehearsed twice, the second time with some of its input replaced. What must not depend
-on that part has to come out the same. The replacements are copies of other rows or time steps, as
-filler is, so they are valid input of any type.
+The step is run twice in isolation, the second time with some of its input replaced. What must not
+depend on that part has to come out the same. The replacements are copies of other rows or time
+steps, as filler is, so they are valid input of any type.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from retape._core.errors import RetapeError
-from retape.graph.rehearsal import Draws, draws, rehearsal, same_draws
+from retape._torch import modes
+from retape.graph.isolation import RngStates, is_check_due, isolated, rng_states, same_rng_states
 
 _TRIALS = 2
 """Steps to try for each property. At the first, all rows still have the same state."""
@@ -34,7 +35,7 @@ Step = Callable[[list[Any], list[Any]], tuple[list[Any], torch.Tensor]]
 @dataclass(frozen=True)
 class _Outcome:
     results: list[torch.Tensor]  # The losses and then the state, all with the rows first.
-    draws: Draws
+    rng: RngStates
 
 
 class Independence:
@@ -44,13 +45,12 @@ class Independence:
         self._dim, self._chunk = state_dim, chunk or 1
         self._row_trials = _TRIALS
         self._time_trials = _TRIALS if self._chunk > 1 else 0
-        self._passes, self._next_retry = 0, 1
+        self._passes = 0
 
     def after_backward(self) -> None:
         """Try again after the 1st, 4th, 16th, ... pass. Weights that start at zero hide a fault."""
         self._passes += 1
-        if self._passes == self._next_retry:
-            self._next_retry *= 4
+        if is_check_due(self._passes):
             self._row_trials = max(self._row_trials, 1)
             self._time_trials = max(self._time_trials, int(self._chunk > 1))
 
@@ -68,7 +68,7 @@ class Independence:
 
         def differs(other: _Outcome, part: Any, count: int | None = None) -> bool:
             # Draws whose number depends on the data shift those of the other rows.
-            if not same_draws(usual.draws, other.draws):
+            if not same_rng_states(usual.rng, other.rng):
                 return False
             pairs = list(zip(usual.results, other.results, strict=True))[:count]
             return not all(_close(first[part], second[part]) for first, second in pairs)
@@ -102,10 +102,8 @@ class Independence:
         sources = (slice(half), rows.clamp(max=half - 1)), (slice(half, None), rows.clamp(min=half))
         found = []
         for kept, source in sources:
-            other_inputs, other_state = (
-                _select(inputs, 0, source),
-                _select(state, self._dim, source),
-            )
+            other_inputs = select(inputs, 0, source)
+            other_state = select(state, self._dim, source)
             if _any_changed([*inputs, *state], [*other_inputs, *other_state]):
                 found.append((kept, other_inputs, other_state))
         return found
@@ -118,28 +116,27 @@ class Independence:
         found = []
         for length in {1, self._chunk - 1}:
             times = torch.arange(self._chunk)
-            other_inputs = _select(inputs, 1, times.where(times < length, 0))
+            other_inputs = select(inputs, 1, times.where(times < length, 0))
             if _any_changed(inputs, other_inputs):
                 found.append((length, other_inputs))
         return found
 
     def _run(self, step: Step, inputs: list[Any], state: list[Any]) -> _Outcome:
         devices = [leaf.device for leaf in (*inputs, *state) if leaf is not None]
-        if torch.accelerator.is_available():  # The step may move its inputs there.
-            accelerator: Any = torch.accelerator.current_accelerator()
-            if getattr(torch.get_device_module(accelerator), "is_initialized", bool)():
-                devices.append(accelerator)
-        with rehearsal(devices):
+        accelerator = modes.started_accelerator()
+        if accelerator is not None:  # The step may move its inputs there.
+            devices.append(accelerator)
+        with isolated(devices):
             leaves, losses = step(_cloned(inputs), _cloned(state))
             results = [leaf.movedim(self._dim, 0) for leaf in leaves if leaf is not None]
-            return _Outcome([x.detach().clone() for x in (losses, *results)], draws(devices))
+            return _Outcome([x.detach().clone() for x in (losses, *results)], rng_states(devices))
 
 
 def _cloned(leaves: list[Any]) -> list[Any]:
     return [None if leaf is None else leaf.clone() for leaf in leaves]
 
 
-def _select(leaves: list[Any], dim: int, index: torch.Tensor) -> list[Any]:
+def select(leaves: list[Any], dim: int, index: torch.Tensor) -> list[Any]:
     return [None if x is None else x.index_select(dim, index.to(x.device)) for x in leaves]
 
 

@@ -1,12 +1,12 @@
-"""Puts old weights back while backward passes through steps that would read the present ones.
+"""Puts old weights back while backward passes through nodes that read the weights themselves.
 
-sweep.py and hooks.py point a step's saved weights at copies. That is not enough for a step that
-hides them: `checkpoint` runs the module again, a Tape replays operators, and a Function may keep a
-weight as an attribute. For such steps the weights themselves go back to what they were.
+Copies of saved weights do not help such a node: `checkpoint` runs the module again, a Tape replays
+operators, and a Function may keep a weight as an attribute. Without the C++ extension no save is
+moved onto a copy, so every node that has saved a weight is one of them.
 
 The invariants:
 
-- A node that hides weights has one pre-hook, which holds the snapshot of the weights that it ran
+- Such a node has one pre-hook, which holds the snapshot of the weights that it ran
   with. A snapshot therefore lives as long as its nodes do.
 - The hook restores bytes in place, so that views follow, and version counters, so that no check
   for writes can tell. Backward runs on one thread, newest node first, so each snapshot is put in
@@ -30,11 +30,14 @@ from retape._torch import aliases, edges, modes
 from retape._torch.edges import Node
 from retape._torch.saved_slots import node_number
 from retape._torch.storage import version
-from retape.graph.constants import Constants, Span
-from retape.graph.hooks import is_foreign
-from retape.graph.weights import Weights, copying
+from retape.graph.module_log import Interval, ModuleLog
+from retape.graph.weights import Weights
 
-_MARK = "retape.rewinders"
+_MARK, _SEARCHED = "retape.rewinders", "retape.searched"
+_READS_AGAIN = (
+    "reads the weights themselves, as a step does under checkpoint, under a Tape or other "
+    "saved-tensor hooks, or without retape's C++ extension"
+)
 
 
 class _Value(NamedTuple):
@@ -55,7 +58,8 @@ class _Value(NamedTuple):
         assert self.memory is not None
         if not weight.is_set_to(self.data):
             weight.data = self.data
-        if (key := aliases.memory_key(weight)) not in written:  # Weights may share a buffer.
+        key = aliases.memory_key(weight)
+        if key not in written:  # Weights may share a buffer.
             written.add(key)
             aliases.all_bytes(weight).copy_(self.memory)
         aliases.set_version(weight, self.version)
@@ -72,10 +76,10 @@ class _Snapshot:
 
 
 class Rewinder:
-    """Keeps snapshots of the weights, from when a node that hides them is first seen."""
+    """Keeps snapshots of the weights, from when a node that reads them is first seen."""
 
-    def __init__(self, weights: Weights, constants: Constants) -> None:
-        self._weights, self._constants = weights, constants
+    def __init__(self, weights: Weights, modules: ModuleLog) -> None:
+        self._weights, self._modules = weights, modules
         self._recent: deque[_Snapshot] = deque()  # For nodes that no walk has reached yet.
         self._alive: weakref.WeakSet[_Snapshot] = weakref.WeakSet()
         self._is_rewinding = False
@@ -84,32 +88,37 @@ class Rewinder:
 
     @property
     def has_snapshots(self) -> bool:
-        """Whether some node that hides weights has been seen."""
+        """Whether some node reads the weights themselves."""
         return bool(self._alive)
 
-    def freeze(self, starts: list[Node], stops: list[Node], since: int, step: int) -> None:
-        """Hook the nodes from `starts` back to `stops` that hide weights.
+    def freeze(
+        self, starts: list[Node], stops: list[Node], since: int, step: int, always: bool
+    ) -> None:
+        """Hook the nodes from `starts` back to `stops` that read the weights themselves.
 
-        The weights have been as they are now for the nodes numbered from `since`.
+        The weights have been as they are now for the nodes numbered from `since`. With `always`, a
+        snapshot is taken even if there is no such node.
         """
-        nodes, token = list(edges.walk(starts, set(stops).__contains__)), weakref.ref(self)
+        nodes = list(edges.walk(starts, set(stops).__contains__))
         self._weights.add(edges.leaves(nodes))
         storages = self._weights.by_storage()
-        found = [node for node in nodes if _hides_weights(node, storages)]
-        if found or self._recent:
+        found = [node for node in nodes if _reads_weights(node, storages)]
+        if found or self._recent or always:
             self._take(since, step)
-        self._constants.expects_checkpoints |= any(map(edges.is_checkpointed, found))
+        self._modules.expects_checkpoints |= any(map(edges.is_checkpointed, found))
         for node in found:
-            if token not in (marks := node.metadata.setdefault(_MARK, [])):
-                marks.append(token)
+            marks = node.metadata.setdefault(_MARK, [])
+            if weakref.ref(self) not in marks:
+                marks.append(weakref.ref(self))
                 number = node_number(node)
                 snapshot = next((s for s in self._recent if s.start <= number < s.stop), None)
-                span = self._constants.span_of(number)
-                node.register_prehook(partial(self._enter, snapshot, span, node.name()))
+                interval = self._modules.interval_of(number)
+                node.register_prehook(partial(self._enter, snapshot, interval, node.name()))
 
     def _take(self, since: int, step: int) -> None:
         self.complete()
-        now, last = modes.sequence_number(), self._recent[-1] if self._recent else None
+        now = modes.sequence_number()
+        last = self._recent[-1] if self._recent else None
         if last is not None and all(v.is_held_by(w) for w, v in last.values.items()):
             last.stop, last.step = now, step
             return
@@ -120,7 +129,8 @@ class Rewinder:
     def complete(self) -> None:
         """Add to every snapshot the weights that were not known when it was taken."""
         for weight in self._weights.all():
-            if lacking := [snapshot for snapshot in self._alive if weight not in snapshot.values]:
+            lacking = [snapshot for snapshot in self._alive if weight not in snapshot.values]
+            if lacking:
                 value = self._value_of(weight)
                 for snapshot in lacking:
                     snapshot.values[weight] = value
@@ -134,7 +144,7 @@ class Rewinder:
         while len(self._recent) > 1 and self._recent[0].step < step:
             self._recent.popleft()
 
-    def renumber(self) -> None:
+    def forget_numbers(self) -> None:
         """Forget node numbers, which another thread counts anew."""
         self._recent.clear()
 
@@ -146,10 +156,12 @@ class Rewinder:
                 if edges.is_backward_compiled():
                     raise RetapeError(
                         "Compiled autograd cannot put old weights back, which steps under "
-                        "checkpoint or a Tape block of their own need. Turn it off for this pass."
+                        "checkpoint or a Tape need. Turn it off for this pass."
                     )
                 # Each device would otherwise have a thread, and each want other weights in place.
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            # The weights of a reentrant checkpoint show only when its forward runs again.
+            stack.enter_context(_finding_weights(self._weights))
             try:
                 self._is_rewinding = True
                 yield
@@ -160,24 +172,24 @@ class Rewinder:
 
     def restore(self) -> None:
         """Put the present weights back, and the modules' other state."""
-        self._constants.restore()
+        self._modules.restore()
         self._in_place = None
         if self._displaced:
             self._put({weight: present for weight, (present, _) in self._displaced.items()})
             self._displaced.clear()
 
     def _enter(
-        self, snapshot: _Snapshot | None, span: Span | None, name: str, grads: tuple[Any, ...]
+        self, snapshot: _Snapshot | None, interval: Interval | None, name: str, grads: edges.Grads
     ) -> None:
         if all(grad is None for grad in grads) and snapshot is None:
             return
         if snapshot is None:
             raise RetapeError(
-                f"Backward reached {name}, which reads its weights again (checkpoint, or a Tape "
-                "block of its own), and those it ran with were not kept. Update weights by hand "
-                "only straight after a backward pass, and keep no such loss beyond the window."
+                f"Backward reached {name}, which {_READS_AGAIN}. Those that it ran with were not "
+                "kept. Update weights by hand only straight after a backward pass, and keep no "
+                "such loss beyond the window."
             )
-        self._constants.enter(span)
+        self._modules.enter(interval)
         if self._in_place == (modes.backward_id(), snapshot):
             return
         self._check_untouched()
@@ -188,16 +200,16 @@ class Rewinder:
         }
         if wanted and not self._is_rewinding:
             raise RetapeError(
-                f"Backward reached {name}, which ran before the last weight update and would read "
-                "the new weights. Use window.backward(loss), which puts the old ones back."
+                f"Backward reached {name}, which {_READS_AGAIN}. They have been updated since it "
+                "ran. Use window.backward(loss), which puts the old ones back."
             )
         if any(value.memory is None for value in wanted.values()):
             raise RetapeError(
-                f"Backward reached {name}, which ran before the last weight update and would read "
-                "the new weights. The old ones cannot be put back, as some are sparse, sharded or "
-                "of a tensor subclass. Run the step with no checkpoint or Tape block of its own."
+                f"Backward reached {name}, which {_READS_AGAIN}. They have been updated since it "
+                "ran, and cannot be put back, as some are sparse, sharded or of a tensor subclass. "
+                "Run the step with the extension, and with no checkpoint or hooks."
             )
-        with copying():
+        with aliases.untracked():
             for weight, value in wanted.items():
                 held = self._displaced.get(weight)
                 self._displaced[weight] = held[0] if held else self._value_of(weight), value
@@ -206,14 +218,14 @@ class Rewinder:
 
     def _put(self, values: dict[torch.Tensor, _Value]) -> None:
         written: set[int | None] = set()
-        with copying():
+        with aliases.untracked():
             for weight, value in values.items():
                 value.put_into(weight, written)
         if values:
             torch.clear_autocast_cache()
 
     def _check_untouched(self) -> None:
-        with copying():
+        with aliases.untracked():
             if all(value.is_held_by(weight) for weight, (_, value) in self._displaced.items()):
                 return
         raise RetapeError(
@@ -222,10 +234,50 @@ class Rewinder:
         )
 
 
-def _hides_weights(node: Node, storages: Container[int | None]) -> bool:
-    if edges.is_sealed(node) or edges.wraps_another(node):
+def _reads_weights(node: Node, storages: Container[int | None]) -> bool:
+    if edges.hides_saves(node) or edges.is_write_to_view(node):
         return True
-    for kept in edges.attributes(node):
-        if not isinstance(kept, torch.Tensor) or aliases.memory_key(kept) in storages:
-            return True
-    return any(is_foreign(slot.unpack_hook) for slot in edges.saved_slots(node))
+    slots = edges.saved_slots(node)
+    if any(slot.unpack_hook is not None for slot in slots):
+        return True
+    held = [*edges.attributes(node), *(slot.data for slot in slots)]
+    return any(_may_hold_weight(item, storages) for item in held if item is not None)
+
+
+def _may_hold_weight(item: object, storages: Container[int | None]) -> bool:
+    if not isinstance(item, torch.Tensor):
+        return True  # It is a module or a function.
+    if not aliases.is_plain(item):
+        return aliases.trainable_leaf(item) is not None
+    return aliases.memory_key(item) in storages
+
+
+def _finding_weights(weights: Weights) -> torch.autograd.graph.saved_tensors_hooks:
+    """Return a context that adds to `weights` the leaves behind each tensor that is saved."""
+    pack, unpack = aliases.current_hooks() or (_pack_with_version, _unpack_unless_written)
+
+    def find_and_pack(tensor: torch.Tensor) -> Any:
+        if tensor.requires_grad and tensor.is_leaf:
+            weights.add([tensor])
+        for node in edges.walk(edges.nodes_of([tensor]), lambda node: _SEARCHED in node.metadata):
+            if edges.is_accumulator(node):
+                weights.add([node.variable])
+            else:
+                node.metadata[_SEARCHED] = True
+        return pack(tensor)
+
+    return torch.autograd.graph.saved_tensors_hooks(find_and_pack, unpack)
+
+
+def _pack_with_version(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return tensor.detach(), version(tensor)
+
+
+def _unpack_unless_written(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
+    tensor, count = packed
+    if version(tensor) != count:  # Any hook switches off autograd's own check.
+        raise RetapeError(
+            f"A tensor of shape {tuple(tensor.shape)} that is needed for gradient computation has "
+            "been modified by an inplace operation since it was saved. Write to a clone instead."
+        )
+    return tensor

@@ -17,9 +17,15 @@ from retape._torch import edges
 from retape._torch.storage import version
 from retape.graph import checks, native
 from retape.graph.history import History
-from retape.graph.routes import Routes
-from retape.graph.rows import reset_rows, row_mask
-from retape.graph.state import caches_in, flatten_state, tensors_of
+from retape.graph.push_checks import PushChecks
+from retape.graph.state import (
+    cache_tensors,
+    flatten_state,
+    is_cache,
+    map_cache,
+    reset_rows,
+    row_mask,
+)
 
 State = TypeVar("State")
 
@@ -29,9 +35,18 @@ class Window:
 
     Weights may be updated while the window is open. Each step's gradient uses the weights that
     the step ran with: saved weights are copied once for each update, and a copy is freed with its
-    last step. A step under `checkpoint`, or in a Tape block of its own, reads its weights again, so
-    `backward` puts the old values back while it passes through. That takes a copy of all trained
-    weights for each update in the window, and keeps backward on one thread.
+    last step. A step under `checkpoint`, a Tape or other saved-tensor hooks reads the weights
+    themselves, as does any step without the C++ extension. `backward` then puts the old values
+    back while it passes through. That takes a copy of all trained weights for each update in the
+    window, and keeps backward on one thread. For such a step from before an update, these are
+    errors: a plain `loss.backward()`, compiled autograd, and sparse, sharded or subclassed weights.
+
+    A checkpointed step also gets back its modules' buffers and attributes. It is an error if its
+    frozen parameters, or tensors of over 65,536 elements, have changed, or if it calls a module
+    twice with different attributes: pass those as arguments. A Function whose backward overwrites
+    what it saved, as some fused kernels do, must be checkpointed to be passed twice. A compiled
+    cell that has run an ordinary backward, or has dynamic shapes, needs
+    `torch._functorch.config.donated_buffer = False`.
 
     A window can be entered again, and carries on where it was left. A copy or pickle of it starts
     empty. `push` and `backward` are errors outside the block, in backward and in `torch.compile`.
@@ -62,7 +77,7 @@ class Window:
         self._history = History()
         self._recording: AbstractContextManager[None] | None = None
         self._caches: list[weakref.ref[Any]] = []  # Those of the latest push.
-        self._routes = Routes()
+        self._checks = PushChecks()
 
     @property
     def steps(self) -> int:
@@ -99,21 +114,19 @@ class Window:
                 back than a loss on the result.
         """
         self._check_context("Window.push()")
-        bare = isinstance(state, torch.Tensor)  # Worth a shortcut when the cell is small.
-        leaves, spec = ([state], None) if bare else flatten_state(state, "The state")
-        history = self._history
-        caches = caches_in(spec)
-        self._routes.check(leaves, caches)
+        is_bare = isinstance(state, torch.Tensor)  # Worth a shortcut when the cell is small.
+        leaves, spec = ([state], None) if is_bare else flatten_state(state, "The state")
+        caches = [] if is_bare else [leaf for leaf in leaves if is_cache(leaf)]
+        self._checks.before_push(leaves, caches)
         self._caches = [weakref.ref(cache) for cache in caches]
         if caches and torch.is_grad_enabled():
             # The next step may write in place to keys that this one has saved. The gate copies
             # only those that need a gradient, which under LoRA is not all.
-            fixed = {id(t) for cache in caches for t in tensors_of(cache) if not t.requires_grad}
-            leaves = [cast(Any, x).clone() if id(x) in fixed else x for x in leaves]
-        history.drop_before(history.steps + 1 - self._steps)
-        gated, gate = history.push(leaves)
-        pushed: State = gated[0] if bare else pytree.unflatten(gated, spec)
-        self._routes.note(gate, caches)
+            map_cache(lambda tensor: tensor if tensor.requires_grad else tensor.clone(), caches)
+        self._history.drop_before(self._history.steps + 1 - self._steps)
+        gated, gate = self._history.push(leaves)
+        self._checks.after_push(gate, caches)
+        pushed: State = gated[0] if is_bare else pytree.unflatten(gated, spec)
         return pushed
 
     def reset(self, state: State, rows: Any, initial: Any = 0, *, dim: int = 0) -> State:
@@ -126,7 +139,7 @@ class Window:
                 of `state`. Tensors are broadcast, and may be learned.
             dim: The batch dimension, which is 1 for the states of `nn.GRU` and `nn.LSTM`.
         """
-        leaves, spec = flatten_state(state, "The state", by_row=True)
+        leaves, spec = flatten_state(state, "The state")
         starts, initial_spec = pytree.flatten(initial)
         if initial_spec is None:
             starts *= len(leaves)
@@ -137,7 +150,15 @@ class Window:
             )
         if not isinstance(dim, int):
             raise UsageError(f"`dim` must be the index of the batch dimension; got {dim!r}.")
-        leaves = reset_rows(leaves, row_mask(rows), starts, dim)
+        mask = row_mask(rows)
+        pairs = list(zip(leaves, starts, strict=True))
+        for leaf, start in pairs:
+            if is_cache(leaf):
+                _require_restartable(leaf, start)
+        leaves = [reset_rows(leaf, mask, start, dim) for leaf, start in pairs]
+        # Caches come last, since they change in place and the rest may be refused.
+        for cache in filter(is_cache, leaves):
+            cache.reset_rows(mask)
         return cast(State, pytree.unflatten(leaves, spec))
 
     def backward(self, loss: torch.Tensor, gradient: torch.Tensor | None = None) -> None:
@@ -152,7 +173,8 @@ class Window:
         if not isinstance(loss, torch.Tensor):
             raise UsageError(f"Window.backward() takes the loss as a tensor; got {loss!r}.")
         caches = [ref() for ref in self._caches]
-        before = [[(t, _writes(t)) for t in tensors_of(cache)] for cache in caches]
+        held = cache_tensors(caches)  # Held, so that their ids are not reused.
+        before = _versions(held)
         try:
             self._history.backward(loss, gradient)
         except RuntimeError as error:
@@ -164,8 +186,12 @@ class Window:
                 "retape.integrations.transformers.read_chunk, which keeps what backward needs."
             ) from error
         finally:  # If torch's own check of the checkpoint has failed, this is the cause.
-            for cache, held in zip(caches, before, strict=True):
-                _require_unchanged(cache, held)
+            if _versions(cache_tensors(caches)) != before:
+                raise RetapeError(
+                    "Backward changed the cache, so a checkpointed step ran again on a later state "
+                    "of it, and the gradients are wrong. Put the step in a Tape block with a "
+                    "budget instead, which does not call the model twice."
+                )
 
     def _check_context(self, what: str) -> None:
         checks.refuse_compilation(what)
@@ -181,14 +207,15 @@ class Window:
             )
 
 
-def _writes(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else version(tensor)
-
-
-def _require_unchanged(cache: Any, held: list[tuple[torch.Tensor, int]]) -> None:
-    if [(id(t), _writes(t)) for t in tensors_of(cache)] != [(id(t), count) for t, count in held]:
-        raise RetapeError(
-            f"Backward changed the {type(cache).__name__}, so a checkpointed step ran again on a "
-            "later state of it, and the gradients are wrong. Put the step in a Tape block with a "
-            "budget instead, which does not call the model twice."
+def _require_restartable(cache: Any, start: Any) -> None:
+    if not hasattr(cache, "reset_rows"):
+        raise UsageError(
+            f"The state includes a {type(cache).__name__}, whose rows cannot restart one by one. "
+            "Use a BoundedCache in a Window, or cache.reset() between texts."
         )
+    if isinstance(start, torch.Tensor) or start not in (0, None):
+        raise UsageError("The rows of a cache restart empty, so leave its `initial` at 0.")
+
+
+def _versions(tensors: list[torch.Tensor]) -> list[tuple[int, int]]:
+    return [(id(tensor), 0 if tensor.is_inference() else version(tensor)) for tensor in tensors]

@@ -23,8 +23,7 @@ from transformers.cache_utils import Cache, DynamicCache
 
 from retape._core.counts import whole_number
 from retape._core.errors import UsageError
-from retape.graph.rows import reset_rows, row_mask
-from retape.graph.state import map_tensors, tensors_of
+from retape.graph.state import cache_tensors, map_cache, reset_rows, row_mask
 from retape.integrations.transformers.eviction import Eviction, KeepRecent
 from retape.integrations.transformers.layer import Layer
 
@@ -42,7 +41,8 @@ _RWKV_INITIAL = (0.0, 0.0, 0.0, 0.0, -1e30)
 class BoundedCache(Cache):
     """Holds at most `size` tokens in each attention layer, the chunk being read included.
 
-    State-space and linear-attention layers keep their state, whose size is fixed anyway.
+    State-space and linear-attention layers keep their state, whose size is fixed anyway. All but
+    RWKV need a transformers with `cache_utils.LinearAttentionLayer`, which 5.0 lacks.
 
     A model's `forward` and `generate` accept it. Its buffers are tagged "keys" and "values", with
     the field `layer`. `get_seq_length()` counts evicted tokens too, `reset()` empties the cache,
@@ -101,7 +101,7 @@ class BoundedCache(Cache):
         From then on the model has to be called through `read_chunk`, which masks their old tokens.
         """
         mask = row_mask(rows)
-        sizes = {len(tensor) for tensor in tensors_of(self) if tensor.dim()}
+        sizes = {len(tensor) for tensor in cache_tensors(self) if tensor.dim()}
         if sizes - {len(mask)}:
             raise UsageError(
                 f"The cache holds a batch of {max(sizes)}, and `rows` has {len(mask)}."
@@ -110,13 +110,9 @@ class BoundedCache(Cache):
             return
         if mask.all():
             return self.reset()
-
-        def zeroed(state: Tensor) -> Tensor:
-            return reset_rows([state], mask, [0], 0)[0] if state.dim() else state
-
-        if self._rwkv_state:
-            self._rwkv_state = reset_rows(self._rwkv_state, mask, list(_RWKV_INITIAL), 0)
-        map_tensors(zeroed, self.layers)
+        pairs = zip(self._rwkv_state, _RWKV_INITIAL, strict=False)
+        self._rwkv_state = [reset_rows(state, mask, start, 0) for state, start in pairs]
+        map_cache(lambda x: reset_rows(x, mask, 0, 0) if x.dim() else x, self.layers)
         layers = [layer for layer in attention_layers(self) if layer.seen]
         for layer in layers:
             layer.restart(mask.tolist())
@@ -142,7 +138,9 @@ class BoundedCache(Cache):
             self._trusts_config = True
         sizes: tuple[int, int] = super().get_mask_sizes(*args, **kwargs)
         if sizes[1] and leaves_gaps(self) and not self._is_masked:
-            _check_padding(_mask_being_built())
+            mask = next((frame.f_locals.get("attention_mask") for frame in _masking_frames()), None)
+            if isinstance(mask, Tensor) and mask.dim() == 2:
+                refuse_left_padding(mask.bool())
         return sizes
 
 
@@ -185,7 +183,7 @@ def empty_like(cache: Cache, size: int | None = None) -> Cache:
     """Return an empty cache of the same kind. If it is bounded, it may get another `size`."""
     twin = copy_of(cache)
     if not isinstance(twin, BoundedCache):
-        map_tensors(lambda tensor: tensor.detach().clone(), twin)  # `reset` may write in place.
+        map_cache(lambda tensor: tensor.detach().clone(), twin)  # `reset` may write in place.
     twin.reset()
     for layer in attention_layers(twin):
         layer.size = size or layer.size
@@ -195,7 +193,7 @@ def empty_like(cache: Cache, size: int | None = None) -> Cache:
 def copy_of(cache: Cache) -> Cache:
     """Return a copy of `cache` that shares its tensors, and its rules for eviction."""
     rules = [rule for layer in attention_layers(cache) for rule in (layer.rule, layer.evict)]
-    return copy.deepcopy(cache, {id(shared): shared for shared in (*tensors_of(cache), *rules)})
+    return copy.deepcopy(cache, {id(shared): shared for shared in (*cache_tensors(cache), *rules)})
 
 
 def rwkv_state(cache: BoundedCache, config: Any, rows: int, like: Tensor) -> list[Tensor]:
@@ -213,15 +211,6 @@ def _masking_frames() -> Iterator[FrameType]:
     for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 10):
         if frame.f_globals.get("__name__") == "transformers.masking_utils":
             yield frame
-
-
-def _mask_being_built() -> object:
-    return next((frame.f_locals.get("attention_mask") for frame in _masking_frames()), None)
-
-
-def _check_padding(mask: object) -> None:
-    if isinstance(mask, Tensor) and mask.dim() == 2:
-        refuse_left_padding(mask.bool())
 
 
 def refuse_left_padding(real: Tensor) -> None:

@@ -9,11 +9,7 @@ from retape._core.counts import whole_number
 from retape._core.errors import UsageError
 
 Eviction = Callable[[torch.Tensor, torch.Tensor, int], torch.Tensor | slice]
-"""`evict(keys, values, count)` returns the `count` slots to free.
-
-`keys` and `values` are (batch, heads, slots, features), oldest token first. The answer is a slice,
-or distinct slot numbers in a tensor that broadcasts to (batch, heads, count).
-"""
+"""`evict(keys, values, count)` returns the `count` slots to free. See `BoundedCache`."""
 
 
 @dataclass(frozen=True)

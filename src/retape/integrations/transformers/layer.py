@@ -1,6 +1,6 @@
 """The keys and values of one attention layer of a `BoundedCache`."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from transformers.cache_utils import DynamicLayer
@@ -11,14 +11,8 @@ from retape.integrations.transformers.eviction import Eviction, KeepRecent
 from retape.saved import rebuild
 
 Tensor = torch.Tensor
-
-
-class Evicted(NamedTuple):
-    """The tokens that an update has pushed out, and the slots that they had."""
-
-    slots: Tensor
-    keys: Tensor
-    values: Tensor
+Evicted = tuple[Tensor, Tensor, Tensor]
+"""The slots that an update has freed, and the keys and values that they held."""
 
 
 class Layer(DynamicLayer):
@@ -66,8 +60,8 @@ class Layer(DynamicLayer):
         assert self.keys is not None and self.values is not None
         keys, values = self.keys.detach()[:, :, :-count], self.values.detach()[:, :, :-count]
         if evicted is not None:
-            keys = _merge(keys, evicted.keys, evicted.slots)
-            values = _merge(values, evicted.values, evicted.slots)
+            slots, old_keys, old_values = evicted
+            keys, values = _merge(keys, old_keys, slots), _merge(values, old_values, slots)
         self.keys, self.values, self.seen = keys, values, self.seen - count
 
     def reverse(self) -> None:
@@ -102,7 +96,7 @@ class Layer(DynamicLayer):
             if self.on_eviction is not None:
                 slots = _as_slots(leaving, keys, count)
                 gone = _take(keys, slots)[0], _take(values, slots)[0]
-                self.on_eviction(self.index, Evicted(slots, *gone))
+                self.on_eviction(self.index, (slots, *gone))
         if isinstance(leaving, slice):
             start, stop, step = leaving.indices(held)
             if step == 1 and stop - start == count:

@@ -16,25 +16,29 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from retape._core.counts import whole_number
 from retape._core.errors import UsageError
-from retape.graph.state import map_tensors
-from retape.integrations.transformers import experts, probe
+from retape.graph.state import map_cache
+from retape.integrations.transformers import probe, router
 from retape.integrations.transformers.cache import (
     BoundedCache,
     attention_layers,
     empty_like,
     is_recurrent,
-    leaves_gaps,
     refuse_left_padding,
 )
-from retape.integrations.transformers.feeding import CACHE_NAMES, Way, check_cache, not_cached
-from retape.integrations.transformers.head import IGNORED, next_tokens, other_loss
-from retape.integrations.transformers.limit import Limit, in_tape
+from retape.integrations.transformers.chunk_log import ChunkLog
+from retape.integrations.transformers.feeding import (
+    CACHE_NAMES,
+    CallStyle,
+    check_inputs,
+    checked_style,
+    not_cached,
+)
+from retape.integrations.transformers.head_call import loss_in
+from retape.integrations.transformers.head_loss import IGNORED, next_tokens, unsupported_loss
 from retape.integrations.transformers.model import causal_model, is_sharded, override_forward
-from retape.integrations.transformers.reading import Reading
+from retape.integrations.transformers.peak import PeakTape, in_tape
+from retape.integrations.transformers.reader import ChunkReader
 from retape.integrations.transformers.replay import Replay
-from retape.integrations.transformers.shelf import Shelf
-from retape.integrations.transformers.stream import check_ids, find_way, probe_rows, probe_sizes
-from retape.integrations.transformers.tail import loss_in
 from retape.saved import Offload
 
 Tensor = torch.Tensor
@@ -59,7 +63,12 @@ def chunked_loss(
     Gradients flow back through `cache` to every chunk, and the logits never exist all at once. A
     z-loss, a router's loss and the model's `loss_function` count as usual. On first use, and then
     ever more rarely, the loss and gradients of a short text are compared with those of one call of
-    the model, and the model is refused if they differ.
+    the model, and the model is refused if they differ. So are prompt and prefix tuning, and a text
+    that is longer than a table of learned positions. The end of `forward` may run again for each
+    block of logits, so keep side effects out of it.
+
+    Half-precision gradients are summed in float32. Under autocast, one graph first sums eight
+    chunks at a time in half precision. The gradient of the cache has the cache's precision.
 
     Args:
         model: A causal language model with gradient checkpointing off, or a wrapper around one, as
@@ -74,7 +83,10 @@ def chunked_loss(
             `Trainer` passes this to `compute_loss`, for gradient accumulation.
         peak: As in `Tape(peak=...)`: a size, a share of the device such as "80%", or "auto". With
             more than eight chunks, backward runs each chunk again, so that memory does not grow
-            with the text. Inside a tape of yours, leave it out and give that tape the limit.
+            with the text. A second derivative is then an error, and so is a change to the weights
+            or hooks that alters a chunk's result; the modules' modes, numbers and replaced buffers
+            are put back. Sharded weights, or another kind of cache, keep one graph. Inside a tape
+            of yours, leave this out and give that tape the limit.
         spill: Where tensors may go to meet `peak`: "cpu", "disk" or an `Offload`. By default,
             evicted keys and values go to the host from an accelerator, and to disk from the CPU.
             False forbids all moves, so that memory grows with the evicted tokens.
@@ -91,7 +103,7 @@ def chunked_loss(
     """
     chunk_size = whole_number(chunk_size, "chunk_size")
     causal = causal_model(model, "chunked_loss")
-    check_cache(causal, cache)
+    check_inputs(causal, input_ids, cache)
     labels, mask = _labels(input_ids, labels, attention_mask)
     targets = next_tokens(labels)
     if num_items_in_batch is not None and not isinstance(num_items_in_batch, Tensor):
@@ -108,8 +120,8 @@ def chunked_loss(
     is_bounded = isinstance(cache, BoundedCache)
     replays = is_bounded and len(sizes) > _CHUNKS_IN_ONE_GRAPH and not is_sharded(model)
     undo = bool(attention_layers(cache)) and not replays
-    limit = Limit.of(causal, peak, spill, undo) if is_limited else None
-    map_tensors(torch.detach, cache)  # `reset` may write in place.
+    tape = PeakTape.of(causal, peak, spill, undo) if is_limited else None
+    map_cache(torch.detach, cache)  # `reset` may write in place.
     cache.reset()
     inner, has_run = causal.forward, False
 
@@ -123,24 +135,22 @@ def chunked_loss(
         text = ids, targets, None if mask is None else mask.to(ids.device)
         given = {name: value for name, value in kwargs.items() if value is not None}
         call = functools.partial(inner, **given)
-        check = functools.partial(_probe, causal, call, cache, sizes, mask is not None, len(labels))
-        reading = Reading(causal, call, text, sizes, way=check(False))
-        if limit is not None and replays:
-            total = Replay(
-                reading, empty_like(cache), limit, Shelf(spill, input_ids.device)
-            ).read_all()
+        check = functools.partial(_probe, causal, call, cache, sizes, text)
+        reader = ChunkReader(causal, call, text, sizes, check(has_extra=False))
+        if tape is not None and replays:
+            total = Replay(reader, empty_like(cache), tape, ChunkLog(spill, ids.device)).read_all()
         else:
-            total = reading.read_all(empty_like(cache))
-        if reading.has_rest:  # It may have been turned on since the last probe.
-            check(True)
+            total = reader.read_all(empty_like(cache))
+        if reader.has_extra:  # It may have been turned on since the last probe.
+            check(has_extra=True)
         has_run = True
-        fields: Any = {"loss": reading.loss(total, num_items_in_batch)}
+        fields: Any = {"loss": reader.loss(total, num_items_in_batch)}
         return CausalLMOutput(**fields)
 
     with ExitStack() as stack:
-        stack.callback(override_forward(causal, forward))
-        if limit is not None and not replays:
-            stack.enter_context(limit.block(model))
+        stack.enter_context(override_forward(causal, forward))
+        if tape is not None and not replays:
+            stack.enter_context(tape.block(model))
         try:
             loss: Tensor = model(input_ids=input_ids, labels=labels).loss
         except (AttributeError, TypeError) as error:
@@ -159,41 +169,37 @@ def _probe(
     forward: Callable[..., Any],
     cache: Cache,
     sizes: list[int],
-    is_padded: bool,
-    rows: int,
-    has_rest: bool,
-) -> Way:
-    """Refuse a model whose loss in chunks is not its own. Return the way to call it."""
-    sizes = probe_sizes(sizes)
+    real_text: tuple[Tensor, Tensor, Tensor | None],
+    has_extra: bool,
+) -> CallStyle:
+    """Refuse a model whose loss in chunks is not its own. Return the style to call it in."""
 
     def own(text: probe.Text) -> Tensor:
         out = forward(**text.arguments(causal))
         real = torch.ones_like(text.ids) if text.mask is None else text.mask
-        if not experts.is_usual(causal, out, real):
-            raise other_loss(causal)
+        if not router.is_usual(causal, out, real):
+            raise unsupported_loss(causal)
         return loss_in(out)
 
-    def in_chunks(sizes: list[int], way: Way, text: probe.Text) -> Tensor:
+    def in_chunks(sizes: list[int], style: CallStyle, text: probe.Text) -> Tensor:
         parts = text.ids, next_tokens(text.labels), text.mask
-        reading = Reading(causal, forward, parts, sizes, way=way, probe_rows=probe.ROWS)
-        return reading.loss(reading.read_all(empty_like(cache, size=probe.LENGTH)))
-
-    def check(trial: probe.Trial) -> Way:
-        trial.expect(own)
-        try:
-            return find_way(causal, cache, trial, functools.partial(in_chunks, sizes))
-        except UsageError:
-            # If even one chunk differs, the fault is in the loss.
-            objection = trial.objection(functools.partial(in_chunks, [probe.LENGTH], Way.PLAIN))
-            if isinstance(objection, ArithmeticError):
-                raise other_loss(causal) from objection
-            raise
+        reader = ChunkReader(causal, forward, parts, sizes, style, is_probe=True)
+        return reader.loss(reader.read_all(empty_like(cache, size=probe.LENGTH)))
 
     has_router = getattr(causal.config.get_text_config(decoder=True), "output_router_logits", None)
-    kind = type(cache), leaves_gaps(cache)
-    use = "chunked_loss", kind, tuple(sizes), is_padded, has_rest, has_router
-    way: Way = probe.now_and_then(causal, use, check, is_padded, probe_rows(cache, rows))
-    return way
+    ids, _, mask = real_text
+    use, padded = ("chunked_loss", has_extra, has_router), mask is not None
+    return checked_style(
+        causal,
+        cache,
+        use,
+        own,
+        in_chunks,
+        sizes=sizes,
+        rows=len(ids),
+        padded=padded,
+        blames_loss=True,
+    )
 
 
 def _is_limited(peak: Any, spill: Any) -> bool:
@@ -222,7 +228,6 @@ def _labels(
     ids: Tensor, labels: Tensor | None, mask: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     """Return the labels with padding left out, and the mask if there is any padding."""
-    check_ids(ids)
     for name, given in (("labels", labels), ("attention_mask", mask)):
         if given is not None and getattr(given, "shape", None) != ids.shape:
             raise UsageError(f"{name} must be a tensor shaped like input_ids, {tuple(ids.shape)}.")

@@ -1,4 +1,4 @@
-"""Reaching the language model inside its wrappers."""
+"""Finds the language model inside its wrappers, and reads or overrides its settings."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +11,9 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from retape._core.errors import UsageError
+from retape.graph.isolation import Patch
+
+_INTERNAL = "_retape_internal_call"
 
 
 def causal_model(model: Any, caller: str) -> Any:
@@ -34,24 +37,22 @@ def causal_model(model: Any, caller: str) -> Any:
     return causal
 
 
-def override_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> Callable[[], None]:
-    """Set `module.forward`, and return a function that undoes it unless it has been set again.
+def override_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> Patch:
+    """Set `module.forward` until the result is undone. Hooks would not do: peft skips them."""
+    return Patch(vars(module), "forward", forward)
 
-    Hooks would not do: peft calls `forward` directly.
-    """
-    attributes = vars(module)
-    previous = attributes.get("forward")  # Accelerate keeps its wrappers there.
 
-    def restore() -> None:
-        if attributes.get("forward") is not forward:
-            return
-        if previous is None:
-            del attributes["forward"]
-        else:
-            attributes["forward"] = previous
+def internal_call(causal: Any) -> Patch:
+    """Mark the calls of `causal` in a block as retape's own, which `slice_head` leaves alone."""
+    return Patch(vars(causal), _INTERNAL, True)
 
-    attributes["forward"] = forward
-    return restore
+
+def is_internal_call(causal: Any) -> bool:
+    return _INTERNAL in vars(causal)
+
+
+def devices_of(model: torch.nn.Module) -> list[torch.device]:
+    return list({weight.device for weight in model.parameters()})
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
@@ -60,7 +61,7 @@ def is_sharded(model: torch.nn.Module) -> bool:
     return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules()))
 
 
-def present_autocast(device: torch.device) -> Callable[..., AbstractContextManager[Any]]:
+def current_autocast(device: torch.device) -> Callable[..., AbstractContextManager[Any]]:
     """Return a maker of contexts that set autocast as it is now for `device`."""
     kind = device.type
     if not torch.amp.is_autocast_available(kind):

@@ -1,12 +1,13 @@
 """Reads a text with the graph of only one chunk alive at a time.
 
 A graph takes host memory for each of its nodes, whatever becomes of its tensors. So the forward
-pass drops each chunk's graph, and puts on a shelf what the chunk took from the cache: the evicted
+pass drops each chunk's graph, and logs what the chunk took from the cache: the evicted
 tokens and the old recurrent states. Backward takes the cache back by one chunk, runs that chunk
 again, and hands the cache's gradient on to the chunk before it.
 """
 
 import weakref
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch
@@ -14,29 +15,29 @@ import torch
 from retape._core.errors import RetapeError
 from retape._torch import edges, modes, module_watch
 from retape._torch.saved_slots import node_number
-from retape.graph.rehearsal import draws, rehearsal, set_draws
-from retape.graph.routes import nodes_of
-from retape.graph.state import map_tensors, tensors_of
+from retape.graph.isolation import isolated, rng_states, set_rng_states
+from retape.graph.state import cache_tensors, map_cache
 from retape.integrations.transformers.cache import attention_layers, copy_of, empty_like
-from retape.integrations.transformers.layer import Evicted
-from retape.integrations.transformers.limit import Limit
-from retape.integrations.transformers.model import precision, present_autocast
-from retape.integrations.transformers.reading import Reading
-from retape.integrations.transformers.shelf import Shelf
-from retape.integrations.transformers.sums import diverted, wide
-from retape.integrations.transformers.tail import Tail
+from retape.integrations.transformers.chunk_log import ChunkLog
+from retape.integrations.transformers.gradient_sums import at_least_float32, diverted
+from retape.integrations.transformers.head_call import HeadCall
+from retape.integrations.transformers.model import current_autocast, devices_of, precision
+from retape.integrations.transformers.peak import PeakTape
+from retape.integrations.transformers.reader import ChunkReader
 
 Tensor = torch.Tensor
 
 
 class Replay:
-    def __init__(self, reading: Reading, cache: Any, limit: Limit, shelf: Shelf) -> None:
-        self._reading, self._limit, self._shelf = reading, limit, shelf
+    """The forward pass over one text, and what its backward pass needs."""
+
+    def __init__(self, reader: ChunkReader, cache: Any, tape: PeakTape, log: ChunkLog) -> None:
+        self._reader, self._tape, self._log = reader, tape, log
         self._final = cache  # As it is after the last chunk, once the text has been read.
         self._needs_grad: list[bool] = []  # For each of its tensors.
-        self._devices = list({weight.device for weight in reading.causal.parameters()})
-        self._autocast = present_autocast(reading.ids.device)
-        self._rounding = precision(reading.causal)
+        self._devices = devices_of(reader.causal)
+        self._autocast = current_autocast(reader.ids.device)
+        self._rounding = precision(reader.causal)
         self._joins_other_graph = False  # As when a hook adds a tensor that has a history.
         self._settings: list[tuple[dict[str, Any], str, Any]] = []
 
@@ -44,49 +45,46 @@ class Replay:
     @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
     def read_all(self) -> Tensor:
         """Return the total of all chunks, as the result of one node."""
-        leaves: dict[int, weakref.ref[Tensor]] = {}
+        # Weak, since the leaves that a chunk has made for itself are no weights.
+        leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         total = self._read(0, leaves)
-        for index in range(1, len(self._reading.sizes)):
+        for index in range(1, len(self._reader.sizes)):
             total += self._read(index, leaves)
-        self._needs_grad = [tensor.requires_grad for tensor in tensors_of(self._final)]
-        self._settings = _settings(self._reading.causal)
-        # The leaves that a chunk has made for itself are gone by now.
-        alive = (ref() for ref in leaves.values())
-        weights = [leaf for leaf in alive if leaf is not None]
+        self._needs_grad = [tensor.requires_grad for tensor in cache_tensors(self._final)]
+        self._settings = _settings(self._reader.causal)
+        weights = list(leaves.values())
         result: Tensor = _Replayed.apply(self, total, *weights)  # type: ignore[no-untyped-call]
         return result
 
-    def _read(self, index: int, leaves: dict[int, weakref.ref[Tensor]]) -> Tensor:
-        """Read a chunk and shelve what undoes it. Add the leaves of its graph to `leaves`."""
+    def _read(self, index: int, leaves: MutableMapping[int, Tensor]) -> Tensor:
+        """Read a chunk and log what undoes it. Add the leaves of its graph to `leaves`."""
         cache = self._final
         evicted: dict[int, tuple[Tensor, ...]] = {}
         entry = {
-            "draws": list(draws(self._devices).values()),
+            "rng": list(rng_states(self._devices).values()),
             "recurrent": [state.detach().clone() for state in _recurrent(cache)],
             "evicted": evicted,
         }
         for layer in attention_layers(cache):
-            layer.on_eviction = lambda layer_index, gone: evicted.update({layer_index: tuple(gone)})
+            layer.on_eviction = evicted.__setitem__
         first_node = modes.sequence_number()
         # With gradients on, the model takes the same path as it will in backward.
         with torch.autograd.graph.saved_tensors_hooks(_forget, _never_saved):
             _make_writable(cache)
-            sums, tail = self._reading.read(index, cache)
+            sums, call = self._reader.read(index, cache)
         for layer in attention_layers(cache):
             layer.on_eviction = None
-        for node in edges.walk(nodes_of([sums, *tensors_of(cache)])):
+        for node in edges.walk(edges.nodes_of([sums, *cache_tensors(cache)])):
             if edges.is_accumulator(node):
-                leaves[id(node.variable)] = weakref.ref(node.variable)
+                leaves[id(node.variable)] = node.variable
             elif node_number(node) < first_node:
                 self._joins_other_graph = True
-        for key in [key for key, ref in leaves.items() if ref() is None]:
-            del leaves[key]
-        self._shelf.append(entry | {"sample": _sample(sums, tail)})
-        map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), cache)
+        self._log.append(entry | {"sample": _sample(sums, call)})
+        map_cache(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), cache)
         return sums.detach()
 
     def backward(self, grad: Tensor, weights: tuple[Tensor, ...]) -> list[Tensor | None]:
-        totals = [torch.zeros_like(weight, dtype=wide(weight.dtype)) for weight in weights]
+        totals = [torch.zeros_like(w, dtype=at_least_float32(w.dtype)) for w in weights]
         reached = [False] * len(weights)
 
         def add(index: int, part: Tensor) -> None:
@@ -95,13 +93,13 @@ class Replay:
 
         cache = copy_of(self._final)
         state_grads: list[Tensor | None] = [None] * len(self._needs_grad)
-        with rehearsal(self._devices, self._reading.causal.modules()), diverted(weights, add):
+        with isolated(self._devices, self._reader.causal.modules()), diverted(weights, add):
             for table, name, value in self._settings:
                 table[name] = value
-            for index in reversed(range(len(self._reading.sizes))):
-                entry = self._shelf[index]
+            for index in reversed(range(len(self._reader.sizes))):
+                entry = self._log[index]
                 cache = self._rewound(cache, index, entry)
-                held = [*totals, *tensors_of([cache, self._final, state_grads])]
+                held = [*totals, *cache_tensors([cache, self._final, state_grads])]
                 outputs = self._read_again(index, cache, entry, held)
                 state_grads = self._differentiate(outputs, [grad, *state_grads], cache, weights)
                 del outputs
@@ -115,8 +113,7 @@ class Replay:
             return empty_like(cache)
         for layer in attention_layers(cache):
             if layer.seen:
-                gone = entry["evicted"].get(layer.index)
-                layer.undo(self._reading.sizes[index], gone and Evicted(*gone))
+                layer.undo(self._reader.sizes[index], entry["evicted"].get(layer.index))
         old = dict(zip(map(id, _recurrent(cache)), entry["recurrent"], strict=True))
         needs_grad = iter(self._needs_grad)
 
@@ -124,18 +121,18 @@ class Replay:
             value: Tensor = old.get(id(tensor), tensor).to(tensor.device)
             return value.detach().requires_grad_(next(needs_grad))
 
-        map_tensors(as_leaf, cache)
+        map_cache(as_leaf, cache)
         return cache
 
     def _read_again(self, index: int, cache: Any, entry: Any, held: list[Tensor]) -> list[Tensor]:
         """Return a chunk's sums and then the state after it, with a graph."""
         after = copy_of(cache)
-        set_draws(dict(zip(draws(self._devices), entry["draws"], strict=True)))
-        with torch.enable_grad(), self._autocast(), self._limit.block(self._reading.causal, held):
+        set_rng_states(dict(zip(rng_states(self._devices), entry["rng"], strict=True)))
+        with torch.enable_grad(), self._autocast(), self._tape.block(self._reader.causal, held):
             _make_writable(after)
-            sums, tail = self._reading.read(index, after)
-        self._require_same(_sample(sums, tail), entry["sample"], tail)
-        return [sums, *tensors_of(after)]
+            sums, call = self._reader.read(index, after)
+        self._require_same(_sample(sums, call), entry["sample"], call)
+        return [sums, *cache_tensors(after)]
 
     def _differentiate(
         self, outputs: list[Tensor], grads: list[Any], cache: Any, weights: tuple[Tensor, ...]
@@ -143,7 +140,7 @@ class Replay:
         """Run backward through one chunk. Return the gradients of the state in `cache`."""
         pairs = zip(outputs, grads, strict=True)
         given = [(out, grad) for out, grad in pairs if out.requires_grad and grad is not None]
-        state = tensors_of(cache)
+        state = cache_tensors(cache)
         inputs = [tensor for tensor in state if tensor.requires_grad]
         found = torch.autograd.grad(
             [out for out, _ in given],
@@ -155,9 +152,9 @@ class Replay:
         by_tensor = dict(zip(inputs, found, strict=False))
         return [by_tensor.get(tensor) for tensor in state]
 
-    def _require_same(self, found: list[Tensor], expected: list[Tensor], tail: Tail) -> None:
+    def _require_same(self, found: list[Tensor], expected: list[Tensor], call: HeadCall) -> None:
         # Some kernels sum in no fixed order, so the bits may differ.
-        tolerance = max(1e-4, 8 * max(self._rounding, torch.finfo(tail.last.dtype).eps))
+        tolerance = max(1e-4, 8 * max(self._rounding, torch.finfo(call.last.dtype).eps))
         for now, before in zip(found, expected, strict=True):
             if (now.to(before.device) - before).norm() > tolerance * before.norm():
                 raise RetapeError(
@@ -210,17 +207,17 @@ def _settings(model: torch.nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
 def _recurrent(cache: Any) -> list[Tensor]:
     """Return the tensors of `cache` other than keys and values."""
     buffers = {id(x) for layer in attention_layers(cache) for x in (layer.keys, layer.values)}
-    return [tensor for tensor in tensors_of(cache) if id(tensor) not in buffers]
+    return [tensor for tensor in cache_tensors(cache) if id(tensor) not in buffers]
 
 
 def _make_writable(cache: Any) -> None:
     """Clone the recurrent states, which are leaves, and which the model writes to in place."""
     recurrent = set(map(id, _recurrent(cache)))
-    map_tensors(lambda tensor: tensor.clone() if id(tensor) in recurrent else tensor, cache)
+    map_cache(lambda tensor: tensor.clone() if id(tensor) in recurrent else tensor, cache)
 
 
-def _sample(sums: Tensor, tail: Tail) -> list[Tensor]:
-    return [sums[:2].detach(), tail.hidden[:, -1].detach().float()]
+def _sample(sums: Tensor, call: HeadCall) -> list[Tensor]:
+    return [sums[:2].detach(), call.hidden[:, -1].detach().float()]
 
 
 def _forget(tensor: Tensor) -> None:

@@ -20,16 +20,16 @@ from retape._core.errors import RetapeError, RetapeWarning, UsageError
 from retape._torch import edges
 from retape._torch.saved_slots import node_number
 from retape.integrations.transformers import probe
-from retape.integrations.transformers.head import (
+from retape.integrations.transformers.head_call import HeadCall, is_untouched, loss_in
+from retape.integrations.transformers.head_loss import (
     IGNORED,
-    Head,
+    HeadLoss,
     is_bare,
     next_tokens,
-    other_loss,
     per_label,
+    unsupported_loss,
 )
-from retape.integrations.transformers.model import causal_model, override_forward
-from retape.integrations.transformers.tail import Tail, is_at_work, is_untouched, loss_in
+from retape.integrations.transformers.model import causal_model, is_internal_call, override_forward
 
 Tensor = torch.Tensor
 
@@ -42,7 +42,11 @@ def slice_head(model: torch.nn.Module) -> "SlicedHead":
     Other calls, such as generation and a `Trainer`'s evaluation, are unchanged.
     `num_items_in_batch`, `shift_labels`, `ignore_index`, a router's loss and a z-loss work as
     usual. Unless the loss is the plain cross-entropy of a linear layer, it is compared with the
-    model's own on a short text, and refused if it differs.
+    model's own on a short text, and refused if it differs. The end of `forward` may then run again
+    for each block of logits, so keep side effects out of it.
+
+    Under `Trainer`'s label smoothing or `compute_loss_func` the model gets no labels, so it warns
+    and makes full logits.
 
     Args:
         model: A causal language model of transformers, or a peft or DDP wrapper around one. It
@@ -81,7 +85,8 @@ class SlicedHead:
         def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             call = inner if unbound is None else MethodType(unbound, model)
             labels = args[position] if len(args) > position else kwargs.get("labels")
-            if not self._on or is_at_work(model):  # Switched on twice, or inside chunked_loss.
+            # A call is internal inside chunked_loss, or if the head has been sliced twice.
+            if not self._on or is_internal_call(model):
                 return call(*args, **kwargs)
             if labels is None and _trains_on_logits(model, kwargs):
                 self._warn_once()
@@ -91,7 +96,8 @@ class SlicedHead:
             return _checked_call(model, call, named | kwargs)
 
         self._on, self._warned = True, False
-        self._restore = override_forward(causal, MethodType(forward, causal))
+        self._causal, self._forward = causal, MethodType(forward, causal)
+        self._patch = override_forward(causal, self._forward)
 
     def _warn_once(self) -> None:
         if not self._warned:
@@ -106,8 +112,9 @@ class SlicedHead:
 
     def remove(self) -> None:
         """Let the model compute full logits again."""
-        self._on = False  # Something else may have wrapped `forward` since.
-        self._restore()
+        self._on = False
+        if vars(self._causal).get("forward") is self._forward:  # Else it has been wrapped since.
+            self._patch.undo()
 
     def __enter__(self) -> "SlicedHead":
         return self
@@ -127,19 +134,22 @@ def _checked_call(causal: Any, forward: Callable[..., Any], arguments: dict[str,
     if is_plain:
         return out
 
+    count = {} if arguments.get("num_items_in_batch") is None else {"num_items_in_batch": 99}
+
     def loss_of(call: Callable[..., Any], text: probe.Text) -> Tensor:
-        count = {} if arguments.get("num_items_in_batch") is None else {"num_items_in_batch": 99}
         return loss_in(call(**text.arguments(causal), **count))
 
     def sliced(**given: Any) -> Any:
         return _sliced_call(causal, forward, given, rows=probe.ROWS)[0]
 
-    def check(trial: probe.Trial) -> None:
-        trial.expect(functools.partial(loss_of, forward))
-        trial.require(functools.partial(loss_of, sliced), other_loss(causal))
+    def check(reference: probe.Reference) -> None:
+        mismatch = reference.mismatch(functools.partial(loss_of, sliced))
+        if mismatch is not None:
+            raise unsupported_loss(causal) from mismatch
 
-    given = [arguments.get(name) is not None for name in ("attention_mask", "num_items_in_batch")]
-    probe.now_and_then(causal, ("slice_head", *given), check, is_padded=given[0])
+    own = functools.partial(loss_of, forward)
+    padded = arguments.get("attention_mask") is not None
+    probe.checked(causal, ("slice_head", *count), own, check, padded, rows=2)
     return out
 
 
@@ -147,24 +157,24 @@ def _sliced_call(
     causal: Any, forward: Callable[..., Any], arguments: dict[str, Any], rows: int | None = None
 ) -> tuple[Any, bool]:
     """Return the model's output, and whether its loss is known to be right without a probe."""
-    loss = _Loss(Head(causal, rows), Tail(causal, forward, arguments))
-    head, tail = loss.head, loss.tail
+    loss = _Loss(HeadLoss(causal, rows), HeadCall(causal, forward, arguments))
+    head, call = loss.head, loss.call
     try:
-        out = tail.run(loss)
+        out = call.run(loss)
         if loss.targets is None:
-            raise other_loss(causal)
+            raise unsupported_loss(causal)
         total = loss_in(out)
-        last = head.rest_of_last(tail, loss.targets) if _reads(total, tail.last) else None
+        last = head.extra_of_last(call, loss.targets) if _reads(total, call.last) else None
         if last is not None:
-            # The model has added the rest for the last token, where that of all tokens belongs.
-            total = total - last + head.rest_total(tail, loss.targets) / loss.targets.numel()
+            # The model has added the extra term of the last token in place of that of all.
+            total = total - last + head.extra_total(call, loss.targets) / loss.targets.numel()
     except (RuntimeError, ValueError, IndexError, TypeError) as error:
         # The model was at work on logits that are too short for it.
         is_ours = isinstance(error, (RetapeError, torch.OutOfMemoryError))
-        if hasattr(tail, "last") and not is_ours:
-            raise other_loss(causal) from error
+        if hasattr(call, "last") and not is_ours:
+            raise unsupported_loss(causal) from error
         raise
-    is_plain = head.is_direct and is_bare(tail.layer) and is_untouched(total, loss.result)
+    is_plain = head.is_direct and is_bare(call.layer) and is_untouched(total, loss.result)
     if isinstance(out, Tensor):
         return total, is_plain
     if isinstance(out, tuple):
@@ -186,8 +196,8 @@ def _reads(loss: Tensor, logits: Tensor) -> bool:
 class _Loss:
     """Stands in for the model's `loss_function` during one call."""
 
-    def __init__(self, head: Head, tail: Tail) -> None:
-        self.head, self.tail = head, tail
+    def __init__(self, head: HeadLoss, call: HeadCall) -> None:
+        self.head, self.call = head, call
         self.logits: Tensor | None = None
         self.targets: Tensor | None = None
         self.result: Tensor | None = None
@@ -203,14 +213,14 @@ class _Loss:
         shift_labels: Tensor | None = None,
         **_: Any,
     ) -> Tensor:
-        head, tail = self.head, self.tail
-        tail.stop_watching()
+        head, call = self.head, self.call
+        call.stop_watching()
         is_usual = head.loss_function is ForCausalLMLoss
         has_options = ignore_index != IGNORED or shift_labels is not None
         if self.targets is not None or (has_options and not is_usual):
-            raise other_loss(tail.causal)
+            raise unsupported_loss(call.causal)
         targets = next_tokens(labels, ignore_index) if shift_labels is None else shift_labels
-        tokens = tail.hidden.shape[:-1]
+        tokens = call.hidden.shape[:-1]
         if targets.numel() != tokens.numel():
             raise UsageError(
                 f"There are labels of shape {tuple(targets.shape)} for {tuple(tokens)} tokens. "
@@ -218,6 +228,6 @@ class _Loss:
             )
         targets = targets.long().masked_fill(targets == ignore_index, IGNORED).reshape(tokens)
         self.logits, self.targets = logits, targets
-        head.note_logits(tail, logits)
-        self.result = per_label(head.labels_total(tail, targets), targets, num_items_in_batch)
+        head.note_logits(call, logits)
+        self.result = per_label(head.labels_total(call, targets), targets, num_items_in_batch)
         return self.result

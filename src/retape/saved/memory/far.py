@@ -74,7 +74,7 @@ class FarMemory:
 
     def swap_file(self) -> SwapFile:
         if self._file is None or self._file.is_retired:
-            self.directory = self.directory or _folder_on_disk()
+            self.directory = self.directory or folder_on_disk()
             try:
                 with tempfile.TemporaryFile(dir=self.directory) as file:
                     self._file = engine().new_swap_file(file.fileno())
@@ -108,7 +108,7 @@ def _log_once(device: torch.device, destination: str) -> None:
     )
 
 
-def _folder_on_disk() -> Path:
+def folder_on_disk() -> Path:
     """The temporary folder is often in memory, where a file would free nothing."""
     folders = Path(tempfile.gettempdir()), Path("/var/tmp")
     for folder in folders:

@@ -8,8 +8,8 @@ replaced by the result of the first call, and the output embedding shown that bl
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -17,15 +17,15 @@ from transformers import PreTrainedModel
 
 from retape._core.errors import UsageError
 from retape._torch.storage import version
-from retape.integrations.transformers.model import override_forward, present_autocast
+from retape.graph.isolation import Patch
+from retape.integrations.transformers.model import current_autocast, internal_call, override_forward
 
 Tensor = torch.Tensor
 LossFunction = Callable[..., Tensor]
-_AT_WORK = "_retape_at_work"
 
 
-class Tail:
-    """One call of `forward`, which is that of `causal`, and the means to repeat its end."""
+class HeadCall:
+    """One call of `forward`, which is that of `causal`, and the means to repeat its head."""
 
     hidden: Tensor
     """The input of the output embedding, for all tokens."""
@@ -44,15 +44,14 @@ class Tail:
 
     def run(self, loss_function: LossFunction | None = None) -> Any:
         """Call the model. With no `loss_function`, it is not shown its router's logits."""
-        with ExitStack() as stack, self._watch as watch:
+        with self._watch as watch:
             for module in self.causal.modules():
                 if isinstance(module, PreTrainedModel) and module is not self.causal:
                     keep = self._keeping(module, hide_router=loss_function is None)
-                    watch.callback(override_forward(module, keep))
+                    watch.enter_context(override_forward(module, keep))
             watch.enter_context(self.layer.register_forward_pre_hook(self._take, prepend=True))
             watch.enter_context(self.layer.register_forward_hook(self._cut_off))
-            stack.enter_context(_working(self.causal, loss_function))
-            out = self._forward(**self._arguments)
+            out = self._call(self._arguments, loss_function)
         self.stop_watching()
         return out
 
@@ -82,12 +81,17 @@ class Tail:
         if self.router_logits is not None:
             arguments["output_router_logits"] = False
         with ExitStack() as stack:
-            stack.callback(override_forward(body, lambda *args, **kwargs: result))
+            stack.enter_context(override_forward(body, lambda *args, **kwargs: result))
             show = self.layer.register_forward_pre_hook(lambda *_: (shown,), prepend=True)
             stack.enter_context(show)
             if rows is None:
                 stack.enter_context(self.layer.register_forward_hook(self._cut_off))
-            stack.enter_context(_working(self.causal, loss_function))
+            return self._call(arguments, loss_function)
+
+    def _call(self, arguments: dict[str, Any], loss_function: LossFunction | None) -> Any:
+        with internal_call(self.causal), ExitStack() as stack:
+            if loss_function is not None:  # The property `loss_function` returns this attribute.
+                stack.enter_context(Patch(vars(self.causal), "_loss_function", loss_function))
             return self._forward(**arguments)
 
     def _keeping(self, module: torch.nn.Module, hide_router: bool) -> Callable[..., Any]:
@@ -96,7 +100,7 @@ class Tail:
         @functools.wraps(inner)
         def forward(*args: Any, **kwargs: Any) -> Any:
             result = without_router = inner(*args, **kwargs)
-            if self._calls:  # It is part of the tail.
+            if self._calls:  # It comes after the output embedding.
                 return result
             if getattr(result, "router_logits", None) is not None:
                 self.router_logits = result.router_logits
@@ -110,7 +114,7 @@ class Tail:
         if len(args) != 1 or args[0].dim() != 3:
             return None
         self._calls += 1
-        self.hidden, self.autocast = args[0], present_autocast(args[0].device)
+        self.hidden, self.autocast = args[0], current_autocast(args[0].device)
         return (self.hidden[:, -1:].detach(),)
 
     def _cut_off(self, layer: torch.nn.Module, args: object, out: Tensor) -> Tensor:
@@ -128,29 +132,3 @@ def loss_in(out: Any) -> Tensor:
     """Return the loss from the result of a model that was given labels."""
     loss: Tensor = out if isinstance(out, Tensor) else out[0]
     return loss
-
-
-def is_at_work(causal: Any) -> bool:
-    """Tell whether this call of `causal` is made by retape, and so is to be left as it is."""
-    return _AT_WORK in vars(causal)
-
-
-@contextmanager
-def at_work(causal: Any, **attributes: Any) -> Iterator[None]:
-    """Mark the calls of `causal` in this block, and give it `attributes` for them."""
-    attributes[_AT_WORK] = True
-    held = vars(causal)
-    previous = {name: held[name] for name in attributes if name in held}
-    held.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del held[name]
-        held.update(previous)
-
-
-def _working(causal: Any, loss_function: LossFunction | None) -> AbstractContextManager[None]:
-    if loss_function is None:
-        return at_work(causal)
-    return at_work(causal, _loss_function=loss_function)  # What the property returns.

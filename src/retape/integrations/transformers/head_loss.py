@@ -1,7 +1,7 @@
 """A model's own loss, a few rows of logits at a time.
 
 That loss is taken to have two parts: what its `loss_function` returns, which is a mean over the
-labels, and a *rest*, which is a mean over the tokens. probe.py checks that.
+labels, and an *extra* term such as a z-loss, which is a mean over the tokens. probe.py checks that.
 """
 
 import itertools
@@ -16,8 +16,8 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from retape._core.errors import UsageError
 from retape._torch.module_hooks import runs_class_forward_only
-from retape.integrations.transformers.sums import WideSums, wide
-from retape.integrations.transformers.tail import Tail, is_untouched, loss_in
+from retape.integrations.transformers.gradient_sums import Float32Sums, at_least_float32
+from retape.integrations.transformers.head_call import HeadCall, is_untouched, loss_in
 from retape.saved.process import Growth
 
 Tensor = torch.Tensor
@@ -25,8 +25,8 @@ IGNORED = -100
 _LOGITS_AT_ONCE = 2**23
 
 
-class Head:
-    """Computes the two parts from a `Tail`. Make it before `loss_function` is replaced."""
+class HeadLoss:
+    """Computes the two parts from a `HeadCall`. Make it before `loss_function` is replaced."""
 
     def __init__(self, causal: Any, rows: int | None = None) -> None:
         self.loss_function = causal.loss_function
@@ -38,12 +38,12 @@ class Head:
         self.calls_loss_function = True
         """If not, the model is taken to compute the cross-entropy by itself."""
 
-    def note_logits(self, tail: Tail, logits: Tensor) -> None:
+    def note_logits(self, call: HeadCall, logits: Tensor) -> None:
         """Learn from the `logits` that the model has made of the last token."""
-        self.is_direct = is_untouched(logits, tail.last) and self.loss_function is ForCausalLMLoss
+        self.is_direct = is_untouched(logits, call.last) and self.loss_function is ForCausalLMLoss
 
-    def rest_of_last(self, tail: Tail, targets: Tensor) -> Tensor | None:
-        """Return the rest for the last token alone, or None if the loss has no such part."""
+    def extra_of_last(self, call: HeadCall, targets: Tensor) -> Tensor | None:
+        """Return the extra term for the last token alone, or None if the loss has no such part."""
         seen: list[Tensor] = []
 
         def nothing(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -51,46 +51,46 @@ class Head:
             return _zero(logits)
 
         try:
-            out = tail.again(None, targets[:, -1:], nothing)
+            out = call.again(None, targets[:, -1:], nothing)
         except Exception as error:
             if seen:
-                raise other_loss(tail.causal) from error
+                raise unsupported_loss(call.causal) from error
         if not seen:
             self.calls_loss_function = False
             return None
-        self.note_logits(tail, seen[0])
-        rest = loss_in(out)
-        return rest if rest.requires_grad or rest != 0 else None
+        self.note_logits(call, seen[0])
+        extra = loss_in(out)
+        return extra if extra.requires_grad or extra != 0 else None
 
-    def require_sum(self, tail: Tail, targets: Tensor, rest: Tensor | None) -> None:
+    def require_sum(self, call: HeadCall, targets: Tensor, extra: Tensor | None) -> None:
         """Refuse a model that scales the result of its `loss_function`, or does more with it."""
         if not self.calls_loss_function:
             return
-        large = 1000.0  # So that noise in the rest does not matter.
-        out = tail.again(None, targets[:, -1:], lambda logits, *_, **__: _zero(logits) + large)
-        if abs(loss_in(out) - (0 if rest is None else rest) - large) > 1:
-            raise other_loss(tail.causal)
+        large = 1000.0  # So that noise in the extra term does not matter.
+        out = call.again(None, targets[:, -1:], lambda logits, *_, **__: _zero(logits) + large)
+        if abs(loss_in(out) - (0 if extra is None else extra) - large) > 1:
+            raise unsupported_loss(call.causal)
 
-    def labels_total(self, tail: Tail, targets: Tensor) -> Tensor:
+    def labels_total(self, call: HeadCall, targets: Tensor) -> Tensor:
         """Return the sum over the labels of what `loss_function` takes the mean of."""
-        targets = targets.to(tail.hidden.device)
+        targets = targets.to(call.hidden.device)
         if not self.is_direct:
-            return self._in_blocks(partial(self._own_labels_total, tail), tail, targets)
-        if _can_fuse(tail.layer, tail.hidden):
-            return _fused_total(tail.layer, tail.hidden, targets, self._rows)
-        return self._in_blocks(partial(_direct_total, tail.layer), tail, targets)
+            return self._in_blocks(partial(self._own_labels_total, call), call, targets)
+        if _can_fuse(call.layer, call.hidden):
+            return _fused_total(call.layer, call.hidden, targets, self._rows)
+        return self._in_blocks(partial(_direct_total, call.layer), call, targets)
 
-    def rest_total(self, tail: Tail, targets: Tensor) -> Tensor:
-        """Return the sum of the rest over the tokens."""
+    def extra_total(self, call: HeadCall, targets: Tensor) -> Tensor:
+        """Return the sum of the extra term over the tokens."""
 
         def total(rows: Tensor, labels: Tensor) -> Tensor:
-            return loss_in(tail.again(rows, labels, _zero)) * labels.numel()
+            return loss_in(call.again(rows, labels, _zero)) * labels.numel()
 
-        return self._in_blocks(total, tail, targets)
+        return self._in_blocks(total, call, targets)
 
-    def _own_labels_total(self, tail: Tail, rows: Tensor, targets: Tensor) -> Tensor:
+    def _own_labels_total(self, call: HeadCall, rows: Tensor, targets: Tensor) -> Tensor:
         if not self.calls_loss_function:
-            return _cross_entropy(tail.again(rows, None, _zero).logits, targets)
+            return _cross_entropy(call.again(rows, None, _zero).logits, targets)
         totals = []
 
         def keep(logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -109,13 +109,13 @@ class Head:
             totals.append(mean * count)
             return _zero(logits)
 
-        tail.again(rows, targets, keep)
+        call.again(rows, targets, keep)
         return totals.pop()
 
     def _in_blocks(
-        self, total: Callable[[Tensor, Tensor], Tensor], tail: Tail, targets: Tensor
+        self, total: Callable[[Tensor, Tensor], Tensor], call: HeadCall, targets: Tensor
     ) -> Tensor:
-        heap, sums = self._heap, WideSums(tail.layer)
+        heap, sums = self._heap, Float32Sums(call.layer)
 
         def block(rows: Tensor, labels: Tensor) -> Tensor:
             if rows.is_cpu:
@@ -123,16 +123,16 @@ class Head:
             with sums.call():
                 return total(rows, labels)
 
-        rows = tail.hidden.flatten(0, 1)[None].split(self._rows, dim=1)
+        rows = call.hidden.flatten(0, 1)[None].split(self._rows, dim=1)
         labels = targets.reshape(1, -1).split(self._rows, dim=1)
         # Blocks that shared one cast of the weight would sum its gradient in half precision.
-        with tail.autocast(cache_enabled=False):
+        with call.autocast(cache_enabled=False):
             pairs = zip(rows, labels, strict=True)
             totals = [checkpoint(block, *pair, use_reentrant=False) for pair in pairs]
         return torch.stack(totals).sum()
 
 
-def other_loss(causal: Any) -> UsageError:
+def unsupported_loss(causal: Any) -> UsageError:
     return UsageError(
         f"The loss of {type(causal).__name__} cannot be computed in slices. It must be a mean over "
         "the labels, from its `loss_function`, plus a mean over all tokens, such as a z-loss, or a "
@@ -147,11 +147,11 @@ def is_bare(layer: torch.nn.Module) -> bool:
 
 
 def _zero(logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return logits.new_zeros((), dtype=wide(logits.dtype))
+    return logits.new_zeros((), dtype=at_least_float32(logits.dtype))
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    logits = logits.flatten(0, 1).to(wide(logits.dtype))
+    logits = logits.flatten(0, 1).to(at_least_float32(logits.dtype))
     return F.cross_entropy(logits, targets.flatten().to(logits.device), reduction="sum")
 
 
@@ -160,6 +160,7 @@ def _direct_total(layer: torch.nn.Module, rows: Tensor, targets: Tensor) -> Tens
 
 
 def _can_fuse(layer: Any, hidden: Tensor) -> bool:
+    """torch's chunked kernel needs no second gradient of the weight, as separate blocks do."""
     return (
         hasattr(F, "linear_cross_entropy")
         and is_bare(layer)

@@ -10,9 +10,10 @@ import torch
 from retape._core import pytree
 from retape._core.errors import RetapeError
 from retape.saved import Offload
+from retape.saved.memory.far import CannotMove, folder_on_disk
 
 
-class Shelf:
+class ChunkLog:
     """A list of nested tensors: in host memory, in a file that has no name, or where they were.
 
     The file holds the containers too, so that the process keeps only an offset for each entry.
@@ -27,18 +28,17 @@ class Shelf:
         if spill is None:
             spill = "disk" if device.type == "cpu" else "cpu"
         place = spill if isinstance(spill, Offload) else Offload(spill)
-        self._folder = place.directory or tempfile.gettempdir()
+        self._folder = place.directory
         if place.to == "disk":
             try:
+                self._folder = self._folder or folder_on_disk()
                 self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-            except OSError as error:
+            except (OSError, CannotMove) as error:
                 raise self._cannot_write(error) from error
             weakref.finalize(self, self._file.close)
 
     def append(self, entry: Any) -> None:
-        entry = pytree.map_tensors(
-            lambda tensor: tensor.detach().to(self._device, copy=True), entry
-        )
+        entry = pytree.map_tensors(lambda x: x.detach().to(self._device, copy=True), entry)
         if self._file is None:
             self._entries.append(entry)
             return
@@ -58,8 +58,8 @@ class Shelf:
         self._file.seek(offset)
         return torch.load(io.BytesIO(self._file.read(size)))
 
-    def _cannot_write(self, error: OSError) -> RetapeError:
+    def _cannot_write(self, error: Exception) -> RetapeError:
         return RetapeError(
-            f"Cannot write evicted keys and values to {self._folder}: {error}. Free some space, or "
-            'choose another place with spill=Offload("disk", directory=...).'
+            f"Cannot write evicted keys and values to {self._folder or 'disk'}: {error}. Free some "
+            'space, or choose another place with spill=Offload("disk", directory=...).'
         )

@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,15 +13,40 @@ from torch import nn
 
 from retape._torch import aliases, module_watch
 from retape._torch.storage import version
-from retape.graph.weights import copying
 
 _LARGEST_PACKED = 2**20
 """A larger buffer of integers or bytes is taken for a quantized weight, and is not copied."""
 
-Draws = dict[torch.device, torch.Tensor]
+RngStates = dict[torch.device, torch.Tensor]
 
 
-def draws(devices: Iterable[torch.device]) -> Draws:
+class Patch:
+    """Sets `table[name]` at once. `undo()` puts back what was there, as does leaving it."""
+
+    def __init__(self, table: dict[str, Any], name: str, value: Any) -> None:
+        self._table, self._name = table, name
+        self._previous = {name: table[name]} if name in table else {}
+        table[name] = value
+
+    def undo(self) -> None:
+        if self._previous:
+            self._table.update(self._previous)
+        else:
+            self._table.pop(self._name, None)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+
+def is_check_due(count: int) -> bool:
+    """Tell whether `count` is 1, 4, 16, ... A fault may not show until the weights have moved."""
+    return count.bit_count() == 1 and count.bit_length() % 2 == 1
+
+
+def rng_states(devices: Iterable[torch.device]) -> RngStates:
     """Return the states of torch's generators for the CPU and for `devices`."""
     states = {torch.device("cpu"): torch.get_rng_state()}
     for device in set(devices):
@@ -31,8 +55,8 @@ def draws(devices: Iterable[torch.device]) -> Draws:
     return states
 
 
-def set_draws(states: Draws) -> None:
-    """Put the generators back to what `draws` returned."""
+def set_rng_states(states: RngStates) -> None:
+    """Put the generators back to what `rng_states` returned."""
     for device, state in states.items():
         if device.type == "cpu":
             torch.set_rng_state(state)
@@ -40,23 +64,23 @@ def set_draws(states: Draws) -> None:
             torch.get_device_module(device).set_rng_state(state, device)
 
 
-def same_draws(first: Draws, second: Draws) -> bool:
+def same_rng_states(first: RngStates, second: RngStates) -> bool:
     return all(torch.equal(state, second[device]) for device, state in first.items())
 
 
 @contextmanager
-def rehearsal(devices: Iterable[torch.device], modules: Iterable[nn.Module] = ()) -> Iterator[None]:
+def isolated(devices: Iterable[torch.device], modules: Iterable[nn.Module] = ()) -> Iterator[None]:
     """After the block, restore the generators, `modules`, and all modules that it has called."""
     thread = threading.get_ident()
     kept: dict[int, nn.Module] = {}
 
-    def keep(module: nn.Module) -> None:
+    def keep(module: nn.Module, is_compiled: bool = False) -> None:
         if threading.get_ident() == thread and id(module) not in kept:
             kept[id(module)] = module
             _restore_later(module, undo)
 
     with ExitStack() as undo:
-        undo.callback(set_draws, draws(devices))
+        undo.callback(set_rng_states, rng_states(devices))
         undo.callback(random.setstate, random.getstate())
         if "numpy.random" in sys.modules:
             numpy_random = sys.modules["numpy.random"]
@@ -79,8 +103,8 @@ def _restore_later(module: nn.Module, undo: ExitStack) -> None:
         if isinstance(value, torch.Generator):
             undo.callback(value.set_state, value.get_state())
         elif _may_be_written(value):
-            with copying():
-                undo.callback(partial(_rewrite, value, value.clone(), version(value)))
+            with aliases.untracked():
+                undo.callback(_rewrite, value, value.clone(), version(value))
 
 
 def _may_be_written(value: object) -> bool:
@@ -100,7 +124,7 @@ def _refill(container: Any, content: Any) -> None:
 
 
 def _rewrite(tensor: torch.Tensor, content: torch.Tensor, count: int) -> None:
-    with copying():
+    with aliases.untracked():
         if tensor.shape != content.shape:
             tensor.data = content
         elif not torch.equal(tensor, content):

@@ -1,48 +1,47 @@
 """Checks that each step of a `Window` starts from the last push, and from no other old state."""
 
-from collections import deque
-from collections.abc import Iterable
 from typing import Any
-
-import torch
 
 from retape._core.errors import RetapeError
 from retape._torch import edges, modes
 from retape._torch.edges import Node
 from retape._torch.saved_slots import node_number
-from retape.graph.state import recurrent_states, tensors_of
+from retape.graph.state import cache_tensors, recurrent_states, tensors_in
 
 _CHECKED_PUSHES = 4
 """A chain that goes around the gates needs two steps to show, and the first step may share what
 it makes with all later ones, as autocast does its copies of the weights."""
 
 
-class Routes:
+class PushChecks:
     """What the latest pushes have left behind for the next one to be checked against."""
 
     def __init__(self) -> None:
         self._pushes: list[tuple[list[Node], int]] | None = []  # Gates, and the nodes made by then.
         self._recurrent: list[Node] = []
         self._gate: list[Node] = []
-        self._has_seen_content = False
+        self._has_seen_cache = False
 
-    def check(self, leaves: list[Any], caches: list[Any]) -> None:
+    def before_push(self, leaves: list[Any], caches: list[Any]) -> None:
         """Refuse a state that has not come through the window."""
-        for cache in () if self._has_seen_content else caches:
-            _refuse_empty(cache)
-            self._has_seen_content = True
+        if caches and not self._has_seen_cache:
+            for cache in caches:
+                _refuse_empty(cache)
+            self._has_seen_cache = True
+        if not (self._pushes or self._recurrent):
+            return
+        nodes = edges.nodes_of(tensors_in(leaves))
         if self._pushes:
-            _refuse_detour(self._pushes, nodes_of(leaves))
-        if self._recurrent and ignores_state(self._recurrent, self._gate, nodes_of(leaves)):
+            _refuse_detour(self._pushes, nodes)
+        if ignores_state(self._recurrent, self._gate, nodes):
             raise RetapeError(
                 "This step did not continue from the recurrent state in the cache, as some "
                 "state-space models do not when they are given several tokens. Call the model "
                 "through retape.integrations.transformers.read_chunk, with a BoundedCache."
             )
 
-    def note(self, gate: list[Node], caches: list[Any]) -> None:
-        """Remember a push."""
-        self._recurrent = nodes_of(state for cache in caches for state in recurrent_states(cache))
+    def after_push(self, gate: list[Node], caches: list[Any]) -> None:
+        self._recurrent = [n for cache in caches for n in edges.nodes_of(recurrent_states(cache))]
         self._gate = gate if self._recurrent else []
         if self._pushes is not None and gate:
             self._pushes.append((gate, modes.sequence_number()))
@@ -50,23 +49,19 @@ class Routes:
                 self._pushes = None
 
 
-def nodes_of(leaves: Iterable[Any]) -> list[Node]:
-    """Return the nodes that made those of `leaves` that have a history."""
-    return [x.grad_fn for x in leaves if isinstance(x, torch.Tensor) and x.grad_fn is not None]
-
-
 def ignores_state(recurrent: list[Node], old: list[Node], new: list[Node]) -> bool:
     """Tell whether a `new` state comes from the `old` one, but not from all its `recurrent` part.
 
     If it comes from none of it, the cache has been reset.
     """
-    stops = set(old)
-    seen = set(new)
-    queue = deque(seen - stops)
-    while queue:
-        fresh = set(edges.edges_with_gradient(queue.popleft())) - seen
+    if not recurrent:
+        return False
+    stops, seen = set(old), set(new)
+    stack = list(seen - stops)
+    while stack:
+        fresh = set(edges.edges_with_gradient(stack.pop())) - seen
         seen |= fresh
-        queue.extend(fresh - stops)
+        stack.extend(fresh - stops)
     return not seen.isdisjoint(stops) and not seen.issuperset(recurrent)
 
 
@@ -95,7 +90,7 @@ def _refuse_detour(pushes: list[tuple[list[Node], int]], starts: list[Node]) -> 
 
 
 def _refuse_empty(cache: Any) -> None:
-    if not any(tensor.is_floating_point() and tensor.numel() for tensor in tensors_of(cache)):
+    if not any(tensor.is_floating_point() and tensor.numel() for tensor in cache_tensors(cache)):
         raise RetapeError(
             f"The {type(cache).__name__} that was pushed is empty, so the next step would see "
             "nothing of this one. transformers leaves out the cache when gradient checkpointing is "

@@ -13,22 +13,24 @@ from retape.saved import Rule, Tape, Undo
 
 # A tape learns from one step what the next will need, and warns once, so it lasts as long as its
 # model. It is lent the model for each block, and so does not keep it alive.
-_limits: weakref.WeakKeyDictionary[nn.Module, dict[Any, "Limit"]] = weakref.WeakKeyDictionary()
+_tapes: weakref.WeakKeyDictionary[nn.Module, dict[Any, "PeakTape"]] = weakref.WeakKeyDictionary()
 
 
 def in_tape() -> bool:
     return getattr(active.listener, "is_tape", False)
 
 
-class Limit:
+class PeakTape:
+    """A tape with a peak, and with `Undo()` for the keys and values if `undo`."""
+
     def __init__(self, peak: Any, spill: Any, undo: bool) -> None:
         self._counted = nn.Module()  # On the CPU, a tape counts only old tensors of its model.
         rules = [Rule(Undo(), tag=["keys", "values"])] if undo else []
         self._tape = Tape(*rules, peak=peak, spill=spill, model=self._counted)
 
     @classmethod
-    def of(cls, causal: nn.Module, peak: Any, spill: Any, undo: bool) -> "Limit":
-        known, settings = _limits.setdefault(causal, {}), (repr(peak), repr(spill))
+    def of(cls, causal: nn.Module, peak: Any, spill: Any, undo: bool) -> "PeakTape":
+        known, settings = _tapes.setdefault(causal, {}), (repr(peak), repr(spill))
         if any(other != settings for other, _ in known):
             known.clear()
         if (settings, undo) not in known:

@@ -13,20 +13,21 @@ import torch
 from torch import nn
 
 from retape._torch import edges, module_watch
+from retape.graph.isolation import Patch
 
 Tensor = torch.Tensor
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-class WideSums:
+class Float32Sums:
     """Gives each call its own aliases of the weights, whose gradients meet in a float32 node."""
 
     def __init__(self, module: nn.Module) -> None:
         self._places: list[tuple[dict[str, Any], str, Tensor]] = []
-        self._hubs: dict[Tensor, Tensor] = {}
+        self._sums: dict[Tensor, Tensor] = {}
         for part in module.modules() if torch.is_grad_enabled() else ():
             table = module_watch.parameter_table(part)
             for name, weight in table.items():
@@ -34,22 +35,21 @@ class WideSums:
                 is_plain = type(weight) in (nn.Parameter, Tensor) and weight.numel()
                 if is_plain and weight.requires_grad and weight.itemsize < 4:
                     self._places.append((table, name, weight))
-                    if weight not in self._hubs:
-                        self._hubs[weight] = _Hub.apply(weight)  # type: ignore[no-untyped-call]
+                    if weight not in self._sums:
+                        self._sums[weight] = _Float32Sum.apply(weight)  # type: ignore[no-untyped-call]
 
     @contextmanager
     def call(self) -> Iterator[None]:
         """Within the block, the module uses new aliases."""
         alias: Any = _Alias.apply
-        aliases = {weight: alias(hub, weight) for weight, hub in self._hubs.items()}
+        aliases = {weight: alias(total, weight) for weight, total in self._sums.items()}
         with ExitStack() as stack:
             for table, name, weight in self._places:
-                stack.callback(table.__setitem__, name, table[name])
-                table[name] = aliases[weight]
+                stack.enter_context(Patch(table, name, aliases[weight]))
             yield
 
 
-class _Hub(torch.autograd.Function):
+class _Float32Sum(torch.autograd.Function):
     """Stands for a float32 copy of a weight, and takes no memory. Autograd casts the gradients."""
 
     @staticmethod
@@ -64,7 +64,7 @@ class _Hub(torch.autograd.Function):
 
 class _Alias(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hub: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, total: Tensor, weight: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         return weight.view_as(weight)
 

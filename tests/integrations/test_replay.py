@@ -3,6 +3,8 @@
 import gc
 import subprocess
 import sys
+from pathlib import Path
+from tempfile import TemporaryFile
 
 import pytest
 import torch
@@ -137,6 +139,22 @@ def test_a_folder_that_is_gone(tmp_path):
     tmp_path.rmdir()
     with pytest.raises(RetapeError, match="Cannot write evicted keys"):
         long_loss(model, text(model), peak="auto", spill=spill)
+
+
+def test_evicted_tokens_do_not_go_to_a_folder_in_memory(tmp_path, monkeypatch):
+    def open_file(**options):
+        folders.append(Path(options["dir"]))
+        return TemporaryFile(dir=tmp_path)
+
+    model, folders, in_memory = build(), [], {tmp_path}
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("tempfile.TemporaryFile", open_file)
+    monkeypatch.setattr("retape.saved.memory.far.is_in_memory", in_memory.__contains__)
+    long_loss(model, text(model), peak="auto")
+    assert folders == [Path("/var/tmp")]
+    in_memory.add(Path("/var/tmp"))
+    with pytest.raises(RetapeError, match="file system in memory"):
+        long_loss(model, text(model), peak="auto")
 
 
 @pytest.mark.skipif(not LONG or sys.platform != "linux", reason="takes a minute, and reads /proc")

@@ -183,12 +183,12 @@ class History:
         in_checkpoint = edges.in_checkpoint()
         self._modules.record_call(module, in_checkpoint)
         if in_checkpoint:  # A weight that is used under no_grad there is in no graph.
-            self._weights.add(_trained_weights(module))
+            self._weights.add(_trained_weights(module, recurse=False))
         # An update is allowed between a freeze and the next step, which begins with this call. The
         # values are noted after it, since a module may first write to its own weights.
         if self.steps == self._frozen.steps and (in_checkpoint or torch.is_grad_enabled()):
-            weights = _trained_weights(module)
-            if is_compiled:  # It would run no hook.
+            weights = _trained_weights(module, recurse=not is_compiled)
+            if is_compiled:  # It would run no hook, and its submodules are reported too.
                 self._weights.mark_in_use(weights, even_unsaved=True)
             elif weights:
                 module_watch.after_call(module, partial(self._mark_in_use, weights), self._hooks)
@@ -254,8 +254,8 @@ def _through_gate(gate: list[Node], leaf: Any) -> Any:
     return leaf
 
 
-def _trained_weights(module: torch.nn.Module) -> list[torch.Tensor]:
-    return [p for p in module.parameters(recurse=False) if p.requires_grad and p.is_leaf]
+def _trained_weights(module: torch.nn.Module, recurse: bool) -> list[torch.Tensor]:
+    return [p for p in module.parameters(recurse) if p.requires_grad and p.is_leaf]
 
 
 def _refuse_old_step(grads: edges.Grads) -> None:

@@ -5,9 +5,8 @@ depend on that part has to come out the same. The replacements are copies of oth
 steps, as filler is, so they are valid input of any type.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,13 +26,26 @@ _LOOKS_AHEAD = (
     "bidirectional layer or a convolution that is padded on both sides. It would see filler, and "
     "nothing of the next chunk. Make the step causal, or train on padded batches."
 )
+_ERRATIC = (
+    "`step` gave two results for the same inputs and state, so there is no telling whether it "
+    "mixes rows. Keep all that it carries over in the state, and draw from torch's default "
+    "generator, or from one that is an attribute of a module."
+)
 
 Step = Callable[[list[Any], list[Any]], tuple[list[Any], torch.Tensor]]
 """Takes the leaves of the inputs and of the state, and returns those of the state, and losses."""
 
 
-@dataclass(frozen=True)
-class _Outcome:
+class _Trial(NamedTuple):
+    """Altered arguments, and the part of the results that they must leave as it was."""
+
+    fault: str
+    inputs: list[Any]
+    state: list[Any]
+    part: tuple[slice, ...]
+
+
+class _Outcome(NamedTuple):
     results: list[torch.Tensor]  # The losses and then the state, all with the rows first.
     rng: RngStates
 
@@ -43,83 +55,55 @@ class Independence:
 
     def __init__(self, state_dim: int, chunk: int | None) -> None:
         self._dim, self._chunk = state_dim, chunk or 1
-        self._row_trials = _TRIALS
-        self._time_trials = _TRIALS if self._chunk > 1 else 0
+        self._steps_to_try = {MIXED_ROWS: _TRIALS, _LOOKS_AHEAD: _TRIALS}
         self._passes = 0
 
     def after_backward(self) -> None:
-        """Try again after the 1st, 4th, 16th, ... pass. Weights that start at zero hide a fault."""
+        """Try again from time to time, since weights that start at zero hide a fault."""
         self._passes += 1
         if is_check_due(self._passes):
-            self._row_trials = max(self._row_trials, 1)
-            self._time_trials = max(self._time_trials, int(self._chunk > 1))
+            self._steps_to_try = {fault: count or 1 for fault, count in self._steps_to_try.items()}
 
     def check(self, step: Step, inputs: list[torch.Tensor], state: list[Any]) -> None:
         """Raise an error if `step` is found to depend on what it must not."""
-        if not (self._row_trials or self._time_trials):
-            return
-        by_rows = self._other_rows(inputs, state) if self._row_trials else []
-        by_time = self._other_futures(inputs) if self._time_trials else []
-        if not (by_rows or by_time):
+        trials: list[_Trial] = []
+        if self._steps_to_try[MIXED_ROWS] and len(inputs[0]) > 1:
+            trials += self._with_other_rows(inputs, state)
+        if self._steps_to_try[_LOOKS_AHEAD] and self._chunk > 1:
+            trials += self._with_other_futures(inputs, state)
+        trials = [t for t in trials if _any_changed([*inputs, *state], [*t.inputs, *t.state])]
+        if not trials:
             return
         usual = self._run(step, inputs, state)
         # Losses that are masked, as those of a prompt are, show nothing.
-        by_time = [trial for trial in by_time if usual.results[0][:, : trial[0]].any()]
+        trials = [t for t in trials if t.fault == MIXED_ROWS or usual.results[0][t.part].any()]
+        for trial in trials:
+            other = self._run(step, trial.inputs, trial.state)
+            if not _differs(usual, other, trial.part, only_losses=trial.fault == _LOOKS_AHEAD):
+                continue
+            is_erratic = _differs(usual, self._run(step, inputs, state), (), only_losses=False)
+            raise RetapeError(_ERRATIC if is_erratic else trial.fault)
+        for fault in {trial.fault for trial in trials}:
+            self._steps_to_try[fault] -= 1
 
-        def differs(other: _Outcome, part: Any, count: int | None = None) -> bool:
-            # Draws whose number depends on the data shift those of the other rows.
-            if not same_rng_states(usual.rng, other.rng):
-                return False
-            pairs = list(zip(usual.results, other.results, strict=True))[:count]
-            return not all(_close(first[part], second[part]) for first, second in pairs)
-
-        faults = []
-        for kept, other_inputs, other_state in by_rows:
-            if differs(self._run(step, other_inputs, other_state), kept):
-                faults.append(MIXED_ROWS)
-        for length, other_inputs in by_time:
-            if differs(self._run(step, other_inputs, state), (slice(None), slice(length)), 1):
-                faults.append(_LOOKS_AHEAD)
-        if faults and differs(self._run(step, inputs, state), slice(None)):
-            raise RetapeError(
-                "`step` gave two results for the same inputs and state, so there is no telling "
-                "whether it mixes rows. Keep all that it carries over in the state, and draw from "
-                "torch's default generator, or from one that is an attribute of a module."
-            )
-        if faults:
-            raise RetapeError(faults[0])
-        self._row_trials -= bool(by_rows)
-        self._time_trials -= bool(by_time)
-
-    def _other_rows(
-        self, inputs: list[torch.Tensor], state: list[Any]
-    ) -> list[tuple[slice, list[Any], list[Any]]]:
-        """Return each half of the rows, with arguments in which the other half is replaced."""
+    def _with_other_rows(self, inputs: list[Any], state: list[Any]) -> Iterator[_Trial]:
+        """Keep each half of the rows in turn, and replace the other half."""
         rows = torch.arange(len(inputs[0]))
         half = len(rows) // 2
-        if not half:
-            return []
-        sources = (slice(half), rows.clamp(max=half - 1)), (slice(half, None), rows.clamp(min=half))
-        found = []
-        for kept, source in sources:
-            other_inputs = select(inputs, 0, source)
-            other_state = select(state, self._dim, source)
-            if _any_changed([*inputs, *state], [*other_inputs, *other_state]):
-                found.append((kept, other_inputs, other_state))
-        return found
+        for kept in slice(0, half), slice(half, len(rows)):
+            source = rows.clamp(kept.start, kept.stop - 1)
+            other_inputs, other_state = select(inputs, 0, source), select(state, self._dim, source)
+            yield _Trial(MIXED_ROWS, other_inputs, other_state, (kept,))
 
-    def _other_futures(self, inputs: list[torch.Tensor]) -> list[tuple[int, list[Any]]]:
-        """Return numbers of time steps, each with inputs that repeat the first after that many.
+    def _with_other_futures(self, inputs: list[Any], state: list[Any]) -> Iterator[_Trial]:
+        """Keep the first time steps, and replace the others by the very first.
 
         Filler would not do: a loss on a sequence's last time step is followed by filler already.
         """
-        found = []
+        times = torch.arange(self._chunk)
         for length in {1, self._chunk - 1}:
-            times = torch.arange(self._chunk)
             other_inputs = select(inputs, 1, times.where(times < length, 0))
-            if _any_changed(inputs, other_inputs):
-                found.append((length, other_inputs))
-        return found
+            yield _Trial(_LOOKS_AHEAD, other_inputs, state, (slice(None), slice(length)))
 
     def _run(self, step: Step, inputs: list[Any], state: list[Any]) -> _Outcome:
         devices = [leaf.device for leaf in (*inputs, *state) if leaf is not None]
@@ -143,6 +127,14 @@ def select(leaves: list[Any], dim: int, index: torch.Tensor) -> list[Any]:
 def _any_changed(before: list[Any], after: list[Any]) -> bool:
     pairs = zip(before, after, strict=True)
     return any(old is not None and not torch.equal(old, new) for old, new in pairs)
+
+
+def _differs(first: _Outcome, second: _Outcome, part: tuple[slice, ...], only_losses: bool) -> bool:
+    # Draws whose number depends on the data shift those of the other rows.
+    if not same_rng_states(first.rng, second.rng):
+        return False
+    pairs = list(zip(first.results, second.results, strict=True))
+    return not all(_close(a[part], b[part]) for a, b in (pairs[:1] if only_losses else pairs))
 
 
 def _close(first: torch.Tensor, second: torch.Tensor) -> bool:

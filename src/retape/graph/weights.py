@@ -15,7 +15,6 @@ from types import ModuleType
 from typing import NamedTuple
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from retape._torch import aliases, edges, modes
 from retape._torch.edges import Node
@@ -42,16 +41,16 @@ class Weights:
         self._copies: weakref.WeakValueDictionary[int | None, torch.UntypedStorage]
         self._copies = weakref.WeakValueDictionary()
         self._spares: list[_Spare] = []
-        self._in_use = WeakIdKeyDictionary()  # The version and checksum of each.
+        self._in_use: dict[Tensor, tuple[int, Tensor | None]] = {}  # With version and checksum.
 
     def __contains__(self, leaf: Tensor) -> bool:
         return id(leaf) in self._leaves
 
     def add(self, leaves: Iterable[Tensor]) -> bool:
         """Regard `leaves` as weights. Return whether any of them is new."""
-        new = {id(leaf): leaf for leaf in leaves if leaf not in self}
-        self._leaves.update(new)
-        self._versions.update({key: version(leaf) for key, leaf in new.items()})
+        new = [leaf for leaf in leaves if leaf not in self]
+        for leaf in new:
+            self._leaves[id(leaf)], self._versions[id(leaf)] = leaf, version(leaf)
         return bool(new)
 
     def all(self) -> list[Tensor]:
@@ -85,7 +84,7 @@ class Weights:
 
     def end_use(self) -> bool:
         """Forget `mark_in_use`. Return whether a weight has changed behind autograd's back."""
-        in_use, self._in_use = self._in_use, WeakIdKeyDictionary()
+        in_use, self._in_use = self._in_use, {}
         return any(
             leaf in self and version(leaf) == count and aliases.differs_from(leaf, checksum)
             for leaf, (count, checksum) in in_use.items()

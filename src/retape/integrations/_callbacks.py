@@ -1,4 +1,4 @@
-"""What the callbacks of all trainers do alike."""
+"""The part of `TapeCallback` that is the same for every trainer."""
 
 import copy
 from collections.abc import Iterator
@@ -61,7 +61,7 @@ class Callback:
             _switch(self, "_has_paused", True, undo)
 
     def _refuse_overwritten_save(self) -> None:
-        """A checkpoint would have run the layer again in backward, and so written the data back."""
+        """Refuse a model that counts on a checkpoint's second run to refill a shared buffer."""
         found = self.tape._backend.overwritten_save() if self._has_paused else None
         if found is not None:
             raise RetapeError(
@@ -82,7 +82,7 @@ class Callback:
             with block(tape, model):
                 yield
         finally:
-            tape._backend.after_step()  # no optimizer will end this step
+            tape._backend.after_step()  # No optimizer will end this step.
 
 
 def has_peak(tape: Tape) -> bool:

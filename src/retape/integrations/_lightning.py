@@ -27,7 +27,7 @@ class Hooks(Callback):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         self._abandon()
         for optimizer in trainer.optimizers:
-            meters.note_optimizer(optimizer)  # after a resume, it has state before its first step
+            meters.note_optimizer(optimizer)  # After a resume, it has state before its first step.
         self._first_step, self._passes = trainer.global_step, 0
         self._batch = ExitStack()
         self._take_over(pl_module, self._batch)
@@ -40,7 +40,7 @@ class Hooks(Callback):
                 "The optimizer ran training_step again in one batch, and only the first run "
                 "was under the tape. Use manual optimization, where the tape covers them all."
             )
-        elif self._passes == 1:  # later, an optimizer may have written the weights
+        elif self._passes == 1:  # Later, an optimizer may have written the weights.
             self._refuse_overwritten_save()
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:

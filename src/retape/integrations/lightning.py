@@ -14,6 +14,9 @@ class TapeCallback(Hooks, Callback):
     the module, unless that is compiled as a whole. A peak also holds in validation, test and
     prediction.
 
+    A block lasts to the end of backward or, with manual optimization or L-BFGS, of the batch. If
+    another optimizer repeats its closure, only the first call is under the tape, which warns.
+
     Args:
         tape: A tape of your own, for rules or a budget, in place of `peak` and `spill`.
         peak: As for `Tape`. The default is "auto".

@@ -10,13 +10,14 @@ import inspect
 import traceback
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from retape._core.errors import UsageError
+from retape.graph.isolation import Patch
 from retape.integrations._callbacks import Callback, Spill, block, has_peak, is_taping
 from retape.saved.attach import DATA_PARALLEL, Attachment, wants_block
 from retape.saved.memory import meters
@@ -37,7 +38,7 @@ class TapeCallback(Callback, TrainerCallback):
 
     With a limit, it takes over from gradient checkpointing, unless the whole model is compiled, and
     covers all of `compute_loss`. A peak also holds in evaluation and generation. A tape with only
-    rules covers the calls of the model.
+    rules covers the calls of the model, and not a loss computed from their output.
 
     Args:
         tape: A tape of your own, for rules or a budget, in place of `peak` and `spill`.
@@ -55,8 +56,8 @@ class TapeCallback(Callback, TrainerCallback):
         self, tape: Tape | None = None, *, peak: int | str | None = None, spill: Spill = None
     ) -> None:
         super().__init__(tape, peak=peak, spill=spill)
-        self._undo = ExitStack()
-        self._pause = ExitStack()
+        self._undo = ExitStack()  # Ends with the run.
+        self._pause = ExitStack()  # Ends with the step, and gives checkpointing back.
 
     def on_init_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -79,7 +80,7 @@ class TapeCallback(Callback, TrainerCallback):
             return
         _prepare(trainer)
         _wrapped[id(trainer)] = undo
-        if trainer.optimizer is not None:  # after a resume, it has state before its first step
+        if trainer.optimizer is not None:  # After a resume, it has state before its first step.
             meters.note_optimizer(getattr(trainer.optimizer, "optimizer", trainer.optimizer))
         wrappers: dict[str, Method] = {"log": self._log}
         if self.tape._backend.settings.is_limited:
@@ -87,9 +88,9 @@ class TapeCallback(Callback, TrainerCallback):
             wrappers["compute_loss"] = functools.partial(self._loss, model)
         # Online trainers, such as GRPO's, generate their batch there.
         if has_peak(self.tape) and type(trainer)._prepare_inputs is not Trainer._prepare_inputs:
-            wrappers["_prepare_inputs"] = functools.partial(self._inputs, model)
+            wrappers["_prepare_inputs"] = functools.partial(self._in_block, model)
         for name, wrapper in wrappers.items():
-            undo.callback(_wrap(trainer, name, wrapper))
+            undo.callback(_wrap(trainer, name, wrapper).undo)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -111,20 +112,15 @@ class TapeCallback(Callback, TrainerCallback):
         return loss
 
     def _loss(self, model: torch.nn.Module, compute: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if not wants_block(self.tape):
-            if torch.is_grad_enabled() and not is_taping():
-                self._pause.close()  # other hooks take the saves, so the tape replaces nothing
-            return compute(*args, **kwargs)
-        with block(self.tape, model):
-            loss = compute(*args, **kwargs)
+        if torch.is_grad_enabled() and not (wants_block(self.tape) or is_taping()):
+            self._pause.close()  # Other hooks take the saves, so the tape replaces nothing.
+        loss = self._in_block(model, compute, *args, **kwargs)
         self._refuse_overwritten_save()
         return loss
 
-    def _inputs(self, model: torch.nn.Module, prepare: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if not wants_block(self.tape):
-            return prepare(*args, **kwargs)
-        with block(self.tape, model):
-            return prepare(*args, **kwargs)
+    def _in_block(self, model: torch.nn.Module, call: Method, /, *args: Any, **kwargs: Any) -> Any:
+        with block(self.tape, model) if wants_block(self.tape) else nullcontext():
+            return call(*args, **kwargs)
 
     def _log(self, log: Method, /, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self.tape._tally is not None:
@@ -161,10 +157,7 @@ def _calling_trainer(state: TrainerState) -> Trainer | None:
     return None
 
 
-def _wrap(trainer: Trainer, name: str, wrapper: Method) -> Callable[[], object]:
-    """Have `wrapper` called with the method and its arguments. Return what undoes that."""
-    method, was_own = getattr(trainer, name), name in vars(trainer)
-    setattr(trainer, name, functools.wraps(method)(functools.partial(wrapper, method)))
-    if was_own:
-        return functools.partial(setattr, trainer, name, method)
-    return functools.partial(vars(trainer).pop, name, None)
+def _wrap(trainer: Trainer, name: str, wrapper: Method) -> Patch:
+    """Have `wrapper` called with the method and its arguments, until the result is undone."""
+    method = getattr(trainer, name)
+    return Patch(vars(trainer), name, functools.wraps(method)(functools.partial(wrapper, method)))

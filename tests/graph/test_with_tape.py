@@ -51,6 +51,13 @@ def test_a_window_inside_a_tape(either, k1, k2, update):
         window_matches_oracle(k1, k2, update)
 
 
+@pytest.mark.parametrize("limit", [{"peak": "auto"}, {"budget": "4KiB", "spill": "disk"}], ids=str)
+@updates
+def test_a_window_inside_a_tape_with_a_limit(cpp, limit, update):
+    with retape.Tape(**limit):
+        window_matches_oracle(2, 5, update)
+
+
 def test_a_continuous_batch_inside_a_tape(cpp):
     with recomputing():
         check_against_one_at_a_time([9, 1, 2, 0, 1, 3], rows=2, merge=2)

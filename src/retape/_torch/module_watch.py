@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import _global_forward_pre_hooks
 
+from retape._torch import module_hooks
 from retape._torch.modes import never_compile
 
 # Compiled code is guarded on the keys of the hooks, so a new key would compile it again.
@@ -59,7 +60,7 @@ def after_call(module: nn.Module, callback: Callable[[], None], cleanup: ExitSta
         callback()
 
     hooks, key = module._forward_hooks, _KEY - id(callback)
-    cleanup.callback(hooks.pop, key, None)
+    cleanup.callback(module_hooks.remove, key, module)
     hooks[key] = once
 
 

@@ -25,8 +25,9 @@ def node_number(node: Any) -> int:
 def saved_fields(node: Any) -> dict[str, Any]:
     """Return what `node` has saved, by name: a slot, a tuple of slots, or None."""
     is_function = isinstance(node, torch.autograd.function.BackwardCFunction)
+    kind: Any = type(node)
     fields = {}
-    for name in ("tensors",) if is_function else _field_names(type(node)):
+    for name in ("tensors",) if is_function else _field_names(kind):
         try:
             fields[name] = getattr(node, _PREFIX + name)
         except RuntimeError:  # A list that a backward pass has freed.

@@ -126,7 +126,7 @@ void reseat(const at::Tensor& tensor, Edge edge) {
   tensor.unsafeGetTensorImpl()->set_autograd_meta(std::move(meta));
 }
 
-// One walk of a graph that finds its leaves and saved tensors. See graph/sweep.py.
+// One walk of a graph that finds its leaves and saved tensors. See graph/weights.py.
 class Sweep {
  public:
   // The sequence number of the next node when a copy was taken, the weight's version, the copy.

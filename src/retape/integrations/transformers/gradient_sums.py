@@ -7,7 +7,7 @@ times smaller than the sum so far is lost altogether.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -36,7 +36,7 @@ class Float32Sums:
                 if is_plain and weight.requires_grad and weight.itemsize < 4:
                     self._places.append((table, name, weight))
                     if weight not in self._sums:
-                        self._sums[weight] = _Float32Sum.apply(weight)  # type: ignore[no-untyped-call]
+                        self._sums[weight] = cast(Any, _Float32Sum).apply(weight)
 
     @contextmanager
     def call(self) -> Iterator[None]:

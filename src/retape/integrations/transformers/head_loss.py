@@ -53,6 +53,7 @@ class HeadLoss:
         try:
             out = call.again(None, targets[:, -1:], nothing)
         except Exception as error:
+            # A model that computes the cross-entropy by itself may fail on a single token.
             if seen:
                 raise unsupported_loss(call.causal) from error
         if not seen:

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from retape import Recompute, RetapeError, Rule, Tape, capture_layers
 from retape._core.pytree import tensors
-from retape.layers import shares
-from retape.layers.shares import Outer
+from retape.layers import factored
+from retape.layers.factored import Outer
 from tests.layers.oracle import check_derivatives, in_double, jacobian
 from tests.zoo import ZOO, Net
 
@@ -41,8 +41,8 @@ def test_zoo(name, device):
 @pytest.mark.parametrize("positions", [1, 2, 9])
 @pytest.mark.parametrize("tied", [False, True])
 def test_wide_layers_in_bands_and_chunks(positions, tied, device, monkeypatch):
-    monkeypatch.setattr(shares, "_BAND", 3)
-    monkeypatch.setattr(shares, "_CHUNK_ELEMENTS", 50)
+    monkeypatch.setattr(factored, "_BAND", 3)
+    monkeypatch.setattr(factored, "_CHUNK_ELEMENTS", 50)
     embed, head = nn.Embedding(60, 48, padding_idx=0), nn.Linear(48, 60)
     if tied:
         head.weight = embed.weight
@@ -184,7 +184,7 @@ def test_clipping_equals_a_loop_over_examples(device):
 
 
 @pytest.mark.parametrize("positions", [0, 1, 3])
-def test_the_algebra_of_shares(positions):
+def test_the_algebra_of_factored_gradients(positions):
     def term(examples, length, one_hot):
         left = torch.randn(examples, 1, length, 30).double()
         left = torch.randint(30, (examples, 1, length)) if one_hot else left
@@ -200,16 +200,16 @@ def test_the_algebra_of_shares(positions):
     batches = [
         [term(n, positions + extra, kind) for kind in (0, 1, 0)] for n, extra in ((2, 0), (3, 1))
     ]
-    share = shares.stacked([shares.combined(terms) for terms in batches])
+    grads = factored.stacked([factored.combined(terms) for terms in batches])
     rows = torch.cat([formed(terms) for terms in batches])
     vector, weights = torch.randn(1200).double(), torch.randn(5).double()
-    assert isinstance(share, list)
-    assert_close(shares.dense(share), rows)
-    assert_close(shares.gram(share), rows @ rows.T)
-    assert_close(shares.squared_norms(share), rows.square().sum(1))
-    assert_close(shares.sum_of_squares(share), rows.square().sum(0))
-    assert_close(shares.times(share, vector), rows @ vector)
-    assert_close(shares.weighted_sum(share, weights), weights @ rows)
+    assert isinstance(grads, list)
+    assert_close(factored.dense(grads), rows)
+    assert_close(factored.gram(grads), rows @ rows.T)
+    assert_close(factored.squared_norms(grads), rows.square().sum(1))
+    assert_close(factored.sum_of_squares(grads), rows.square().sum(0))
+    assert_close(factored.dot(grads, vector), rows @ vector)
+    assert_close(factored.weighted_sum(grads, weights), weights @ rows)
 
 
 @pytest.mark.parametrize("layout", ["time first", "packed"])

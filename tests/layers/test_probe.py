@@ -1,5 +1,6 @@
 """Finding each row's example, against one backward pass for each example."""
 
+import functools
 import itertools
 import random
 
@@ -152,6 +153,30 @@ def test_a_replaced_step_of_one_layer_is_checked(device):
     layer._conv_forward = lambda x, *weights: F.conv1d(F.pad(x, (1, 1), "circular"), *weights)
     with capture_layers(layer) as layers, pytest.raises(RetapeError, match="disagrees"):
         layers.gram(layer(torch.randn(4, 2, 5, device=device)).sum((1, 2)))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "layer"),
+    [
+        (F, "linear", nn.Linear(3, 2)),
+        (F, "conv1d", nn.Conv1d(2, 2, 2)),
+        (torch, "layer_norm", nn.LayerNorm(3)),
+    ],
+)
+def test_a_replaced_function_is_checked(owner, name, layer, device, monkeypatch):
+    original, x = getattr(owner, name), torch.randn(4, 2, 3, device=device)
+    layer.to(device)
+
+    def read(change):
+        replacement = functools.wraps(original)(lambda *args: change(original(*args)))
+        monkeypatch.setattr(owner, name, replacement)
+        with capture_layers(layer) as layers:
+            losses = layer(x).cos().sum((1, 2))
+        assert_close(layers.per_example_grad(losses), example_gradients(layer, losses))
+
+    read(lambda y: y)
+    with pytest.raises(RetapeError, match="has been replaced"):
+        read(lambda y: 2 * y)
 
 
 def test_examples_that_begin_to_interact_later(device):

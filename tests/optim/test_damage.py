@@ -143,6 +143,18 @@ def test_values_that_no_gradients_give(name, damage):
         assert_refused(opt, state, rf"\.{path[-1]}: Holds")
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_a_tensor_in_the_place_of_a_dict_is_not_indexed(name, recwarn):
+    stored, _, opt = opened(name)
+    good = stored["optimizer"]
+    for path in [p for p in paths(good) if isinstance(at(good, p), dict) and "layouts" not in p]:
+        state = copy.deepcopy(good)
+        at(state, path[:-1])[path[-1]] = torch.ones(2, 7)
+        with pytest.raises(RetapeError, match="state_dict"):
+            opt.load_state_dict(state)
+    assert not recwarn.list
+
+
 def test_a_square_that_rounding_left_below_zero_loads_as_zero():
     stored, _, opt = opened("kfac_v2")
     path = next(p for p in paths(stored["optimizer"]) if p[-2:] == ("factors", "diagonal"))

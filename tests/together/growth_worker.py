@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import retape
-from retape.layers import shares
+from retape.layers import factored
 
 
 def head():
@@ -39,7 +39,7 @@ def loss():
 
 def norms(positions, width):
     sides = torch.randn(positions, width).expand(1024, 1, -1, -1)
-    return lambda: shares.squared_norms([shares.Outer(sides, sides, width)])
+    return lambda: factored.squared_norms([factored.Outer(sides, sides, width)])
 
 
 JOBS = {

@@ -1,9 +1,8 @@
 """Each layer's input and output gradient, for any loss."""
 
-from retape.layers import builtin_rules as _builtin_rules  # noqa: F401
 from retape.layers.capture import Capture, capture_layers
 from retape.layers.pieces import Affine, FunctionalLinear, LayerCall, Lookup, ScaleShift
-from retape.layers.registry import register_rule
+from retape.layers.rules import register_rule
 
 __all__ = [
     "Affine",

@@ -2,20 +2,19 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from retape._core.errors import RetapeError, UsageError
 from retape._torch import module_calls
-from retape.layers.audit import Audit, audit, hidden_calls_error, pull_back
+from retape._torch.backward_nodes import output_dtypes
+from retape.layers.broadcasts import broadcast_lookup
+from retape.layers.loss_graph import LossGraph, explaining_freed_graph, hidden_calls_error
 from retape.layers.pieces import Lookup, parameters_of
-from retape.layers.record import Gradients, Record, explaining_freed_graph
-from retape.layers.recorder import Recorder
-from retape.layers.spreads import spread_lookup
+from retape.layers.recorder import Gradients, Record, Recorder
 from retape.layers.traced import trace
-from retape.layers.uses import Binding, bind
+from retape.layers.uses import bind
 
 # Enough for half precision. Where nothing overflows, as in bfloat16, a GradScaler's scale doubles
 # without end, and the squares of its gradients would overflow long before they do.
@@ -24,32 +23,37 @@ _LARGEST_SCALE = 2.0**24
 Hook = Callable[[Tensor], Tensor]
 
 
-@dataclass(frozen=True)
 class Analysis:
-    """How a per-example loss depends on some parameters. Those that it ignores are absent."""
+    """How a per-example loss uses some parameters. Those that it does not reach are left out."""
 
-    recorder: Recorder
-    graph: Audit
-    scale: float  # carried by every backward pass, to keep half precision in range
-    bindings: list[Binding]
-    spares: dict[Binding, list[Binding]]  # other forms of a binding, for if examples share its rows
-    unruled: list[Tensor]
-    dtypes: set[torch.dtype]  # of the backward pass
-    traced: set[int]  # parameters whose bindings were read from the graph
+    def __init__(
+        self, recorder: Recorder, graph: LossGraph, parameters: Sequence[Tensor], scale: float
+    ) -> None:
+        self.recorder, self.graph = recorder, graph
+        self.batch = len(graph.loss)
+        self.scale = max(-_LARGEST_SCALE, min(scale, _LARGEST_SCALE))
+        self.dtypes = output_dtypes(graph.consumers) | {graph.loss.dtype}
+        self.tolerance = tolerance(self.dtypes)
 
-    @property
-    def batch(self) -> int:
-        return len(self.graph.loss)
+        by_rules = bind(graph, set(parameters))
+        ruled = {p for binding in by_rules for p in parameters_of(binding.piece)}
+        rest = [p for p in parameters if p in graph.accumulators and p not in ruled]
+        by_graph = trace(graph, rest)
+        self.bindings = by_rules + by_graph
+        self.traced = {p for binding in by_graph for p in parameters_of(binding.piece)}
+        self.unbound = [p for p in rest if p not in self.traced]  # these need the fallback
+        # What to try in place of a lookup, if it turns out that all examples share its rows.
+        self.alternatives = {
+            binding: broadcast_lookup(graph, binding)
+            for binding in self.bindings
+            if isinstance(binding.piece, Lookup) and binding.record.trusted
+        }
 
-    @property
-    def noise(self) -> float:
-        return tolerance(self.dtypes)
-
-    def pull(
+    def backward(
         self, weights: Tensor, records: Sequence[Record], parameters: Sequence[Tensor] = ()
     ) -> Gradients:
-        """Differentiate `scale` times the weighted sum of the losses."""
-        return pull_back(self.graph, weights.to(self.graph.loss) * self.scale, records, parameters)
+        """Differentiate the weighted sum of the losses, times `scale` for half precision."""
+        return self.graph.backward(weights.to(self.graph.loss) * self.scale, records, parameters)
 
     def hooks_of(self, parameter: Tensor, on_tensor: bool = True) -> Hook | None:
         """Return the hooks that a gradient passes on its way into `.grad`, as one function.
@@ -57,65 +61,53 @@ class Analysis:
         Those of the tensor come first, and then the pre-hooks of the node that accumulates, which
         `autograd.grad` never runs. Later hooks, such as DDP's, act on `.grad`, and are left alone.
         """
-        first = on_tensor and module_calls.has_gradient_hooks(parameter)
-        prehooks = module_calls.node_hooks(self.graph.accumulators[id(parameter)].register_prehook)
+        hooks = module_calls.tensor_hooks(parameter) if on_tensor else []
+        prehooks = module_calls.node_hooks(self.graph.accumulators[parameter].register_prehook)
 
         def run(gradient: Tensor) -> Tensor:
-            grads = (module_calls.run_gradient_hooks(parameter, gradient) if first else gradient,)
-            for hook in prehooks:
-                grads = hook(grads) or grads
+            for hook in hooks:
+                result = hook(gradient)
+                gradient = gradient if result is None else result
+            grads = (gradient,)
+            for prehook in prehooks:
+                grads = prehook(grads) or grads
             return torch.zeros_like(gradient) if grads[0] is None else grads[0]
 
-        return run if first or prehooks else None
+        return run if hooks or prehooks else None
 
 
 @contextlib.contextmanager
-def analysed(
+def analyze(
     recorder: Recorder,
-    per_example: Tensor,
+    losses: Tensor,
     parameters: Sequence[Tensor],
-    scale: float = 1.0,
+    scale: float,
     create_graph: bool = False,
 ) -> Iterator[Analysis]:
-    """Split `parameters` into those that layer rules or the graph account for, and the rest.
+    """Analyze the trainable ones of `parameters`, or refuse a loss whose examples cannot be split.
 
     In the block, nothing is recorded, autocast is off, and grad mode stands for `create_graph`.
     """
-    check_per_example(per_example)
-    check_whole(parameters)
-    found = audit(recorder, per_example)
-    if "SyncBatchNormBackward" in found.functions:
+    parameters = [parameter for parameter in parameters if parameter.requires_grad]
+    check_per_example(losses)
+    check_unsharded(parameters)
+    graph = LossGraph(recorder, losses)
+    if "SyncBatchNormBackward" in graph.functions.values():
         raise RetapeError(
             "This loss passes through a SyncBatchNorm, whose backward mixes in the gradients of "
             "other processes, so they cannot be told apart by example. Use BatchNorm or GroupNorm, "
             "or put the layer in eval mode."
         )
-    wanted = {id(parameter) for parameter in parameters}
-    if found.functions:
-        # A Function that takes the parameter as an input is fine: the fallback sees through it.
-        unseen = wanted - found.unexplained
-        hidden = recorder.hidden.items()
-        if names := [name for name, m in hidden if any(id(p) in unseen for p in m.parameters())]:
-            raise hidden_calls_error(names)
-    bindings = bind(found, wanted)
-    unbound = found.accumulators.keys() - _parameters_in(bindings)
-    rest = [p for p in parameters if id(p) in unbound]
-    scale = max(-_LARGEST_SCALE, min(scale, _LARGEST_SCALE))
+    # A Function that takes the parameter as an input is fine: the fallback sees through it.
+    unseen = set(parameters) - graph.unexplained
+    hidden = [name for name, m in recorder.hidden.items() if unseen.intersection(m.parameters())]
+    if hidden and graph.functions:
+        raise hidden_calls_error(hidden)
     with recorder.paused(), full_precision(parameters, create_graph), explaining_freed_graph():
-        more = trace(found, rest)
-        tables = [b for b in bindings + more if isinstance(b.piece, Lookup) and b.record.stock]
-        spares = {table: spread_lookup(found, table) for table in tables}
-        traced = _parameters_in(more)
-        unruled = [p for p in rest if id(p) not in traced]
-        dtypes = module_calls.output_dtypes(found.consumers) | {per_example.dtype}
-        yield Analysis(recorder, found, scale, bindings + more, spares, unruled, dtypes, traced)
+        yield Analysis(recorder, graph, parameters, scale)
 
 
-def _parameters_in(bindings: Iterable[Binding]) -> set[int]:
-    return {id(p) for binding in bindings for p in parameters_of(binding.piece)}
-
-
-def check_whole(parameters: Iterable[Tensor]) -> None:
+def check_unsharded(parameters: Iterable[Tensor]) -> None:
     """Refuse parameters that are split over processes."""
     if any(map(module_calls.is_sharded, parameters)):
         raise UsageError(

@@ -6,38 +6,52 @@ a capture nor notice it.
 """
 
 import dataclasses
+import fnmatch
 import warnings
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from retape._core.errors import RetapeError, RetapeWarning, UsageError
 from retape._core.pytree import map_tensors
-from retape._torch.module_calls import direct_parameters, is_in_compiled_function, is_scripted
-from retape.layers import shares
+from retape._torch.module_calls import is_in_compiled_function, is_scripted, own_parameters
+from retape.layers import factored
 from retape.layers.analysis import check_loss
-from retape.layers.audit import Audit, audit, hidden_calls_error, is_overwritten, pull_back
-from retape.layers.per_example import map_shares
+from retape.layers.factored import ExampleGrads, widened
+from retape.layers.loss_graph import LossGraph, hidden_calls_error
+from retape.layers.per_example import for_each_parameter
 from retape.layers.pieces import LayerCall
-from retape.layers.record import Record, widened
-from retape.layers.recorder import Recorder
-from retape.layers.selection import Where, own_parameters, select
-from retape.layers.shares import Share
+from retape.layers.recorder import Record, Recorder
 
-T = TypeVar("T")
+Selector = str | type[nn.Module]
+Where = Selector | Iterable[Selector] | Callable[[str, nn.Module], bool]
 
 
 class Capture:
     """The calls made inside one `capture_layers` block, to be read during or after it.
 
     Get one from `capture_layers`, and enter it once. Every read is a backward pass that changes no
-    `.grad` and keeps the graph. Results are constants in a loss, unless `create_graph` is set.
+    `.grad` and keeps the graph. Hooks on tensors run again in each pass, but not those that come
+    after accumulation into `.grad`, such as DDP's. Results are constants in a loss, unless
+    `create_graph` is set.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(3, 2))
+        >>> with retape.capture_layers(model) as layers:
+        ...     losses = model(torch.randn(8, 3)).square().sum(1)
+        >>> layers.grad(losses.sum())["0"][0].grad_output.shape
+        torch.Size([8, 2])
+        >>> layers.per_example_grad(losses)["0.weight"].shape
+        torch.Size([8, 2, 3])
+        >>> layers.per_example_norms(losses).shape, layers.gram(losses).shape
+        (torch.Size([8]), torch.Size([8, 8]))
     """
 
     _entered = False
-    _by_default = False  # whether `where` was left out, so that every layer is expected
+    _expects_all = False  # whether `where` was left out
 
     def __init__(self, model: nn.Module, modules: dict[str, nn.Module]) -> None:
         self._recorder = Recorder(model, modules)
@@ -76,21 +90,16 @@ class Capture:
         """Return each called module's calls, in order, with the output gradients of `loss`.
 
         More losses and a `backward()` can follow. `MultiheadAttention` is listed, and so is its
-        `out_proj`, with rows of (time x batch). Changes in place after a call do not alter what is
-        reported, with three exceptions. A write to a returned view of an argument (`Flatten`) or of
-        another output is an error. A write to a returned argument (`Identity`) gives a warning.
-        Any other returned view reaches the caller as a copy, and a write to one of the two gives a
-        warning if the module still holds the other.
+        `out_proj`, with rows of (time x batch). TorchScript modules and calls of
+        `module.forward(x)` are not, and give a warning when the graph shows one.
+
+        Changes in place after a call do not alter what is reported, with three exceptions. A write
+        to a returned view of an argument (`Flatten`) or of another output is an error. A write to
+        a returned argument (`Identity`) gives a warning. Any other returned view reaches the caller
+        as a copy, and a write to one of the two warns if the module still holds the other.
 
         Args:
             loss: a scalar that was computed from the captured calls.
-
-        Examples:
-            >>> model = nn.Sequential(nn.Linear(3, 2))
-            >>> with retape.capture_layers(model) as layers:
-            ...     loss = model(torch.randn(8, 3)).square().sum()
-            >>> layers.grad(loss)["0"][0].grad_output.shape
-            torch.Size([8, 2])
         """
         check_loss(loss)
         if loss.numel() != 1:
@@ -99,16 +108,15 @@ class Capture:
                 "which leaves each example's own gradient in its row."
             )
         recorder = self._recorder
-        found = audit(recorder, loss)
-        if found.functions and recorder.hidden:
-            raise hidden_calls_error(list(recorder.hidden))
-        _warn_of_bypass(recorder, found)
-        if self._by_default:
-            _warn_of_scripts(recorder.model, found)
+        graph = LossGraph(recorder, loss)
+        if graph.functions and recorder.hidden:
+            raise hidden_calls_error(recorder.hidden)
+        if graph.unexplained:
+            self._warn_of_unlisted_calls(graph.unexplained)
         records = [_readable(record) for record in recorder.records if record.listed]
-        calls: dict[str, list[LayerCall]] = {}
         with torch.no_grad():
-            gradients = pull_back(found, None, records, ())
+            gradients = graph.backward(None, records)
+        calls: dict[str, list[LayerCall]] = {}
         for record in records:
             call = map_tensors(Tensor.detach, record.as_call(gradients))
             calls.setdefault(record.name, []).append(call)
@@ -121,8 +129,7 @@ class Capture:
 
         They are exact for any model, and add up to what `per_example.sum().backward()` would add
         to `.grad`, hooks included. A hook under which they cannot, such as one that normalizes, is
-        an error. Hooks that come after accumulation, such as DDP's, are not run. An unused
-        parameter gets zeros. Each parameter takes the first way that applies:
+        an error. An unused parameter gets zeros. Each parameter takes the first way that applies:
 
         1. Its layer rule, if that accounts for all its uses and each row serves one example.
         2. The graph, if all its uses are matrix products, convolutions or lookups (a recurrent
@@ -140,24 +147,20 @@ class Capture:
         Args:
             per_example: losses of shape (B,).
             create_graph: whether the result can be differentiated, as a penalty must be.
-
-        Examples:
-            >>> model = nn.Linear(3, 2)
-            >>> with retape.capture_layers(model) as layers:
-            ...     losses = model(torch.randn(8, 3)).square().sum(1)
-            >>> layers.per_example_grad(losses)["weight"].shape
-            torch.Size([8, 2, 3])
         """
+        found = {}
 
-        def formed(parameter: Tensor, share: Share) -> Tensor:
-            # A bias's rows may be a view of a gradient that another layer shares.
-            rows = shares.shaped(shares.dense(share), parameter)
-            return rows.to(parameter.dtype, copy=isinstance(share, Tensor))
+        def form(parameter: Tensor, grads: ExampleGrads) -> None:
+            # A bias's rows may be a view of a gradient that another layer shares, so copy them.
+            rows = factored.unflat(factored.dense(grads), parameter)
+            found[parameter] = rows.to(parameter.dtype, copy=isinstance(grads, Tensor))
 
-        found = self._map(per_example, formed, create_graph)
+        check_loss(per_example)
+        self._visit(per_example, form, create_graph)
         return {
-            name: found[id(p)] if id(p) in found else p.new_zeros(len(per_example), *p.shape)
-            for name, p in self._trainable().items()
+            name: found[p] if p in found else p.new_zeros(len(per_example), *p.shape)
+            for name, p in self._recorder.model.named_parameters()
+            if p.requires_grad
         }
 
     def per_example_norms(self, per_example: Tensor, *, create_graph: bool = False) -> Tensor:
@@ -169,15 +172,8 @@ class Capture:
         Args:
             per_example: losses of shape (B,).
             create_graph: whether the result can be differentiated, as a penalty must be.
-
-        Examples:
-            >>> model = nn.Linear(3, 2)
-            >>> with retape.capture_layers(model) as layers:
-            ...     losses = model(torch.randn(8, 3)).square().sum(1)
-            >>> clip = (1.0 / layers.per_example_norms(losses)).clamp(max=1)
-            >>> (clip * losses).mean().backward()
         """
-        squares = self._total(per_example, shares.squared_norms, 1, create_graph)
+        squares = self._total(per_example, factored.squared_norms, 1, create_graph)
         with torch.set_grad_enabled(create_graph):
             zero = squares == 0  # where the root's derivative is infinite
             return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
@@ -191,48 +187,60 @@ class Capture:
         Args:
             per_example: losses or outputs of shape (B,).
             create_graph: whether the result can be differentiated, as a penalty must be.
-
-        Examples:
-            >>> model = nn.Linear(3, 1)
-            >>> with retape.capture_layers(model) as layers:
-            ...     outputs = model(torch.randn(8, 3))[:, 0]
-            >>> layers.gram(outputs).shape
-            torch.Size([8, 8])
         """
-        return self._total(per_example, shares.gram, 2, create_graph)
+        return self._total(per_example, factored.gram, 2, create_graph)
 
-    def _trainable(self) -> dict[str, Tensor]:
-        return {name: p for name, p in self._recorder.model.named_parameters() if p.requires_grad}
-
-    def _map(
-        self, per_example: Tensor, function: Callable[[Tensor, Share], T], create_graph: bool
-    ) -> dict[int, T]:
-        check_loss(per_example)
-        if per_example.shape == (0,):  # Poisson sampling draws an empty batch now and then
-            return {}
-        trainable = list(self._trainable().values())
-        return map_shares(self._recorder, per_example, trainable, function, 1.0, create_graph)
+    def _visit(
+        self, losses: Tensor, visit: Callable[[Tensor, ExampleGrads], None], create_graph: bool
+    ) -> None:
+        if losses.shape != (0,):  # Poisson sampling draws an empty batch now and then
+            parameters = list(self._recorder.model.parameters())
+            for_each_parameter(self._recorder, losses, parameters, visit, 1.0, create_graph)
 
     def _total(
-        self, per_example: Tensor, term: Callable[[Share], Tensor], rank: int, create_graph: bool
+        self, losses: Tensor, term: Callable[[ExampleGrads], Tensor], rank: int, create_graph: bool
     ) -> Tensor:
-        check_loss(per_example)
-        total = widened(per_example.new_zeros(per_example.shape[:1] * rank))
+        check_loss(losses)
+        total = widened(losses.new_zeros(losses.shape[:1] * rank))
 
-        def add(parameter: Tensor, share: Share) -> None:
+        def add(parameter: Tensor, grads: ExampleGrads) -> None:
             nonlocal total
-            total = total + term(share).to(per_example.device)
+            total = total + term(grads).to(losses.device)
 
-        self._map(per_example, add, create_graph)
+        self._visit(losses, add, create_graph)
         return total
+
+    def _warn_of_unlisted_calls(self, unexplained: set[Tensor]) -> None:
+        """Warn of layers that seem to have run without their hooks."""
+        recorder = self._recorder
+        # Without a rule, the uses inside a call cannot be told from those outside.
+        without_rule = {recorder.modules[r.name] for r in recorder.records if not r.pieces}
+        outside = unexplained.difference(*(own_parameters(m).values() for m in without_rule))
+        for name, module in recorder.model.named_modules():
+            owned = {p for p in module.parameters(recurse=False) if p.requires_grad}
+            if self._expects_all and is_scripted(module) and owned & unexplained:
+                message = (
+                    f"Layer {name!r} is TorchScript, which runs no hooks, so its calls are not "
+                    "listed. Use the module that it was made from, choose other layers with `where`"
+                )
+            elif name in recorder.modules and owned and owned <= outside:
+                message = (
+                    f"The loss reaches the parameters of layer {name!r} outside its captured "
+                    "calls: through `.forward(x)`, a direct use, or a call from before the block. "
+                    "Those uses are not listed. Call it as `module(x)` inside the block"
+                )
+            else:
+                continue
+            message += ", or use per_example_grad(), which counts every use."
+            warnings.warn(message, RetapeWarning, stacklevel=3)
 
 
 def _readable(record: Record) -> Record:
     """Return the record, or what is left of it after a write to an output that is a view."""
-    if not is_overwritten(record):
+    if not record.is_overwritten():
         return record
     fix = "Make that write out of place, or leave the layer out with `where`."
-    if record.passed is None:
+    if record.returned_arguments is None:
         raise RetapeError(
             f"Layer {record.name!r} returned a view of its argument or of another output, which "
             f"was then changed in place, and autograd no longer tells their gradients apart. {fix}"
@@ -243,38 +251,7 @@ def _readable(record: Record) -> Record:
         RetapeWarning,
         stacklevel=3,
     )
-    return dataclasses.replace(record, outputs=record.passed)
-
-
-def _warn_of_bypass(recorder: Recorder, found: Audit) -> None:
-    """Warn if a layer seems to have run unseen: the loss reaches all its parameters another way."""
-    # Without a rule, the uses inside a call cannot be told from those outside.
-    opaque = {record.name for record in recorder.records if not record.pieces}
-    unknown = {id(p) for name in opaque for p in own_parameters(recorder.modules[name]).values()}
-    for name, module in recorder.modules.items() if found.unexplained else ():
-        owned = {id(p) for p in direct_parameters(module).values() if p.requires_grad}
-        if owned and owned <= found.unexplained - unknown:
-            warnings.warn(
-                f"The loss reaches the parameters of layer {name!r} outside its captured calls: "
-                "through `.forward(x)`, a direct use, or a call from before the block. Those uses "
-                "are not listed. Call it as `module(x)` inside the block, or use "
-                "per_example_grad(), which counts every use.",
-                RetapeWarning,
-                stacklevel=3,
-            )
-
-
-def _warn_of_scripts(model: nn.Module, found: Audit) -> None:
-    for name, module in model.named_modules() if found.unexplained else ():
-        owned = own_parameters(module).values() if is_scripted(module) else ()
-        if any(id(p) in found.unexplained for p in owned):
-            warnings.warn(
-                f"Layer {name!r} is TorchScript, which runs no hooks, so its calls are not listed. "
-                "Use the module that it was made from, choose the other layers with `where`, or "
-                "use per_example_grad(), which counts every use.",
-                RetapeWarning,
-                stacklevel=3,
-            )
+    return dataclasses.replace(record, outputs=record.returned_arguments)
 
 
 def recorder_of(layers: object) -> Recorder:
@@ -312,6 +289,44 @@ def capture_layers(model: nn.Module, where: Where | None = None) -> Capture:
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"capture_layers() takes a torch.nn.Module; got {type(model).__name__}.")
-    layers = Capture(model, select(model, where))
-    layers._by_default = where is None
+    accepts = _owns_parameters if where is None else _predicate(where)
+    modules = {name: module for name, module in model.named_modules() if accepts(name, module)}
+    if not modules:
+        reason = "owns a parameter" if where is None else f"matches where={where!r}"
+        if any(map(is_scripted, model.modules())):
+            reason += " outside TorchScript"
+        raise UsageError(
+            f"No module of this {type(model).__name__} {reason}, so there is nothing to capture. "
+            "Pass `where` with a class, or with a name from model.named_modules()."
+        )
+    for name, module in modules.items():
+        if is_scripted(module):
+            raise UsageError(
+                f"Module {name!r} is TorchScript, which runs no hooks, so its calls cannot be "
+                "captured. Leave it out of `where`, or use the module that it was made from."
+            )
+    layers = Capture(model, modules)
+    layers._expects_all = where is None
     return layers
+
+
+def _owns_parameters(name: str, module: nn.Module) -> bool:
+    excluded = isinstance(module, ParametrizationList) or is_scripted(module)
+    return not excluded and bool(own_parameters(module))
+
+
+def _predicate(where: Any) -> Callable[[str, nn.Module], bool]:
+    if callable(where) and not isinstance(where, type | nn.Module):
+        return where  # type: ignore[no-any-return]
+    several = isinstance(where, Iterable) and not isinstance(where, str | nn.Module)
+    selectors = list(where) if several else [where]
+    patterns = [selector for selector in selectors if isinstance(selector, str)]
+    classes = tuple(selector for selector in selectors if isinstance(selector, type))
+    if len(patterns) + len(classes) < len(selectors):
+        raise UsageError(
+            "`where` takes a module class, a name pattern, a list of those, or a function "
+            f"(name, module) -> bool; got {where!r}."
+        )
+    return lambda name, module: (
+        isinstance(module, classes) or any(fnmatch.fnmatchcase(name, p) for p in patterns)
+    )

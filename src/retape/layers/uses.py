@@ -1,7 +1,7 @@
 """Uses of parameters, in the one form that all later maths works on."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from retape._core.errors import RetapeError
-from retape.layers.audit import Audit, is_overwritten
+from retape.layers.factored import Outer, combined, dense, unflat
+from retape.layers.loss_graph import LossGraph
 from retape.layers.pieces import (
     Affine,
     ColumnLookup,
@@ -19,12 +20,11 @@ from retape.layers.pieces import (
     ScaleShift,
     parameters_of,
 )
-from retape.layers.record import Gradients, Record
-from retape.layers.shares import Outer, combined, dense, shaped
+from retape.layers.recorder import Gradients, Record
 
 
 class Binding(NamedTuple):
-    """A piece of one call, cut down to the parameters that rules fully account for."""
+    """A call, and one way in which it uses a weight and a bias."""
 
     record: Record
     piece: Piece
@@ -32,7 +32,7 @@ class Binding(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Use:
-    """`grad` is (*rows, outputs), and `input` is (*rows, *features).
+    """A binding's operands in one pass: `input` (*rows, *features) and `grad` (*rows, outputs).
 
     After the probe, the rows are (examples, *positions), and `fit` says how true that is:
 
@@ -61,29 +61,26 @@ class Use:
         return Use(self.binding, move(self.input), move(self.grad), experts, self.fit)
 
 
-def bind(found: Audit, wanted: Collection[int]) -> list[Binding]:
-    """Return the uses of those `wanted` parameters that need no fallback."""
-    roles: dict[int, object] = {}  # None for a parameter that needs the fallback
-    for record in found.records:
-        usable = not record.aliases or not is_overwritten(record)
-        for piece in record.pieces:
-            for parameter in parameters_of(piece):
-                if (record, key := id(parameter)) in found.explained:
-                    fits = usable and key in wanted and key not in found.unexplained
-                    role = _role(piece, parameter) if fits and not parameter.is_complex() else None
-                    roles[key] = role if roles.get(key, role) == role else None
+def bind(graph: LossGraph, wanted: set[Tensor]) -> list[Binding]:
+    """Return the rules' pieces, cut down to the `wanted` parameters that rules fully explain."""
+    pieces = [(record, piece) for record in graph.records for piece in record.pieces]
+    roles: dict[Tensor, set[object]] = {}
+    for record, piece in pieces:
+        for p in parameters_of(piece):
+            if (record, p) in graph.explained and not p.is_complex():
+                roles.setdefault(p, set()).add(None if record.is_overwritten() else _role(piece, p))
+    consistent = {p for p, own in roles.items() if len(own) == 1 and None not in own}
+    usable = (consistent & wanted) - graph.unexplained
 
     bindings = []
-    for record in found.records:
-        for piece in record.pieces:
-            parameters = parameters_of(piece)
-            dropped: dict[str, Any] = {
-                "weight" if p is piece.weight else "bias": None
-                for p in parameters
-                if roles.get(id(p)) is None or (record, id(p)) not in found.explained
-            }
-            if len(dropped) < len(parameters):
-                bindings.append(Binding(record, replace(piece, **dropped) if dropped else piece))
+    for record, piece in pieces:
+        dropped: dict[str, Any] = {
+            "weight" if p is piece.weight else "bias": None
+            for p in parameters_of(piece)
+            if p not in usable or (record, p) not in graph.explained
+        }
+        if len(dropped) < len(parameters_of(piece)):
+            bindings.append(Binding(record, replace(piece, **dropped) if dropped else piece))
     return bindings
 
 
@@ -100,7 +97,7 @@ def make_use(binding: Binding, gradients: Gradients) -> Use:
     """Apply the layer's rule to one backward pass. The result has at least single precision."""
     piece = binding.piece
     x, grad = piece.operands(binding.record.as_call(gradients))
-    if binding.record.pieces:  # it is a rule's, and was not read from the graph
+    if binding.record.pieces:  # what was read from the graph needs no check
         _check_shapes(binding, x, grad)
     x = x if torch.is_grad_enabled() else x.detach()
     dtype = torch.promote_types(parameters_of(piece)[0].dtype, torch.float32)
@@ -194,4 +191,4 @@ def part_of(use: Use, parameter: Tensor) -> Tensor | Outer:
 def whole_gradient(uses: list[Use], parameter: Tensor) -> Tensor:
     """Return the gradient of `parameter` over all rows of `uses`."""
     parts = [part_of(use.rearranged(lambda rows: rows[None]), parameter) for use in uses]
-    return shaped(dense(combined(parts)), parameter)[0]
+    return unflat(dense(combined(parts)), parameter)[0]

@@ -1,4 +1,4 @@
-"""What K-FAC and SR have in common: a model, indexed parameters, and how they refuse a batch."""
+"""What K-FAC and SR have in common: their interface, their checks, and how they refuse a batch."""
 
 import math
 import warnings
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from retape._core.errors import RetapeError, RetapeWarning, UsageError
-from retape.layers.analysis import check_per_example, check_whole
-from retape.layers.capture import Capture
-from retape.optim import distributed
+from retape.layers.analysis import check_per_example, check_unsharded
+from retape.layers.capture import Capture, recorder_of
+from retape.layers.fallback import listed
+from retape.layers.recorder import Recorder
+from retape.optim.distributed import group_of
 from retape.optim.options import check_options, checked_weights
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]]
@@ -33,7 +35,15 @@ class NonFiniteError(RetapeError):
 
 
 class NaturalGradient(torch.optim.Optimizer):
-    """An optimizer that takes its curvature from a capture."""
+    """An optimizer that takes its curvature from a capture.
+
+    Parameters go by their index in `_params`, as they do in a state_dict.
+    """
+
+    # Never changed in place, and replaced in one assignment. So neither a refused batch nor Ctrl-C
+    # can leave half an update.
+    _curvature: Any
+    _format: Any  # the module whose `dump` and `restore` define the stored format
 
     def __init__(
         self, model: nn.Module, params: Params | None, process_group: Any, defaults: dict[str, Any]
@@ -51,33 +61,85 @@ class NaturalGradient(torch.optim.Optimizer):
         super().__init__(model.parameters() if params is None else params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group of the model's parameters."""
+        """Add a group of the model's parameters.
+
+        Args:
+            param_group: "params", and any options that differ from the optimizer's.
+        """
         check_options(self._title, self.defaults, self.defaults | param_group)
         super().add_param_group(param_group)
         group = self.param_groups.pop()  # torch has made a list of its parameters
-        check_whole(group["params"])
+        self._check_parameters(group["params"])
         self.param_groups.append(group)
 
+    def update_curvature(
+        self,
+        layers: Capture,
+        per_example: Tensor,
+        *,
+        weights: Tensor | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+    ) -> None:
+        """Add a batch to the next step's curvature. No `.grad` changes and the graph is kept.
+
+        Several calls before one step count as one large batch. After an error or Ctrl-C, the batch
+        has been counted wholly or not at all. A call takes the backward passes of
+        `Capture.per_example_grad`: for most models two, to the layers' outputs.
+
+        Args:
+            layers: the capture of the forward pass.
+            per_example: of shape (B,). The curvature is made of the gradients of its entries.
+            weights: of shape (B,), and not negative. Means are then weighted, over all calls and
+                processes of the step, so only ratios matter. The default is 1 for each example.
+            scaler: if enabled, a batch that is not finite is skipped, since overflow is routine.
+                Otherwise such a batch raises `NonFiniteError`.
+        """
+        recorder = recorder_of(layers)
+        check_per_example(per_example.real if torch.is_tensor(per_example) else per_example)
+        weights = checked_weights(weights, len(per_example))
+        if not weights.any():
+            return
+        if scaler is not None and scaler.is_enabled():
+            # The scaler adapts to another loss, so its scale may stay too large for this one.
+            for scale in (scaler.get_scale(), 1.0) if weights.isfinite().all() else ():
+                if not self._add_batch(recorder, per_example, weights, scale / len(per_example)):
+                    break
+        elif not weights.isfinite().all():
+            raise NonFiniteError(
+                "`weights` holds NaN or infinity. The batch was refused, and the optimizer is "
+                "unchanged. If they are exponentials, first subtract a constant from the exponents."
+            )
+        else:
+            self._require_finite("curvature", self._add_batch(recorder, per_example, weights, 1.0))
+
     def state_dict(self) -> dict[str, Any]:
-        """Return torch's entries, less the empty ones that merely reading `state` creates."""
+        """Return the usual entries, and all that is known of the curvature under "curvature"."""
         usual = super().state_dict()
-        return usual | {"state": {index: own for index, own in usual["state"].items() if own}}
+        state = {index: own for index, own in usual["state"].items() if own}  # a read leaves {}
+        # The curvature is not in `state`, which torch casts to each parameter's dtype on loading.
+        curvature = self._format.dump(self._curvature, self._params)
+        return usual | {"state": state, "curvature": curvature}
 
-    def _load(self, state_dict: Any, restore: Callable[..., tuple[Any, dict[str, Any]]]) -> None:
-        """Load as torch does. `restore` checks the state, and returns our part and torch's.
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume bit for bit, even between the batches of one step.
 
-        It runs after the user's pre-hooks, and the curvature is in place before their post-hooks.
+        Every earlier format loads too. A damaged state is refused before anything changes, and so
+        is one that has lost its "curvature" to a tool that keeps only torch's own entries.
+
+        Args:
+            state_dict: from `state_dict()`, on a model with parameters of the same shapes.
         """
         restored = []
 
         def check(_: object, given: dict[str, Any]) -> dict[str, Any]:
-            curvature, usual = restore(given, self.param_groups, self.defaults)
+            curvature, usual = self._format.restore(given, self.param_groups, self.defaults)
             restored.append(curvature)
-            return given | usual
+            return {**given, **usual}
 
         def install(_: object) -> None:
             self._curvature = restored.pop()
 
+        # The check comes after the user's pre-hooks, and the curvature before their post-hooks.
         with (
             self.register_load_state_dict_pre_hook(check),
             self.register_load_state_dict_post_hook(install, prepend=True),
@@ -92,97 +154,80 @@ class NaturalGradient(torch.optim.Optimizer):
     def _title(self) -> str:
         return type(self).__name__
 
-    def _update(
-        self, layers: Capture, per_example: Tensor, weights: Tensor, scale: float
+    @property
+    def _params(self) -> list[Tensor]:
+        return [p for group in self.param_groups for p in group["params"]]
+
+    @property
+    def _options(self) -> list[dict[str, Any]]:
+        """The parameter group of each parameter."""
+        return [group for group in self.param_groups for _ in group["params"]]
+
+    @property
+    def _names(self) -> list[str]:
+        names: dict[Tensor, str] = {p: name for name, p in self._model.named_parameters()}
+        return [names.get(p, f"<parameter {i}>") for i, p in enumerate(self._params)]
+
+    @property
+    def _processes(self) -> Any:
+        """The process group that shares the curvature, or None."""
+        group = self._process_group
+        return group_of(self._model) if isinstance(group, str) else group
+
+    def _check_parameters(self, parameters: list[Tensor]) -> None:
+        check_unsharded(parameters)
+
+    def _add_batch(
+        self, recorder: Recorder, losses: Tensor, weights: Tensor, scale: float
     ) -> list[int]:
         """Count the batch, or else return the parameters whose curvature is not finite.
 
-        Backward passes carry `scale`, which keeps half precision in range.
+        Backward passes are scaled by `scale`, which keeps half precision in range.
         """
         raise NotImplementedError
 
-    def _count_or_refuse(
-        self,
-        layers: Capture,
-        per_example: Tensor,
-        weights: Tensor | None,
-        scaler: torch.amp.GradScaler | None,
-    ) -> None:
-        check_per_example(per_example.real if torch.is_tensor(per_example) else per_example)
-        weights = checked_weights(weights, len(per_example))
-        finite = bool(weights.isfinite().all())
-        if scaler is not None and scaler.is_enabled():
-            # The scaler adapts to another loss, so its scale may stay too large for this one.
-            for scale in (scaler.get_scale(), 1.0) if finite and weights.any() else ():
-                if not self._update(layers, per_example, weights, scale / len(per_example)):
-                    break
-        elif not finite:
-            raise NonFiniteError(
-                "`weights` holds NaN or infinity. The batch was refused, and the optimizer is "
-                "unchanged. If they are exponentials, first subtract a constant from the exponents."
-            )
-        elif weights.any():
-            bad = self._update(layers, per_example, weights, 1.0)
-            if bad:
-                raise self._refusal("curvature", bad)
+    def _begin_step(self, closure: Callable[[], Any] | None) -> tuple[Any, dict[int, Tensor]]:
+        """Return the closure's result, and the gradients by the index of their parameter."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            check_options(self._title, self.defaults, group)
+        found = enumerate(parameter.grad for parameter in self._params)
+        return loss, {index: grad.detach().to_dense() for index, grad in found if grad is not None}
 
     def _squared_length(self, vectors: dict[int, Tensor], products: Sequence[Tensor]) -> float:
         """Return a step's squared length under the damped curvature, if that is finite.
 
         `products` are those of each of `vectors` with its preconditioned self.
         """
-        lengths, groups = dict(zip(vectors, to_floats(products), strict=True)), self._members()[1]
-        if bad := [index for index, x in lengths.items() if not math.isfinite(x)]:
-            causes = [index for index in bad if not vectors[index].isfinite().all()]
-            raise self._refusal("gradient", causes or bad)
-        return sum(float(groups[index]["lr"]) ** 2 * x for index, x in lengths.items())
-
-    def _begin_step(self, closure: Callable[[], Any] | None) -> tuple[Any, dict[int, Tensor]]:
-        """Return the closure's result, and the gradients by the index of their parameter."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        for group in self.param_groups:
-            check_options(self._title, self.defaults, group)
-        found = enumerate(parameter.grad for parameter in self._members()[0])
-        return loss, {index: grad.detach().to_dense() for index, grad in found if grad is not None}
-
-    def _group(self) -> Any:
-        """Return the processes that share the curvature, or None."""
-        group = self._process_group
-        return distributed.group_of(self._model) if isinstance(group, str) else group
-
-    def _members(self) -> tuple[list[Tensor], list[dict[str, Any]]]:
-        """Return all parameters, in the order that indexes them, and the group of each."""
-        pairs = [(p, group) for group in self.param_groups for p in group["params"]]
-        return [p for p, _ in pairs], [group for _, group in pairs]
-
-    def _names(self) -> list[str]:
-        names = {id(parameter): name for name, parameter in self._model.named_parameters()}
-        return [names.get(id(p), f"<parameter {i}>") for i, p in enumerate(self._members()[0])]
+        lengths = dict(zip(vectors, to_floats(products), strict=True))
+        bad = [index for index, length in lengths.items() if not math.isfinite(length)]
+        causes = [index for index in bad if not vectors[index].isfinite().all()]
+        self._require_finite("gradient", causes or bad)
+        options = self._options
+        return sum(float(options[index]["lr"]) ** 2 * x for index, x in lengths.items())
 
     def _listed(self, indices: Sequence[int]) -> str:
-        names = self._names()
-        more = f" and {len(indices) - 5} more" * (len(indices) > 5)
-        return "Parameters " + ", ".join(repr(names[index]) for index in indices[:5]) + more
+        names = self._names
+        return listed([names[index] for index in indices])
 
-    def _refusal(self, what: str, indices: Sequence[int]) -> NonFiniteError:
-        return NonFiniteError(
-            f"{self._listed(indices)} have a {what} that is not finite. The batch was refused, "
-            "and the optimizer is unchanged. Check the data and the loss, or catch "
-            "retape.optim.NonFiniteError, call zero_grad() and go on with the next batch."
-        )
+    def _require_finite(self, what: str, bad: Sequence[int]) -> None:
+        if bad:
+            raise NonFiniteError(
+                f"{self._listed(bad)} have a {what} that is not finite. The batch was refused, "
+                "and the optimizer is unchanged. Check the data and the loss, or catch "
+                "retape.optim.NonFiniteError, call zero_grad() and go on with the next batch."
+            )
 
-    def _unrelated(self) -> UsageError:
+    def _unrelated_loss_error(self) -> UsageError:
         return UsageError(
             "This loss does not depend on any trainable parameter of the optimizer. Capture "
             f"and run the same model that {self._title} was given."
         )
 
-    def _warn_if_moving(self, flat: dict[int, Tensor]) -> None:
-        """Warn about the gradients of parameters that have no curvature."""
-        if moving := [index for index, gradient in flat.items() if gradient.any()]:
+    def _warn_if_moving(self, without_curvature: dict[int, Tensor]) -> None:
+        moving = [index for index, gradient in without_curvature.items() if gradient.any()]
+        if moving:
             warnings.warn(
                 f"{self._listed(moving)} have a gradient, but no curvature loss has depended on "
                 "them, so they move by lr / damping times the gradient. Give them a group with "

@@ -1,15 +1,14 @@
-"""Add up curvature sums over data-parallel processes."""
+"""Collectives over data-parallel processes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from retape.optim.form import Form
-from retape.optim.kfac_state import Curvature
-from retape.optim.statistics import Sums
+from retape.optim.blocks import Curvature
+from retape.optim.form import Form, Sums
 
 
 def group_of(model: nn.Module) -> Any:
@@ -30,10 +29,14 @@ def gathered(own: Any, group: Any, device: torch.device) -> list[Any]:
     return found
 
 
-def sum_over(
-    group: Any, curvature: Curvature, parameters: Sequence[Tensor]
-) -> tuple[dict[Form, Sums], float]:
-    """Return the sums of all processes. They may have run different layers, or no batch at all."""
+def all_reduce(tensors: Iterable[Tensor], group: Any) -> None:
+    """Sum each tensor over the processes, in place."""
+    for work in [dist.all_reduce(tensor, group=group, async_op=True) for tensor in tensors]:
+        work.wait()
+
+
+def sum_over(group: Any, curvature: Curvature, parameters: Sequence[Tensor]) -> Curvature:
+    """Add up the pending sums. Processes may have run different layers, or no batch at all."""
     outline = {
         form: ({name: (t.shape, t.dtype) for name, t in s.tensors.items()}, s.counts, s.note)
         for form, s in curvature.pending.items()
@@ -44,13 +47,12 @@ def sum_over(
     for outline, _, unit in found:
         for form, (layout, counts, note) in outline.items():
             if form not in totals:
-                home = parameters[form.members[0]].device
+                home = parameters[form.first].device
                 zeros = {n: torch.zeros(s, dtype=d, device=home) for n, (s, d) in layout.items()}
                 totals[form] = Sums(zeros, dict.fromkeys(counts, 0.0), note)
-            totals[form].absorb(Sums({}, counts, note).times(unit / largest))
+            totals[form].add_(Sums({}, counts, note).times(unit / largest))
     for form, sums in curvature.pending.items():
-        totals[form].absorb(Sums(sums.tensors, {}, "").times(curvature.unit / largest))
-    tensors = [tensor for sums in totals.values() for tensor in sums.tensors.values()]
-    for work in [dist.all_reduce(tensor, group=group, async_op=True) for tensor in tensors]:
-        work.wait()
-    return totals, sum(examples * (unit / largest) for _, examples, unit in found)
+        totals[form].add_(Sums(sums.tensors, {}, "").times(curvature.unit / largest))
+    all_reduce((tensor for sums in totals.values() for tensor in sums.tensors.values()), group)
+    total = sum(examples * (unit / largest) for _, examples, unit in found)
+    return Curvature(curvature.estimates, totals, total, largest, curvature.updates)

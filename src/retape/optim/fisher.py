@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from retape._core.errors import UsageError
-from retape._torch.module_calls import last_dimension_has_moved
+from retape._torch.backward_nodes import features_are_last
 from retape.optim.options import described
 
 
@@ -33,7 +33,7 @@ def sampled_cross_entropy(
         logits: the model's unnormalized log-probabilities.
         dim: the dimension of the classes. It can be left out for `(B, C)` and a language model's
             `(B, T, V)`. It is needed for more dimensions, and for three that come from a
-            convolution or were rearranged, which may be `F.cross_entropy`'s `(B, C, T)`.
+            convolution, a transpose or a reshape, and may be `F.cross_entropy`'s `(B, C, T)`.
         mask: which positions count.
         generator: draws the labels. By default, the global one.
 
@@ -44,7 +44,7 @@ def sampled_cross_entropy(
     _check(logits, "logits")
     logits = logits[:, None] if logits.dim() == 1 else logits
     if dim is None:
-        if logits.dim() > 3 or (logits.dim() == 3 and last_dimension_has_moved(logits)):
+        if logits.dim() > 3 or (logits.dim() == 3 and not features_are_last(logits)):
             raise UsageError(
                 f"The classes of logits {tuple(logits.shape)} could be in dimension 1, as for "
                 "F.cross_entropy, or in the last, as in a language model. The wrong one would give "

@@ -1,6 +1,7 @@
-"""The structure of a curvature block, and how it sees its parameters as one matrix."""
+"""The structure of a curvature block, its sums, and how it sees its parameters as one matrix."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
 import torch
@@ -8,9 +9,13 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-from retape.optim.options import Count
+from retape.optim.options import Count, NotNegative
 
 NONE = -1  # in place of a parameter's index
+
+# A block in the eigenbasis of its factors. "moments" is (groups, outputs, inputs with the bias).
+# "input" and "output" hold eigenvectors as columns, and are absent where a factor is diagonal.
+Spectrum = Mapping[str, Tensor]
 
 
 class Form(Struct, frozen=True, order=True, forbid_unknown_fields=True):
@@ -32,6 +37,16 @@ class Form(Struct, frozen=True, order=True, forbid_unknown_fields=True):
     def members(self) -> list[int]:
         return [index for index in (self.weight, self.bias) if index != NONE]
 
+    @property
+    def first(self) -> int:
+        """The member whose device and options the block takes."""
+        return self.members[0]
+
+    @property
+    def matrix_shape(self) -> tuple[int, int, int]:
+        """The shape that `as_matrix` returns."""
+        return self.groups, self.outputs, self.inputs + (self.bias != NONE)
+
     def sides(self) -> list[tuple[str, "Form"]]:
         """Return each side's prefix in `Sums`, and the form as the uses on that side see it."""
         if not self.two_sided:
@@ -43,6 +58,32 @@ class Form(Struct, frozen=True, order=True, forbid_unknown_fields=True):
 def diagonal_form(index: int) -> Form:
     """Return the form of a parameter's diagonal block."""
     return Form("diagonal", index, NONE, "", 1, False, 0, 0, False, False, False)
+
+
+class Sums(Struct, forbid_unknown_fields=True):
+    """Unnormalized factors, the counts to divide them by, and a remark for the summary."""
+
+    tensors: dict[str, Tensor]
+    counts: dict[str, NotNegative]
+    note: str
+
+    def add_(self, earlier: "Sums") -> None:
+        """Add `earlier` to these sums, in place."""
+        for name, tensor in earlier.tensors.items():
+            self.tensors[name].add_(tensor.to(self.tensors[name].device))
+        for name, count in earlier.counts.items():
+            self.counts[name] += count
+
+    def magnitude(self) -> Tensor:
+        """Return a scalar that is finite only if all the sums are."""
+        return functools.reduce(torch.add, (tensor.sum() for tensor in self.tensors.values()))
+
+    def times(self, factor: float) -> "Sums":
+        """Return the sums as if every example's weight were `factor` times as large."""
+        if factor == 1:
+            return self
+        tensors = {name: tensor * factor for name, tensor in self.tensors.items()}
+        return Sums(tensors, {name: n * factor for name, n in self.counts.items()}, self.note)
 
 
 def as_matrix(form: Form, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any, Literal
 
@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from retape._core.errors import RetapeError, RetapeWarning, UsageError
 from retape.layers.analysis import check_per_example, full_precision
 from retape.layers.capture import Capture, recorder_of
-from retape.layers.record import widened
+from retape.layers.factored import widened
+from retape.layers.recorder import Recorder
 from retape.optim import damping as adaptive
-from retape.optim import distributed
+from retape.optim import distributed, kfac_state
 from retape.optim.base import NaturalGradient, Params, mean_backward, shrinkage, to_floats
-from retape.optim.blocks import Estimate, after_step, before_step, multiply, precondition
-from retape.optim.kfac_state import Curvature, dump, restore
+from retape.optim.blocks import Curvature, Estimate, after_step, before_step, multiply, precondition
 from retape.optim.measure import measure
 from retape.optim.operator import CurvatureOperator
 from retape.optim.options import checked_weights
@@ -27,10 +27,15 @@ from retape.optim.summary import Block, as_block, tabulate
 class KFAC(NaturalGradient):
     """Natural gradient descent with Kronecker-factored curvature.
 
-    `step()` preconditions whatever is in `.grad`. The curvature comes from `update_curvature`,
-    and may belong to another loss. Every option but `process_group` can differ between groups. A
-    block that holds a weight and its bias takes its curvature options from the weight's group.
-    Factors have at least single precision.
+    `step()` preconditions whatever is in `.grad`. The curvature is the mean of `g g^T` over the
+    per-example gradients `g` of the loss given to `update_curvature`, which may be another loss.
+    Every option but `process_group` can differ between groups. A block that holds a weight and its
+    bias takes its curvature options from the weight's group. Factors are at least float32.
+
+    A position whose gradient is zero, or only rounding, adds nothing to a factor. So masked padding
+    changes no step, nor does packing texts end to end. This also leaves out a position where every
+    ReLU is off, which the usual definition counts. The curvature ignores hooks on parameters, and
+    warns if one changes the gradient.
 
     Args:
         model: the module to train.
@@ -64,6 +69,9 @@ class KFAC(NaturalGradient):
         >>> opt.step()
     """
 
+    _curvature: Curvature
+    _format = kfac_state
+
     def __init__(
         self,
         model: nn.Module,
@@ -81,7 +89,7 @@ class KFAC(NaturalGradient):
         process_group: "torch.distributed.ProcessGroup | Literal['auto'] | None" = "auto",
         eigenvalue_correction: bool = False,
     ) -> None:
-        self._curvature: Curvature = Curvature()
+        self._curvature = Curvature()
         defaults = {
             "lr": lr,
             "damping": damping,
@@ -96,46 +104,13 @@ class KFAC(NaturalGradient):
         }
         super().__init__(model, params, process_group, defaults)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group of the model's parameters.
-
-        Args:
-            param_group: "params", and any options that differ from the optimizer's.
-        """
-        super().add_param_group(param_group)
-        if any(parameter.is_complex() for parameter in self.param_groups[-1]["params"]):
-            self.param_groups.pop()
+    def _check_parameters(self, parameters: list[Tensor]) -> None:
+        super()._check_parameters(parameters)
+        if any(parameter.is_complex() for parameter in parameters):
             raise UsageError(
                 "KFAC does not support complex parameters. Use SR, store real and imaginary parts "
                 "as real parameters, or leave these out with params=..."
             )
-
-    def update_curvature(
-        self,
-        layers: Capture,
-        per_example: Tensor,
-        *,
-        weights: Tensor | None = None,
-        scaler: torch.amp.GradScaler | None = None,
-    ) -> None:
-        """Add a batch to the next step's curvature: the mean of `g g^T` over examples.
-
-        No `.grad` changes and the graph is kept. Several calls before one step count as one large
-        batch. After Ctrl-C, the batch has been counted wholly or not at all.
-
-        Each call takes two backward passes, to the layers' outputs: one has a different weight on
-        each example, which shows whose rows are whose. Packed or routed rows take one more for up
-        to 16 examples, two for up to 256, and so on.
-
-        Args:
-            layers: the capture of the forward pass.
-            per_example: of shape (B,), with the gradients g.
-            weights: of shape (B,), and not negative. The mean is then weighted, over all calls and
-                processes of the step, so only ratios matter. The default is 1 for each example.
-            scaler: if enabled, a batch that is not finite is skipped, since overflow is routine.
-                Otherwise such a batch raises `NonFiniteError`.
-        """
-        self._count_or_refuse(layers, per_example, weights, scaler)
 
     def backward(
         self,
@@ -158,35 +133,28 @@ class KFAC(NaturalGradient):
         """
         backward = mean_backward(per_example, loss_weight, scaler)
         check_per_example(per_example)
-        batch, scaling = len(per_example), scaler is not None and scaler.is_enabled()
-        scale = loss_weight / batch * (1.0 if scaler is None else scaler.get_scale())
-        bad = self._update(layers, per_example, checked_weights(None, batch), scale, backward)
-        if bad and not scaling:
-            raise self._refusal("curvature", bad)
+        weights = checked_weights(None, len(per_example))
+        scale = loss_weight / len(per_example) * (1.0 if scaler is None else scaler.get_scale())
+        bad = self._add_batch(recorder_of(layers), per_example, weights, scale, backward)
+        if scaler is None or not scaler.is_enabled():
+            self._require_finite("curvature", bad)
 
-    def _update(
+    def _add_batch(
         self,
-        layers: Capture,
-        per_example: Tensor,
+        recorder: Recorder,
+        losses: Tensor,
         weights: Tensor,
         scale: float,
         backward: Callable[[], object] | None = None,
     ) -> list[int]:
-        curvature, unit = self._curvature, float(weights.max())
+        unit = float(weights.max())
         weights = weights / unit
         blocks = measure(
-            recorder_of(layers),
-            per_example,
-            weights,
-            *self._members(),
-            {e.form: e.spectrum for e in curvature.estimates if e.spectrum},
-            seed=curvature.updates,
-            scale=scale,
-            backward=backward,
+            recorder, losses, weights, self._params, self._options, self._curvature, scale, backward
         )
         if not blocks:
-            raise self._unrelated()
-        curvature = curvature.with_batch(blocks, float(weights.sum()), unit)
+            raise self._unrelated_loss_error()
+        curvature = self._curvature.with_batch(blocks, float(weights.sum()), unit)
         sizes = to_floats([curvature.pending[form].magnitude() for form in blocks])
         bad = [form for form, size in zip(blocks, sizes, strict=True) if not math.isfinite(size)]
         if not bad:
@@ -210,62 +178,110 @@ class KFAC(NaturalGradient):
                 then halved if the loss fell as the curvature predicted, and doubled if it fell
                 much less. An update that raises the loss is taken back, and clears the momentum.
                 Both calls draw the same random numbers, and leave the model's buffers unchanged.
+                With small batches, the damping tends to fall too far.
         """
         if adapt_to is not None and not callable(adapt_to):
             raise UsageError(
                 f"`adapt_to` takes a function that returns the loss; got {type(adapt_to).__name__}."
             )
         loss, gradients = self._begin_step(closure)
-        parameters, groups = self._members()
-        with full_precision(parameters):
-            estimates = self._estimates(self._group())
-            if gradients and not estimates:
-                raise RetapeError(
-                    "KFAC has no curvature yet. Before the first step(), call "
-                    "update_curvature(layers, per_example) or backward(layers, per_example)."
-                )
-            estimates = [before_step(e, groups[e.form.members[0]]) for e in estimates]
+        options = self._options
+        with full_precision(self._params):
+            estimates = self._estimates(self._processes, required=bool(gradients))
+            estimates = [before_step(e, options[e.form.first]) for e in estimates]
             directions = self._directions(estimates, gradients)
             products = [(directions[index] * grad).sum() for index, grad in gradients.items()]
             length = self._squared_length(gradients, products)
-            kept = [after_step(e, groups[e.form.members[0]]) for e in estimates]
-            curvature = Curvature(kept, updates=self._curvature.updates)
-
-        def move() -> None:
-            for index in gradients:
-                self._move(parameters[index], directions[index], groups[index], length)
-
+            kept = [after_step(e, options[e.form.first]) for e in estimates]
+        curvature = Curvature(kept, updates=self._curvature.updates)
         with torch.no_grad():
             if adapt_to is None or not gradients:
                 self._curvature = curvature
-                move()
+                self._move(directions, length)
             else:
-                self._move_on_trial(move, adapt_to, estimates, gradients)
+                self._try_move(directions, length, adapt_to, estimates, gradients)
                 self._curvature = curvature
         return loss
 
-    def _move_on_trial(
+    def _estimates(self, group: Any, required: bool) -> list[Estimate]:
+        """Return the estimates with the pending batches of `group`, or of this process alone."""
+        curvature = self._curvature
+        if group is not None:
+            curvature = distributed.sum_over(group, curvature, self._params)
+        estimates = curvature.averaged(self._options)
+        if required and not estimates:
+            raise RetapeError(
+                "KFAC has no curvature yet. First call update_curvature(layers, per_example) or "
+                "backward(layers, per_example)."
+            )
+        return estimates
+
+    def _by_block(
+        self, estimates: Sequence[Estimate], vectors: dict[int, Tensor]
+    ) -> list[tuple[Estimate, list[Tensor]]]:
+        """Return the blocks that `vectors` touch, with zeros for their other members."""
+        parameters = self._params
+
+        def vector(index: int) -> Tensor:
+            return vectors[index] if index in vectors else torch.zeros_like(parameters[index])
+
+        touched = [e for e in estimates if vectors.keys() & e.form.members]
+        return [(e, list(map(vector, e.form.members))) for e in touched]
+
+    def _directions(
+        self, estimates: Sequence[Estimate], gradients: dict[int, Tensor]
+    ) -> dict[int, Tensor]:
+        dampings = [float(group["damping"]) for group in self._options]
+        found: dict[int, Tensor] = {}
+        for estimate, given in self._by_block(estimates, gradients):
+            results = precondition(estimate, given, dampings[estimate.form.first])
+            found.update(zip(estimate.form.members, results, strict=True))
+        self._warn_if_moving({i: grad for i, grad in gradients.items() if i not in found})
+        return {
+            i: found[i] if i in found else widened(grad) / dampings[i]
+            for i, grad in gradients.items()
+        }
+
+    def _move(self, directions: dict[int, Tensor], length: float) -> None:
+        parameters, options = self._params, self._options
+        for index, direction in directions.items():
+            p, group = parameters[index], options[index]
+            lr, factor = float(group["lr"]), shrinkage(length, group)
+            if factor != 1:
+                direction = direction * factor
+            if group["momentum"]:
+                state = self.state[p]
+                if "momentum_buffer" not in state:
+                    state["momentum_buffer"] = torch.zeros_like(p)
+                direction = state["momentum_buffer"].mul_(float(group["momentum"])).add_(direction)
+            if group["weight_decay"]:
+                p.mul_(1 - lr * float(group["weight_decay"]))
+            p.add_(direction, alpha=-lr)
+
+    def _try_move(
         self,
-        move: Callable[[], None],
+        directions: dict[int, Tensor],
+        length: float,
         loss: Callable[[], Tensor],
         estimates: Sequence[Estimate],
         gradients: dict[int, Tensor],
     ) -> None:
-        parameters, group = self._members()[0], self._group()
+        """Move, take the move back if it raised the loss, and adapt the damping."""
+        parameters, group = self._params, self._processes
         before = adaptive.evaluate(loss, self._model, parameters, group)
-        if not before.isfinite():
-            raise self._refusal("loss", list(gradients))
+        self._require_finite("loss", [] if before.isfinite() else list(gradients))
         start = {index: parameters[index].clone() for index in gradients}
         state = {p: {name: t.clone() for name, t in s.items()} for p, s in self.state.items()}
         keep = False
         try:
-            move()
+            self._move(directions, length)
+            # The change of the loss that the gradient and the curvature predict.
             with full_precision(parameters):
                 moves = {i: widened(parameters[i]) - widened(old) for i, old in start.items()}
                 terms = [(gradients[index] * moved).sum() for index, moved in moves.items()]
                 for estimate, own in self._by_block(estimates, moves):
                     pairs = zip(own, multiply(estimate, own), strict=True)
-                    terms += [(moved * pushed).sum() / 2 for moved, pushed in pairs]
+                    terms += [(moved * product).sum() / 2 for moved, product in pairs]
             after = adaptive.evaluate(loss, self._model, parameters, group)
             keep, factor = adaptive.judge(before, after, sum(to_floats(terms)))
             state.clear()  # momentum that has led uphill would do so again
@@ -277,53 +293,6 @@ class KFAC(NaturalGradient):
                 self.state.update(state)
         for options in self.param_groups:
             options["damping"] = adaptive.adapted(float(options["damping"]), factor)
-
-    def _estimates(self, group: Any = None) -> list[Estimate]:
-        """Return the estimates with the pending batches of `group`, or of this process alone."""
-        parameters, groups = self._members()
-        pending, examples = self._curvature.pending, self._curvature.examples
-        if group is not None:
-            pending, examples = distributed.sum_over(group, self._curvature, parameters)
-        return self._curvature.averaged(pending, examples, lambda i: float(groups[i]["decay"]))
-
-    def _by_block(
-        self, estimates: Sequence[Estimate], vectors: dict[int, Tensor]
-    ) -> Iterator[tuple[Estimate, list[Tensor]]]:
-        """Yield the blocks that `vectors` touch, with zeros for their other members."""
-        parameters = self._members()[0]
-        for estimate in estimates:
-            members = estimate.form.members
-            if any(index in vectors for index in members):
-                own = [
-                    vectors[i] if i in vectors else torch.zeros_like(parameters[i]) for i in members
-                ]
-                yield estimate, own
-
-    def _directions(
-        self, estimates: Sequence[Estimate], gradients: dict[int, Tensor]
-    ) -> dict[int, Tensor]:
-        groups = self._members()[1]
-        directions: dict[int, Tensor] = {}
-        for estimate, given in self._by_block(estimates, gradients):
-            members = estimate.form.members
-            results = precondition(estimate, given, float(groups[members[0]]["damping"]))
-            directions.update(zip(members, results, strict=True))
-        flat = {index: grad for index, grad in gradients.items() if index not in directions}
-        self._warn_if_moving(flat)
-        return directions | {i: widened(g) / float(groups[i]["damping"]) for i, g in flat.items()}
-
-    def _move(self, p: Tensor, direction: Tensor, group: dict[str, Any], length: float) -> None:
-        lr = float(group["lr"])
-        if (factor := shrinkage(length, group)) != 1:
-            direction = direction * factor
-        if group["momentum"]:
-            state = self.state[p]
-            if "momentum_buffer" not in state:
-                state["momentum_buffer"] = torch.zeros_like(p)
-            direction = state["momentum_buffer"].mul_(float(group["momentum"])).add_(direction)
-        if group["weight_decay"]:
-            p.mul_(1 - lr * float(group["weight_decay"]))
-        p.add_(direction, alpha=-lr)
 
     def curvature(self, damping: float = 0.0, scale: float = 1.0) -> CurvatureOperator:
         """Return `scale * curvature + damping` as an operator.
@@ -338,16 +307,14 @@ class KFAC(NaturalGradient):
         for name, value in (("damping", damping), ("scale", scale)):
             if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
                 raise UsageError(f"`{name}` must be a number that is not negative; got {value!r}.")
-        (parameters, groups), names = self._members(), self._names()
+        parameters, options, names = self._params, self._options, self._names
         with full_precision(parameters):
-            estimates = self._estimates(self._group())
-            if not estimates:
-                raise RetapeError(
-                    "KFAC has no curvature yet. First call update_curvature(layers, per_example)."
-                )
-            raw = [e.form for e in estimates if e.form.kind == "kronecker" and not e.spectrum_mass]
-            heads = [form.members[0] for form in raw]
-            if waiting := [index for index in heads if groups[index]["eigenvalue_correction"]]:
+            estimates = self._estimates(self._processes, required=True)
+            plain = [
+                e.form for e in estimates if e.form.kind == "kronecker" and not e.spectrum_mass
+            ]
+            waiting = [form.first for form in plain if options[form.first]["eigenvalue_correction"]]
+            if waiting:
                 warnings.warn(
                     f"{self._listed(waiting)} still have plain Kronecker blocks, because the "
                     "eigenvalue correction is measured in a basis that step() fixes. After the "
@@ -363,9 +330,9 @@ class KFAC(NaturalGradient):
 
     def blocks(self) -> dict[str, Block]:
         """Return each parameter's block by name, including this process's pending batches."""
-        names = self._names()
-        with full_precision(self._members()[0]):
-            blocks = [as_block(estimate, names) for estimate in self._estimates()]
+        names = self._names
+        with full_precision(self._params):
+            blocks = [as_block(e, names) for e in self._estimates(None, required=False)]
         found = {name: block for block in blocks for name in block.parameters}
         return {name: found[name] for name in names if name in found}
 
@@ -382,19 +349,4 @@ class KFAC(NaturalGradient):
         | rows are not examples | Examples share them. An unbiased "expand" estimate stands in. |
         | none (no curvature seen) | Only the damping applies, and `step` warns of any gradient. |
         """
-        return tabulate(self._names(), self._members()[0], self.blocks())
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the usual entries, and the curvature under "curvature", in format 3."""
-        # Not in `state`, which torch casts to each parameter's dtype on loading.
-        return super().state_dict() | {"curvature": dump(self._curvature, self._members()[0])}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume bit for bit, even between the batches of one step.
-
-        Formats 1 to 3 load. A damaged state is refused before anything changes.
-
-        Args:
-            state_dict: from `KFAC.state_dict()`, on a model with parameters of the same shapes.
-        """
-        self._load(state_dict, restore)
+        return tabulate(self._names, self._params, self.blocks())

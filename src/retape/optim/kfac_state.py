@@ -1,4 +1,4 @@
-"""What K-FAC knows about curvature, and its stored format.
+"""K-FAC's stored format.
 
 Format 2 adds the eigenvalue correction to format 1: each estimate's "spectrum" and "spectrum_mass",
 the pending sum "moments", and the option in each parameter group. Format 3 adds weights: "unit",
@@ -6,8 +6,7 @@ and counts that need not be whole. It drops "layouts", which nothing reads.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +14,10 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 from torch import Tensor
 
-from retape.optim.blocks import Estimate, average, normalize
-from retape.optim.form import NONE, Form, diagonal_form
+from retape.optim.blocks import Curvature, Estimate
+from retape.optim.form import NONE, Form, Sums, diagonal_form
 from retape.optim.gram import diagonal, packed_diagonal, packed_length
 from retape.optim.options import Count, NotNegative
-from retape.optim.statistics import Sums
 from retape.optim.stored import WIDE, Groups, copied, open_state, read, read_groups, refuse
 
 VERSION = 3
@@ -27,45 +25,6 @@ _FLOATS = (*WIDE, torch.float16, torch.bfloat16)
 _ROUNDING = 1e-6  # how far below zero a mean of squares may be, relative to the largest
 
 Shapes = dict[str, Sequence[int]]
-
-
-@dataclass(frozen=True)
-class Curvature:
-    """Running averages, and the sums of the batches since the last step.
-
-    Neither it nor its tensors ever change. The optimizer replaces it in one assignment, so a
-    refused batch or Ctrl-C cannot leave half an update.
-    """
-
-    estimates: list[Estimate] = field(default_factory=list)
-    pending: dict[Form, Sums] = field(default_factory=dict)
-    examples: float = 0.0  # the total weight of `pending`
-    unit: float = 0.0  # its largest weight, which counts as 1, so that no weights are out of range
-    updates: int = 0
-
-    def with_batch(self, blocks: dict[Form, Sums], examples: float, unit: float) -> "Curvature":
-        """Count one more batch, whose weights are in `unit`. `blocks` may be written to."""
-        largest = max(unit, self.unit)
-        pending = {form: sums.times(self.unit / largest) for form, sums in self.pending.items()}
-        for form, sums in blocks.items():
-            sums = sums.times(unit / largest)
-            if form in pending:
-                sums.absorb(pending[form])
-            pending[form] = sums
-        total = self.examples * (self.unit / largest) + examples * (unit / largest)
-        return Curvature(self.estimates, pending, total, largest, self.updates + 1)
-
-    def averaged(
-        self, pending: Mapping[Form, Sums], examples: float, decay: Callable[[int], float]
-    ) -> list[Estimate]:
-        """Return the estimates with `pending` folded in, changing nothing."""
-        known = {estimate.form: estimate for estimate in self.estimates}
-        fresh = [
-            average(known.get(new.form), new, decay(new.form.members[0]))
-            for new in normalize(pending, examples)
-        ]
-        renewed = {index for estimate in fresh for index in estimate.form.members}
-        return [old for old in self.estimates if renewed.isdisjoint(old.form.members)] + fresh
 
 
 class _Pending(Sums):
@@ -82,7 +41,7 @@ class _Stored(Struct, forbid_unknown_fields=True):
 
 def dump(curvature: Curvature, parameters: Sequence[Tensor]) -> dict[str, Any]:
     """Return only what `torch.load(weights_only=True)` accepts. Later steps do not change it."""
-    return vars(curvature) | {
+    return asdict(curvature) | {
         "version": VERSION,
         "shapes": [list(parameter.shape) for parameter in parameters],
         "estimates": [asdict(e) | {"form": asdict(e.form)} for e in curvature.estimates],
@@ -125,9 +84,9 @@ def restore(
     members = [index for estimate in estimates for index in estimate.form.members]
     if len(set(members)) < len(members):
         refuse("curvature.estimates", "Expected at most one block for each parameter")
-    rotated = {estimate.form for estimate in estimates if estimate.spectrum}
+    corrected = {estimate.form for estimate in estimates if estimate.spectrum}
     pending = {
-        entry.form: _sums(entry, f"curvature.pending[{place}]", parameters, entry.form in rotated)
+        entry.form: _sums(entry, f"curvature.pending[{place}]", parameters, entry.form in corrected)
         for place, entry in enumerate(stored.pending)
     }
     if not bool(pending) == bool(stored.examples) == bool(stored.unit):
@@ -161,7 +120,7 @@ def _owner(form: Form, where: str, parameters: Sequence[Tensor]) -> Tensor:
             fits &= (weight.shape[-1:] if form.transposed else weight.shape[:1]) == (rows,)
     if not fits:
         refuse(f"{where}.form", f"{form} does not fit the shapes of its parameters")
-    return parameters[form.members[0]]
+    return parameters[form.first]
 
 
 def _tensors(
@@ -178,7 +137,7 @@ def _tensors(
 
 
 def _check_squares(where: str, views: Sequence[Tensor]) -> None:
-    """Expect no negative entry in these views of a copy, and clear any that rounding explains."""
+    """Refuse negative entries, except those that rounding explains, which are set to zero."""
     for view in views:
         if (view < 0).any():
             if view.min() < -_ROUNDING * view.max():
@@ -186,22 +145,18 @@ def _check_squares(where: str, views: Sequence[Tensor]) -> None:
             view.clamp_min_(0)
 
 
-def _moments_shape(form: Form) -> list[int]:
-    return [form.groups, form.outputs, form.inputs + (form.bias != NONE)]
-
-
 def _estimate(stored: Estimate, where: str, parameters: Sequence[Tensor]) -> Estimate:
     form, owner = stored.form, _owner(stored.form, where, parameters)
     factors: Shapes = {"diagonal": owner.shape}
     bases: Shapes = {}
     if form.kind == "kronecker":
-        groups, outputs, inputs = _moments_shape(form)
+        groups, outputs, inputs = form.matrix_shape
         factors = {
             "input": [groups, *[inputs] * (1 + form.dense_input)],
             "output": [groups, *[outputs] * (1 + form.dense_output)],
         }
         bases = {name: shape for name, shape in factors.items() if len(shape) == 3}
-        bases["moments"] = _moments_shape(form)
+        bases["moments"] = form.matrix_shape
     # A step leaves either inverses, which include a damping, or a spectrum, which does not.
     if not stored.damping and not bases:
         refuse(f"{where}.damping", "Expected a positive number")
@@ -217,7 +172,7 @@ def _estimate(stored: Estimate, where: str, parameters: Sequence[Tensor]) -> Est
     return replace(stored, **copies)
 
 
-def _sums(stored: _Pending, where: str, parameters: Sequence[Tensor], rotated: bool) -> Sums:
+def _sums(stored: _Pending, where: str, parameters: Sequence[Tensor], corrected: bool) -> Sums:
     form, owner = stored.form, _owner(stored.form, where, parameters)
     shapes: Shapes = {"diagonal": owner.shape} if form.kind == "diagonal" else {}
     counts = {"examples"}
@@ -231,8 +186,8 @@ def _sums(stored: _Pending, where: str, parameters: Sequence[Tensor], rotated: b
         packed |= {prefix + "output": side.outputs} if side.dense_output else {}
     if stored.counts.keys() != counts:
         refuse(f"{where}.counts", f"Expected {sorted(counts)}, got {list(stored.counts)}")
-    if rotated:
-        shapes["moments"] = _moments_shape(form)
+    if corrected:
+        shapes["moments"] = form.matrix_shape
     tensors = _tensors(stored.tensors, f"{where}.tensors", shapes, owner)
     tensors |= {name: tensors[name].contiguous() for name in packed}
     for name, tensor in tensors.items():

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from retape._core.errors import RetapeWarning
-from retape.layers.analysis import Analysis, analysed
+from retape._torch.module_calls import own_parameters
+from retape.layers.analysis import Analysis, analyze
+from retape.layers.factored import widened
 from retape.layers.fallback import fallback_gradients
+from retape.layers.loss_graph import LossGraph, output_gradients
 from retape.layers.probe import probe
-from retape.layers.record import Gradients, Record, listening, widened
-from retape.layers.recorder import Recorder
-from retape.layers.selection import own_parameters
+from retape.layers.recorder import Gradients, Record, Recorder
 from retape.layers.uses import Use, make_use, uses_by_parameter, whole_gradient
-from retape.optim.eigen import Spectrum
-from retape.optim.form import Form, diagonal_form
-from retape.optim.statistics import Sums, block_sums
+from retape.optim.blocks import Curvature
+from retape.optim.form import Form, Sums, diagonal_form
+from retape.optim.statistics import block_sums
 
 _SIZES = (1.0, 0.5, 0.25)  # of the probe's weights
 _ROOT_MEAN_SQUARE = math.sqrt(sum(size**2 for size in _SIZES) / len(_SIZES))
@@ -27,62 +28,59 @@ _ROOT_MEAN_SQUARE = math.sqrt(sum(size**2 for size in _SIZES) / len(_SIZES))
 
 def measure(
     recorder: Recorder,
-    per_example: Tensor,
+    losses: Tensor,
     weights: Tensor,
     parameters: Sequence[Tensor],
     options: Sequence[Mapping[str, Any]],
-    spectra: Mapping[Form, Spectrum],
-    *,
-    seed: int,
+    curvature: Curvature,
     scale: float,
     backward: Callable[[], object] | None,
 ) -> dict[Form, Sums]:
-    """Return the batch's sums, with the examples' `weights`.
+    """Return the sums that a batch adds to `curvature`, with the examples' `weights`.
 
-    Every backward pass carries `scale` on each example's loss. If given, `backward` is such a
-    pass that the caller wants run anyway; it comes last, since it frees the graph.
+    Every backward pass scales each example's loss by `scale`. If given, `backward` is such a pass
+    that the caller wants run anyway. It comes last, since it frees the graph.
     """
-    trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    index = {id(parameter): i for i, parameter in enumerate(parameters)}
-    with analysed(recorder, per_example, trainable, scale) as analysis:
+    index = {parameter: i for i, parameter in enumerate(parameters)}
+    with analyze(recorder, losses, parameters, scale) as analysis:
 
         def last_pass(records: list[Record]) -> Gradients:
             assert backward is not None
-            with torch.enable_grad(), listening(records) as heard:
+            with torch.enable_grad(), output_gradients(records) as found:
                 backward()
             excess = scale / analysis.scale
-            return heard if excess == 1 else {key: widened(g) / excess for key, g in heard.items()}
+            return found if excess == 1 else {key: widened(g) / excess for key, g in found.items()}
 
-        collected = fallback_gradients(analysis, analysis.unruled, weights)
-        signs = _random_signs(len(per_example), seed)
-        overheard = backward is not None and _needs_one_plain_pass(analysis)
-        uses = probe(analysis, signs, last_pass if overheard else None)
+        replayed, looped = fallback_gradients(analysis, analysis.unbound, weights)
+        signs = _random_signs(len(losses), curvature.updates)
+        is_fused = backward is not None and _needs_one_plain_pass(analysis)
+        uses = probe(analysis, signs, last_pass if is_fused else None)
         uses = _weighted(analysis, uses, weights, signs)
-        if backward is not None and not overheard:
+        if backward is not None and not is_fused:
             last_pass([])
         _warn_of_hooks(analysis, uses)
+        spectra = {e.form: e.spectrum for e in curvature.estimates if e.spectrum}
         blocks = block_sums(uses, weights, index, options, spectra)
 
-    if not collected and not analysis.traced:
-        return blocks
-    called = {r.module for r in analysis.graph.records if r.module is not None}
-    owned = {id(p) for module in called for p in own_parameters(module).values()}
-    claimed = {key for _, key in analysis.graph.explained}
-
-    def cause(key: int) -> str:
-        if key in claimed:
-            return "also used outside its layer"
-        return "no layer rule" if key in owned else "no captured call of its layer"
-
+    for p, squares in (replayed | looped).items():
+        note = "one backward pass per example" if p in looped else ""
+        counts = {"examples": float(weights.sum())}
+        blocks[diagonal_form(index[p])] = Sums({"diagonal": squares}, counts, note)
+    reasons = _why_without_rule(analysis.graph, [*analysis.traced, *analysis.unbound])
     for form, sums in blocks.items():
-        key = id(parameters[form.members[0]])
-        if key in analysis.traced:
-            sums.note = f"{cause(key)}; {sums.note}" if sums.note else cause(key)
-    for key, collector in collected.items():
-        note = cause(key) + ("" if collector.replayed else "; one backward pass per example")
-        sums = Sums({"diagonal": collector.result()}, {"examples": float(weights.sum())}, note)
-        blocks[diagonal_form(index[key])] = sums
+        sums.note = "; ".join(filter(None, (reasons.get(parameters[form.first]), sums.note)))
     return blocks
+
+
+def _why_without_rule(graph: LossGraph, parameters: Sequence[Tensor]) -> dict[Tensor, str]:
+    """Return a remark for the summary on each of `parameters`."""
+    if not parameters:
+        return {}
+    modules = {record.module for record in graph.records if record.module is not None}
+    reasons = dict.fromkeys(parameters, "no captured call of its layer")
+    reasons.update((p, "no layer rule") for m in modules for p in own_parameters(m).values())
+    reasons.update((p, "also used outside its layer") for _, p in graph.explained)
+    return {p: reasons[p] for p in parameters}
 
 
 def _random_signs(batch: int, seed: int) -> Tensor:
@@ -100,7 +98,7 @@ def _random_signs(batch: int, seed: int) -> Tensor:
 def _needs_one_plain_pass(analysis: Analysis) -> bool:
     """Whether the probe can do without the graph after its plain pass: no rows look packed."""
     batch, records = analysis.batch, [binding.record for binding in analysis.bindings]
-    if any(analysis.spares.values()) or any(record.needs_graph for record in records):
+    if any(analysis.alternatives.values()) or any(record.needs_graph for record in records):
         return False
     return all(batch in out.shape[:-1] for record in records for out in record.differentiable)
 
@@ -109,7 +107,7 @@ def _weighted(analysis: Analysis, uses: list[Use], weights: Tensor, signs: Tenso
     """Multiply each example's gradients by the root of its weight."""
     roots, uniform = weights.sqrt(), bool((weights == 1).all())
     shared = [use.binding.record for use in uses if use.fit == "shared"]
-    again = {} if uniform else analysis.pull(signs * roots, shared)
+    again = {} if uniform else analysis.backward(signs * roots, shared)
 
     def weighted(use: Use) -> Use:
         if use.fit != "shared":
@@ -122,7 +120,7 @@ def _weighted(analysis: Analysis, uses: list[Use], weights: Tensor, signs: Tenso
 
 
 def _warn_of_hooks(analysis: Analysis, uses: Sequence[Use]) -> None:
-    """Blocks are measured at the layers, which a hook on a parameter comes after."""
+    """Blocks are measured at the layers' outputs, so they miss what a parameter's hook does."""
     for parameter, own in uses_by_parameter(uses).items():
         hooks = analysis.hooks_of(parameter)
         if hooks is None:

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from retape._core.errors import UsageError
 from retape.layers.analysis import full_precision
-from retape.layers.record import widened
-from retape.optim import eigen
-from retape.optim.blocks import Estimate
+from retape.layers.factored import widened
+from retape.optim.blocks import Estimate, decompose, in_eigenbasis
 from retape.optim.options import described
 
 
@@ -43,13 +42,10 @@ class CurvatureOperator:
         self._parameters, self._damping = dict(parameters), damping
         self._blocks = []
         for estimate in estimates:
-            spectrum = estimate.spectrum or estimate.factors
-            if estimate.form.kind == "kronecker" and not estimate.spectrum:
-                spectrum = eigen.decompose(estimate.factors)
-            values = spectrum["moments" if "moments" in spectrum else "diagonal"]
-            self._blocks.append((estimate.form, spectrum, scale * values + damping))
+            spectrum = estimate.spectrum or decompose(estimate.factors)
+            self._blocks.append((estimate.form, spectrum, scale * spectrum["moments"] + damping))
         covered = {index for estimate in estimates for index in estimate.form.members}
-        self._flat = [index for index in parameters if index not in covered]
+        self._uncovered = [index for index in parameters if index not in covered]
 
     def multiply(self, vector: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Return the matrix times `vector`.
@@ -71,10 +67,10 @@ class CurvatureOperator:
     def logdet(self) -> Tensor:
         """Return the logarithm of the determinant, as a scalar. This needs a positive damping."""
         self._require_damping("a log-determinant")
-        flat = sum(self._parameters[index][1].numel() for index in self._flat)
+        uncovered = sum(self._parameters[index][1].numel() for index in self._uncovered)
         logs = [values.log().sum() for _, _, values in self._blocks]
         total = torch.stack([x.to(logs[0].device) for x in logs]).sum()
-        return total + flat * math.log(self._damping)
+        return total + uncovered * math.log(self._damping)
 
     def _require_damping(self, what: str) -> None:
         if not self._damping:
@@ -86,13 +82,10 @@ class CurvatureOperator:
     def _apply(self, vector: Mapping[str, Tensor], power: int) -> dict[str, Tensor]:
         given = self._checked(vector)
         with full_precision(given.values(), grad=torch.is_grad_enabled()):
-            results = {i: widened(given[i]) * self._damping**power for i in self._flat}
+            results = {i: widened(given[i]) * self._damping**power for i in self._uncovered}
             for form, spectrum, values in self._blocks:
                 parts = [given[index] for index in form.members]
-                if form.kind == "diagonal":
-                    parts = [parts[0] * values.to(parts[0].device) ** power]
-                else:
-                    parts = eigen.apply(form, spectrum, values**power, parts)
+                parts = in_eigenbasis(form, spectrum, values**power, parts)
                 results.update(zip(form.members, parts, strict=True))
         return {name: results[index] for index, (name, _) in self._parameters.items()}
 

@@ -23,9 +23,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from retape._core.errors import RetapeError
-from retape.layers import shares
-from retape.layers.shares import Share
-from retape.optim.distributed import gathered
+from retape.layers import factored
+from retape.layers.factored import ExampleGrads
+from retape.optim.distributed import all_reduce, gathered
 
 
 class Rows(NamedTuple):
@@ -33,38 +33,40 @@ class Rows(NamedTuple):
 
     weights: Tensor  # of the examples, on the CPU and in double precision
     imaginary: bool
-    gradients: dict[int, Share]
+    gradients: dict[int, ExampleGrads]
 
 
-class Census(NamedTuple):
+class Layout(NamedTuple):
     """The rows of all processes, in the order of their ranks."""
 
     sizes: list[int]  # for each process
     weights: Tensor  # for each row
     imaginary: Tensor  # for each row
-    curved: set[int]  # parameters that any row depends on
+    parameters: set[int]  # those that any row depends on
 
 
-def take_census(
+def gather_layout(
     batches: Sequence[Rows], vectors: Mapping[int, Tensor], group: Any, device: torch.device
-) -> Census:
+) -> Layout:
     """Count the rows, and make sure that all processes are solving for the same `vectors`."""
-    marks = [(w, batch.imaginary) for batch in batches for w in batch.weights.tolist()]
-    found: list[Any] = [(marks, {index for batch in batches for index in batch.gradients})]
+    rows = [(weight, batch.imaginary) for batch in batches for weight in batch.weights.tolist()]
+    parameters = {index for batch in batches for index in batch.gradients}
+    sizes = [len(rows)]
     if group is not None:
-        size = sum(float(vector.square().sum()) for vector in vectors.values())
-        found = gathered((*found[0], (list(vectors), size)), group, device)
-        indices, sizes = zip(*(entry[2] for entry in found), strict=True)
-        if len(set(map(tuple, indices))) > 1 or not all(_alike(x, sizes[0]) for x in sizes):
+        norm = sum(float(vector.square().sum()) for vector in vectors.values())
+        found = gathered((rows, parameters, tuple(vectors), norm), group, device)
+        all_rows, all_parameters, indices, norms = zip(*found, strict=True)
+        if len(set(indices)) > 1 or not all(_alike(other, norms[0]) for other in norms):
             raise RetapeError(
                 "The processes hold different gradients, so they cannot share one SR step. Wrap "
                 "the model in DistributedDataParallel, or average `.grad` yourself. If they train "
                 "separate models, pass process_group=None."
             )
-    marks = [mark for entry in found for mark in entry[0]]
-    weights, imaginary = torch.tensor(marks, dtype=torch.float64, device=device).view(-1, 2).T
-    curved = {index for entry in found for index in entry[1]}
-    return Census([len(entry[0]) for entry in found], weights, imaginary.bool(), curved)
+        rows = [row for own in all_rows for row in own]
+        sizes = [len(own) for own in all_rows]
+        parameters = parameters.union(*all_parameters)
+    weights, imaginary = torch.tensor(rows, dtype=torch.float64, device=device).view(-1, 2).T
+    return Layout(sizes, weights, imaginary.bool(), parameters)
 
 
 def _alike(a: float, b: float) -> bool:
@@ -75,28 +77,29 @@ def solve(
     batches: Sequence[Rows],
     vectors: Mapping[int, Tensor],
     dampings: Mapping[int, float],
-    census: Census,
+    layout: Layout,
     center: bool,
     group: Any,
 ) -> dict[int, Tensor]:
     """Return `(S + damping)^-1` times the flat, double-precision `vectors`."""
     rank = 0 if group is None else dist.get_rank(group)
-    start, total = sum(census.sizes[:rank]), sum(census.sizes)
-    own = slice(start, start + census.sizes[rank])
-    jacobian = {i: _stacked(batches, i, v) for i, v in vectors.items() if i in census.curved}
+    start, total = sum(layout.sizes[:rank]), sum(layout.sizes)
+    own = slice(start, start + layout.sizes[rank])
+    jacobian = {i: _stacked(batches, i, v) for i, v in vectors.items() if i in layout.parameters}
     # The Gram matrix, with J D^-1 v as one more row, so that one collective sums both.
-    system = torch.zeros(total + 1, total, dtype=torch.float64, device=census.imaginary.device)
-    for index, share in jacobian.items():
-        system[-1, own] += shares.times(share, vectors[index]).to(system) / dampings[index]
-    for damping, share in _bundles(jacobian, dampings, group is not None):
-        spread = share if group is None else _all_examples(shares.dense(share), census.sizes, group)
-        system[:-1].add_(shares.gram(spread).to(system), alpha=1 / damping)
+    system = torch.zeros(total + 1, total, dtype=torch.float64, device=layout.imaginary.device)
+    for index, grads in jacobian.items():
+        system[-1, own] += factored.dot(grads, vectors[index]).to(system) / dampings[index]
+    for damping, grads in _bundles(jacobian, dampings, group is not None):
+        if group is not None:
+            grads = _all_examples(factored.dense(grads), layout.sizes, group)
+        system[:-1].add_(factored.gram(grads).to(system), alpha=1 / damping)
     if group is not None:
         dist.all_reduce(system, group=group)
 
-    relative = census.weights / census.weights.max()
-    roots = (relative / relative[~census.imaginary].sum()).sqrt()[:, None]
-    parts = roots * torch.stack([~census.imaginary, census.imaginary], 1) * center
+    relative = layout.weights / layout.weights.max()
+    roots = (relative / relative[~layout.imaginary].sum()).sqrt()[:, None]
+    parts = roots * torch.stack([~layout.imaginary, layout.imaginary], 1) * center
     # Real batches among complex ones have no rows for their imaginary part of zero, so that u is
     # shorter than 1. With this factor, the square of 1 - factor u u^T is still 1 - u u^T.
     factors = 1 / (1 + (1 - parts.square().sum(0)).clamp_min(0).sqrt())
@@ -114,34 +117,33 @@ def solve(
         )
     solution = torch.cholesky_solve(centered(roots * system[-1, :, None]), root)
     weights = (roots * centered(solution))[own, 0]
-    explained = {index: shares.weighted_sum(share, weights) for index, share in jacobian.items()}
+    explained = {index: factored.weighted_sum(grads, weights) for index, grads in jacobian.items()}
     if group is not None:
-        for work in [dist.all_reduce(t, group=group, async_op=True) for t in explained.values()]:
-            work.wait()
+        all_reduce(explained.values(), group)
     return {i: (vector - explained.get(i, 0)) / dampings[i] for i, vector in vectors.items()}
 
 
-def _stacked(batches: Sequence[Rows], index: int, vector: Tensor) -> Share:
+def _stacked(batches: Sequence[Rows], index: int, vector: Tensor) -> ExampleGrads:
     found = [
-        shares.doubled(batch.gradients[index])
+        factored.to_double(batch.gradients[index])
         if index in batch.gradients
         else vector.new_zeros(len(batch.weights), len(vector))
         for batch in batches
     ]
-    return shares.stacked(found) if found else vector.new_zeros(0, len(vector))
+    return factored.stacked(found) if found else vector.new_zeros(0, len(vector))
 
 
 def _bundles(
-    jacobian: Mapping[int, Share], dampings: Mapping[int, float], apart: bool
-) -> list[tuple[float, Share]]:
+    jacobian: Mapping[int, ExampleGrads], dampings: Mapping[int, float], distributed: bool
+) -> list[tuple[float, ExampleGrads]]:
     """Join dense rows of equal damping: one wide product is much quicker than many narrow ones."""
-    bundles: list[tuple[float, Share]] = []
+    bundles: list[tuple[float, ExampleGrads]] = []
     joined: dict[tuple[float, torch.device], list[Tensor]] = {}
-    for index, share in jacobian.items():
-        if isinstance(share, Tensor) and not apart:
-            joined.setdefault((dampings[index], share.device), []).append(share)
+    for index, grads in jacobian.items():
+        if isinstance(grads, Tensor) and not distributed:
+            joined.setdefault((dampings[index], grads.device), []).append(grads)
         else:
-            bundles.append((dampings[index], share))
+            bundles.append((dampings[index], grads))
     return bundles + [(damping, torch.cat(rows, 1)) for (damping, _), rows in joined.items()]
 
 

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from retape._core.errors import RetapeError, UsageError
-from retape.layers import shares
+from retape.layers import factored
 from retape.layers.analysis import full_precision
-from retape.layers.capture import Capture, recorder_of
-from retape.layers.per_example import map_shares
+from retape.layers.capture import Capture
+from retape.layers.factored import ExampleGrads
+from retape.layers.per_example import for_each_parameter
+from retape.layers.recorder import Recorder
+from retape.optim import sr_state
 from retape.optim.base import NaturalGradient, NonFiniteError, Params, mean_backward, shrinkage
-from retape.optim.samples import Rows, solve, take_census
-from retape.optim.sr_state import Memory, dump, restore
+from retape.optim.samples import Rows, gather_layout, solve
+from retape.optim.sr_state import State
 
 
 class SR(NaturalGradient):
@@ -24,6 +27,9 @@ class SR(NaturalGradient):
     is in `.grad`, and `previous` is the last direction. With momentum this is SPRING
     (Goldshlager, Abrahamsen and Lin, 2024). The system that is solved has one row for each
     example, so the cost grows with the square of the batch size, and only linearly with the model.
+
+    For a complex loss, such as a complex log psi, `S` is the real part of the quantum geometric
+    tensor. The solve is in double precision, which the device must support.
 
     Args:
         model: the module to train. Its parameters may be complex.
@@ -49,6 +55,9 @@ class SR(NaturalGradient):
         >>> opt.step()
     """
 
+    _curvature: State
+    _format = sr_state
+
     def __init__(
         self,
         model: nn.Module,
@@ -61,7 +70,7 @@ class SR(NaturalGradient):
         center: bool = True,
         process_group: "torch.distributed.ProcessGroup | Literal['auto'] | None" = "auto",
     ) -> None:
-        self._curvature: Memory = Memory()
+        self._curvature = State([], {})
         defaults = {
             "lr": lr,
             "damping": damping,
@@ -70,30 +79,6 @@ class SR(NaturalGradient):
             "center": center,
         }
         super().__init__(model, params, process_group, defaults)
-
-    def update_curvature(
-        self,
-        layers: Capture,
-        per_example: Tensor,
-        *,
-        weights: Tensor | None = None,
-        scaler: torch.amp.GradScaler | None = None,
-    ) -> None:
-        """Add a batch's examples to the next step. No `.grad` changes and the graph is kept.
-
-        Several calls before one step count as one large batch. If one raises `NonFiniteError`, the
-        optimizer is unchanged.
-
-        Args:
-            layers: the capture of the forward pass.
-            per_example: of shape (B,), such as log psi. If it is complex, `S` is the real part of
-                the quantum geometric tensor.
-            weights: of shape (B,), and not negative. The means in `S` are then weighted, over all
-                calls and processes of the step, so only ratios matter. The default is 1 for each.
-            scaler: if enabled, a batch that is not finite is skipped. Otherwise such a batch
-                raises `NonFiniteError`.
-        """
-        self._count_or_refuse(layers, per_example, weights, scaler)
 
     def backward(
         self,
@@ -129,24 +114,25 @@ class SR(NaturalGradient):
             self._curvature = before
             raise
 
-    def _update(
-        self, layers: Capture, per_example: Tensor, weights: Tensor, scale: float
+    def _add_batch(
+        self, recorder: Recorder, losses: Tensor, weights: Tensor, scale: float
     ) -> list[int]:
-        recorder, parameters = recorder_of(layers), self._members()[0]
-        trainable = [parameter for parameter in parameters if parameter.requires_grad]
-        parts = [per_example.real, per_example.imag] if per_example.is_complex() else [per_example]
-        batches = []
-        for imaginary, part in enumerate(parts):
-            found = map_shares(recorder, part, trainable, lambda _, s: shares.for_gram(s), scale)
-            gradients = {i: found[id(p)] for i, p in enumerate(parameters) if id(p) in found}
-            batches.append(Rows(weights, bool(imaginary), gradients))
+        index = {parameter: i for i, parameter in enumerate(self._params)}
+        batches: list[Rows] = []
+
+        def keep(parameter: Tensor, grads: ExampleGrads) -> None:
+            batches[-1].gradients[index[parameter]] = factored.for_gram(grads)
+
+        for part in (losses.real, losses.imag) if losses.is_complex() else (losses,):
+            batches.append(Rows(weights, imaginary=bool(batches), gradients={}))
+            for_each_parameter(recorder, part, list(index), keep, scale)
         entries = [entry for batch in batches for entry in batch.gradients.items()]
         if not entries:
-            raise self._unrelated()
-        bad = {i for i, share in entries if not shares.squared_norms(share).sum().isfinite()}
+            raise self._unrelated_loss_error()
+        bad = {i for i, grads in entries if not factored.squared_norms(grads).sum().isfinite()}
         if not bad:
-            memory = self._curvature
-            self._curvature = Memory((*memory.batches, *batches), memory.previous)
+            state = self._curvature
+            self._curvature = State([*state.batches, *batches], state.previous)
         return sorted(bad)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -156,59 +142,48 @@ class SR(NaturalGradient):
             closure: called first, with gradients enabled. Its result is returned.
         """
         loss, gradients = self._begin_step(closure)
-        parameters, groups = self._members()
-        if len({group["center"] for group in groups}) > 1:
+        parameters, options = self._params, self._options
+        if len({group["center"] for group in options}) > 1:
             raise UsageError(
                 "SR's groups disagree about `center`, but they share one curvature. Pass it to "
                 "SR() itself, and leave it out of the groups."
             )
         with full_precision(parameters):
             previous = self._curvature.previous
-            vectors = {index: shares.flat(grad).double() for index, grad in gradients.items()}
+            vectors = {index: factored.flat(grad).double() for index, grad in gradients.items()}
             for index in vectors.keys() & previous.keys():
-                pull = float(groups[index]["damping"] * groups[index]["momentum"])
-                vectors[index] = vectors[index].add(previous[index].to(vectors[index]), alpha=pull)
+                alpha = float(options[index]["damping"] * options[index]["momentum"])
+                vectors[index] = vectors[index].add(previous[index].to(vectors[index]), alpha=alpha)
             directions = self._directions(vectors, gradients)
             length = self._squared_length(vectors, [directions[i] @ v for i, v in vectors.items()])
-            self._curvature = Memory((), previous | directions)
+            self._curvature = State([], previous | directions)
             for index, direction in directions.items():
-                p, rate = parameters[index], float(groups[index]["lr"])
-                p.sub_(shares.shaped(direction, p), alpha=rate * shrinkage(length, groups[index]))
+                p, group = parameters[index], options[index]
+                rate = float(group["lr"]) * shrinkage(length, group)
+                p.sub_(factored.unflat(direction, p), alpha=rate)
         return loss
 
     def _directions(
         self, vectors: dict[int, Tensor], gradients: dict[int, Tensor]
     ) -> dict[int, Tensor]:
-        parameters, groups = self._members()
-        batches, group = self._curvature.batches, self._group()
-        census = take_census(batches, vectors, group, parameters[0].device)
+        batches, group, options = self._curvature.batches, self._processes, self._options
+        layout = gather_layout(batches, vectors, group, self._params[0].device)
         if not vectors:
             return {}
-        if not sum(census.sizes):
-            if bad := [index for index, v in vectors.items() if not v.isfinite().all()]:
-                raise self._refusal("gradient", bad)
+        if not sum(layout.sizes):
+            bad = [index for index, vector in vectors.items() if not vector.isfinite().all()]
+            self._require_finite("gradient", bad)
             raise RetapeError(
                 "SR has no examples for this step, and keeps none from earlier ones. Before each "
                 "step(), call update_curvature(layers, per_example) or backward(layers, "
                 "per_example)."
             )
-        if groups[0]["center"] and census.weights[~census.imaginary].count_nonzero() == 1:
+        center = options[0]["center"]
+        if center and layout.weights[~layout.imaginary].count_nonzero() == 1:
             raise UsageError(
                 "The covariance of a single example is zero, so SR would have no curvature. Give "
                 "it several whose weight is not zero, or pass center=False."
             )
-        self._warn_if_moving({i: g for i, g in gradients.items() if i not in census.curved})
-        dampings = {index: float(groups[index]["damping"]) for index in vectors}
-        return solve(batches, vectors, dampings, census, groups[0]["center"], group)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the usual entries, with the last direction and any examples under "curvature"."""
-        return super().state_dict() | {"curvature": dump(self._curvature, self._members()[0])}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume bit for bit. Formats 1 and 2 load, and a damaged state changes nothing.
-
-        Args:
-            state_dict: from `SR.state_dict()`, on a model with parameters of the same shapes.
-        """
-        self._load(state_dict, restore)
+        self._warn_if_moving({i: g for i, g in gradients.items() if i not in layout.parameters})
+        dampings = {index: float(options[index]["damping"]) for index in vectors}
+        return solve(batches, vectors, dampings, layout, center, group)

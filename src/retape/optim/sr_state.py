@@ -5,14 +5,13 @@ to the terms of a gradient.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from retape.layers.shares import Outer, Share
+from retape.layers.factored import ExampleGrads, Outer
 from retape.optim.samples import Rows
 from retape.optim.stored import WIDE, Groups, copied, open_state, read, read_groups, refuse
 
@@ -20,15 +19,11 @@ VERSION = 2
 _Examples: Any = Annotated[int, Meta(ge=1, le=2**24)]
 
 
-@dataclass(frozen=True)
-class Memory:
-    """The batches since the last step, and its flat direction by the index of each parameter.
+class State(NamedTuple):
+    """The batches since the last step, and its flat direction by the index of each parameter."""
 
-    Neither it nor its tensors ever change: the optimizer replaces it in one assignment.
-    """
-
-    batches: tuple[Rows, ...] = ()
-    previous: dict[int, Tensor] = field(default_factory=dict)
+    batches: list[Rows]
+    previous: dict[int, Tensor]
 
 
 class _Term(Struct, forbid_unknown_fields=True):
@@ -49,30 +44,30 @@ class _Stored(Struct, forbid_unknown_fields=True):
     batches: list[_Batch]
 
 
-def dump(memory: Memory, parameters: Sequence[Tensor]) -> dict[str, Any]:
+def dump(state: State, parameters: Sequence[Tensor]) -> dict[str, Any]:
     """Return only what `torch.load(weights_only=True)` accepts.
 
     Lists have an entry for each parameter, so that a lost entry shows.
     """
 
-    def plain(share: Share | None) -> Any:
-        return [term._asdict() for term in share] if isinstance(share, list) else share
+    def plain(grads: ExampleGrads | None) -> Any:
+        return [term._asdict() for term in grads] if isinstance(grads, list) else grads
 
     indices = range(len(parameters))
     return {
         "version": VERSION,
         "shapes": [list(parameter.shape) for parameter in parameters],
-        "previous": [memory.previous.get(index) for index in indices],
+        "previous": [state.previous.get(index) for index in indices],
         "batches": [
             batch._asdict() | {"gradients": [plain(batch.gradients.get(i)) for i in indices]}
-            for batch in memory.batches
+            for batch in state.batches
         ],
     }
 
 
 def restore(
     state_dict: Mapping[str, Any], groups: Groups, options: Collection[str]
-) -> tuple[Memory, dict[str, Any]]:
+) -> tuple[State, dict[str, Any]]:
     """Check all of a state_dict, and invert `dump` onto the parameters' devices."""
     raw, version = open_state(state_dict, "SR", VERSION, groups)
     if version < 2:
@@ -101,7 +96,9 @@ def restore(
     for place, batch in enumerate(stored.batches):
         where, examples = f"curvature.batches[{place}]", batch.weights.numel()
         found = present(batch.gradients, f"{where}.gradients")
-        gradients = {i: _share(entry, path, examples, p, version) for i, entry, path, p in found}
+        gradients = {
+            i: _gradients(entry, path, examples, p, version) for i, entry, path, p in found
+        }
         weights = copied(batch.weights, f"{where}.weights", [examples], [torch.float64], "cpu")
         if (weights < 0).any() or not weights.any():
             refuse(f"{where}.weights", "Expected none that are negative, and some that are not 0")
@@ -109,14 +106,16 @@ def restore(
         if batch.imaginary and not (is_second and torch.equal(batches[-1].weights, weights)):
             refuse(where, "An imaginary part must follow the real part of the same examples")
         batches.append(Rows(weights, batch.imaginary, gradients))
-    return Memory(tuple(batches), previous), usual
+    return State(batches, previous), usual
 
 
 def _elements(parameter: Tensor) -> int:
     return parameter.numel() * (1 + parameter.is_complex())
 
 
-def _share(stored: Any, where: str, examples: int, parameter: Tensor, version: int) -> Share:
+def _gradients(
+    stored: Any, where: str, examples: int, parameter: Tensor, version: int
+) -> ExampleGrads:
     device, elements = parameter.device, _elements(parameter)
     if not isinstance(stored, list) or not stored:
         return copied(read(stored, Tensor, where), where, [examples, elements], WIDE, device)

@@ -19,53 +19,24 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from msgspec import Struct
+import torch.nn.functional as F
 from torch import Tensor
 
-from retape.layers import shares
+from retape.layers import factored
+from retape.layers.factored import Outer, row_norms
 from retape.layers.pieces import Affine, ColumnLookup, Lookup, Routed, ScaleShift
-from retape.layers.probe import row_norms
-from retape.layers.shares import Outer
 from retape.layers.uses import Use, part_of, uses_by_parameter
-from retape.optim.eigen import Spectrum, moment_sums
-from retape.optim.form import NONE, Form, diagonal_form
+from retape.optim.form import NONE, Form, Spectrum, Sums, diagonal_form
 from retape.optim.gram import gram, pack, weighted_gram
-from retape.optim.options import NotNegative
 
 _CHUNK_ELEMENTS = 1 << 22  # bounds the copies of a convolution's patches
-_ROUNDINGS = 100
-
-
-class Sums(Struct, forbid_unknown_fields=True):
-    """Unnormalized factors, the counts to divide them by, and a remark for the summary."""
-
-    tensors: dict[str, Tensor]
-    counts: dict[str, NotNegative]
-    note: str
-
-    def absorb(self, earlier: "Sums") -> None:
-        """Add `earlier` to these sums, in place."""
-        for name, tensor in earlier.tensors.items():
-            self.tensors[name].add_(tensor.to(self.tensors[name].device))
-        for name, count in earlier.counts.items():
-            self.counts[name] += count
-
-    def magnitude(self) -> Tensor:
-        """Return a scalar that is finite only if all the sums are."""
-        return _total(tensor.sum() for tensor in self.tensors.values())
-
-    def times(self, factor: float) -> "Sums":
-        """Return the sums as if every example's weight were `factor` times as large."""
-        if factor == 1:
-            return self
-        tensors = {name: tensor * factor for name, tensor in self.tensors.items()}
-        return Sums(tensors, {name: n * factor for name, n in self.counts.items()}, self.note)
+_ROUNDINGS = 100  # a gradient within this many units in the last place of another is taken as zero
 
 
 def block_sums(
     uses: Sequence[Use],
     weights: Tensor,
-    index: Mapping[int, int],
+    index: Mapping[Tensor, int],
     options: Sequence[Mapping[str, Any]],
     spectra: Mapping[Form, Spectrum],
 ) -> dict[Form, Sums]:
@@ -78,18 +49,20 @@ def block_sums(
     joined: set[int] = set()
     # Weights first, so that a bias can join its weight's block.
     for p in sorted(by_parameter, key=lambda p: by_parameter[p][0].piece.weight is not p):
-        own, place = by_parameter[p], index[id(p)]
+        own, place = by_parameter[p], index[p]
         if place in joined:
             continue
         if isinstance(own[0].piece, ScaleShift | Routed):
             form = diagonal_form(place)
-            squares = (shares.sum_of_squares(shares.combined(parts)) for parts in _pools(own, p))
+            squares = (
+                factored.sum_of_squares(factored.combined(parts)) for parts in _pools(own, p)
+            )
             sums = Sums({"diagonal": _total(squares).view(p.shape)}, {}, "")
         else:
             form = _form(p, by_parameter, index, options[place])
             sums = _kronecker_sums(form, own, weights)
             if form in spectra:
-                moments = (moment_sums(form, parts, spectra[form]) for parts in _pools(own, p))
+                moments = (_moment_sums(form, parts, spectra[form]) for parts in _pools(own, p))
                 sums.tensors["moments"] = _total(moments)
         sums.counts["examples"] = float(weights.sum())
         if any(use.fit == "shared" for use in own):
@@ -108,7 +81,7 @@ def _total(terms: Iterable[Tensor]) -> Tensor:
 def _pools(uses: list[Use], parameter: Tensor) -> Iterator[list[Tensor | Outer]]:
     """Yield the parts of the examples' gradients, and then those of the shared rows.
 
-    Under random signs, the square of the latter's whole gradient has the right expectation.
+    Shared rows carry random signs, so the square of their summed gradient is unbiased.
     """
     for shared in sorted({use.fit == "shared" for use in uses}):
         yield [part_of(use, parameter) for use in uses if (use.fit == "shared") == shared]
@@ -123,7 +96,7 @@ def _is_transposed(use: Use) -> bool:
 def _form(
     p: Tensor,
     uses: Mapping[Tensor, list[Use]],
-    index: Mapping[int, int],
+    index: Mapping[Tensor, int],
     options: Mapping[str, Any],
 ) -> Form:
     own, limit = uses[p], int(options["max_factor_size"])
@@ -131,12 +104,13 @@ def _form(
     if piece.weight is p:
         sides = {_is_transposed(use) for use in own}
         groups, bias = (piece.groups, piece.bias) if isinstance(piece, Affine) else (1, None)
-        joint = bias is not None and len(sides) == 1 and uses[bias] == own
-        members = index[id(p)], index[id(bias)] if joint else NONE
+        members = index[p], NONE
+        if bias is not None and len(sides) == 1 and uses[bias] == own:
+            members = index[p], index[bias]
         outputs = p.shape[-1 if sides == {True} else 0]
         inputs, sharing = p.numel() // max(outputs, 1), options["sharing"]
     else:  # for a bias alone, "reduce" is the exact block
-        sides, groups, members = {False}, 1, (NONE, index[id(p)])
+        sides, groups, members = {False}, 1, (NONE, index[p])
         outputs, inputs, sharing = p.numel(), 0, "reduce"
     reduce = located and sharing == "reduce"
     one_hot = not reduce and all(isinstance(use.piece, Lookup) for use in own)
@@ -164,7 +138,7 @@ def _kronecker_sums(form: Form, uses: list[Use], weights: Tensor) -> Sums:
         a = g = pool[0].grad.new_zeros(())
         rows = 0.0
         for x, grad, reached in terms:
-            own = weights if len(reached) == len(weights) else weights.mean()  # or they are shared
+            own = weights if len(reached) == len(weights) else weights.mean()  # for shared rows
             counts = reached * own.to(grad).view(-1, *[1] * (reached.dim() - 1))
             a = _input_gram(x, counts, side).add_(a)
             g = gram(grad, reached.dim(), side.groups, side.dense_output).add_(g)
@@ -191,7 +165,8 @@ def _expanded(use: Use) -> tuple[Tensor, Tensor, Tensor]:
     """Return each row's input and gradient, and whether the loss reaches it.
 
     A gradient that is zero in theory, like the first query's in causal attention, may come out as
-    rounding. So a row must exceed that of its example's largest, or the batch's if it is alone.
+    rounding. So a row must exceed the rounding of its example's largest row. An example's only row
+    is compared with the largest of the batch.
     """
     sizes = row_norms(use.grad)
     if sizes.dim() == 1 or not sizes.numel():
@@ -219,3 +194,28 @@ def _reduced(uses: list[Use], form: Form) -> tuple[Tensor, Tensor, Tensor]:
         inputs.append(total.reshape(len(x), -1))
     positions = _total(counts)
     return _total(inputs) / positions.clamp_min(1)[:, None], _total(grads), positions > 0
+
+
+def _moment_sums(form: Form, parts: Sequence[Tensor | Outer], spectrum: Spectrum) -> Tensor:
+    """Sum the squares, in the spectrum's basis, of the gradients that `parts` add up to."""
+    total = factored.sum_of_squares(factored.combined([_rotated(form, p, spectrum) for p in parts]))
+    groups, outputs, inputs = spectrum["moments"].shape
+    if form.transposed:
+        return total.view(groups, inputs, outputs).mT.contiguous()
+    return total.view(groups, outputs, inputs)
+
+
+def _rotated(form: Form, part: Tensor | Outer, spectrum: Spectrum) -> Outer:
+    if isinstance(part, Tensor):  # a bias alone is a matrix with no inputs
+        part = Outer(part[:, None, None], part[:, None, None, :0], part.shape[1])
+    inputs_first = form.transposed != part.flipped
+    names = ("input", "output") if inputs_first else ("output", "input")
+    sides = []
+    for side, name in zip(part[:2], names, strict=True):
+        if name == "input" and form.bias != NONE:
+            side = F.pad(side, (0, 1), value=1)
+        if name in spectrum:
+            basis = spectrum[name].to(part.right)
+            side = side @ basis if side.is_floating_point() else basis[0][side]
+        sides.append(side)
+    return Outer(sides[0], sides[1], spectrum["moments"].shape[1 + inputs_first], part.flipped)

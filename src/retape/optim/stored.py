@@ -4,6 +4,7 @@ msgspec checks the structure and the numbers. Tensors, and what must fit the par
 here. A failure names the place, and comes before any change.
 """
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -12,12 +13,20 @@ import torch
 from torch import Tensor
 
 from retape._core.errors import UsageError
+from retape._core.pytree import map_tensors
 from retape.optim.options import Count, check_options, described, is_plain
 
 T = TypeVar("T")
 Groups = Sequence[Mapping[str, Any]]
 
 WIDE = (torch.float32, torch.float64)
+
+
+class StoredTensor:
+    """Hides a tensor from msgspec, which would take one in a struct's place for a mapping."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
 
 
 def refuse(where: str, problem: str) -> NoReturn:
@@ -31,10 +40,14 @@ def refuse(where: str, problem: str) -> NoReturn:
 def read(value: object, kind: type[T], where: str) -> T:
     """Return `value` as the type `kind`. Tensors are not copied."""
     try:
-        return msgspec.convert(value, kind)
-    except Exception as error:  # msgspec indexes a tensor that stands in a dict's place
+        return msgspec.convert(value, kind, dec_hook=_unwrap)
+    except Exception as error:  # an object that only looks like a mapping raises its own errors
         problem, _, path = str(error).partition(" - at `$")
         refuse(where + path.rstrip("`"), problem)
+
+
+def _unwrap(kind: type, value: object) -> object:
+    return value.tensor if isinstance(value, StoredTensor) else value
 
 
 def copied(
@@ -76,15 +89,15 @@ def open_state(
             f"This state_dict is for parameters of shapes {found_shapes}, but the optimizer "
             f"has {shapes}. Build it on the same model, with the same parameter groups."
         )
-    return stored, version
+    return map_tensors(StoredTensor, stored), version
 
 
 def read_groups(
     state_dict: Mapping[str, Any], groups: Groups, options: Collection[str], **added: Any
 ) -> list[dict[str, Any]]:
-    """Return "param_groups", which torch loads without a look, with any options `added` since."""
+    """Check "param_groups", which torch does not, and fill in the options `added` since."""
     stored = read(state_dict.get("param_groups"), list[dict[str, Any]], "param_groups")
-    indices = iter(range(sum(len(group["params"]) for group in groups)))
+    indices = itertools.count()
     expected = [[next(indices) for _ in group["params"]] for group in groups]
     if read([own.get("params") for own in stored], list[list[int]], "param_groups") != expected:
         refuse("param_groups", f"Expected groups of the parameters {expected}")

@@ -28,7 +28,9 @@ class Block:
     | Anything else | Diagonal, from true per-example gradients |
 
     Kronecker blocks are exact for one example at one position, and for deep linear networks with
-    the matching `sharing`.
+    the matching `sharing`. In cross-attention, `in_proj_weight` has one input factor for queries,
+    keys and values. Transposed convolutions, `EmbeddingBag`, fused experts and fused recurrent
+    layers (`LSTM`, and on a GPU also `GRU` and `RNN`) get diagonal blocks.
 
     Attributes:
         kind: "kronecker" or "diagonal".
@@ -86,8 +88,8 @@ def tabulate(
     for name, parameter in zip(names, parameters, strict=True):
         if name not in blocks:
             text = "none (no curvature seen)" if parameter.requires_grad else "none (frozen)"
-        elif (owner := blocks[name].parameters[0]) != name:
-            text = f"{blocks[name].kind}, with {owner}"
+        elif blocks[name].parameters[0] != name:
+            text = f"{blocks[name].kind}, with {blocks[name].parameters[0]}"
         else:
             text = str(blocks[name])
         rows.append((name, str(tuple(parameter.shape)), text))

@@ -50,10 +50,10 @@ class Outer(NamedTuple):
 
 
 # Flattened real gradients, (examples, elements), or terms that add up to them.
-Share = Tensor | list[Outer]
+ExampleGrads = Tensor | list[Outer]
 
 
-def combined(parts: Sequence[Tensor | Outer]) -> Share:
+def combined(parts: Sequence[Tensor | Outer]) -> ExampleGrads:
     """Add up the uses of one parameter, into at most one one-hot term and one other."""
     terms = [part for part in parts if isinstance(part, Outer)]
     if len(terms) < len(parts) or len({term.shape for term in terms}) > 1:
@@ -63,35 +63,35 @@ def combined(parts: Sequence[Tensor | Outer]) -> Share:
     return [_joined(kind, 2) for kind in kinds if kind]
 
 
-def stacked(shares: Sequence[Share]) -> Share:
+def stacked(batches: Sequence[ExampleGrads]) -> ExampleGrads:
     """Put the examples of several batches one after another."""
-    if len(shares) == 1:
-        return shares[0]
-    factored = [share for share in shares if isinstance(share, list)]
-    kinds = {tuple((t.one_hot, t.shape) for t in share) for share in factored}
-    if len(factored) < len(shares) or len(kinds) > 1:
-        return torch.cat([dense(share) for share in shares])
+    if len(batches) == 1:
+        return batches[0]
+    factored = [grads for grads in batches if isinstance(grads, list)]
+    kinds = {tuple((t.one_hot, t.shape) for t in grads) for grads in factored}
+    if len(factored) < len(batches) or len(kinds) > 1:
+        return torch.cat([dense(grads) for grads in batches])
     return [_joined(_equally_long(terms), 0) for terms in zip(*factored, strict=True)]
 
 
-def examples(share: Share) -> int:
-    """Return the batch size."""
-    return len(share if isinstance(share, Tensor) else share[0].right)
+def batch_size(grads: ExampleGrads) -> int:
+    """Return the number of examples."""
+    return len(grads if isinstance(grads, Tensor) else grads[0].right)
 
 
-def doubled(share: Share) -> Share:
+def to_double(grads: ExampleGrads) -> ExampleGrads:
     """Return the gradients in double precision."""
-    if isinstance(share, Tensor):
-        return share.double()
-    return [t.map(lambda side: side.double() if side.is_floating_point() else side) for t in share]
+    if isinstance(grads, Tensor):
+        return grads.double()
+    return [t.map(lambda side: side.double() if side.is_floating_point() else side) for t in grads]
 
 
-def dense(share: Share) -> Tensor:
+def dense(grads: ExampleGrads) -> Tensor:
     """Return the gradients themselves, (examples, elements)."""
-    if isinstance(share, Tensor):
-        return share
+    if isinstance(grads, Tensor):
+        return grads
     rows = []
-    for term in share:
+    for term in grads:
         left, right, height, flipped = term
         if term.one_hot:
             zeros = right.new_zeros(len(right), 1, height, right.shape[3])
@@ -102,75 +102,76 @@ def dense(share: Share) -> Tensor:
     return sum(rows[1:], rows[0])
 
 
-def for_gram(share: Share) -> Share:
+def for_gram(grads: ExampleGrads) -> ExampleGrads:
     """Return the form in which the inner products of all pairs of examples cost least."""
-    if isinstance(share, Tensor):
-        return share
-    positions, sides, elements = _sizes(share)
-    return share if positions**2 * sides < elements else dense(share)
+    if isinstance(grads, Tensor):
+        return grads
+    positions, sides, elements = _sizes(grads)
+    return grads if positions**2 * sides < elements else dense(grads)
 
 
-def squared_norms(share: Share) -> Tensor:
+def squared_norms(grads: ExampleGrads) -> Tensor:
     """Return each example's squared norm."""
-    if isinstance(share, Tensor):
-        return torch.square(torch.linalg.vector_norm(share, dim=1))
-    positions, sides, elements = _sizes(share)
-    first = share[0]
-    if positions == 1 == len(share) and not first.one_hot:
+    if isinstance(grads, Tensor):
+        return torch.square(torch.linalg.vector_norm(grads, dim=1))
+    positions, sides, elements = _sizes(grads)
+    first = grads[0]
+    if positions == 1 == len(grads) and not first.one_hot:
         left, right = (torch.linalg.vector_norm(side, dim=(2, 3)) for side in first[:2])
         return torch.square(left * right).sum(1)
-    products = elements * (1 + sum(t.right.shape[2] for t in share if not t.one_hot))
-    if positions**2 * sides < products and (norms := _factored_norms(share)) is not None:
+    products = elements * (1 + sum(t.right.shape[2] for t in grads if not t.one_hot))
+    norms = _factored_norms(grads) if positions**2 * sides < products else None
+    if norms is not None:
         return norms
-    norms = first.right.new_empty(examples(share))
-    for chosen in _chunks(share, elements):
-        norms[chosen] = squared_norms(dense(_examples(share, chosen)))
+    norms = first.right.new_empty(batch_size(grads))
+    for chosen in _chunks(grads, elements):
+        norms[chosen] = squared_norms(dense(_select(grads, chosen)))
     return norms
 
 
-def sum_of_squares(share: Share) -> Tensor:
+def sum_of_squares(grads: ExampleGrads) -> Tensor:
     """Return the flat sum of the examples' gradients, each squared element by element."""
-    if isinstance(share, Tensor):
-        return share.square().sum(0)
-    (positions, _, elements), first = _sizes(share), share[0]
-    if positions == 1 == len(share):
+    if isinstance(grads, Tensor):
+        return grads.square().sum(0)
+    (positions, _, elements), first = _sizes(grads), grads[0]
+    if positions == 1 == len(grads):
         left = first.left if first.one_hot else first.left.square()
         return dense([_as_one(first._replace(left=left, right=first.right.square()))])[0]
-    sums = (sum_of_squares(dense(_examples(share, some))) for some in _chunks(share, elements))
+    sums = (sum_of_squares(dense(_select(grads, some))) for some in _chunks(grads, elements))
     return functools.reduce(torch.add, sums)
 
 
-def gram(share: Share) -> Tensor:
+def gram(grads: ExampleGrads) -> Tensor:
     """Return the inner products of all pairs of examples. Only half of them are computed."""
-    share = for_gram(share)
-    if isinstance(share, list) and _sizes(share)[0] > 1 and _factored_norms(share) is None:
-        share = dense(share)
-    like = share if isinstance(share, Tensor) else share[0].right
+    grads = for_gram(grads)
+    if isinstance(grads, list) and _sizes(grads)[0] > 1 and _factored_norms(grads) is None:
+        grads = dense(grads)
+    like = grads if isinstance(grads, Tensor) else grads[0].right
     batch = len(like)
     lower = like.new_zeros(batch, batch)
-    if isinstance(share, Tensor):
+    if isinstance(grads, Tensor):
         for start in range(0, batch, _BAND):
             stop = start + _BAND
-            lower[start:stop, :stop] = share[start:stop] @ share[:stop].T
+            lower[start:stop, :stop] = grads[start:stop] @ grads[:stop].T
     else:
-        size = like.shape[1] * batch * _sizes(share)[0] ** 2
+        size = like.shape[1] * batch * _sizes(grads)[0] ** 2
         step = min(max(1, _CHUNK_ELEMENTS // max(size, 1)), _BAND)
         for start in range(0, batch, step):
             stop = min(start + step, batch)
-            for a in _examples(share, slice(start, stop)):
-                for b in _examples(share, slice(stop)):
+            for a in _select(grads, slice(start, stop)):
+                for b in _select(grads, slice(stop)):
                     pairs = _products(_as_one(a), _as_one(b))
                     shape = like.shape[1], stop - start, a.right.shape[2], stop, b.right.shape[2]
                     lower[start:stop, :stop] += pairs.view(shape).sum((0, 2)).sum(2)
     return lower.tril_() + lower.tril(-1).T
 
 
-def times(share: Share, vector: Tensor) -> Tensor:
+def dot(grads: ExampleGrads, vector: Tensor) -> Tensor:
     """Return each example's inner product with a flat `vector`."""
-    if isinstance(share, Tensor):
-        return share @ vector
+    if isinstance(grads, Tensor):
+        return grads @ vector
     totals = []
-    for term in share:
+    for term in grads:
         left, right, height, flipped = _as_one(term)
         groups, width = right.shape[1], right.shape[3]
         matrix = vector.view(groups, width, -1).mT if flipped else vector.view(groups, height, -1)
@@ -179,12 +180,12 @@ def times(share: Share, vector: Tensor) -> Tensor:
     return sum(totals[1:], totals[0])
 
 
-def weighted_sum(share: Share, weights: Tensor) -> Tensor:
+def weighted_sum(grads: ExampleGrads, weights: Tensor) -> Tensor:
     """Return the flat sum of the gradients, each times its example's weight."""
-    if isinstance(share, Tensor):
-        return weights.to(share) @ share
-    factors = weights.to(share[0].right)[:, None, None, None]
-    return dense([_as_one(term._replace(right=term.right * factors)) for term in share])[0]
+    if isinstance(grads, Tensor):
+        return weights.to(grads) @ grads
+    factors = weights.to(grads[0].right)[:, None, None, None]
+    return dense([_as_one(term._replace(right=term.right * factors)) for term in grads])[0]
 
 
 def _products(a: Outer, b: Outer) -> Tensor:
@@ -202,25 +203,25 @@ def _products(a: Outer, b: Outer) -> Tensor:
 
 def _factored_norms(terms: list[Outer]) -> Tensor | None:
     """Return the squared norms from the sides alone, or None if that loses too many digits."""
-    squares, apart = (terms[0].right.new_empty(examples(terms)) for _ in range(2))
+    squares, uncancelled = (terms[0].right.new_empty(batch_size(terms)) for _ in range(2))
     for chosen in _chunks(terms, _sizes(terms)[0] ** 2):
-        some = _examples(terms, chosen)
+        some = _select(terms, chosen)
         pairs = [(a is b, _products(a, b)) for a in some for b in some]
         own = [products.diagonal(dim1=2, dim2=3).sum((1, 2)) for same, products in pairs if same]
         squares[chosen] = torch.stack([products.sum((1, 2, 3)) for _, products in pairs]).sum(0)
-        apart[chosen] = torch.stack(own).sum(0)
-    floor = _MARGIN * torch.finfo(squares.dtype).eps * apart
+        uncancelled[chosen] = torch.stack(own).sum(0)
+    floor = _MARGIN * torch.finfo(squares.dtype).eps * uncancelled
     return None if (squares < floor).any() else squares
 
 
 def _chunks(terms: list[Outer], size: int) -> Iterator[slice]:
     """Yield as many examples at a time as fit, if each takes `size` elements for each group.
 
-    A result that is kept from each chunk splits the heap block that the next would reuse, and the
-    process then grows by every chunk. So callers write into a tensor that they made beforehand.
+    Callers write into a tensor that they made beforehand. A small result that was allocated between
+    two chunks would fragment the heap, and the process would then grow with every chunk.
     """
     step = max(1, _CHUNK_ELEMENTS // max(terms[0].right.shape[1] * size, 1))
-    for start in range(0, examples(terms), step):
+    for start in range(0, batch_size(terms), step):
         yield slice(start, start + step)
 
 
@@ -231,7 +232,7 @@ def _sizes(terms: list[Outer]) -> tuple[int, int, int]:
     return sum(term.right.shape[2] for term in terms), sides, height * width
 
 
-def _examples(terms: list[Outer], chosen: slice) -> list[Outer]:
+def _select(terms: list[Outer], chosen: slice) -> list[Outer]:
     return [term.map(lambda side: side[chosen]) for term in terms]
 
 
@@ -262,8 +263,25 @@ def flat(tensor: Tensor, keep: int = 0) -> Tensor:
     return real.reshape(*real.shape[:keep], math.prod(real.shape[keep:]))
 
 
-def shaped(values: Tensor, parameter: Tensor) -> Tensor:
+def unflat(values: Tensor, parameter: Tensor) -> Tensor:
     """Invert `flat`: give the last dimension the shape of `parameter`."""
     if parameter.is_complex():
         values = torch.complex(values[..., 0::2], values[..., 1::2])
     return values.reshape((*values.shape[:-1], *parameter.shape))
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Return `tensor` in at least single precision."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def norm(tensor: Tensor) -> float:
+    """Return the norm over all elements."""
+    return float(torch.linalg.vector_norm(tensor.detach()))
+
+
+def row_norms(grad: Tensor) -> Tensor:
+    """Return norms over the last dimension. `vector_norm` is slow where that has a stride."""
+    if grad.stride(-1) == 1:
+        return torch.linalg.vector_norm(grad, dim=-1)  # type: ignore[no-any-return]
+    return grad.square().sum(-1).sqrt()

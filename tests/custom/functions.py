@@ -27,6 +27,17 @@ def _(tangents, p, square):
 
 
 @retape.function
+def smooth_cubic(x, *, p=0.5):
+    """`cubic`, with the argument that a higher derivative of its stash needs named in the rule."""
+    retape.stash(square=x * x)
+    return plain_cubic(x, p)
+
+
+smooth_cubic.backward(lambda grad, x, p, square: {"x": grad * 3 * p * (5 * square - 1)})
+smooth_cubic.jvp(lambda tangents, p, square: tangents["x"] * 3 * p * (5 * square - 1))
+
+
+@retape.function
 def product(a, b):
     return a * b
 

@@ -3,7 +3,7 @@ import torch
 
 import retape
 from retape import RetapeError, check_gradients
-from tests.custom.functions import Dense, cubic, leaf
+from tests.custom.functions import Dense, cubic, leaf, smooth_cubic
 
 
 def affine(weight_error=1.0, shift_rule=lambda grad: grad):
@@ -119,7 +119,7 @@ def test_second_derivatives_and_forward_mode():
         backward = staticmethod(lambda ctx, grad: grad * ctx.twice)
         jvp = staticmethod(lambda ctx, tangent: tangent.abs() * ctx.twice)
 
-    check_gradients(order=3, forward=True)(cubic, leaf(2), p=2.0)
+    check_gradients(order=3, forward=True)(smooth_cubic, leaf(2), p=2.0)
     check_gradients(order=2, forward=True)(torch.nn.Linear(2, 1), leaf(2))
     check_gradients(order=2, forward=True)(torch.exp, leaf(2, dtype=torch.complex64))
     check_gradients(lambda x, order, forward: x * order, leaf(2), order=2, forward=None)

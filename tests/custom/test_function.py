@@ -3,7 +3,6 @@
 import collections
 import copy
 import dataclasses
-import functools
 import inspect
 import pickle
 import threading
@@ -447,17 +446,12 @@ def test_metadata_survives():
     assert cubic(leaf(1)).grad_fn.name() == "cubicBackward"
 
 
-def negative_rule(grad):
-    return {"x": -grad}
-
-
-def test_pickles():
-    assert pickle.loads(pickle.dumps(cubic)) is cubic
-    renamed = retape.function(functools.partial(plain_cubic, p=2.0))
-    renamed.backward(negative_rule)
-    x = leaf(2)
-    y = pickle.loads(pickle.dumps(renamed))(x)
-    assert_close((y, torch.autograd.grad(y.sum(), x)[0]), (plain_cubic(x, 2), -torch.ones_like(x)))
+def test_pickles_by_name():
+    assert pickle.loads(pickle.dumps(cubic)) is cubic and copy.deepcopy(cubic) is cubic
+    renamed = retape.function(plain_cubic)
+    assert copy.deepcopy(renamed) is renamed
+    with pytest.raises(pickle.PicklingError, match=r"not the same object as .*plain_cubic"):
+        pickle.dumps(renamed)
 
 
 def test_sparse_and_inference_tensors():

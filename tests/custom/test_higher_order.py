@@ -15,6 +15,7 @@ from tests.custom.functions import (
     plain_cubic,
     product,
     reverse,
+    smooth_cubic,
 )
 
 
@@ -48,16 +49,16 @@ def test_second_derivative_through_a_stash():
     assert [d.item() for d in derivatives(quartic, x, 4)] == [8, 16, 24, 24, 12]
 
 
-def test_input_that_the_rule_does_not_name(device):
+def test_input_that_the_rule_names_but_does_not_use(device):
     x = leaf(3, device=device)
-    assert_close(derivatives(cubic, x, 3), derivatives(plain_cubic, x, 3))
-    assert gradgradcheck(cubic, x, check_fwd_over_rev=True)
+    assert_close(derivatives(smooth_cubic, x, 3), derivatives(plain_cubic, x, 3))
+    assert gradgradcheck(smooth_cubic, x, check_fwd_over_rev=True)
 
 
-def test_freed_or_changed_input_is_an_error():
+def test_input_that_the_rule_does_not_name_is_an_error_whatever_became_of_it():
     x = leaf(3)
     written, detached = x + 1, x + 1
-    outputs = cubic(x + 1), cubic(written), cubic(detached)
+    outputs = cubic(x), cubic(x + 1), cubic(written), cubic(detached)
     written.neg_()
     detached.detach_()
     for y in outputs:
@@ -99,7 +100,7 @@ def test_second_run_adds_nothing_to_the_log_of_a_module_argument():
         retape.stash(twice=2 * x)
         return x * x
 
-    f.backward(lambda grad, twice: {"x": grad * twice})
+    f.backward(lambda grad, x, twice: {"x": grad * twice})
     module = torch.nn.Module()
     module.log = []
     assert derivatives(lambda x: f(x, module), leaf(), 2)[2] == 2 and module.log == [1]
@@ -115,6 +116,26 @@ def test_module():
 
     assert_close(penalty_gradients(module), penalty_gradients(module.plain))
     assert module.calls == 1
+
+
+def test_module_with_buffers_that_its_forward_updates():
+    class Scaled(retape.CustomModule):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.tensor(3.0).double())
+            self.register_buffer("calls", torch.zeros(5000))
+
+        def forward(self, x):
+            self.calls += 1
+            retape.stash(square=self.scale * x * x)
+            return self.scale * x**3
+
+        def backward(self, grad, x, square):
+            return {"x": 3 * grad * square}
+
+    module, x = Scaled(), leaf(3)
+    assert_close(derivatives(module, x, 3), derivatives(lambda x: 3 * x**3, x, 3))
+    assert module.calls[0] == 1
 
 
 @pytest.mark.parametrize("compute", [torch.rand_like, lambda x: (x > 0).double(), torch.sign])

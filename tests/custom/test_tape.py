@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import retape
 from examples.maskless_dropout import MasklessDropout
-from tests.custom.functions import Dense, cubic, leaf, product, reverse
+from tests.custom.functions import Dense, cubic, leaf, product, reverse, smooth_cubic
 
 
 def saved_tags(run):
@@ -49,7 +49,8 @@ def test_same_gradients_under_recompute(create_graph):
     def loss():
         torch.manual_seed(1)
         h = dropout(dense(x.sin()).cos())
-        return (product(through_numpy(reverse(h)).sin(), h.exp()).sum() + cubic(x).sum()).square()
+        total = product(through_numpy(reverse(h)).sin(), h.exp()).sum()
+        return (total + smooth_cubic(x).sum()).square()
 
     def gradients(value):
         found = torch.autograd.grad(value, inputs, create_graph=create_graph)

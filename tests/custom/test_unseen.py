@@ -435,6 +435,10 @@ def test_callback_that_counts_its_calls():
 def test_edit_of_a_copied_container_is_an_error():
     with pytest.raises(RetapeError, match="changed `xs`, of which it has only a copy"):
         retape.function(lambda xs: xs.append(0) or 2 * xs[0])([leaf()])
+    with pytest.raises(RetapeError, match=r"changed `more\.xs`, of which it has only a copy"):
+        retape.function(lambda **more: more["xs"].reverse() or 2 * more["xs"][0])(
+            xs=[leaf(), leaf()]
+        )
     f = retape.function(lambda x, log: 2 * x)
     f.backward(lambda grad, log: log.update(norm=1) or {"x": 2 * grad})
     with pytest.raises(RetapeError, match=r"backward rule .* changed `log`"):

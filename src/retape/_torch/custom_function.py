@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from retape._torch.tracing import _set_found, traced_version
+from retape._torch.tracing import traced_version
 
 _functorch = torch._C._functorch
 
@@ -127,36 +127,12 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [version(tensor) for tensor in tensors]
 
 
-def known_now(fn: Callable[[Any], bool], value: Any) -> bool:
-    """Return `fn(value)` while tracing, without tracing it. `value` is from outside the trace."""
-    found = False
-    torch._dynamo.comptime.comptime(_evaluate)
-    return found
-
-
-def _evaluate(context: Any) -> None:
-    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    value = frame.symbolic_locals["value"].realize().value
-    _set_found(context, context.get_local("fn").as_python_constant()(value))
-
-
 def storage_id(tensor: torch.Tensor) -> int:
     """Return a number that is equal for tensors that share memory, and negative if unknown."""
     try:
         return torch._C._storage_id(tensor)  # type: ignore[attr-defined, no-any-return]
     except RuntimeError:
-        return _storage_id(plain(tensor))
-
-
-def mark(tensor: torch.Tensor) -> tuple[int, int]:
-    """Return the `version` and the `storage_id` of a tensor, quickly."""
-    try:
-        return tensor._version, torch._C._storage_id(tensor)  # type: ignore[attr-defined]
-    except RuntimeError:
-        return version(tensor), storage_id(tensor)
-
-
-def _storage_id(tensor: torch.Tensor) -> int:
+        tensor = plain(tensor)
     if tensor.is_mkldnn:
         return int(torch.ops.mkldnn.data_ptr(tensor))
     if tensor.layout != torch.strided:

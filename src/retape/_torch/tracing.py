@@ -1,4 +1,8 @@
-"""What code needs in order to be traced by `torch.compile`."""
+"""What code needs in order to be traced by `torch.compile`.
+
+A `comptime` callback runs in the compiler, and cannot return a value. It reads its caller's local
+variables by name, and overwrites the one that is called `found`.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -45,6 +49,19 @@ def call_untraced(fn: Callable[..., Any], *args: Any) -> Any:
 def untracked_effect(fn: Callable[[], object]) -> None:
     """Trace `fn`, whose side effect is later undone, even in a compiled checkpoint region."""
     torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(fn)
+
+
+def call_while_tracing(fn: Callable[[Any], bool], value: Any) -> bool:
+    """Return `fn(value)` without tracing it. `value` is from outside the trace."""
+    found = False
+    torch._dynamo.comptime.comptime(_evaluate)
+    return found
+
+
+def _evaluate(context: Any) -> None:
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    value = frame.symbolic_locals["value"].realize().value
+    _set_found(context, context.get_local("fn").as_python_constant()(value))
 
 
 def traced_version(tensor: torch.Tensor) -> int:

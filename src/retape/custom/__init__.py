@@ -5,7 +5,9 @@ The contract, and the file that enforces each part of it:
 1. Whatever needs a gradient is an argument (closures.py).
 2. A rule sees arguments and stashed values as the forward left them (snapshot.py).
 3. Outside state that a rule reads has one meaning by the time of backward (watch.py).
-4. A higher derivative is autograd's, so autograd must see all that it depends on (history.py).
+4. Autograd must see all that a higher derivative depends on (higher_order.py).
+
+A call starts in dispatch.py, runs its forward in forward.py, and later its rule in rules.py.
 """
 
 from retape.custom.check import check_gradients

@@ -7,18 +7,11 @@ from typing import Any
 import torch
 
 from retape._torch.custom_function import any_autocast_enabled
-from retape.custom.skeleton import Skeleton, objects_in
+from retape.custom.skeleton import Opaque, Skeleton, walk
 
 Settings = dict[str, torch.dtype]
 
-
-def _with_mps() -> bool:
-    return any_autocast_enabled() or torch.is_autocast_enabled("mps")
-
-
-# torch's own shortcut leaves out MPS.
-autocast_enabled = _with_mps if torch.backends.mps.is_built() else any_autocast_enabled
-
+_HAS_MPS = torch.backends.mps.is_built()  # which `any_autocast_enabled` leaves out
 _accelerator = torch.accelerator.current_accelerator()
 _DEVICES = ["cpu"]
 if _accelerator is not None and torch.amp.is_autocast_available(_accelerator.type):
@@ -27,6 +20,8 @@ if _accelerator is not None and torch.amp.is_autocast_available(_accelerator.typ
 
 def autocast_settings() -> Settings:
     """Return the dtype of each device type that has autocast on."""
+    if not (_HAS_MPS or any_autocast_enabled()):
+        return {}
     return {d: torch.get_autocast_dtype(d) for d in _DEVICES if torch.is_autocast_enabled(d)}
 
 
@@ -46,7 +41,7 @@ def with_autocast(
 
 def generators(arguments: Iterable[Skeleton]) -> list[torch.Generator]:
     """Return the default generators, and any among `arguments`."""
-    objects = [node.value for part in arguments for node in objects_in({"": part}).values()]
+    objects = [x.value for part in arguments for _, x in walk(part, "") if type(x) is Opaque]
     found = [value for value in objects if isinstance(value, torch.Generator)]
     found.append(torch.default_generator)
     if torch.cuda.is_initialized():

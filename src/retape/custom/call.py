@@ -1,8 +1,7 @@
 """The record of one call of a custom function.
 
-All the tensors of a call are numbered in one pool: first the inputs, then the outputs, and last the
-extras, which are what else the forward made and a rule asks for. Once the forward has run, a call
-holds no tensor, and `again` gives a twin that can run it once more and records nothing.
+All the tensors of a call are numbered in one pool: first the inputs, then the outputs, and last
+whatever else the forward made and a rule asks for. After the forward, a call holds no tensor.
 """
 
 import copy
@@ -12,94 +11,87 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from retape._torch.custom_function import forward_mode_active, transforms_active
 from retape.custom import ambient
 from retape.custom.signature import Forward, Rule
-from retape.custom.skeleton import ATOMS, Opaque, Skeleton, Taker, fill, paths
+from retape.custom.skeleton import IMMUTABLE, Flattener, Opaque, Skeleton, paths, unflatten
 from retape.custom.watch import Watch
 
 
 class Call:
     """The arguments of a call. `forward.run` fills in the rest, and the rules only read it."""
 
-    output: Skeleton
-    outputs = range(0)
-    shapes: list[torch.Size]  # of the inputs
-    kept: Mapping[str, Skeleton] = {}  # what the rules ask for
-    saved: list[int]  # the tensors in `kept`
-
-    # Defaults for what most calls never set.
-    has_run = is_rerun = keeps_objects = False
-    is_flat = True  # every argument is a tensor or an atom
     objects: Sequence[Opaque] = ()  # in the arguments
-    kinds: tuple[type, ...] = ()  # of the modules in the arguments
-    precision: ambient.Settings | None = None
-    edited: Sequence[int] = ()  # the inputs that the forward wrote to
-    optional: Sequence[int] = ()  # the inputs that the rule may leave out
-    successors: Mapping[int, int] | None = None  # saved in the place of some inputs: see Snapshot
-    derived: Sequence[int] = ()  # the extras that may depend on the inputs
-    # Names something else that the forward made, that a rule can read, and that has no history:
-    numbers: str = ""  # a Python float or a NumPy array
-    hidden: str = ""  # a tensor in outside state, or an object that may hold one
-    unsaved: Any = ()  # of each input that is not saved: its index, a weak reference, its version
-    watch: Watch | None = None
+    classes: tuple[type, ...] = ()  # of the modules in the arguments
+    optional: Sequence[int] = ()  # the inputs whose gradient the rule may leave out
+    shapes: list[torch.Size]  # of the inputs
+    output: Skeleton
+    outputs: range  # the indices of the tensors in `output`
     aux: Any = None
+    kept: dict[str, Skeleton]  # what the rules ask for, by name
+    saved: list[int]  # the indices of the tensors in `kept`
+    edited: Sequence[int] = ()  # the inputs that the forward wrote to
+    watch: Watch | None = None
+    has_run = False
+    is_rerun = False
 
-    def __init__(
-        self, forward: Forward, backward: Rule | None, jvp: Rule | None, values: Any, moving: bool
-    ) -> None:
-        """With `moving`, a transform may differentiate a tensor whatever its `requires_grad`."""
+    # The rest serves higher derivatives.
+    derived: Sequence[int] = ()  # the saved tensors that the forward computed
+    successors: Mapping[int, int] | None = None  # saved in the place of some inputs: see Snapshot
+    # These two describe a value that the forward made, that a rule can read, and that is not saved.
+    loose_number = ""  # a Python float or a NumPy array
+    loose_tensor = ""  # a tensor in outside state, or an object that may hold one
+
+    def __init__(self, forward: Forward, backward: Rule | None, jvp: Rule | None, values: Any):
         self.forward = forward
         self.backward = backward
         self.jvp = jvp
-        self.transformed = moving
-        self.recording = torch.is_grad_enabled()
+        self.transformed = transforms_active() or forward_mode_active()
+        self.grad_enabled = torch.is_grad_enabled()
+        self.autocast = ambient.autocast_settings()
         self.values = values
         self.inputs: list[Tensor] = []
-        self.arguments: list[Skeleton] = []
-        for value in values:
-            if type(value) in ATOMS:
-                self.arguments.append((value,))
+        self.arguments: dict[str, Skeleton] = {}
+        flattener = None  # most calls need none, and on small tensors its cost shows
+        for name, position in forward.index.items():
+            value = values[position]
+            if type(value) in IMMUTABLE:
+                self.arguments[name] = (value,)
             elif isinstance(value, Tensor):
-                self.arguments.append(len(self.inputs))
+                self.arguments[name] = len(self.inputs)
                 self.inputs.append(value)
             else:
-                self._take_apart(values)
-                break
-        if ambient.autocast_enabled():
-            self.precision = ambient.autocast_settings()
+                if flattener is None:
+                    flattener = Flattener(self.inputs, values[0] if forward.owner else None)
+                self.arguments[name] = flattener.flatten(value)
+        if flattener is not None:
+            self.objects = flattener.objects
+            self.classes = flattener.classes
+            self.optional = flattener.optional
 
-    def _take_apart(self, values: Any) -> None:
-        taker = Taker([])
-        taker.owner = values[0] if self.forward.owner else None
-        self.arguments = [taker.take(value) for value in values]
-        self.is_flat, self.inputs, self.optional = False, taker.pool, taker.optional
-        self.objects, self.kinds = taker.objects, tuple(taker.kinds)
+    def for_rerun(self) -> "Call":
+        """Return a copy whose forward and rules leave no trace on the arguments."""
+        rerun = copy.copy(self)
+        rerun.is_rerun = True
+        rerun.watch = None
+        rerun.derived = ()
+        return rerun
 
-    def again(self) -> "Call":
-        """Return a twin whose forward and rules leave no trace on the arguments."""
-        twin = copy.copy(self)
-        twin.is_rerun, twin.watch, twin.derived = True, None, ()
-        return twin
-
-    def finish(self, outputs: Sequence[Tensor]) -> Any:
+    def result(self, outputs: Sequence[Tensor]) -> Any:
         """Return what the caller gets, given the output tensors with their history."""
         if type(self.output) is int:
-            result = outputs[0]
+            output = outputs[0]
         else:
-            result = fill(self.output, dict(zip(self.outputs, outputs, strict=True)), {})
+            output = unflatten(self.output, dict(enumerate(outputs, self.outputs.start)), {})
         if not self.forward.has_aux:
-            return result
+            return output
         aux, self.aux = self.aux, None
-        return result, aux
-
-    def named_arguments(self) -> dict[str, Skeleton]:
-        return dict(zip(self.forward.names, self.arguments, strict=True))
+        return output, aux
 
     def path(self, index: int) -> str:
         """Return the name of a tensor in the pool, as a rule would spell it."""
-        for name, skeleton in [*self.named_arguments().items(), *self.kept.items()]:
+        for name, skeleton in [*self.arguments.items(), *self.kept.items()]:
             for path, found in paths(skeleton, name):
                 if found == index:
-                    spread = name in (self.forward.owner, self.forward.keywords)
-                    return path[len(name) + 1 :] if spread else path
+                    return path[len(name) + 1 :] if name in self.forward.spread else path
         return "a buffer"  # one that the forward changed, and so the rule may not use

@@ -12,12 +12,12 @@ from torch.autograd import forward_ad
 
 from retape._core.errors import RetapeError, UsageError
 from retape.custom.ambient import random_state_kept
-from retape.custom.closures import UntrackedUses, closure_error, leaves_behind, trainable
+from retape.custom.closures import UsesUnderNoGrad, closure_error, leaves_behind, trainable
 from retape.custom.decorator import Function
 from retape.custom.derivatives import gradients, uneven
 from retape.custom.module import CustomModule
-from retape.custom.outside import Reader
-from retape.custom.skeleton import Opaque, Skeleton, Taker, fill, is_continuous, paths
+from retape.custom.outside import StateFinder
+from retape.custom.skeleton import Flattener, Opaque, Skeleton, is_continuous, paths, unflatten
 
 _STEP = 1e-6
 _RELATIVE = 1e-4
@@ -131,12 +131,12 @@ class _Problem:
 
     def __init__(self, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.pool: list[Tensor] = []
-        take = Taker(self.pool).take
+        flatten = Flattener(self.pool).flatten
         self.method = f.__func__ if inspect.ismethod(f) else type(f).__call__
         target = f.__self__ if inspect.ismethod(f) else f
-        self.target = take(target) if isinstance(target, nn.Module) else (target,)
-        self.args = [take(value) for value in args]
-        self.kwargs = {name: take(value) for name, value in kwargs.items()}
+        self.target = flatten(target) if isinstance(target, nn.Module) else (target,)
+        self.args = [flatten(value) for value in args]
+        self.kwargs = {name: flatten(value) for name, value in kwargs.items()}
         self.has_aux = _has_aux(f, target)
 
         named: list[tuple[str, Skeleton]] = list(self.kwargs.items())
@@ -151,14 +151,14 @@ class _Problem:
 
     def refuse_hidden(self, name: str) -> None:
         """Raise if a callback computes with a trainable tensor that gets no gradient."""
-        uses = UntrackedUses(trainable(Reader(None).survey(self.callbacks), self.pool))
+        uses = UsesUnderNoGrad(trainable(StateFinder(None).find(self.callbacks), self.pool))
         if uses.suspects:
             # Not in float64, which the callback's own tensors may not be.
             pool = [x.detach().clone().requires_grad_(x.requires_grad) for x in self.pool]
             with uses:
                 outputs = [y for y in self.call(pool).values() if y.requires_grad]
             reached = {id(leaf()) for leaf in leaves_behind(outputs, set())}
-            for path, tensor in uses.used.items():
+            for path, tensor in uses.found.items():
                 if id(tensor) not in reached:
                     raise closure_error(name, f"`{path}`")
 
@@ -167,12 +167,12 @@ class _Problem:
 
     def call(self, pool: list[Tensor]) -> dict[str, Tensor]:
         """Return the differentiable outputs by path."""
-        target, *args = [fill(skeleton, pool, {}) for skeleton in (self.target, *self.args)]
-        kwargs = {name: fill(skeleton, pool, {}) for name, skeleton in self.kwargs.items()}
+        target, *args = [unflatten(skeleton, pool, {}) for skeleton in (self.target, *self.args)]
+        kwargs = {name: unflatten(skeleton, pool, {}) for name, skeleton in self.kwargs.items()}
         with random_state_kept([self.target, *self.args, *self.kwargs.values()]):
             result = self.method(target, *args, **kwargs)
         tensors: list[Tensor] = []
-        skeleton = Taker(tensors).take(result[0] if self.has_aux else result)
+        skeleton = Flattener(tensors).flatten(result[0] if self.has_aux else result)
         return {p: tensors[i] for p, i in paths(skeleton, "output") if is_continuous(tensors[i])}
 
     def evaluate(self, pool: list[Tensor]) -> dict[str, Tensor]:

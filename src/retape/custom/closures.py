@@ -17,19 +17,23 @@ from torch.overrides import TorchFunctionMode
 from retape._core.errors import RetapeError
 from retape._torch import edges
 from retape._torch.tracing import leave_compiler
-from retape.custom.outside import Place, Reader
+from retape.custom.outside import Place, StateFinder
 from retape.custom.trace import operands
 
 
 def leaves_behind(outputs: Sequence[Tensor], own: Collection[int]) -> list["weakref.ref[Tensor]"]:
-    """Return the leaves in the history of `outputs`, other than those whose id is in `own`."""
+    """Return the leaves in the history of `outputs`, other than those whose id is in `own`.
+
+    The references are weak, because a leaf that dies with that history, as the variable of an inner
+    optimization does, cannot be waiting for a gradient.
+    """
     starts = [get_gradient_edge(output).node for output in outputs if output.requires_grad]
     return [weakref.ref(leaf) for leaf in edges.leaves(edges.walk(starts)) if id(leaf) not in own]
 
 
-def describe_leaf(leaf: Tensor, reader: Reader) -> str:
+def describe_leaf(leaf: Tensor, finder: StateFinder) -> str:
     """Name a tensor from outside, if the function's code does."""
-    paths = [path for path, place in reader.survey({}).items() if place.value is leaf]
+    paths = [path for path, place in finder.find({}).items() if place.value is leaf]
     return f"`{paths[0]}`" if paths else f"a tensor of shape {tuple(leaf.shape)}"
 
 
@@ -54,34 +58,27 @@ def trainable(places: dict[str, Place], inputs: Sequence[Tensor] = ()) -> dict[i
     }
 
 
-def reaches_trainable(reader: Reader) -> bool:
-    return bool(trainable(reader.survey({})))
+def reaches_trainable(finder: StateFinder) -> bool:
+    return bool(trainable(finder.find({})))
 
 
-class UntrackedUses(TorchFunctionMode):
-    """Notes which of the `suspects` are computed with under `no_grad`, by path."""
+class UsesUnderNoGrad(TorchFunctionMode):
+    """Finds out which of the `suspects`, from `trainable`, are computed with under `no_grad`."""
 
     def __init__(self, suspects: dict[int, str]) -> None:
         super().__init__()
         self.suspects = suspects
-        self.used: dict[str, Tensor] = {}
+        self.found: dict[str, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if _computes_untracked(func, result):
-            for tensor in operands(func, args, kwargs):
+        for tensor in operands(func, args, kwargs) if _computes_untracked(func, result) else ():
+            if not torch.compiler.is_dynamo_compiling():
                 if id(tensor) in self.suspects:
-                    self.used[self.suspects[id(tensor)]] = tensor
-        return result
-
-
-class UntrackedUsesCompiled(TorchFunctionMode):
-    """The compiler cannot search for suspects, so it leaves a doubtful call to eager code."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if _computes_untracked(func, result):  # noqa: SIM102
-            if any(tensor.requires_grad for tensor in operands(func, args, kwargs)):
+                    self.found[self.suspects[id(tensor)]] = tensor
+            elif (
+                tensor.requires_grad
+            ):  # the compiler cannot search for suspects, but eager code can
                 leave_compiler("A forward uses a tensor that needs a gradient under no_grad.")
         return result
 

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
@@ -12,7 +11,7 @@ import torch
 from retape._core.errors import UsageError
 from retape._torch.modes import never_compile
 from retape.custom.dispatch import Operation
-from retape.custom.signature import Forward, Rule
+from retape.custom.signature import Forward, Rule, parse_rule
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -54,7 +53,8 @@ class Function(Generic[P, R]):
         `ctx.needs_input_grad`, it leaves out what this backward pass has no use for.
 
         The rule may call `torch.autograd.grad` on its arguments, and gets partial derivatives even
-        if one was computed from another. It must not write to `grad`.
+        if one was computed from another. It must not write to `grad`, or edit its copy of a
+        container. An object that has changed since the call arrives as a copy with the old values.
         """
         self._operation.backward = self._rule(rule, "backward")
         return rule
@@ -76,20 +76,13 @@ class Function(Generic[P, R]):
                 f"The {kind} rule of {name} has the same name as the function, and would replace "
                 "it. Name the rule `_`."
             )
-        return Rule(rule, self._operation.forward, kind)
+        return parse_rule(rule, self._operation.forward, kind)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        found: Any = sys.modules.get(self.__module__)
-        for name in self.__qualname__.split("."):
-            found = getattr(found, name, None)
-        if found is self:
-            return str(self.__qualname__)
-        operation = self._operation
-        rules = [rule and rule.fn for rule in (operation.backward, operation.jvp)]
-        return _restore, (self.__wrapped__, operation.forward.has_aux, *rules)
+    def __reduce__(self) -> str:
+        return self.__qualname__
 
     def _function_classes(self) -> list[type]:
         """What `retape.repeatable` declares."""
@@ -112,15 +105,6 @@ def refuse_non_function(fn: Any, decorator: str) -> None:
         raise UsageError(f"{fn!r} returns before it computes. Decorate an ordinary function.")
 
 
-def _restore(fn: Callable[P, R], has_aux: bool, backward: Any, jvp: Any) -> Function[P, R]:
-    restored = Function(fn, has_aux)
-    if backward:
-        restored.backward(backward)
-    if jvp:
-        restored.jvp(jvp)
-    return restored
-
-
 @overload
 def function(fn: Callable[P, R], /, *, has_aux: bool = False) -> Function[P, R]: ...
 @overload
@@ -131,7 +115,15 @@ def function(fn: Any = None, /, *, has_aux: bool = False) -> Any:
     Arguments bind as in any Python function. Tensors get gradients wherever they are: alone, or
     in lists, tuples, dicts, dataclasses, modules and containers registered with torch's pytrees.
     The output may be tensors, numbers, strings and None, alone or in such containers, but no
-    module. The forward must not write to an argument that is tracked or that the rule reads.
+    module. An output that shares memory with an input or another output is copied. A module
+    argument must not be compiled, scripted or still lazy.
+
+    The forward must not write to an argument that is tracked or that the rule reads. It gets a copy
+    of each container that holds a tracked tensor or a module, and must not edit that copy.
+
+    Under `vmap`, the forward and the rule must be PyTorch operations, and tensors in aux must be in
+    containers. In compiled code, `needs` is fixed and saved tensors carry no tags. A compiled
+    `torch.func` transform runs eagerly, or is an error with `fullgraph=True` or before torch 2.13.
 
     The result has the signature, name and docstring of `fn`, which may be a method. It can be
     copied, and pickles by name.

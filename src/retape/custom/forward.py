@@ -9,180 +9,198 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from retape._core.errors import RetapeError
-from retape._torch.custom_function import carries_derivative, known_now, versions
-from retape.custom import closures, watch, writes
+from retape._core import pytree
+from retape._core.errors import RetapeError, UsageError
+from retape._torch.custom_function import carries_derivative, versions
+from retape._torch.tracing import call_while_tracing
+from retape.custom import closures, snapshot
 from retape.custom.call import Call
 from retape.custom.frame import Frame
-from retape.custom.results import OutputTaker, is_number, split_aux
 from retape.custom.skeleton import (
-    ATOMS,
+    IMMUTABLE,
     Container,
-    Made,
+    Copies,
+    Flattener,
     ModuleSkeleton,
     Opaque,
+    Skeleton,
     copy_containers,
-    fill,
+    describe,
     is_continuous,
+    is_number,
     objects_in,
+    unflatten,
     walk,
 )
-from retape.custom.snapshot import Snapshot, Withheld, note_intermediates
+from retape.custom.snapshot import Snapshot, Unavailable
+from retape.custom.watch import Watch
 
-_EXACT = (int, str, enum.Enum, type, slice, range, set, torch.Generator, Withheld)
+_OUTPUTS = (Tensor, torch.SymInt, *IMMUTABLE)
+_DISCRETE = (int, str, enum.Enum, type, slice, range, set, torch.Generator, Unavailable)
 
 
 def run(call: Call, inputs: Sequence[Tensor], detach: bool = True) -> list[Tensor]:
     """Run the forward on `inputs`, detached unless told otherwise, and return the pool."""
-    forward, transformed = call.forward, call.transformed
-    pool, shapes, differentiated = [], [], transformed or call.is_rerun
+    pool = []
+    call.shapes = []
+    is_differentiated = call.transformed or call.is_rerun
     for tensor in inputs:
-        shapes.append(tensor.shape)
-        if detach and (tensor.requires_grad or (transformed and is_continuous(tensor))):
-            differentiated = differentiated or call.recording
+        call.shapes.append(tensor.shape)
+        if detach and (tensor.requires_grad or (call.transformed and is_continuous(tensor))):
+            is_differentiated = is_differentiated or call.grad_enabled
             tensor = tensor.detach()  # see closures.py
         pool.append(tensor)
     for index in call.edited:  # by an earlier run
         pool[index] = pool[index].clone()
-    rule = call.backward if differentiated else None
-    names = rule.names if rule else ()
-    if transformed and call.jvp:
-        names += tuple([name for name in call.jvp.names if name not in names])
+    rule = call.backward if is_differentiated else None
+    wanted = rule.names if rule else ()
+    if call.transformed and call.jvp:
+        wanted += tuple([name for name in call.jvp.names if name not in wanted])
 
-    made: Made = {}
-    values = []
-    if call.is_flat:
-        for part in call.arguments:
-            values.append(pool[part] if type(part) is int else part[0])  # type: ignore[index]
-    else:
-        values = _fill_arguments(call, inputs, pool, made)
-    frame, before = Frame(forward, values, names), versions(pool)
-    earlier = None
-    if call.is_rerun or not call.recording or _is_self_contained(call):
-        result = frame.run()
-    elif is_dynamo_compiling():
-        result = _run_compiled(call, frame)
-    else:
-        result, earlier = _run_watched(call, frame, inputs)
-    call.shapes = shapes
-    record(call, frame, result, inputs, pool, before, made)
-    if rule and (earlier or call.keeps_objects) and not (call.is_rerun or is_dynamo_compiling()):
-        _start_watch(call, *(earlier or ({}, ())))
-    return pool
+    copies: Copies = {}
+    frame = Frame(call.forward, _arguments(call, pool, copies), wanted)
+    before = versions(pool)
+    result, watch = _run_guarded(call, frame, inputs)
+    after = versions(pool)
+    edited = [] if after == before else [k for k, old in enumerate(before) if after[k] != old]
 
-
-def record(
-    call: Call, frame: Frame, result: Any, inputs: Any, pool: Any, before: list[int], made: Made
-) -> None:
-    """Add to `pool` and `call` what the forward made, given the inputs' versions `before` it."""
-    forward, after = call.forward, versions(pool)
-    edited = () if after == before else [k for k, old in enumerate(before) if after[k] != old]
-    if forward.has_aux:
-        result, call.aux = split_aux(forward.name, result)
+    if call.forward.has_aux:
+        result, call.aux = split_aux(call.forward.name, result)
     if isinstance(result, Tensor):
         call.output = len(pool)
         pool.append(result)
     else:
-        call.output = OutputTaker(pool, forward.name).take(result)
+        call.output = _flatten_output(call.forward.name, result, pool)
     call.outputs = range(len(inputs), len(pool))
-
-    assigned = writes.assignments(made) if made else None
+    assigned = snapshot.assignments(copies) if copies else {}
     if assigned:
-        note_intermediates(made, assigned)
-    others = _keep_tensors(call, frame, pool)
+        snapshot.note_intermediates(copies, assigned)
+    others = _keep_simple(call, frame, pool)
+    has_objects = False
     if others:
-        _keep_others(call, frame, others, Snapshot(pool, inputs, edited, made))
+        taken = Snapshot(pool, inputs, edited, copies, assigned)
+        _keep_others(call, frame, others, taken)
+        has_objects = bool(taken.objects)
     call.values, call.inputs, call.has_run = (), [], True
     if call.is_rerun:
-        return
+        return pool
+
     if edited:
-        _refuse_edits(call, edited, inputs)
-    if made:
-        named = call.named_arguments()
-        named.pop(forward.keywords or "", None)  # a copy in any Python call
-        writes.refuse_lost_edits(forward.name, named, made)
-        writes.write_back(made, assigned or {})
+        call.edited = edited
+        _refuse_writes(call, inputs)
+    if copies:
+        snapshot.refuse_edits(call.forward.name, call.arguments, copies)
+    if assigned:
+        snapshot.write_back(copies, assigned)
+    if rule and (watch or has_objects) and not is_dynamo_compiling():
+        watch = watch or Watch(rule.finder, call.classes)
+        for path, value in watch.after_forward(objects_in(call.kept)).items():
+            _note_loose(call, f"`{path}`, which the forward set,", value)
+        call.watch = watch if watch.readings or watch.objects else None
+    return pool
 
 
-def _fill_arguments(call: Call, inputs: Any, pool: list[Tensor], made: Made) -> list[Any]:
-    if call.is_rerun:  # which must neither see later changes nor add to a log
-        made.update({node: (copy_containers(node.before), None) for node in call.objects})
-        return [fill(skeleton, pool, made) for skeleton in call.arguments]
-    values = []
-    for skeleton, value in zip(call.arguments, call.values, strict=True):
-        is_intact = type(skeleton) is Container and not any(
-            type(part) is ModuleSkeleton or (type(part) is int and pool[part] is not inputs[part])
-            for _, part in walk(skeleton, "")
+def split_aux(name: str, result: Any) -> tuple[Any, Any]:
+    """Return the output of a function with `has_aux`, and its aux with no history."""
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise UsageError(
+            f"{name} has has_aux=True, so it must return a pair (output, aux); "
+            f"it returned {describe(result)}."
         )
-        values.append(value if is_intact else fill(skeleton, pool, made))
+    output, aux = result
+    if type(aux) is dict and all(type(item) in IMMUTABLE for item in aux.values()):
+        return output, aux
+    try:
+        tensors = pytree.tensors(aux)
+    except RecursionError:  # it refers to itself, so it is no tree
+        tensors = []
+    if any(carries_derivative(x, True) for x in tensors):  # from something closed over
+        aux = pytree.map_tensors(torch.detach, aux)
+    return output, aux
+
+
+def _arguments(call: Call, pool: list[Tensor], copies: Copies) -> list[Any]:
+    """Return the values that the forward is called with."""
+    if call.is_rerun:  # which must neither see later changes nor add to a log
+        copies.update({node: (copy_containers(node.before), None) for node in call.objects})
+    values: list[Any] = []
+    for skeleton in call.arguments.values():
+        if type(skeleton) is int:
+            values.append(pool[skeleton])
+        elif type(skeleton) is tuple:
+            values.append(skeleton[0])
+        elif type(skeleton) is Container and not _needs_copy(call, skeleton, pool):
+            values.append(call.values[len(values)])
+        else:
+            values.append(unflatten(skeleton, pool, copies))
     return values
 
 
-def _is_self_contained(call: Call) -> bool:
-    """Return whether the forward and its rule are known to reach no outside state."""
-    if is_dynamo_compiling() or call.objects or call.kinds not in call.forward.reader.stateless:
-        return False
-    return call.backward is None or call.kinds in call.backward.reader.stateless
+def _needs_copy(call: Call, container: Container, pool: list[Tensor]) -> bool:
+    """Return whether a container holds a module, or a tensor that was detached."""
+    return call.is_rerun or any(
+        type(part) is ModuleSkeleton or (type(part) is int and pool[part] is not call.inputs[part])
+        for _, part in walk(container, "")
+    )
 
 
-def _run_compiled(call: Call, frame: Frame) -> Any:
-    """The rule is traced at once, so it sees outside state as the forward does."""
-    has_callbacks = any(callable(node.value) for node in call.objects)
-    if not (has_callbacks or known_now(closures.reaches_trainable, call.forward.reader)):
-        return frame.run()
-    with closures.UntrackedUsesCompiled():
-        return frame.run()
+def _run_guarded(call: Call, frame: Frame, inputs: Any) -> tuple[Any, Watch | None]:
+    """Return the forward's result, and a watch if it or its rule can reach outside state."""
+    finder, rule = call.forward.finder, call.backward
+    if call.is_rerun or not call.grad_enabled:
+        return frame.run(), None
+    if is_dynamo_compiling():  # the rule is traced at once, so outside state cannot change first
+        has_callbacks = any(callable(node.value) for node in call.objects)
+        if not (has_callbacks or call_while_tracing(closures.reaches_trainable, finder)):
+            return frame.run(), None
+        with closures.UsesUnderNoGrad({}):
+            return frame.run(), None
+    is_stateless = call.classes in finder.stateless and not call.objects
+    if is_stateless and (rule is None or call.classes in rule.finder.stateless):
+        return frame.run(), None
 
-
-def _run_watched(call: Call, frame: Frame, inputs: Sequence[Tensor]) -> tuple[Any, Any]:
-    """Run a forward that can reach outside state. Return its result, and for `_start_watch`, what
-    the rule could read beforehand and the slots that the forward can."""
-    rule = call.backward
-    objects = {path: node.value for path, node in objects_in(call.named_arguments()).items()}
-    places = call.forward.reader.survey(objects, call.kinds)
-    readings = watch.read(rule.reader.survey(objects, call.kinds)) if rule else {}
-    uses = closures.UntrackedUses(closures.trainable(places, inputs))
-    with uses if uses.suspects and not (rule and rule.flat) else contextlib.nullcontext():
+    objects = {path: node.value for path, node in objects_in(call.arguments).items()}
+    places = finder.find(objects, call.classes)
+    watch = Watch(rule.finder, call.classes) if rule else None
+    if watch:
+        watch.before_forward(objects, places)
+    uses = closures.UsesUnderNoGrad(closures.trainable(places, inputs))
+    with uses if uses.suspects and not (rule and rule.is_raw) else contextlib.nullcontext():
         result = frame.run()
-    for path in uses.used:
-        raise closures.closure_error(call.forward.name, f"`{path}`, under no_grad")
-    earlier = {reading.place.slot: reading for reading in readings.values()}
-    return result, (earlier, {place.slot for place in places.values()})
+    if uses.found:
+        raise closures.closure_error(call.forward.name, f"`{min(uses.found)}`, under no_grad")
+    return result, watch
 
 
-def _start_watch(call: Call, earlier: dict[Any, watch.Reading], used: Any) -> None:
-    assert call.backward is not None
-    reader, objects = call.backward.reader, objects_in(call.kept)
-    if not objects and call.kinds in reader.stateless:
-        return
-    call.watch, written = watch.Watch(reader, objects, call.kinds), set()
-    for path, reading in call.watch.readings.items():
-        place = reading.place
-        if watch.differ(earlier.get(place.slot), reading, {}):
-            written.add(place.slot)
-            _note_loose(call, f"`{path}`, which the forward set,", place.value)
-    call.watch.used = written.union(used)
+def _flatten_output(name: str, output: Any, pool: list[Tensor]) -> Skeleton:
+    """Flatten the output, and refuse whatever could hide a tensor."""
+    for leaf in pytree.flatten(output)[0]:
+        if not isinstance(leaf, _OUTPUTS):
+            raise UsageError(
+                f"{name} returned {describe(leaf)}, and any tensor inside it would get "
+                "no gradient. Return tensors in lists, tuples, dicts or dataclasses, and other "
+                "objects as aux, with has_aux=True."
+            )
+    return Flattener(pool).flatten(output)
 
 
-def _keep_tensors(call: Call, frame: Frame, pool: list[Tensor]) -> list[str]:
-    """Keep the tensors and atoms that the rules name, and return the other names."""
-    kept: dict[str, Any] = {}
-    call.kept = kept
-    call.saved = saved = []
-    positions, others = call.forward.index, []
+def _keep_simple(call: Call, frame: Frame, pool: list[Tensor]) -> list[str]:
+    """Keep what the rules name and needs no Snapshot, and return the other names."""
+    call.kept, call.saved = {}, []
+    others = []
     for name in frame.wanted:
-        part = call.arguments[positions[name]] if name in positions else None
-        if type(part) is int:
-            saved.append(part)
-        elif name == "output":
+        part: Any = call.arguments.get(name)
+        if name == "output":
             part = call.output
-            saved += call.outputs
+            call.saved += call.outputs
+        elif type(part) is int:
+            call.saved.append(part)
         elif name in frame.stashed and isinstance(frame.stashed[name][0], Tensor):
             part = _keep_stashed(call, frame.value(name), pool)
         elif type(part) is not tuple:
             others.append(name)
             continue
-        kept[name] = part
+        call.kept[name] = part
     return others
 
 
@@ -199,35 +217,33 @@ def _keep_stashed(call: Call, tensor: Tensor, pool: list[Tensor]) -> int:
     return index
 
 
-def _keep_others(call: Call, frame: Frame, names: list[str], snapshot: Snapshot) -> None:
-    """Keep stashed values, and arguments with parts, as they are after the forward."""
-    forward, pool, values = call.forward, snapshot.pool, frame.values
-    call.kept = kept = dict(call.kept)
-    for name in names:
+def _keep_others(call: Call, frame: Frame, others: list[str], taken: Snapshot) -> None:
+    """Keep containers, modules and objects as they are after the forward."""
+    kept = call.kept
+    forward = call.forward
+    rules = [rule for rule in (call.backward, call.jvp) if rule]
+    for name in others:
         if name in forward.index:
-            kept[name] = snapshot.take(values[forward.index[name]])
+            kept[name] = taken.flatten(frame.values[forward.index[name]])
         elif name in frame.stashed:
-            kept[name] = snapshot.take(frame.value(name))
+            kept[name] = taken.flatten(frame.value(name))
             _note_loose_parts(call, f"the stashed `{name}`", kept[name])
-        elif forward.keywords and name in values[-1]:
-            kept[name] = snapshot.take(values[-1][name])
+        elif forward.keywords and name in frame.values[-1]:
+            kept[name] = taken.flatten(frame.values[-1][name])
         else:
-            for rule in (call.backward, call.jvp):
-                if rule and name in rule.names and name not in rule.optional:
-                    raise rule.unknown(name, forward, frame.stashed)
-    if snapshot.assigned and not is_dynamo_compiling():
-        readers = [rule.reader for rule in (call.backward, call.jvp) if rule]
-        for name, part in snapshot.assigned:
-            if any(reader.may_read(name, call.kinds) for reader in readers):
-                _note_loose_parts(call, f"the attribute `{name}`, which the forward set,", part)
-    call.successors, call.keeps_objects = snapshot.successors, bool(snapshot.objects)
-    call.saved += [index for index in snapshot.taken if index not in call.saved]
-    extras = [k for k in range(call.outputs.stop, len(pool)) if k not in snapshot.copies]
-    call.derived = [index for index in extras if is_continuous(pool[index])]
+            for rule in rules:
+                if name in rule.names and name not in rule.optional:
+                    raise rule.unknown_name(name, forward, frame.stashed)
+    for name, part in () if is_dynamo_compiling() else taken.set_attributes:
+        if any(rule.finder.may_read(name, call.classes) for rule in rules):
+            _note_loose_parts(call, f"the attribute `{name}`, which the forward set,", part)
+    call.saved = list(dict.fromkeys(call.saved + taken.saved))
+    call.derived = [*call.derived, *[k for k in taken.derived if is_continuous(taken.pool[k])]]
+    call.successors = taken.successors
 
 
-def _note_loose_parts(call: Call, where: str, skeleton: Any) -> None:
-    if is_dynamo_compiling():  # where there are no higher derivatives
+def _note_loose_parts(call: Call, where: str, skeleton: Skeleton) -> None:
+    if is_dynamo_compiling():  # which has no higher derivatives
         return
     for _, part in walk(skeleton, ""):
         if type(part) is tuple:
@@ -238,26 +254,25 @@ def _note_loose_parts(call: Call, where: str, skeleton: Any) -> None:
 
 def _note_loose(call: Call, where: str, value: Any) -> None:
     """Note a value that a higher derivative would take for a constant, if it may hold floats."""
-    if isinstance(value, _EXACT):
-        return
     if isinstance(value, (list, tuple, dict)):
         for item in value.values() if isinstance(value, dict) else value:
             _note_loose(call, where, item)
+    elif isinstance(value, _DISCRETE):
+        return
     elif is_number(value):
-        call.numbers = where
+        call.loose_number = where
     elif isinstance(value, Tensor):
         if is_continuous(value):
-            call.hidden = where
-    elif not (type(value) in ATOMS or hasattr(value, "dtype")):
-        call.hidden = where
+            call.loose_tensor = where
+    elif not (type(value) in IMMUTABLE or hasattr(value, "dtype")):
+        call.loose_tensor = where
 
 
-def _refuse_edits(call: Call, edited: Sequence[int], inputs: Sequence[Tensor]) -> None:
-    call.edited = edited
-    for index in edited:
-        tracked = carries_derivative(inputs[index], call.recording)
-        if tracked or index in call.saved:
-            why = "autograd is tracking" if tracked else "its rule reads"
+def _refuse_writes(call: Call, inputs: Sequence[Tensor]) -> None:
+    for index in call.edited:
+        is_tracked = carries_derivative(inputs[index], call.grad_enabled)
+        if is_tracked or index in call.saved:
+            why = "autograd is tracking" if is_tracked else "its rule reads"
             raise RetapeError(
                 f"{call.forward.name} wrote in place to its argument `{call.path(index)}`, "
                 f"which {why}, so gradients would be computed from the wrong value. Work on "

@@ -11,7 +11,7 @@ from retape._core import pytree
 from retape._core.errors import RetapeError, UsageError
 from retape._torch.custom_function import versions
 from retape._torch.tracing import untracked_effect
-from retape.custom.signature import Forward
+from retape.custom.signature import RESERVED, Forward
 
 
 class Frame:
@@ -47,8 +47,8 @@ class Frame:
 
     def value(self, name: str) -> Any:
         """Return what was stashed under `name`."""
-        value, tensors, stamp = self.stashed[name]
-        if versions(tensors) != stamp:
+        value, tensors, before = self.stashed[name]
+        if versions(tensors) != before:
             raise RetapeError(
                 f"{self.forward.name} wrote to `{name}` in place after stashing it, so its rule "
                 "would see the later value. Stash it after the last write, or stash a clone."
@@ -93,7 +93,7 @@ def stash(**values: Any) -> None:
         )
     frame = frames[-1]
     for name, value in values.items():
-        if name in frame.forward.taken:
+        if name in frame.forward.index or name in RESERVED:
             raise UsageError(
                 f"stash({name}=...) uses the name of an argument, or a reserved one, so a rule "
                 "that asked for it would be ambiguous. Choose another name; arguments need no "

@@ -11,15 +11,7 @@ from retape._core.errors import RetapeError, UsageError
 from retape._torch.custom_function import engine_wants
 from retape.custom.call import Call
 from retape.custom.signature import suggestion
-from retape.custom.skeleton import (
-    Container,
-    ModuleSkeleton,
-    Node,
-    Options,
-    Skeleton,
-    describe,
-    paths,
-)
+from retape.custom.skeleton import Container, ModuleSkeleton, Options, Skeleton, describe, paths
 
 LEFT_OUT: Any = object()
 
@@ -37,17 +29,15 @@ class Needs:
 
     def __contains__(self, name: str) -> bool:
         call = self._call
-        skeleton = _find(call, name)
-        if skeleton is None:
-            if call.forward.keywords and "." not in str(name):
-                return False
-            raise UsageError(
-                f"The backward rule of {call.forward.name} asked whether {name!r} is in `needs`, "
-                f"but it has no such input.{suggestion(name, _input_names(call))}"
-            )
-        if isinstance(skeleton, int):
-            return self._wanted[skeleton]
-        return any(self._wanted[index] for _, index in paths(skeleton, name))
+        skeleton = _find_argument(call, name)
+        if skeleton is not None:
+            return any(self._wanted[index] for _, index in paths(skeleton, name))
+        if call.forward.keywords and "." not in str(name):  # a keyword that this call left out
+            return False
+        raise UsageError(
+            f"The backward rule of {call.forward.name} asked whether {name!r} is in `needs`, "
+            f"but it has no such input.{suggestion(name, _input_names(call))}"
+        )
 
     def __iter__(self) -> Iterator[str]:
         return iter([self._call.path(i) for i, wanted in enumerate(self._wanted) if wanted])
@@ -75,30 +65,16 @@ def wanted_inputs(ctx: Any) -> list[bool]:
 
 def input_gradients(call: Call, result: Any, ctx: Any) -> list[Tensor | None]:
     """Return one gradient for each input, from the dict that the backward rule returned."""
-    shapes, arguments, positions = call.shapes, call.arguments, call.forward.index
-    gradients = [LEFT_OUT] * len(shapes)
+    shapes = call.shapes
     if type(result) is dict and len(result) == len(shapes):  # usually, a tensor for each argument
+        found: list[Tensor | None] = [None] * len(shapes)
         for name, value in result.items():
-            index = arguments[positions[name]] if name in positions else None
+            index = call.arguments.get(name)
             if type(index) is not int or type(value) is not Tensor or value.shape != shapes[index]:
                 break
-            gradients[index] = value
+            found[index] = value
         else:
-            return gradients
-    gradients = _matched(call, result)
-    for index, wanted in enumerate(wanted_inputs(ctx)):
-        if gradients[index] is LEFT_OUT:
-            if wanted and index not in call.optional:
-                raise RetapeError(
-                    f"The backward rule of {call.forward.name} returned no gradient for "
-                    f"`{call.path(index)}`, which needs one. Return it, or return None for it "
-                    "if it is zero."
-                )
-            gradients[index] = None
-    return gradients
-
-
-def _matched(call: Call, result: Any) -> list[Any]:
+            return found
     author = f"The backward rule of {call.forward.name}"
     if not isinstance(result, Mapping):
         example = ", ".join(f'"{name}": ...' for name in _input_names(call)[:2])
@@ -106,69 +82,73 @@ def _matched(call: Call, result: Any) -> list[Any]:
             f"{author} returned {describe(result)}. Gradients go back by name: "
             f"return {{{example}}}."
         )
-    gradients = [LEFT_OUT] * len(call.shapes)
-    matcher = Matcher(author, "gradient", call.shapes, gradients)
+    matcher = Matcher(author, "gradient", shapes)
     for name, value in result.items():
-        skeleton = _find(call, name)
+        skeleton = _find_argument(call, name)
         if skeleton is None:
             raise matcher.unknown(name, name, _input_names(call))
         matcher.put(skeleton, value, name)
-    return gradients
+    for index, is_wanted in enumerate(wanted_inputs(ctx)):
+        if matcher.found[index] is LEFT_OUT:
+            if is_wanted and index not in call.optional:
+                raise RetapeError(
+                    f"{author} returned no gradient for `{call.path(index)}`, which needs one. "
+                    "Return it, or return None for it if it is zero."
+                )
+            matcher.found[index] = None
+    return matcher.found
 
 
 class Matcher:
     """Sorts nested derivatives into `found`, by the indices in a skeleton."""
 
-    def __init__(self, author: str, noun: str, shapes: Any, found: Any) -> None:
+    def __init__(self, author: str, noun: str, shapes: Sequence[torch.Size]) -> None:
         self.author = author
         self.noun = noun
         self.shapes = shapes
-        self.found = found
+        self.found = [LEFT_OUT] * len(shapes)
 
     def put(self, skeleton: Skeleton, value: Any, path: str) -> None:
+        """A constant takes any value, since it may be a tensor in the next call."""
         if value is None:
             for _, index in paths(skeleton, path):
                 if self.found[index] is LEFT_OUT:
                     self.found[index] = None
         elif isinstance(skeleton, int):
-            self._put_tensor(skeleton, value, path)
-        elif isinstance(skeleton, Node):  # a constant takes anything: it may be a tensor next time
-            for key, part in self._parts(skeleton, value, path):
-                child = descend(skeleton, key)
+            if not isinstance(value, Tensor):
+                raise self._wrong_type(value, path, "a tensor, or None for zero")
+            if value.shape != self.shapes[skeleton]:
+                raise RetapeError(
+                    f"{self.author} returned a {self.noun} of shape {tuple(value.shape)} for "
+                    f"`{path}`, which has shape {tuple(self.shapes[skeleton])}. They must be "
+                    "equal; where the forward broadcast a tensor, use .sum_to_size()."
+                )
+            earlier = self.found[skeleton]  # a tied parameter may be given under each of its names
+            is_first = earlier is LEFT_OUT or earlier is None
+            self.found[skeleton] = value if is_first else earlier + value
+        elif isinstance(skeleton, (Container, ModuleSkeleton)):
+            for key, part in self._items(skeleton, value, path):
+                child = _find_child(skeleton, key)
                 if child is None:
                     raise self.unknown(f"{path}.{key}", key, list(skeleton.children))
                 self.put(child, part, f"{path}.{key}")
 
-    def _put_tensor(self, index: int, value: Any, path: str) -> None:
-        if not isinstance(value, Tensor):
-            raise RetapeError(
-                f"{self.author} returned {describe(value)} as the {self.noun} of `{path}`. "
-                "Return a tensor, or None for zero."
-            )
-        if value.shape != self.shapes[index]:
-            raise RetapeError(
-                f"{self.author} returned a {self.noun} of shape {tuple(value.shape)} for `{path}`, "
-                f"which has shape {tuple(self.shapes[index])}. They must be equal; where the "
-                "forward broadcast a tensor, use .sum_to_size()."
-            )
-        earlier = self.found[index]  # a tied parameter may be given under each of its names
-        self.found[index] = earlier + value if isinstance(earlier, Tensor) else value
-
-    def _parts(self, skeleton: Node, value: Any, path: str) -> list[tuple[Any, Any]]:
+    def _items(self, skeleton: Any, value: Any, path: str) -> list[tuple[Any, Any]]:
         if isinstance(value, Mapping):
             return list(value.items())
         if isinstance(skeleton, ModuleSkeleton):
-            expected = "a dict by parameter name"
-        else:
-            expected = f"a container like it, of length {len(skeleton.children)}"
-            parts = None if isinstance(value, Tensor) else pytree.split(value)
-            if parts is not None:
-                keys = pytree.child_keys(value, len(parts[0]))
-                if type(value) not in (list, tuple):
-                    return list(zip(keys, parts[0], strict=True))
-                if len(keys) == len(skeleton.children) and not _is_dict(skeleton):
-                    return list(zip(skeleton.children, parts[0], strict=True))
-        raise RetapeError(
+            raise self._wrong_type(value, path, "a dict by parameter name")
+        count = len(skeleton.children)
+        parts = None if isinstance(value, Tensor) else pytree.split(value)
+        if parts is not None and type(value) not in (list, tuple):
+            return list(zip(pytree.child_keys(value, len(parts[0])), parts[0], strict=True))
+        # The order of a dict is the caller's choice, so a rule cannot go by position there.
+        if parts is None or len(value) != count or skeleton.is_mapping:
+            raise self._wrong_type(value, path, f"a container like it, of length {count}")
+        return list(zip(skeleton.children, value, strict=True))
+
+    def _wrong_type(self, value: Any, path: str, expected: str) -> RetapeError:
+        return RetapeError(
             f"{self.author} returned {describe(value)} as the {self.noun} of `{path}`. "
             f"Return {expected}."
         )
@@ -180,33 +160,34 @@ class Matcher:
         )
 
 
-def descend(skeleton: Skeleton, key: Any) -> Skeleton | None:
+def _find_child(skeleton: Skeleton, key: Any) -> Skeleton | None:
     """Return the part of `skeleton` under a key or dotted path, or None."""
-    if not isinstance(skeleton, Node):
-        return None if isinstance(skeleton, int) else skeleton
+    if isinstance(skeleton, int):
+        return None
+    if not isinstance(skeleton, (Container, ModuleSkeleton)):
+        return skeleton
     if key in skeleton.children:
         return skeleton.children[key]
     head, _, rest = str(key).partition(".")
     for name, child in skeleton.children.items():
         if str(name) == head:
-            return descend(child, rest) if rest else child
-    return (None,) if isinstance(skeleton, ModuleSkeleton) and head in skeleton.state else None
+            return _find_child(child, rest) if rest else child
+    is_option = isinstance(skeleton, ModuleSkeleton) and head in skeleton.state
+    return (None,) if is_option else None
 
 
-def _find(call: Call, name: Any) -> Skeleton | None:
-    forward = call.forward
-    if name in forward.index:
-        return call.arguments[forward.index[name]]
+def _find_argument(call: Call, name: Any) -> Skeleton | None:
+    if name in call.arguments:
+        return call.arguments[name]
     head, _, rest = str(name).partition(".")
-    if head in forward.index:
-        return descend(call.arguments[forward.index[head]], rest)
-    for position in forward.spread:
-        holder = call.arguments[position]
-        found: Skeleton | None
-        if isinstance(holder, tuple) and type(holder[0]) is Options:
-            found = (None,) if hasattr(holder[0]._retape_module, head) else None
+    if head in call.arguments:
+        return _find_child(call.arguments[head], rest)
+    for holder in call.forward.spread:
+        skeleton = call.arguments[holder]
+        if isinstance(skeleton, tuple) and type(skeleton[0]) is Options:
+            found: Skeleton | None = (None,) if hasattr(skeleton[0]._retape_module, head) else None
         else:
-            found = descend(holder, name) if isinstance(holder, Node) else None
+            found = _find_child(skeleton, name)
         if found is not None:
             return found
     return None
@@ -214,8 +195,3 @@ def _find(call: Call, name: Any) -> Skeleton | None:
 
 def _input_names(call: Call) -> list[str]:
     return [call.path(index) for index in range(len(call.shapes))]
-
-
-def _is_dict(skeleton: Node) -> bool:
-    """The order of a dict is the caller's choice, so a rule cannot go by position."""
-    return isinstance(skeleton, Container) and skeleton.keyed

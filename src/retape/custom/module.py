@@ -1,7 +1,9 @@
 """`CustomModule`: an `nn.Module` whose `backward` method is used."""
 
+import dis
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -13,11 +15,10 @@ from torch.compiler import is_dynamo_compiling
 from retape._core.errors import UsageError
 from retape._torch import module_state
 from retape._torch.module_state import BUFFERS, MODULES, PARAMETERS
-from retape.custom.bytecode import attributes_of_self
 from retape.custom.dispatch import Operation, export_error
 from retape.custom.frame import running
-from retape.custom.signature import Forward, Rule
-from retape.custom.skeleton import ATOMS, INTERMEDIATES, Options
+from retape.custom.signature import Forward, parse_rule
+from retape.custom.skeleton import IMMUTABLE, INTERMEDIATES, Options
 
 _RULES = ("backward", "jvp")
 
@@ -30,9 +31,11 @@ class CustomModule(nn.Module):
     call, however options have changed since. An optional `jvp(self, tangents, ...)` gives forward
     mode, and `class Solver(CustomModule, has_aux=True)` lets `forward` return `(output, aux)`.
 
-    `self` is a stand-in that is private to the call, so threads can share one module. What is
-    assigned on it is copied to the real module, without history. The rule may record statistics
-    too, but starts from the values of its own call: append to a list rather than count.
+    `self` is a replica that is private to the call, so threads can share one module. What is
+    assigned on it is copied to the real module, without history. The rule may use an attribute that
+    the forward created, but not one whose value the forward changed: stash the value that you mean.
+    The rule may record statistics too, but starts from the values of its own call, so append to a
+    list rather than count.
 
     All of the module's tensors are saved for the rule. A buffer is copied if the forward changed it
     or it has at most 4,096 elements; changing any other before backward is an error. If an argument
@@ -40,6 +43,7 @@ class CustomModule(nn.Module):
     the rule may give the gradient of the module's own `weight`.
 
     A subclass may replace `backward` alone. If it replaces `forward`, it must define `backward`.
+    `retape.repeatable` on the class covers the subclasses that inherit its forward and rules.
 
     Example:
         ```python
@@ -66,7 +70,7 @@ class CustomModule(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if is_dynamo_compiling() and isinstance(value, torch.Tensor):
             buffers = module_state.store(self, BUFFERS)
-            if name in buffers:  # `nn.Module`'s way to set one cannot be traced on a stand-in
+            if name in buffers:  # `nn.Module`'s way to set one cannot be traced on a replica
                 buffers[name] = value
                 return
         super().__setattr__(name, value)
@@ -92,11 +96,9 @@ class CustomModule(nn.Module):
         rules = {kind: _method(cls, kind) for kind in _RULES}
         if has_aux is not None:
             cls._has_aux = has_aux
-        cls._class_options = tuple(
-            name
-            for name in dir(cls)
-            if not hasattr(CustomModule, name) and type(inspect.getattr_static(cls, name)) in ATOMS
-        )
+        names = [name for name in dir(cls) if not hasattr(CustomModule, name)]
+        values = {name: inspect.getattr_static(cls, name) for name in names}
+        cls._class_options = tuple(name for name in names if type(values[name]) in IMMUTABLE)
         if forward is nn.Module.forward:
             return  # an abstract class
         inherited = getattr(forward, "_operation", None)
@@ -108,7 +110,7 @@ class CustomModule(nn.Module):
         operation = Operation(Forward(forward, cls._has_aux, is_method=True), cls.__name__)
         operation.forward.name = cls.__qualname__
         for kind, rule in rules.items():
-            setattr(operation, kind, rule and Rule(rule, operation.forward, kind))
+            setattr(operation, kind, rule and parse_rule(rule, operation.forward, kind))
         cls._operation = operation
         cls.forward = _entry_point(operation)
 
@@ -147,7 +149,6 @@ def _check_rules_fit(cls: type[CustomModule], forward: Any, rules: dict[str, Any
 def _entry_point(operation: Operation) -> Callable[..., Any]:
     """Return the `forward` that callers see, so that calling it directly uses the rule too."""
     backward, jvp = (rule and rule.fn for rule in (operation.backward, operation.jvp))
-    bind = operation.forward.bind
     names = _attributes_read([fn for fn in (operation.forward.fn, backward, jvp) if fn])
 
     def forward(self: CustomModule, /, *args: Any, **kwargs: Any) -> Any:
@@ -167,7 +168,7 @@ def _entry_point(operation: Operation) -> Callable[..., Any]:
                 "and would be ignored. Define it in the class, or in a subclass."
             )
         owner = self if names is None or is_dynamo_compiling() else _options(self, names)
-        return operation.call(bind(owner, *args, **kwargs))
+        return operation.call(operation.forward.bind(owner, *args, **kwargs))
 
     # The compiler caches, and limits recompilations, by code object: give each class its own.
     forward.__code__ = forward.__code__.replace()
@@ -176,28 +177,35 @@ def _entry_point(operation: Operation) -> Callable[..., Any]:
     return forward
 
 
-def _attributes_read(methods: list[Any]) -> tuple[str, ...] | None:
-    """Return the attributes that `methods` read, or None if one does more with `self`."""
-    names: set[str] = set()
-    for method in methods:
-        found = attributes_of_self(method.__code__)
-        if found is None:
+def _attributes_read(methods: list[Any]) -> set[str] | None:
+    """Return the attributes that `methods` read, or None if one does anything else with `self`."""
+    found = set()
+    for code in [method.__code__ for method in methods]:
+        name = code.co_varnames[0] if code.co_argcount else None
+        if name is None or name in code.co_cellvars or {"super", "locals"} & {*code.co_names}:
             return None
-        names |= found
-    return tuple(names)
+        for step, following in itertools.pairwise(dis.get_instructions(code)):
+            # Since Python 3.13, one instruction may handle two variables.
+            variables = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+            if "FAST" in step.opname and name in variables:
+                is_loaded = "STORE" not in step.opname and name not in variables[:-1]
+                if not (is_loaded and following.opname == "LOAD_ATTR"):
+                    return None
+                found.add(following.argval)
+    return found
 
 
-def _options(module: CustomModule, names: tuple[str, ...]) -> Options | CustomModule:
-    """Return only the attributes `names`, if they are atoms and the module has no tensors.
+def _options(module: CustomModule, names: set[str]) -> Options | CustomModule:
+    """Return only the attributes `names`, if they are immutable and the module has no tensors.
 
-    On a small tensor, two stand-ins would add a third to the time of the call.
+    On a small tensor, replicas for the forward and the rule would add a third to the call's time.
     """
     options, state = Options(), module.__dict__
     if state[PARAMETERS] or state[BUFFERS] or state[MODULES]:
         return module
     for name in names:
         value = state[name] if name in state else getattr(type(module), name, module)
-        if type(value) not in ATOMS:
+        if type(value) not in IMMUTABLE:
             return module
         setattr(options, name, value)
     options._retape_module = module

@@ -7,7 +7,7 @@ kernel that it knows nothing of. A value that went on only to a *step*, such as 
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -48,7 +48,7 @@ _nesting = _Nesting()
 
 
 @contextlib.contextmanager
-def nested() -> Iterator[None]:
+def inside_function() -> Iterator[None]:
     """Tell any `Trace` around it that this is the inside of a custom function."""
     before = _nesting.depth
     try:
@@ -68,7 +68,7 @@ class Trace(TorchFunctionMode):
         self.steps: set[Tensor] = set()
         self.exported: list[Tensor] = []  # values that went to Python, NumPy or a pointer
         self.conditions: list[Tensor] = []  # values that Python branched on
-        self.untracked: set[Tensor] = set()  # operands
+        self.untracked: set[Tensor] = set()  # the operands that had no history
         self.eps = 0.0  # of the coarsest precision that was used
         self._recording = torch.is_grad_enabled()
         self._depth = _nesting.depth
@@ -140,14 +140,20 @@ class Trace(TorchFunctionMode):
         """Return whether any operand that requires a gradient is `hidden`."""
         return any(operands[k].requires_grad for k in self.hidden(results, operands))
 
-    def strangers(self, results: Iterable[Tensor], operands: Iterable[Tensor]) -> set[Tensor]:
-        """Return what `results` were computed from that is no operand, and no operation's result.
-
-        If an earlier run read it too, it is a constant. Otherwise it came from a kernel.
-        """
+    def unexplained(self, results: Iterable[Tensor], operands: Iterable[Tensor]) -> set[Tensor]:
+        """Return the sources of `results` that are no operand, and no operation's result."""
         unknown = self.untracked - self.parents.keys() - {plain(tensor) for tensor in operands}
-        strangers = {x for x in unknown if base_of(x) is None and not _is_from_numpy(x)}
-        return strangers and strangers & self.ancestors(results)
+        found = {x for x in unknown if base_of(x) is None and not _is_from_numpy(x)}
+        return found and found & self.ancestors(results)
+
+    def uses_kernel(
+        self, rerun: Callable[[], Iterable[Tensor]], operands: Iterable[Tensor]
+    ) -> bool:
+        """Tell what an `unexplained` tensor is: a second run reads the same constants again, but
+        gets new tensors from a kernel."""
+        with Trace() as second:
+            results = rerun()
+        return bool(second.unexplained(results, operands) - self.untracked)
 
 
 def _is_from_numpy(tensor: Tensor) -> bool:

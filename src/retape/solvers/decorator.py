@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from inspect import Parameter, Signature
+from inspect import Parameter
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -18,23 +18,24 @@ from retape.custom import ambient, closures
 from retape.custom.call import Call
 from retape.custom.decorator import Function, refuse_non_function
 from retape.custom.derivatives import Tensors, differs, linearize, uneven
-from retape.custom.outside import Reader
-from retape.custom.results import is_number, split_aux
+from retape.custom.forward import split_aux
+from retape.custom.outside import StateFinder
 from retape.custom.rules import Pool
-from retape.custom.signature import Forward, Rule, signature_of, suggestion
+from retape.custom.signature import RESERVED, Forward, Rule, signature_of, suggestion
 from retape.custom.skeleton import (
-    Made,
+    Copies,
+    Flattener,
     ModuleSkeleton,
     Opaque,
     Skeleton,
-    Taker,
     describe,
-    fill,
     is_continuous,
+    is_number,
     paths,
+    unflatten,
     walk,
 )
-from retape.custom.snapshot import Withheld
+from retape.custom.snapshot import Unavailable
 from retape.solvers import newton, roots
 from retape.solvers.jacobian import Jacobian, Settings, System
 from retape.solvers.unmapped import outside_transforms
@@ -59,20 +60,28 @@ def implicit(
     The solver may be any code, NumPy or C included, and is never differentiated. Reverse and
     forward derivatives of any order follow from the residual, by the implicit function theorem.
 
+    Under `vmap` the solver runs once for each example, and a number in aux that differs between
+    them becomes a list. The residual is also evaluated near the solution, so give any
+    `torch.distributions` object in it `validate_args=False`. A module's weight that it detaches is
+    a constant, as `spectral_norm` intends.
+
     Args:
         residual: `residual(solution, ...)` is zero at the solution, and has its shapes. Further
             parameters are filled by name from the solver's arguments; the rest get no gradient.
         has_aux: Whether the solver returns `(solution, aux)`. Aux gets no gradient.
         tolerance: The error that a solution may have, relative to its own norm. Pass it to accept
             an inexact gradient; infinity accepts any solution. By default, a solution within 1e-3
-            is refined to working precision by Newton's method, and any other is an error.
+            is refined to working precision by Newton's method, and any other is an error. A root
+            at or near zero is refined under a finite tolerance too.
         batch_dims: How many leading dimensions of the solution index independent problems. By
             default a few products with the Jacobian find out.
         linear_solve: `"direct"` builds and factors each problem's matrix. `"gmres"` needs only
             products, and keeps 33 vectors. `"auto"` is direct up to 32 unknowns a problem; above
             that it iterates while that converges fast, then tries GMRES, and last the direct method
-            up to 4,096. Or a function `(product, b)` that returns `x` with `product(x) = b`, each
-            real and `(problems, unknowns)`. It may be called again on what is left of `b`.
+            up to 4,096 unknowns, or 2**27 entries a batch. Iteration may refuse a singular system,
+            and cannot always tell one from a badly conditioned one. Or a function `(product, b)`
+            that returns `x` with `product(x) = b`, each real and `(problems, unknowns)`. It may be
+            called again on what is left of `b`.
         linear_tolerance: The relative residual at which a derivative's linear solve may stop, for
             an inexact gradient. By default it goes on until it is as accurate as a direct solve.
 
@@ -115,7 +124,7 @@ class _Problem:
 
     def __init__(self, residual: Any, solver: Forward, settings: Settings) -> None:
         self.residual, self.settings = residual, settings
-        self.solver, self.reader = solver, Reader(residual)
+        self.solver, self.finder = solver, StateFinder(residual)
         self.name, known = self.solver.name, self.solver.index
         first, *self.parameters = [*signature_of(residual).parameters.values()] or [_NONE]
         if first.kind > first.POSITIONAL_OR_KEYWORD or first.name in known:
@@ -129,6 +138,10 @@ class _Problem:
                 raise UsageError(
                     f"The residual of {self.name} takes `{p}`, which is not the name of one of the "
                     f"solver's arguments ({', '.join(known)}).{suggestion(p.name, known)}"
+                )
+            if p.name in RESERVED:
+                raise UsageError(
+                    f"The residual of {self.name} takes `{p.name}`, a reserved name. Rename it."
                 )
 
     def function(self) -> Any:
@@ -146,38 +159,42 @@ class _Problem:
 
         function = Function(forward, solver.has_aux)
         operation = function._operation
-        operation.forward.reader = self.reader  # what the solver reaches cannot move the root
-        operation.backward, operation.jvp = self._rule(self._pull), self._rule(self._push)
+        operation.forward.finder = self.finder  # what the solver reaches cannot move the root
+        operation.backward, operation.jvp = (
+            self._rule(self._pullback),
+            self._rule(self._pushforward),
+        )
         return function
 
     def _rule(self, fn: Callable[..., Any]) -> Rule:
-        keyword = Parameter.KEYWORD_ONLY
-        head = [Parameter("_grad", Parameter.POSITIONAL_ONLY), Parameter("output", keyword)]
-        flat: Any = functools.partial(fn)
-        flat.__signature__ = Signature([*head, *[p.replace(kind=keyword) for p in self.parameters]])
-        rule = Rule(flat, self.solver, "backward")
-        rule.flat, rule.is_simple, rule.reader = True, False, self.reader
-        return rule
+        """Return a rule that asks for the solution and for what the residual names."""
+        names = ("output", *[p.name for p in self.parameters])
+        optional = frozenset(p.name for p in self.parameters if p.default is not p.empty)
+        return Rule(fn, f"The residual of {self.name}", names, optional, self.finder, is_raw=True)
 
-    def _pull(self, call: Call, pool: Pool, grads: Tensors, wanted: list[bool]) -> list[Any]:
-        system, order = self._system(call.output, call.kept, pool, call.precision, call)
+    def _pullback(self, call: Call, pool: Pool, grads: Tensors, wanted: list[bool]) -> list[Any]:
+        system, order = self._system(call.output, call.kept, pool, call.autocast, call)
         varied = [k for k, index in enumerate(order) if index < len(wanted) and wanted[index]]
         given = [grads[index - call.outputs.start] for index in order[: system.count]]
-        found = roots.pull(system, [pool[i] for i in order], varied, given) if varied else ()
+        found = roots.pullback(system, [pool[i] for i in order], varied, given) if varied else ()
         by_index = {order[k]: gradient for k, gradient in zip(varied, found, strict=True)}
         return [by_index.get(index) for index in range(len(wanted))]
 
-    def _push(self, call: Call, pool: Pool, tangents: Pool) -> dict[int, Tensor]:
-        system, order = self._system(call.output, call.kept, pool, call.precision, call)
+    def _pushforward(self, call: Call, pool: Pool, tangents: Pool) -> dict[int, Tensor]:
+        system, order = self._system(call.output, call.kept, pool, call.autocast, call)
         given = {k: tangents[index] for k, index in enumerate(order) if index in tangents}
-        return dict(zip(order, roots.push(system, [pool[i] for i in order], given), strict=False))
+        return dict(
+            zip(order, roots.pushforward(system, [pool[i] for i in order], given), strict=False)
+        )
 
     def _system(
         self, output: Skeleton, kept: Any, pool: Pool, precision: Any, call: Call | None = None
     ) -> tuple[System, list[int]]:
         """Return the residual as a function of flat tensors, and their indices in `pool`."""
         root = [index for _, index in paths(output, "") if is_continuous(pool[index])]
-        constants = [fill(p, pool, {}) for _, p in walk(output, "") if type(p) in (tuple, Opaque)]
+        constants = [
+            unflatten(p, pool, {}) for _, p in walk(output, "") if type(p) in (tuple, Opaque)
+        ]
         if not root or any(map(is_number, constants)):
             what = "a Python number or an array" if root else "no floating-point tensor"
             raise UsageError(
@@ -186,19 +203,17 @@ class _Problem:
             )
         order = root + [index for index in pool if index not in root]
         names = [p.name for p in self.parameters if p.name in kept]
-        modules = [p for n in names for _, p in walk(kept[n], "") if type(p) is ModuleSkeleton]
-        held = [(m.stores[name], i) for m in modules for name, i in m.children.items()]
-        stores = {index: store for store, index in held if type(index) is int}
+        stores = _module_stores([kept[name] for name in names])
         buffers = [index for index, store in stores.items() if store == BUFFERS]
 
-        def evaluate(point: Tensors, made: Made) -> Tensors:
+        def evaluate(point: Tensors, copies: Copies) -> Tensors:
             values: Pool = dict(zip(order, point, strict=True))
             # Copies, since it may write to the solution, and a module to its statistics.
             values.update({index: values[index].clone() for index in (*root, *buffers)})
             for index in call.derived if call else ():
-                values[index] = self._withheld(call, index)
-            named = {name: fill(kept[name], values, made) for name in names}
-            run = functools.partial(self.residual, fill(output, values, made), **named)
+                values[index] = self._unavailable(call, index)
+            named = {name: unflatten(kept[name], values, copies) for name in names}
+            run = functools.partial(self.residual, unflatten(output, values, copies), **named)
             return self._like(ambient.with_autocast(precision or {}, run), point[: len(root)])
 
         def residual(point: Tensors) -> Tensors:
@@ -215,8 +230,8 @@ class _Problem:
         watched = [k for k, index in enumerate(order) if index not in stores]
         return System(self.settings, residual, len(root), coarsest, watched), order
 
-    def _withheld(self, call: Any, index: int) -> Withheld:
-        return Withheld(
+    def _unavailable(self, call: Any, index: int) -> Unavailable:
+        return Unavailable(
             f"The residual of {self.name} uses `{call.path(index)}`, which the solver has set, so "
             "its derivative is unknown. Compute it in the residual, or before the call."
         )
@@ -235,18 +250,20 @@ class _Problem:
     def _equation(self, solution: Any, values: Any) -> tuple[System, Tensors, Callable[..., Any]]:
         """Return the system, its point, and a function from a root to a solution like this one."""
         named = dict(values[-1] if self.solver.keywords else {})
-        named.update(zip(self.solver.names, values, strict=True))
+        named.update(zip(self.solver.index, values, strict=True))
         for p in self.parameters:
             if p.name not in named and p.default is p.empty:
                 raise UsageError(f"The residual of {self.name} takes `{p.name}`: pass it.")
-        taker = Taker([])
-        output = taker.take(solution)
-        kept = {p.name: taker.take(named[p.name]) for p in self.parameters if p.name in named}
-        pool = dict(enumerate(taker.pool))
+        flattener = Flattener([])
+        output = flattener.flatten(solution)
+        kept = {
+            p.name: flattener.flatten(named[p.name]) for p in self.parameters if p.name in named
+        }
+        pool = dict(enumerate(flattener.pool))
         system, order = self._system(output, kept, pool, ambient.autocast_settings())
 
         def rebuild(root: Tensors) -> Any:
-            return fill(output, pool | dict(zip(order, root, strict=False)), {})
+            return unflatten(output, pool | dict(zip(order, root, strict=False)), {})
 
         return system, [pool[index] for index in order], rebuild
 
@@ -259,12 +276,14 @@ class _Problem:
         system, point, rebuild = self._equation(solution, values)
         if torch.is_inference_mode_enabled():  # which has no derivatives, even for a check
             return solution, aux
-        # Hooks would take these graphs for the caller's, and a checkpoint would recompute them.
+        # Hooks would flatten these graphs for the caller's, and a checkpoint would recompute them.
         with unhooked(), engine.forward_grad_on():
             residuals = self._residuals(system, point)
             with torch.no_grad():
                 _refuse_random(system, point, ambient.generators(map(Opaque, values)))
-                root = ambient.with_autocast({}, lambda: newton.checked(system, point, residuals))
+                root = ambient.with_autocast(
+                    {}, lambda: newton.refined_root(system, point, residuals)
+                )
         return rebuild(root), aux
 
     def _with_outside_derivatives(self, solution: Any, values: Any) -> Any:
@@ -286,8 +305,18 @@ class _Problem:
         del jacobian  # and with it any leaf that the residual made for its own use
         for leaf in (suspect() for suspect in suspects):
             if leaf is not None:
-                raise closures.closure_error(self.name, closures.describe_leaf(leaf, self.reader))
+                raise closures.closure_error(self.name, closures.describe_leaf(leaf, self.finder))
         return residuals
+
+
+def _module_stores(arguments: list[Skeleton]) -> dict[int, str]:
+    """Return, by index, where each tensor of a module belongs: see module_state.py."""
+    stores: dict[int, str] = {}
+    for argument in arguments:
+        for _, part in walk(argument, ""):
+            if type(part) is ModuleSkeleton:
+                stores |= {i: part.stores[n] for n, i in part.children.items() if type(i) is int}
+    return stores
 
 
 def _refuse_random(system: System, point: Tensors, generators: list[torch.Generator]) -> None:

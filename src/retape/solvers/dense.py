@@ -7,7 +7,7 @@ from torch import Tensor
 
 from retape.solvers.iterative import Product, norm
 
-_MOST_NOISE = 256  # in a matrix, in units of its rounding. Any more is a kink, and no noise.
+_MOST_NOISE = 256  # times a matrix's rounding error. A larger change means a kink in the residual.
 
 
 def matrix_of(product: Product, like: Tensor) -> Tensor:

@@ -41,7 +41,9 @@ class System:
     residual: Flat
     count: int  # of the tensors in the root
     precision: torch.finfo  # in which the residual is computed
-    watched: Sequence[int]  # where in a point no tensor may escape autograd
+    watched: Sequence[
+        int
+    ]  # the positions in a point whose tensors must not be hidden from autograd
     mapped: int = 0  # leading dimensions that vmap has added
 
 
@@ -56,27 +58,27 @@ class Jacobian:
             self.variables = [z.detach().requires_grad_() for z in self.root]
             self.results = _connected(system.residual([*self.variables, *point[system.count :]]))
 
-    def pull(self, vectors: Tensors) -> Tensors:
+    def pullback(self, vectors: Tensors) -> Tensors:
         """Multiply by the transpose."""
         return _backward(self.results, self.variables, vectors)
 
     @functools.cached_property
-    def push(self) -> Flat | None:
+    def pushforward(self) -> Flat | None:
         """The product with the Jacobian, or None if the residual has no second backward."""
         with torch.enable_grad(), contextlib.suppress(RuntimeError):
             given = [torch.zeros_like(z).requires_grad_() for z in self.root]
             pulled = _connected(gradients(self.results, self.variables, given, True))
-            push = functools.partial(_backward, pulled, given)
+            pushforward = functools.partial(_backward, pulled, given)
             v, w = ([uneven(z, phase) - 1 for z in self.root] for phase in (0, 1))
-            if are_adjoint(v, push(v), w, self.pull(w), self.system.precision.eps):
-                return push
+            if are_adjoint(v, pushforward(v), w, self.pullback(w), self.system.precision.eps):
+                return pushforward
         return None
 
     def roundoff(self) -> float:
         """Measure the relative noise of a product."""
 
         def product(rows: Tensor) -> Tensor:
-            return flatten(self.pull(unflatten(rows, self.root)))
+            return flatten(self.pullback(unflatten(rows, self.root)))
 
         x = linear.probe(flatten(self.root))
         image = product(x)
@@ -121,7 +123,7 @@ class Jacobian:
             return lambda rows: flatten(fn(unflatten(rows, b)), dims)
 
         def matrix(jacobian: Jacobian) -> Tensor:
-            built = dense.matrix_of(on_rows(jacobian.pull), right)
+            built = dense.matrix_of(on_rows(jacobian.pullback), right)
             return built if transposed else built.mT
 
         def rebuild() -> Tensor:
@@ -141,17 +143,17 @@ class Jacobian:
     def _batch_dims(self, most: int) -> int:
         """Return how many leading dimensions index independent problems.
 
-        Scaling each problem by its own factor commutes with the Jacobian just if they are that.
+        Scaling each problem by its own factor commutes with the Jacobian only if they do.
         """
         least, eps = self.system.mapped, self.system.precision.eps
         probe = [uneven(z) - 1 for z in self.root]
-        image = self.pull(probe) if most > least else ()
+        image = self.pullback(probe) if most > least else ()
         for dims in range(most, least, -1):
             rows, expected = flatten(probe, dims), flatten(image, dims)
             # Powers of two, which leave the rounding of independent problems as it is.
             factors = (3 * linear.probe(rows.T)[0]).round().exp2()[:, None]
             factors[0] = 1 / 16
-            found = flatten(self.pull(unflatten(rows * factors, probe)), dims) / factors
+            found = flatten(self.pullback(unflatten(rows * factors, probe)), dims) / factors
             if not ((found - expected).abs() > 16 * eps * expected.abs().amax(1, True)).any():
                 return dims
         return least
@@ -175,7 +177,7 @@ def no_second_backward(name: str) -> RetapeError:
 
 
 def _connected(results: Tensors) -> Tensors:
-    """A result that is not connected has no part in a product, but the engine needs a history."""
+    """Give a history to each result that has none, since the engine insists on one."""
     return [y if y.requires_grad else y.clone().requires_grad_() for y in results]
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from retape.solvers import dense
 from retape.solvers.iterative import CYCLE, Method, Product, fixed_point, gmres, norm, refine
 
-_AT_MOST_DIRECT = 4096  # unknowns: beyond this, "auto" builds no matrix
-_AT_MOST_ENTRIES = 2**27  # of all the matrices of a batch
+_MAX_DIRECT_UNKNOWNS = 4096  # beyond this, "auto" builds no matrix
+_MAX_DIRECT_ENTRIES = 2**27  # of all the matrices of a batch
 _ROUNDS = 100
 _SLACK = 16  # times the rounding noise of a product, up to which a residual is only that noise
 _UNEVEN = 30  # times smaller than the largest, at which an equation is solved in its own scale
@@ -29,7 +29,7 @@ class Operator:
 
 
 class Solution(NamedTuple):
-    """For each problem: `x`, and two shares of `b`, as a column each."""
+    """A row for each problem: its `x`, and two norms relative to that of its `b`."""
 
     x: Tensor
     unsolved: Tensor  # what the method left, or zero if `x` is as accurate as was asked
@@ -49,49 +49,49 @@ def roundoff(product: Product, x: Tensor, image: Tensor) -> Tensor:
 
 def solve(operator: Operator, b: Tensor, method: str | Method, tolerance: float | None) -> Solution:
     """Solve as accurately as a direct method can, or only to a relative residual of `tolerance`."""
-    # Methods get rows near 1, so that no square overflows. A row that is not finite stays so, as a
-    # scaler of gradients expects. Products are taken with the rows in their true proportions, or
-    # rows that are not independent after all would go unnoticed.
+    # Rows are scaled to about 1, so that no square overflows. A row that is not finite gives NaN,
+    # as a GradScaler expects. `true_product` undoes the scaling, or else a coupling between rows
+    # that are supposed to be independent would go unnoticed.
     peak = b.abs().amax(1, keepdim=True)
     finite = peak.isfinite()
     unit = float(peak.where(finite, 0).max().clamp(max=1)) or 1.0
     scale = (peak.where(finite, 0) / unit).clamp(operator.precision.tiny / operator.precision.eps)
     b = b.where(finite, 0) / unit / scale
 
-    def measured(x: Tensor) -> Tensor:
+    def true_product(x: Tensor) -> Tensor:
         return operator.product(x * scale) / scale
 
     count, size = b.shape
-    fits = size <= _AT_MOST_DIRECT and count * size**2 <= _AT_MOST_ENTRIES
+    fits = size <= _MAX_DIRECT_UNKNOWNS and count * size**2 <= _MAX_DIRECT_ENTRIES
     found = None
     if method != "direct" and not (method == "auto" and size <= CYCLE):
         has_fallback = method == "auto" and fits
-        found = _iterated(operator, measured, b, method, tolerance, has_fallback)
+        found = _iterated(operator, true_product, b, method, tolerance, has_fallback)
     if found is None or (has_fallback and found.unsolved.any()):
-        found = _direct(operator, measured, b)
+        found = _direct(operator, true_product, b)
     return found._replace(x=found.x * (scale * unit).where(finite, torch.nan))
 
 
-def _direct(operator: Operator, measured: Product, b: Tensor) -> Solution:
+def _direct(operator: Operator, true_product: Product, b: Tensor) -> Solution:
     matrix, eps = operator.matrix(), operator.precision.eps
     x, outside = dense.solve(matrix, b, eps, operator.rebuild)
     for _ in range(CYCLE):  # only problems that are not quite independent need a second round
-        image = measured(x)
+        image = true_product(x)
         left = b - outside - image
         terms = b.abs() + (matrix.abs() @ x.abs()[..., None])[..., 0]
         noise = eps * b.shape[1] ** 0.5 * norm(terms).clamp(min=1)
         is_solved = norm(left) <= _SLACK * noise
         if not is_solved.all():
-            is_solved = norm(left) <= _SLACK * (noise + roundoff(measured, x, image))
+            is_solved = norm(left) <= _SLACK * (noise + roundoff(true_product, x, image))
         if is_solved.all() or not (norm(left) < norm(b) / 2)[~is_solved].all():
             break
         x = x + dense.solve(matrix, left.where(~is_solved, 0), eps, operator.rebuild)[0]
-    return Solution(x, _share(left, b).where(~is_solved, 0), _share(outside, b))
+    return Solution(x, _relative_norm(left, b).where(~is_solved, 0), _relative_norm(outside, b))
 
 
 def _iterated(
     operator: Operator,
-    measured: Product,
+    true_product: Product,
     b: Tensor,
     method: str | Method,
     tolerance: float | None,
@@ -99,7 +99,7 @@ def _iterated(
 ) -> Solution:
     product, eps = operator.product, operator.precision.eps
     aim = tolerance or eps / 4
-    x, left = _iterate(product, measured, b, method, aim, has_fallback)
+    x, left = _iterate(product, true_product, b, method, aim, has_fallback)
     terms = b.abs() + norm(x) / b.shape[1] ** 0.5 * product(probe(b)).abs()
     weights: Tensor | float = 1.0
     # A norm says nothing of equations in far smaller units than the rest.
@@ -108,22 +108,26 @@ def _iterated(
         scales = (sizes.amax(1, keepdim=True) / sizes).nan_to_num(1, 1)
         if scales.max() > _UNEVEN:
             weights = scales
-            products = (lambda v: product(v) * scales), (lambda v: measured(v) * scales)
+            products = (lambda v: product(v) * scales), (lambda v: true_product(v) * scales)
             x, left = _iterate(*products, b * scales, method, aim, has_fallback)
-    share = _share(left, b * weights)
+    share = _relative_norm(left, b * weights)
     # A singular system stalls at the rounding noise in `b`. Only its matrix could confirm that.
     is_solved = share <= (tolerance or (aim if has_fallback else 8 * eps))
-    if tolerance is None:  # what the residual cannot show must not hide a singular matrix
-        is_solved &= eps * norm(terms * weights) <= norm(b * weights) * (
-            1e-4 if has_fallback else 1
-        )
+    if tolerance is None:  # a huge `x` means a singular matrix, however small the residual
+        margin = 1e-4 if has_fallback else 1
+        is_solved &= eps * norm(terms * weights) <= norm(b * weights) * margin
     return Solution(x, share.clamp(min=eps).where(~is_solved, 0), torch.zeros_like(share))
 
 
 def _iterate(
-    product: Product, measured: Product, b: Tensor, method: str | Method, aim: float, hurry: bool
+    product: Product,
+    true_product: Product,
+    b: Tensor,
+    method: str | Method,
+    aim: float,
+    has_fallback: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Return `x` and its residual. With `hurry`, spend no more than building the matrix would."""
+    """Return `x` and its residual. With a fallback, stop at the cost of building the matrix."""
     goal = aim * norm(b).clamp(min=1)
     x, left = torch.zeros_like(b), b
 
@@ -133,11 +137,11 @@ def _iterate(
     if method == "auto":
         # The sum of many steps has a few roundings' worth of error, which a second round removes.
         for target in (torch.maximum(goal, 16 * torch.finfo(b.dtype).eps * norm(b)), goal):
-            x, left = refine(measured, x, left, by(fixed_point, target), target, 1, 1)
+            x, left = refine(true_product, x, left, by(fixed_point, target), target, 1, 1)
     step = functools.partial(method, product) if callable(method) else by(gmres, goal)
-    rounds, rate = (max(b.shape[1] // CYCLE, 3), 0.7) if hurry else (_ROUNDS, 0.9)
-    return refine(measured, x, left, step, goal, rounds, rate)
+    rounds, rate = (max(b.shape[1] // CYCLE, 3), 0.7) if has_fallback else (_ROUNDS, 0.9)
+    return refine(true_product, x, left, step, goal, rounds, rate)
 
 
-def _share(part: Tensor, b: Tensor) -> Tensor:
+def _relative_norm(part: Tensor, b: Tensor) -> Tensor:
     return (norm(part) / norm(b)).where(norm(b) > 0, 0)

@@ -1,8 +1,8 @@
 """Judge a solution by its distance from the root, which a step of Newton's method estimates.
 
-A residual cannot say that: it has units of its own, and a badly conditioned problem has a small one
-far from the root. But a residual that is all rounding noise is as good as a direct solve leaves, so
-that case, which needs no linear solve, comes first.
+The size of the residual cannot measure that distance: it has units of its own, and a badly
+conditioned problem has a small residual far from the root. The exception is a residual that is all
+rounding noise, as a direct solve would leave. That case needs no linear solve, and comes first.
 """
 
 import math
@@ -20,17 +20,17 @@ from retape.custom.frame import running
 from retape.solvers.iterative import norm
 from retape.solvers.jacobian import Jacobian, System, flatten, unflatten
 from retape.solvers.linear import Solution, probe
-from retape.solvers.roots import visible
+from retape.solvers.roots import traced
 
-_REFINED = 1e-3  # the largest relative error that is taken for a solver's stopping rule
-_STEPS = 24  # one or two do, unless a small unknown is many times its own size off
-_SAMPLES = 4  # of the noise
-_JITTER = 8  # roundings by which they move each value, so that a move is not itself rounded away
-_DIRECT = 8  # times the noise: the residual that a direct solve may leave
-_SURELY = 32  # times the noise: a residual that is surely more than noise
+_REFINABLE = 1e-3  # a solution with at most this relative error is refined, and others refused
+_STEPS = 24  # one or two usually do; a tiny unknown that is far off needs more
+_SAMPLES = 4  # evaluations from which the rounding noise is estimated
+_ULPS = 8  # units in the last place by which each moves a value: fewer could be rounded away
+_EXACT_NOISE = 8  # times the noise: the residual that a direct solve may leave
+_ABOVE_NOISE = 32  # times the noise: a residual that is surely more than noise
 
 
-def checked(system: System, point: Tensors, residuals: Tensors) -> Tensors:
+def refined_root(system: System, point: Tensors, residuals: Tensors) -> Tensors:
     """Return the root in `point`, refined to working precision unless there is a `tolerance`.
 
     Raise if it is too far off.
@@ -43,17 +43,17 @@ def checked(system: System, point: Tensors, residuals: Tensors) -> Tensors:
         raise _unsolved(system, "the residual there is not finite")
     noise, first = _noise(system, point, residuals), root
     for count in range(_STEPS):
-        excess = _excess(flatten(residuals), flatten(noise))
+        excess = _in_noise_units(flatten(residuals), flatten(noise))
         # The noise of a single element is a rough estimate, so it gets more slack than the whole.
-        if _typical(excess) <= _DIRECT and excess.max() <= _DIRECT * _SURELY:
+        if _rms(excess) <= _EXACT_NOISE and excess.max() <= _EXACT_NOISE * _ABOVE_NOISE:
             return root
-        jacobian = Jacobian(visible(system), [*root, *parameters])
+        jacobian = Jacobian(traced(system), [*root, *parameters])
         if count == 0:  # a kernel may round more coarsely than its dtype says
             coarseness = max(jacobian.roundoff() / (2 * eps), 1)
             noise = [coarseness * x for x in noise]
         step = _Step(system, jacobian, residuals, noise, first)
         if count == 0:
-            _refuse(system, step.error_of_solver(), tolerance or _REFINED)
+            _refuse(system, step.error_of_solver(), tolerance or _REFINABLE)
         if tolerance is not None and (step.error <= tolerance).all():
             return root
         root = step.taken()
@@ -78,24 +78,25 @@ class _Step:
         self.root = flatten(jacobian.root, self.dims)
         self.noise = flatten(noise, self.dims)
         left = flatten(residuals, self.dims)
-        self.excess = _typical(_excess(left, self.noise))
+        self.excess = _rms(_in_noise_units(left, self.noise))
         self.is_stuck = ~(found.unsolved + found.unreachable < 0.5)
-        error = (_size(self.step) / _size(flatten(scale, self.dims))).nan_to_num(0, math.inf)
-        error = error.where(~self.is_stuck, _misfit(left, self.noise, found, self.eps))
-        self.error = error.where(self.excess > _SURELY, 0)
+        size = _safe_norm(flatten(scale, self.dims))
+        error = (_safe_norm(self.step) / size).nan_to_num(0, math.inf)
+        error = error.where(~self.is_stuck, _relative_residual(left, self.noise, found, self.eps))
+        self.error = error.where(self.excess > _ABOVE_NOISE, 0)
 
     def error_of_solver(self) -> Tensor:
         """Return `error`, less the cases in which no solver could be expected to do better."""
-        size, like = _size(self.step), self.jacobian.root
-        # A root at zero has no scale, and any solver but an exact one is far from it. It may as
-        # well be a small root that was missed, so the step is taken even under a `tolerance`.
-        is_excused = _size(self.root - self.step) <= _REFINED * size
-        if (self.error > (self.system.settings.tolerance or _REFINED)).any():
-            # A badly conditioned Jacobian makes a long step of mere noise.
-            shake = unflatten(self.noise * probe(self.noise), like)
-            idle = unflatten(_solve(self.system, self.jacobian, shake)[0].x, like)
-            is_excused |= size <= _DIRECT * _size(flatten(idle, self.dims))
-        return self.error.where(self.is_stuck | ~is_excused, 0)
+        size, like = _safe_norm(self.step), self.jacobian.root
+        # Relative to a root at zero, any error is large, so it is not refused. But the root may be
+        # small rather than zero, so `error` stays, and the step is taken even under a `tolerance`.
+        is_unavoidable = _safe_norm(self.root - self.step) <= _REFINABLE * size
+        if (self.error > (self.system.settings.tolerance or _REFINABLE)).any():
+            # With a badly conditioned Jacobian, rounding noise alone causes a long step.
+            perturbation = unflatten(self.noise * probe(self.noise), like)
+            step_of_noise = unflatten(_solve(self.system, self.jacobian, perturbation)[0].x, like)
+            is_unavoidable |= size <= _EXACT_NOISE * _safe_norm(flatten(step_of_noise, self.dims))
+        return self.error.where(self.is_stuck | ~is_unavoidable, 0)
 
     def is_last(self) -> bool:
         """Return whether nothing is left to do, even for unknowns too small to show in a norm."""
@@ -106,49 +107,49 @@ class _Step:
         """Return the root after the step."""
         tolerance = self.system.settings.tolerance
         # Within the noise, a step would only put other rounding errors in the place of these.
-        is_needed = self.excess > _DIRECT if tolerance is None else self.error > tolerance
+        is_needed = self.excess > _EXACT_NOISE if tolerance is None else self.error > tolerance
         step = self.step.where(is_needed & ~self.is_stuck, 0)
         moved = self.root - step
         # An unknown that the step cancels, as at a bound, must not end just below zero.
-        is_cancelled = (self.root == 0) | (moved.abs() <= _REFINED * self.root.abs())
-        is_cancelled &= moved.abs() <= _SURELY * self.eps * _size(step)
+        is_cancelled = (self.root == 0) | (moved.abs() <= _REFINABLE * self.root.abs())
+        is_cancelled &= moved.abs() <= _ABOVE_NOISE * self.eps * _safe_norm(step)
         return unflatten(moved.where(~is_cancelled, 0), self.jacobian.root)
 
 
-def _misfit(left: Tensor, noise: Tensor, found: Solution, eps: float) -> Tensor:
-    """Stand in for the error where no step helps, with the residual's share of its own terms.
+def _relative_residual(left: Tensor, noise: Tensor, found: Solution, eps: float) -> Tensor:
+    """Return the residual relative to its own terms, as the error where no step helps.
 
     At a degenerate root, such as a vertex with a constraint to spare, half the digits will do.
     """
-    share = (eps * _size(left) / _size(noise)).nan_to_num(0, math.inf)
+    share = (eps * _safe_norm(left) / _safe_norm(noise)).nan_to_num(0, math.inf)
     singular = share.where(share > eps**0.5, 0)
-    return singular.where(found.unsolved == 0, math.inf).where(share > _SURELY * eps, 0)
+    return singular.where(found.unsolved == 0, math.inf).where(share > _ABOVE_NOISE * eps, 0)
 
 
-def _excess(residual: Tensor, noise: Tensor) -> Tensor:
+def _in_noise_units(residual: Tensor, noise: Tensor) -> Tensor:
     return (residual.abs() / noise).where(residual != 0, 0)
 
 
-def _typical(rows: Tensor) -> Tensor:
+def _rms(rows: Tensor) -> Tensor:
     return rows.square().mean(1, keepdim=True).sqrt()
 
 
 def _solve(system: System, jacobian: Jacobian, residuals: Tensors) -> tuple[Solution, int]:
     """Return Newton's step as rows, and the number of dimensions that index them."""
-    product = jacobian.push
+    product = jacobian.pushforward
     if product is None and sum(z.numel() for z in jacobian.root) > 2048:
         product = _by_differences(system, jacobian.point)
-    goal = system.precision.eps ** (1 / 2 if jacobian.push else 1 / 3)
+    goal = system.precision.eps ** (1 / 2 if jacobian.pushforward else 1 / 3)
     return jacobian.solve(residuals, product, False, goal)
 
 
 def _by_differences(system: System, point: Tensors) -> Flat:
     """Return a product with the Jacobian, to a few digits, for a large residual that has none."""
     root, parameters = point[: system.count], point[system.count :]
-    length = system.precision.eps ** (1 / 3) * (float(_size(flatten(root))) or 1.0)
+    length = system.precision.eps ** (1 / 3) * (float(_safe_norm(flatten(root))) or 1.0)
 
     def product(vectors: Tensors) -> Tensors:
-        h = length / (float(_size(flatten(vectors))) or 1.0)
+        h = length / (float(_safe_norm(flatten(vectors))) or 1.0)
         sides = [[z + s * v for z, v in zip(root, vectors, strict=True)] for s in (h, -h)]
         above, below = (Jacobian(system, [*side, *parameters]).results for side in sides)
         return [(a - b).detach() / (2 * h) for a, b in zip(above, below, strict=True)]
@@ -156,7 +157,7 @@ def _by_differences(system: System, point: Tensors) -> Flat:
     return product
 
 
-def _size(rows: Tensor) -> Tensor:
+def _safe_norm(rows: Tensor) -> Tensor:
     """Return the norm of each row, with no square that could overflow or underflow."""
     peak = rows.abs().amax(1, keepdim=True)
     return peak * norm(rows / peak).nan_to_num(1)
@@ -182,16 +183,16 @@ def _unsolved(system: System, found: str) -> RetapeError:
 
 def _noise(system: System, point: Tensors, residuals: Tensors) -> Tensors:
     """Return how much each element of the residual changes with other rounding errors."""
-    jitter, centre = _Jitter(point[0].device), flatten(residuals)
+    mode, centre = _RoundingNoise(point[0].device), flatten(residuals)
     total = torch.zeros_like(centre)
     for _ in range(_SAMPLES):
         with torch.enable_grad():
-            root = [jitter.shaken(z).requires_grad_() for z in point[: system.count]]
-            with jitter:
+            root = [mode.perturbed(z).requires_grad_() for z in point[: system.count]]
+            with mode:
                 results = system.residual([*root, *point[system.count :]])
         total += (flatten(results).detach() - centre).abs().nan_to_num(0, 0, 0)
         del results
-    return unflatten(total / (_SAMPLES * _JITTER), residuals)
+    return unflatten(total / (_SAMPLES * _ULPS), residuals)
 
 
 def nudged(tensor: Tensor, shift: Tensor) -> Tensor:
@@ -200,7 +201,7 @@ def nudged(tensor: Tensor, shift: Tensor) -> Tensor:
     return ahead.where((ahead.abs() <= 1) | (tensor.abs() > 1), tensor - shift)
 
 
-class _Jitter(TorchFunctionMode):
+class _RoundingNoise(TorchFunctionMode):
     """Moves each new tensor that depends on the root by a few units in its last place.
 
     That is stochastic arithmetic. It sees what the sizes of the root and the Jacobian cannot:
@@ -212,9 +213,9 @@ class _Jitter(TorchFunctionMode):
         self.generator = torch.Generator(device).manual_seed(0)
         self.depth = len(running.frames)
 
-    def shaken(self, tensor: Tensor) -> Tensor:
+    def perturbed(self, tensor: Tensor) -> Tensor:
         draws = torch.rand(tensor.shape, generator=self.generator, device=self.generator.device)
-        shift = (2 * draws - 1).to(tensor) * _JITTER * torch.finfo(tensor.dtype).eps
+        shift = (2 * draws - 1).to(tensor) * _ULPS * torch.finfo(tensor.dtype).eps
         return nudged(tensor, tensor * shift)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -223,4 +224,4 @@ class _Jitter(TorchFunctionMode):
             return result
         is_new = base_of(result) is None and not any(result is argument for argument in args)
         is_plain = result.layout == torch.strided and not transforms_active()
-        return self.shaken(result) if is_new and is_plain and result.requires_grad else result
+        return self.perturbed(result) if is_new and is_plain and result.requires_grad else result

@@ -22,20 +22,20 @@ from retape.custom.trace import Trace
 from retape.solvers.jacobian import Jacobian, System, are_adjoint, no_second_backward, unflatten
 
 
-def pull(system: System, point: Tensors, varied: Sequence[int], grads: Tensors) -> Tensors:
+def pullback(system: System, point: Tensors, varied: Sequence[int], grads: Tensors) -> Tensors:
     """Return the gradients of the `varied` parameters, given those of the root."""
     adjoint = _Linear.apply(system, True, *grads, *point)  # type: ignore[no-untyped-call]
-    # The root must be tracked too, for `visible` to notice it. In plain autograd it is already.
+    # The root must be tracked too, for `traced` to notice it. In plain autograd it is already.
     root = [k for k in range(system.count) if transforms_active() or not point[k].requires_grad]
-    residual = visible(system).residual
+    residual = traced(system).residual
     return vjp(residual, point, [*root, *varied], [-u for u in adjoint])[len(root) :]
 
 
-def push(system: System, point: Tensors, tangents: dict[int, Tensor]) -> Tensors:
+def pushforward(system: System, point: Tensors, tangents: dict[int, Tensor]) -> Tensors:
     """Return the tangents of the root, given those of some parameters."""
     root = point[: system.count]
-    tangents = dict(enumerate(map(torch.zeros_like, root))) | tangents  # for `visible`
-    moved = jvp(visible(system).residual, point, list(tangents), [*tangents.values()], root)
+    tangents = dict(enumerate(map(torch.zeros_like, root))) | tangents  # for `traced`
+    moved = jvp(traced(system).residual, point, list(tangents), [*tangents.values()], root)
     with torch.no_grad():
         weights = [uneven(z.detach()) - 1 for z in root]
         pulled = vjp(system.residual, point, list(tangents), weights)
@@ -44,27 +44,24 @@ def push(system: System, point: Tensors, tangents: dict[int, Tensor]) -> Tensors
     return _Linear.apply(system, False, *[-t for t in moved], *point)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def visible(system: System) -> System:
-    """Return a system that raises unless autograd sees how the watched tensors move it."""
+def traced(system: System) -> System:
+    """Return a system whose residual raises if it hides a watched tensor from autograd."""
     if not system.watched:
         return system
-    return dataclasses.replace(system, residual=functools.partial(_traced, system))
+    return dataclasses.replace(system, residual=functools.partial(_traced_residual, system))
 
 
-def _traced(system: System, point: Tensors) -> Tensors:
+def _traced_residual(system: System, point: Tensors) -> Tensors:
     if not (forward_grad_enabled() or transforms_active()):
         # A trace knows the inside of a Function by forward mode being off there.
         with forward_grad_on():
-            _traced(system, [x.detach().requires_grad_(x.requires_grad) for x in point])
+            _traced_residual(system, [x.detach().requires_grad_(x.requires_grad) for x in point])
         return system.residual(point)
     with Trace() as trace:
         results = system.residual(point)
-    strangers = trace.strangers(results, point)
-    if strangers:
-        with Trace() as second:
-            again = system.residual(point)
-        strangers = second.strangers(again, point) - trace.untracked
-    if strangers or trace.hides(results, [point[k] for k in system.watched]):
+    rerun = functools.partial(system.residual, point)
+    uses_kernel = trace.unexplained(results, point) and trace.uses_kernel(rerun, point)
+    if uses_kernel or trace.hides(results, [point[k] for k in system.watched]):
         raise RetapeError(
             f"The residual of {system.settings.name} uses the solution or an argument in a way "
             "that autograd cannot see, so the derivative could be wrong. Write it without "
@@ -103,7 +100,9 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         count, flags = ctx.system.count, ctx.needs_input_grad[2:]
         varied = [count + k for k, flag in enumerate(flags) if flag]
-        found = dict(zip(varied, pull(ctx.system, ctx.saved_tensors, varied, grads), strict=True))
+        found = dict(
+            zip(varied, pullback(ctx.system, ctx.saved_tensors, varied, grads), strict=True)
+        )
         return None, None, *[found.get(count + k) for k in range(len(flags))]
 
     @staticmethod
@@ -112,7 +111,7 @@ class _Linear(torch.autograd.Function):
         given = {k: t for k, t in enumerate(tangents, system.count) if is_continuous(point[k])}
 
         def moved(values: Tensors) -> Tensors:
-            return push(system, values[len(given) :], dict(zip(given, values, strict=False)))
+            return pushforward(system, values[len(given) :], dict(zip(given, values, strict=False)))
 
         return tuple(as_tangents(moved, [*given.values(), *point]))
 
@@ -144,7 +143,7 @@ def _solve(system: System, transposed: bool, operands: Tensors) -> Tensors:
     if not any(x.numel() for x in b):
         return [torch.zeros_like(x) for x in b]
     jacobian = Jacobian(system, point)
-    product = jacobian.pull if transposed else jacobian.push
+    product = jacobian.pullback if transposed else jacobian.pushforward
     if product is None:
         raise no_second_backward(settings.name)
     found, _ = jacobian.solve(b, product, transposed, settings.linear_tolerance)

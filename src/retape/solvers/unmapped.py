@@ -9,8 +9,8 @@ from torch import Tensor
 from retape._core import pytree
 from retape._core.errors import RetapeError
 from retape._torch.custom_function import transforms_active
-from retape.custom.skeleton import Made, Taker, fill
-from retape.custom.writes import assignments, write_back
+from retape.custom.skeleton import Copies, Flattener, unflatten
+from retape.custom.snapshot import assignments, write_back
 
 
 def outside_transforms(fn: Callable[[Sequence[Any]], Any], values: Sequence[Any]) -> Any:
@@ -21,25 +21,24 @@ def outside_transforms(fn: Callable[[Sequence[Any]], Any], values: Sequence[Any]
     """
     if not transforms_active():
         return fn(values)
-    taker, recording = Taker([]), torch.is_grad_enabled()
-    skeletons = [taker.take(value) for value in values]
+    flattener, grad_enabled = Flattener([]), torch.is_grad_enabled()
+    skeletons = [flattener.flatten(value) for value in values]
 
     def run(tensors: Sequence[Tensor]) -> Any:
-        made: Made = {}
-        with torch.set_grad_enabled(recording):
-            result = fn(
-                [fill(skeleton, [x.detach() for x in tensors], made) for skeleton in skeletons]
-            )
-        write_back(made, assignments(made))
+        copies: Copies = {}
+        pool = [x.detach() for x in tensors]
+        with torch.set_grad_enabled(grad_enabled):
+            result = fn([unflatten(skeleton, pool, copies) for skeleton in skeletons])
+        write_back(copies, assignments(copies))
         return result
 
-    return _apply(run, taker.pool)
+    return _apply(run, flattener.pool)
 
 
 def _apply(run: Callable[[Sequence[Tensor]], Any], tensors: Sequence[Tensor]) -> Any:
     job = _Job(run)
     try:
-        found = iter(_Opaque.apply(job, *tensors))  # type: ignore[no-untyped-call]
+        found = iter(_Untransformed.apply(job, *tensors))  # type: ignore[no-untyped-call]
     except RuntimeError as error:
         if isinstance(error, RetapeError) or "escaped" not in str(error):
             raise
@@ -52,7 +51,7 @@ def _apply(run: Callable[[Sequence[Tensor]], Any], tensors: Sequence[Tensor]) ->
 
 
 class _Job:
-    """Carries out what a Function cannot return: all of the result but its tensors."""
+    """Holds the part of the result that a Function cannot return: all but its tensors."""
 
     def __init__(self, run: Callable[[Sequence[Tensor]], Any]) -> None:
         self.run = run
@@ -62,7 +61,7 @@ class _Job:
         return tuple(x.detach() for x in leaves if isinstance(x, Tensor))
 
 
-class _Opaque(torch.autograd.Function):
+class _Untransformed(torch.autograd.Function):
     @staticmethod
     def forward(job: _Job, *tensors: Tensor) -> tuple[Tensor, ...]:
         return job.split(*pytree.flatten(job.run(tensors)))

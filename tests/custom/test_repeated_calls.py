@@ -1,4 +1,4 @@
-"""Later calls of a simple function take a shortcut, and must behave as the first does."""
+"""Later calls of a function that reaches no outside state must behave as the first does."""
 
 import weakref
 
@@ -8,7 +8,6 @@ from torch.autograd import forward_ad, grad, gradgradcheck
 
 import retape
 from retape import RetapeError
-from retape.custom.shortcut import Shortcut
 from tests.custom.functions import assert_same_gradients, leaf
 
 
@@ -37,7 +36,6 @@ def _(g, w, output, k, x, mistake):
 def inputs():
     x, w = leaf(3), leaf(3)
     scaled_exp(1.0, x, w)
-    assert issubclass(scaled_exp(1.0, x, w).grad_fn._forward_cls, Shortcut)
     return x, w
 
 

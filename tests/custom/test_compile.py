@@ -67,6 +67,14 @@ def test_structures_aux_needs_and_output():
     assert_same_gradients(output["y"], (a * b + c).exp(), [a, c])
 
 
+def test_nested_containers():
+    f = retape.function(lambda xs: xs[0][0] * xs[1][0] * xs[2]["k"].a)
+    f.backward(lambda grad, xs: {"xs": [[-grad * xs[1][0]], None, None]})
+    x, k = leaf(3), torch.randn(3).double()
+    y = compiled(lambda x: f([[x], (k,), {"k": Parts(k, k)}]))(x)
+    assert_close(torch.autograd.grad(y.sum(), x)[0], -k)
+
+
 def test_module():
     class Negated(Dense):
         def backward(self, grad, x, hidden, needs):

@@ -80,7 +80,7 @@ def run(call: Call, inputs: Sequence[Tensor], detach: bool = True) -> list[Tenso
     if others:
         taken = Snapshot(pool, inputs, edited, copies, assigned)
         _keep_others(call, frame, others, taken)
-        has_objects = bool(taken.objects)
+        has_objects = len(taken.objects) > 0
     call.values, call.inputs, call.has_run = (), [], True
     if call.is_rerun:
         return pool

@@ -206,7 +206,11 @@ def refuse_edits(author: str, named: Mapping[str, Skeleton], copies: Copies) -> 
 
 def _was_edited(value: Any, before: Any) -> bool:
     """Return whether `value` has other contents than `before`, a copy of its lists and dicts."""
-    if value is before:
+    if is_dynamo_compiling() and isinstance(value, (list, tuple, dict)):
+        # Older compilers cannot trace `is` between containers, so those go by their contents.
+        if isinstance(value, tuple) and isinstance(before, tuple):
+            return _was_edited([*value], [*before])
+    elif value is before:
         return False
     if isinstance(value, dict) and isinstance(before, dict):
         return list(value) != list(before) or _was_edited([*value.values()], [*before.values()])

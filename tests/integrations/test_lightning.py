@@ -205,6 +205,16 @@ def test_forward_passes_inside_backward_keep_the_budget():
     assert tape.report().replayed_ops and tape.report().peak_bytes <= tape.budget
 
 
+def test_a_forward_pass_in_a_hook_after_backward_has_read_a_saved_tensor():
+    class LateHook(CachedLoss):
+        def training_step(self, batch, index):
+            return super().training_step(batch, index).exp()
+
+    tape = Tape(budget=BUDGET // 2)
+    assert_same_training(fit(LateHook(), TapeCallback(tape)), fit(LateHook()))
+    assert not tape.report().unmanaged and tape.report().peak_bytes <= tape.budget
+
+
 def test_a_peak_holds_in_validation_and_prediction():
     class Wide(Module):
         def forward(self, batch):

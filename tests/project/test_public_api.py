@@ -31,7 +31,8 @@ def public_api():
                 yield path + signature(item)
             elif inspect.isclass(item):
                 yield path + (signature(item) if inspect.isfunction(item.__init__) else "")
-                ours = [base for base in item.__mro__ if base.__module__.startswith("retape.saved")]
+                packages = ("retape.saved", "retape.optim")
+                ours = [base for base in item.__mro__ if base.__module__.startswith(packages)]
                 members = {k: v for base in (*reversed(ours), item) for k, v in vars(base).items()}
                 for member, value in sorted(members.items()):
                     if not member.startswith("_") and inspect.isroutine(value):

@@ -147,10 +147,8 @@ inline py::object pack(Store& store, py::handle object, bool for_python) {
   // This comes first, because the listener's weak references are to it.
   const bool is_inspected = for_python || store.options.describes_saves;
   py::object packed = is_inspected ? py::cast(handle) : capsule_of(handle);
-  // Gradients are off inside this hook, so only the pass itself can tell whether it builds a graph.
-  const bool in_plain_backward =
-      store.backward != -1 && backward_id() == store.backward && !store.differentiable;
-  const bool managed = store.open && !store.busy && !in_plain_backward;
+  // Autograd saves only with gradients on, so even in backward this save is part of a forward pass.
+  const bool managed = store.open && !store.busy;
   if (!managed || !is_plain(tensor)) {
     handle->tensor = without_history(store, object);
     handle->is_parameter = py::isinstance(object, python->parameter);

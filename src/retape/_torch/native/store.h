@@ -108,12 +108,7 @@ struct Store : std::enable_shared_from_this<Store> {
   double excess() const { return ledger->held - in_use - budget; }
 
   // Whether operators and saves belong to a backward pass that builds no graph for the tape.
-  bool in_plain_backward() const {
-    const int64_t pass = backward_id();
-    if (pass == -1) return false;
-    const bool is_known_plain = pass == backward && !differentiable;
-    return is_known_plain || !c10::GradMode::is_enabled();
-  }
+  bool in_plain_backward() const { return backward_id() != -1 && !c10::GradMode::is_enabled(); }
 
   Ptr<Value> by_id(int64_t id) const {
     auto found = ledger->values.find(id);

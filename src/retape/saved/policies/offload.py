@@ -24,6 +24,7 @@ class Offload:
     """Move the tensor to slower memory until backward. Gradients keep their bits.
 
     Transfers run beside the computation, and backward prefetches. Views of one storage move once.
+    The copy from a GPU on its way to disk is not overlapped.
 
     Args:
         to: "disk" writes a file, with a hash that backward checks. "cpu" copies from an accelerator

@@ -26,6 +26,11 @@ def repeatable(function: Any = None, /, *, overwrites: str | Sequence[str] = ())
     It may draw from torch's default generators. A tape never runs any other Function twice: it
     keeps or moves the results. Subclasses are not covered.
 
+    A call still runs only once if it writes to outside memory other than its arguments, calls
+    `backward()`, sets a `.grad`, runs a collective, draws from its own generator or while another
+    thread draws, or takes uninitialised memory or a sparse, nested or wrapper tensor that is not a
+    leaf. So does compiled code, in a process that uses inductor's CUDA graphs.
+
     Args:
         function: A subclass of `torch.autograd.Function`, a `retape.function`, or a
             `CustomModule` class, which covers the subclasses that inherit its forward and rules.

@@ -5,6 +5,7 @@ bfloat16, on one text. Run it as a module.
 """
 
 import argparse
+import contextlib
 import gc
 from unittest import mock
 
@@ -24,7 +25,7 @@ def build(name: str):
 
     import retape
 
-    sizes = SIZES[name]
+    sizes = SIZES.get(name, MODELS["8B"])
     heads = sizes["hidden_size"] // 128
     config = LlamaConfig(
         vocab_size=128256, num_attention_heads=heads, num_key_value_heads=8, **sizes
@@ -70,16 +71,55 @@ def measure(name: str, steps: int, length: int) -> None:
         )
 
 
+def compare_with_offload(length: int) -> None:
+    """Give a tape the peaks of transformers' checkpointing, without and with its offload."""
+    import torch
+
+    import retape
+
+    model = build("8B LoRA")
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
+    tokens = torch.zeros(1, length, dtype=torch.long, device="cuda")
+
+    def peak_of_steps(tape=None) -> int:
+        for _ in range(2):
+            torch.cuda.reset_peak_memory_stats()
+            with tape or contextlib.nullcontext():
+                loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return torch.cuda.max_memory_allocated()
+
+    rivals = {}
+    for name, offload in (("checkpointing", False), ("with offload=True", True)):
+        model.activation_checkpointing_enable(offload=offload)
+        rivals[name] = peak_of_steps()
+    model.activation_checkpointing_disable()
+    print_line("Simulated: 8B LoRA", "Peak GiB", "Tape's", "Its TFLOP replayed", "Its GiB moved")
+    for name, peak in rivals.items():
+        tape = retape.Tape(peak=peak, model=model)
+        own, report = peak_of_steps(tape), tape.report()
+        moved = report.moves.out_bytes + report.moves.back_bytes if report.moves else 0
+        figures = peak / card.GiB, own / card.GiB, report.replayed_flops / 1e12, moved / card.GiB
+        print_line(name, *(f"{figure:.1f}" for figure in figures))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SIZES, default=SIZES)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--offload", action="store_true", help="on 79 GiB, against transformers'")
     options = parser.parse_args()
     card.install()
     import torch
 
     card.set_dry()
+    if options.offload:
+        card.set_capacity(79 * card.GiB)
+        with large_host():
+            return compare_with_offload(options.tokens)
     card.set_capacity(23 * card.GiB)
     print("Simulated. Moved bytes are both ways, with activations, as a multiple of the weights.\n")
     sizes = "Weights GiB", "Peak GiB", "Pinned GiB"

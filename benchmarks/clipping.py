@@ -121,9 +121,7 @@ def compare(build, rounds):
         costs = [ratio(times, seconds["plain"])[0] for times in (own, other)]
         print(f"  {task:17} retape {costs[0]:.2f}x, Opacus {costs[1]:.2f}x;", end=" ")
         print(
-            "retape takes {:.2f} of its time (interval {:.2f} to {:.2f})".format(
-                *ratio(own, other)
-            )
+            "retape takes {:.2f} of its time (interval {:.2f} to {:.2f})".format(*ratio(own, other))
         )
 
 

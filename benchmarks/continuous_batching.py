@@ -1,11 +1,10 @@
 """Real tokens a second for a fused recurrent layer, on sequences of log-normal length.
 
-Every contender updates the weights after the same number of sequences. Times are CPU time.
+Every contender updates the weights after the same number of sequences.
 """
 
 import argparse
 import statistics
-import time
 from functools import partial
 
 import torch
@@ -13,7 +12,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 
 import retape
-from retape.cli.timing import ratio
+from retape.cli.timing import interleave, ratio
 
 
 def make_sequences(count, size):
@@ -82,15 +81,16 @@ def main():
 
     tokens = sum(map(len, sequences))
     for merge in args.merge:
-        seconds = {name: [] for name in trainers}
-        for warm in [False] + [True] * args.rounds:
-            for name, trainer in trainers.items():
-                began = time.process_time()
-                for _ in trainer(layer, sequences if warm else sequences[:merge], merge):
-                    optimizer.step()
-                    optimizer.zero_grad()
-                if warm:
-                    seconds[name].append(time.process_time() - began)
+
+        def train(trainer, data, merge=merge):
+            for _ in trainer(layer, data, merge):
+                optimizer.step()
+                optimizer.zero_grad()
+
+        for trainer in trainers.values():
+            train(trainer, sequences[:merge])
+        runs = {name: partial(train, trainer, sequences) for name, trainer in trainers.items()}
+        seconds = interleave(runs, args.rounds, warmup=0)
         print(f"{layer}, {len(sequences)} sequences, {tokens:,} tokens, {merge} an update")
         print(f"{'':34}{'tokens/s':>9}  over padded (interval)")
         for name, times in seconds.items():

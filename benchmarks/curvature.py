@@ -90,9 +90,7 @@ def cliffs():
         seconds = interleave({"base": base, "other": other}, 10)
         print(
             title,
-            "{:.2f}x (interval {:.2f} to {:.2f})".format(
-                *ratio(seconds["other"], seconds["base"])
-            ),
+            "{:.2f}x (interval {:.2f} to {:.2f})".format(*ratio(seconds["other"], seconds["base"])),
         )
 
 

@@ -11,6 +11,8 @@ import transformers
 import retape
 from retape.cli import checkpointing, huggingface, main, measure, workloads
 from retape.cli.measure import Workload
+from retape.cli.workloads import Job, Shape
+from retape.saved import process
 from tests.support import DEVICE
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -81,6 +83,9 @@ def deep():
 def heavy():
     return nn.Sequential(nn.Linear(512, 512), nn.Tanh()), torch.randn(2, 512)
 
+def wide():
+    return nn.Sequential(*(nn.Linear(256, 256) for _ in range(16))), torch.randn(8, 256)
+
 def convolution():
     return nn.Sequential(nn.Conv1d(2, 2, 1)), torch.randn(1, 2, 4)
 
@@ -129,41 +134,81 @@ def measured(capsys, *args):
     return json.loads(out)
 
 
-def test_the_default_begins_and_ends_with_the_answer(capsys):
-    code, out, _ = profile(capsys, "--batch-size", "1", "--seq-len", "128", "--steps", "1")
+def load(folder, batch_size, seq_len, device, **options):
+    job = Job(folder, Shape(batch_size, seq_len), **options)
+    return workloads.open_source(job, device).workload(job.shape)
+
+
+def test_the_answer_comes_first_and_fits_on_a_screen(capsys):
+    code, out, _ = profile(capsys, *SMALL, "--peak", "200MiB")
     assert code == 0
-    assert out.count("bit-identical") == 5
-    assert "blocks.*.attn" in out
-    answer = out.strip().split("\n\n")[-1]
-    assert answer.startswith('With peak="') and "checkpointing" in answer
-    assert out.split("\n\n")[1].startswith(answer)
+    assert out.startswith("It fits in 200.0 MiB without a tape.")
+    assert len(out.splitlines()) <= 26 and max(map(len, out.splitlines())) <= 80
+    for part in ("bit-identical", "largest batch", "longest", 'TapeCallback(peak="200MiB")'):
+        assert part in out
+    assert "blocks.*.attn" not in out
+
+
+def test_detail_adds_budgets_and_the_report(capsys, factories):
+    code, out, _ = profile(capsys, "my_models:deep", "--steps", "1", "--detail")
+    assert code == 0 and out.count("tape, budget") >= 3 and "saves" in out
+    assert 'Tape(peak="auto"' in out and "needs --steps 5" in " ".join(out.split())
 
 
 def test_a_peak_counts_weights_and_gradients(capsys, factories, tmp_path):
     data = measured(capsys, "my_models:deep", "--peak", "3MiB", "--html", "page.html")
     weights = 8 * (2 * 32 * 128 + 128 + 32) * 4
     assert data["fixed_bytes"]["weights"] == data["fixed_bytes"]["gradients"] == weights
+    assert data["fixed_bytes"]["optimizer state"] == 2 * weights + 32 * 4  # and a step count each
     (plain,), (run,) = data["runs"], data["peaks"]
     assert run["total_bytes"] == run["peak_bytes"] + sum(data["fixed_bytes"].values())
     assert run["total_bytes"] <= run["limit"] == 3 * 2**20 < plain["total_bytes"]
     assert run["identical"] and data["checkpointing"]["identical"]
     assert data["checkpointing"]["peak_bytes"] < plain["peak_bytes"] / 2
-    assert data["answer"]["lines"][0].startswith("3.0 MiB: fits")
-    assert "limit 3.0 MiB" in (tmp_path / "page.html").read_text()
+    assert data["answer"]["lines"][0].startswith("It fits in 3.0 MiB with a tape.")
+    page = (tmp_path / "page.html").read_text()
+    assert "limit 3.0 MiB" in page and page.count("<svg") == 3
+    assert all(f">{phase}</text>" in page for phase in ("forward", "backward", "optimizer"))
 
 
 def test_peaks_that_are_too_low_and_not_needed(capsys, factories):
     data = measured(capsys, "my_models:deep", "--peak", "1KiB", "--peak", "auto")
-    low, ample = data["answer"]["lines"][:2]
-    assert "does not fit" in low and "fits without a tape" in ample
+    assert "does not fit" in data["answer"]["lines"][0] and data["answer"]["setting"] is None
+    assert all(run["identical"] for run in data["peaks"])
     assert "cannot be met" in data["peaks"][0]["warnings"][0]
 
 
-def test_nothing_is_recommended_where_weights_are_the_peak(capsys, factories):
-    code, out, _ = profile(capsys, "my_models:heavy", "--steps", "1")
-    assert code == 0
-    assert "No setting that was tried helps" in out and "no list of repeated blocks" in out
-    assert "retape.Tape(" not in out
+def test_a_peak_below_the_weights_and_state_is_met_by_moving(capsys, factories):
+    data = measured(capsys, "my_models:wide", "--peak", "6MiB")
+    (run,) = data["peaks"]
+    assert run["total_bytes"] <= 6 * 2**20 < sum(data["fixed_bytes"].values())
+    assert run["identical"] and run["moved_bytes"]
+
+
+def test_moved_tensors_come_back_before_a_baseline_is_timed(capsys, factories, monkeypatch):
+    step, far = Workload.step, []
+
+    def noting_step(workload, context=None):
+        if context is None:
+            far.append(measure.far_bytes(workload))
+        step(workload, context)
+
+    monkeypatch.setattr(Workload, "step", noting_step)
+    assert profile(capsys, "my_models:wide", "--peak", "6MiB", "--steps", "3")[0] == 0
+    assert far[-3:] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "states"), [("none", 0), ("sgd", 0), ("adamw-foreach", 2), ("adafactor", 0)]
+)
+def test_each_optimizer_runs_and_leaves_the_weights(device, factories, optimizer, states):
+    gc.collect()
+    workload = load("my_models:heavy", None, None, device, optimizer=optimizer)
+    weight = workload.model[0].weight
+    before = weight.clone()
+    workload.step()
+    assert torch.equal(weight, before)
+    assert measure.fixed_bytes(workload)["optimizer state"] // weight.nbytes == states
 
 
 def test_a_model_that_cannot_be_checkpointed_is_still_profiled(capsys, factories):
@@ -177,11 +222,11 @@ def test_it_says_whether_there_is_an_engine(capsys, factories, how, request):
     if how == "without":
         request.getfixturevalue("without_engine")
     _, out, _ = profile(capsys, "my_models:heavy", "--steps", "1", "--budget", "1MB")
-    assert f"{how} the C++ engine" in out
+    assert ("without the C++ engine" in out) == (how == "without")
 
 
 def test_escape_sequences_do_not_reach_the_terminal(capsys, factories):
-    _, out, _ = profile(capsys, "my_models:escapes", "--steps", "1")
+    _, out, _ = profile(capsys, "my_models:escapes", "--steps", "1", "--detail")
     assert "\x1b" not in out and r"\x1b[2J" in out
 
 
@@ -194,7 +239,7 @@ def test_lora_and_dtype(capsys, factories):
     assert data["runs"][1]["identical"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_json_keeps_what_each_version_had(capsys, factories, version):
     old = json.loads((FIXTURES / f"profile-{version}.json").read_text())
     new = measured(capsys, "my_models:mlp", "--budget", "30%", "--budget", "10", "--peak", "1MiB")
@@ -212,6 +257,9 @@ def test_the_json_keeps_what_each_version_had(capsys, factories, version):
                 check(*pair, f"{where}[]")
 
     check(old | {"answer": None}, new | {"answer": None}, "profile")
+    for data in (old, new) if version > 1 else ():
+        fixed, run = sum(data["fixed_bytes"].values()), data["peaks"][0]
+        assert run["total_bytes"] == fixed + run["peak_bytes"]
     assert old.get("answer", {}).keys() <= new["answer"].keys()
 
 
@@ -236,7 +284,7 @@ def test_json_and_html_from_a_factory(capsys, factories, tmp_path, factory):
     data = json.loads(out)
     plain, share, size = data["runs"]
     assert code == 0
-    assert data["version"] == 2
+    assert data["version"] == 3
     assert share["budget"] == int(0.3 * data["saved"]["saved_bytes"])
     assert size["budget"] == 900_000
     assert share["identical"] and size["identical"]
@@ -275,6 +323,11 @@ def test_json_and_html_from_a_factory(capsys, factories, tmp_path, factory):
         (["elsewhere/my_models.py:mlp"], "no such file"),
         (["json.py:make"], "Rename"),
         (["--html", "-"], ".html file"),
+        (["--steps", "0"], "positive"),
+        (["--optimizer", "adam"], "invalid choice"),
+        (["--no-such-option"], "unrecognized"),
+        (["--4bit"], "needs --lora"),
+        (["--dry-run"], "size of the card"),
     ],
 )
 def test_bad_input_gets_one_short_message(capsys, factories, args, message):
@@ -385,14 +438,14 @@ def save(folder, family, settings):
 
 @pytest.mark.parametrize("family", HEADS)
 def test_other_heads_take_the_default_batch(tmp_path, device, family):
-    workload = workloads.load(save(tmp_path, family, HEADS[family]), None, None, device)
+    workload = load(save(tmp_path, family, HEADS[family]), None, None, device)
     workload.step()
     assert any(gradient.any() for gradient in workload.gradients())
 
 
 def test_the_checkpointing_row_takes_what_the_models_own_takes(tmp_path, device):
     folder = save(tmp_path, "LlamaForCausalLM", FAMILIES["LlamaForCausalLM"])
-    workload = workloads.load(folder, 2, 64, device)
+    workload = load(folder, 2, 64, device)
     workload.step()
     blocks = checkpointing.blocks_of(workload.model)
     found = measure.peak_bytes(lambda: workload.step(checkpointing.applied(blocks)), device)
@@ -409,7 +462,7 @@ def test_a_resnet_is_checkpointed_by_block_and_not_by_stage():
 
 def test_lora_and_dtype_on_a_hugging_face_model(tmp_path, device):
     folder = save(tmp_path, "GPT2LMHeadModel", FAMILIES["GPT2LMHeadModel"])
-    workload = workloads.load(folder, 1, 8, device, torch.bfloat16, 2)
+    workload = load(folder, 1, 8, device, dtype="bfloat16", lora=2)
     workload.step()
     for name, weight in workload.model.named_parameters():
         assert weight.grad.any() if "lora" in name else weight.dtype == torch.bfloat16
@@ -469,7 +522,7 @@ def test_earlier_garbage_does_not_lower_a_peak(device):
 
 
 def test_the_comparison_sees_one_flipped_bit(device):
-    workload = workloads.load(None, 1, 8, device)
+    workload = load(None, 1, 8, device)
     workload.step()
     expected = [gradient.clone() for gradient in workload.gradients()]
     workload.step()
@@ -494,13 +547,29 @@ def test_a_batch_that_fits_only_with_a_tape_gets_an_answer(capsys, factories, mo
     step = Workload.step
 
     def step_on_a_small_device(workload, context=None):
-        if "peak=" not in repr(context):
+        if workload.batch == "batch 512 x 64" and "peak=" not in repr(context):
             with context or torch.enable_grad():
                 raise torch.OutOfMemoryError("out of memory")
         step(workload, context)
 
     monkeypatch.setattr(Workload, "step", step_on_a_small_device)
-    code, out, _ = profile(capsys, "my_models:heavy", "--steps", "1")
-    assert code == 0 and "Plain PyTorch runs out of memory" in out and "With peak=" in out
-    data = measured(capsys, "my_models:heavy")
+    code, out, _ = profile(capsys, "my_models:mlp", "--steps", "1")
+    assert code == 0 and "with a tape. Plain PyTorch does not." in out
+    data = measured(capsys, "my_models:mlp")
     assert data["runs"][0]["error"] and data["peaks"][0]["seconds"] > 0
+    assert data["small_batch"] == {"batch": "batch 2 x 64", "identical": True}
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="a device's failures can be caught")
+def test_a_step_that_would_exhaust_the_host_is_not_run(capsys, factories, monkeypatch):
+    monkeypatch.setattr(process, "free_memory", lambda: 2**20)
+    data = measured(capsys, "my_models:deep", "--peak", "3MiB")
+    assert data["runs"][0]["error"] == "out of memory"
+    assert data["peaks"][0]["total_bytes"] <= 3 * 2**20
+
+
+def test_a_folder_with_only_a_config_gets_random_weights(capsys, tmp_path):
+    transformers.LlamaConfig(**FAMILIES["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    data = measured(capsys, str(tmp_path), "--seq-len", "16", "--budget", "50%")
+    assert data["runs"][1]["identical"]
+    assert any(row["module"] == "lm_head" for row in data["saved"]["rows"])

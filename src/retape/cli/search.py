@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-_MOST_TRIALS, _MOST_GROWTH = 10, 64
+_MOST_TRIALS, _MOST_GROWTH = 16, 64
 _NEAR_ENOUGH = 0.02
 
 
@@ -26,10 +26,13 @@ def largest(
         *_, (a, peak_a), (b, peak_b) = peaks.items()
         slope = (peak_b - peak_a) / (b - a)
         guess = int(b + (limit - peak_b) / slope) if slope > 0 else highest
-        if guess <= fitting and (a == 0 or b > fitting):
-            guess = fitting + 1  # such a line may be too steep, so it does not settle the matter
+        near_enough = int((1 + _NEAR_ENOUGH) * fitting)
+        # A peak can curve upward, so only a line from below shows that nothing larger fits.
+        is_from_below = 0 < a <= fitting and b <= fitting
+        if not is_from_below:
+            guess = max(guess, near_enough + 1)
         guess = min(guess, highest, most or highest)
-        if guess <= fitting or (guess <= (1 + _NEAR_ENOUGH) * fitting and b == fitting and a):
+        if guess <= near_enough and (guess != most or guess == fitting):
             break
         peaks[guess] = peak_at(guess)
     return _largest_fitting(peaks, limit)

@@ -33,7 +33,7 @@ def either(request):
 
 @pytest.fixture(params=["alone", "under hooks", "masking"])
 def mode(request, cpp):
-    """Saved weights are moved onto copies in the first case, and put back in the others."""
+    """Saved weights are found by a walk in the first case, and by hooks in the others."""
     if request.param == "masking":
         request.getfixturevalue("masking")
     hooks = torch.autograd.graph.saved_tensors_hooks(checked_alias, unpack_checked)

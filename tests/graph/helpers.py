@@ -1,9 +1,7 @@
 """Oracles in plain PyTorch."""
 
 import copy
-from contextlib import nullcontext
 
-import pytest
 import torch
 from torch import nn
 
@@ -29,11 +27,6 @@ def assert_same(actual, expected):
         a = torch.zeros_like(e) if a is None else a
         e = torch.zeros_like(a) if e is None else e
         torch.testing.assert_close(a, e, rtol=1e-10, atol=1e-12)
-
-
-def refused_unless_alone(mode, message):
-    """For what takes copies of the saved weights, and cannot be done by putting weights back."""
-    return nullcontext() if mode == "alone" else pytest.raises(retape.RetapeError, match=message)
 
 
 class Cutter:

@@ -18,7 +18,6 @@ from tests.graph.helpers import (
     grads_of,
     graph_size,
     randn,
-    refused_unless_alone,
     sgd,
     window_matches_oracle,
 )
@@ -32,7 +31,7 @@ def test_windows_of_any_overlap(k1, k2, update):
     window_matches_oracle(k1, k2, update)
 
 
-def test_saved_tensors_go_to_the_outer_hooks_unwrapped():
+def test_other_tensors_go_to_the_outer_hooks_unwrapped():
     w, packed = randn(3, grad=True), []
 
     def pack(tensor):
@@ -43,15 +42,13 @@ def test_saved_tensors_go_to_the_outer_hooks_unwrapped():
         h = window.push(w * 2)
         product = h * w
         loss = (product * randn(3)).sum()
-        assert len(packed) == 3  # h, w and the constant.
-        assert any(product.grad_fn._raw_saved_self.data is item for item in packed)
+        assert len(packed) == 2  # h and the constant, but not w.
+        assert product.grad_fn._raw_saved_self.data is packed[0]
         window.backward(loss)
 
 
 @pytest.mark.parametrize("target", ["activation", "weight"])
-def test_the_in_place_check_still_holds(target, mode):
-    is_put_back = target == "weight" and mode != "alone"
-    message = "were not kept" if is_put_back else "modified by an inplace operation"
+def test_the_in_place_check_still_holds(target):
     w = randn(3, grad=True)
     with retape.Window(3) as window:
         h = window.push(w * 2)
@@ -59,7 +56,7 @@ def test_the_in_place_check_still_holds(target, mode):
         with torch.no_grad():
             (h if target == "activation" else w).add_(1)
         torch.optim.SGD([w], lr=1).step()
-        with pytest.raises(RuntimeError, match=message):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             window.backward(loss)
 
 
@@ -78,12 +75,10 @@ def test_old_steps_and_weights_are_freed(no_gc, mode, update):
             window.backward(h.sum())
             if update:
                 optimizer.step()
-            if mode == "alone":  # test_window_weights.py counts the copies that are put back.
-                copies.add(product.grad_fn._saved_mat2.untyped_storage())
+            copies.add(product.grad_fn._saved_mat2.untyped_storage())
             activations.add(out.untyped_storage())
             sizes.append(graph_size(h))
-    if mode == "alone":
-        assert len(copies) == (3 if update else 1)
+    assert len(copies) == (3 if update else 1)
     assert len(activations) == 3
     assert sizes[-1] == sizes[4]
     del window, h, out, product
@@ -125,29 +120,26 @@ def test_reset_of_containers_along_any_dimension():
     assert given["n"].tolist() == [[5, 9]]
 
 
-@pytest.mark.parametrize("plain_backward", [False, True])
-def test_entering_again_for_every_step_with_updates_outside(mode, plain_backward):
+def test_entering_again_for_every_step_with_updates_outside():
     model, xs = Net(), randn(6, 2, 3)
-    twin = copy.deepcopy(model)
-    with retape.Window(3) as window:
-        state, update = twin.start(), fused_adam(twin)
+    results = []
+    for twin, again in ((copy.deepcopy(model), False), (model, True)):
+        window, state, update = retape.Window(3), twin.start(), fused_adam(twin)
+        window.__enter__()
         for x in xs:
             state = window.push(twin(x, state))
-            window.backward(twin.loss(state))
-            update()
-
-    window, state, update = retape.Window(3), model.start(), fused_adam(model)
-    with refused_unless_alone(mode if plain_backward else "alone", r"Use window\.backward"):
-        for x in xs:
-            with window:
-                state = window.push(model(x, state))
-                loss = model.loss(state)
-                if not plain_backward:
-                    window.backward(loss)
-            if plain_backward:
+            if again:
+                loss = twin.loss(state)
+                window.__exit__()
                 loss.backward(retain_graph=True)
-            update()
-        assert_same(grads_of(model), grads_of(twin))
+                update()
+                window.__enter__()
+            else:
+                window.backward(twin.loss(state))
+                update()
+        window.__exit__()
+        results.append(grads_of(twin))
+    assert_same(*results)
 
 
 def test_an_exception_leaves_no_hooks(no_gc):

@@ -310,12 +310,23 @@ def test_a_failed_call_leaves_no_hook_on_its_module():
     assert not cell._forward_hooks
 
 
-def test_a_checkpointed_loss_that_waits_through_an_update_by_data():
+def under_own_hooks(module, x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda packed: packed):
+        return module(x)
+
+
+def in_own_tape(module, x):
+    with retape.Tape():
+        return module(x)
+
+
+@pytest.mark.parametrize("call", [recomputed, under_own_hooks, in_own_tape])
+def test_a_hidden_loss_that_waits_through_an_update_by_data(call):
     head, (h,) = nn.Linear(1, 1, bias=False), leaves(1)
     nn.init.constant_(head.weight, 2)
     with retape.Window(3) as window:
         state = window.push(h + 0)
-        waiting = recomputed(head, state[None])
+        waiting = call(head, state[None])
         window.backward(state)
         head.weight.data += 1
         h.grad = None

@@ -18,7 +18,6 @@ from tests.graph.helpers import (
     fused_adam,
     grads_of,
     randn,
-    refused_unless_alone,
     sgd,
     train_by_running_again,
     train_with_window,
@@ -149,7 +148,7 @@ def test_losses_that_wait_through_several_updates(update):
     assert_same(grads_of(model), map(sum, zip(*map(grads_of, versions), strict=True)))
 
 
-def test_second_derivatives_through_old_weights(mode):
+def test_second_derivatives_through_old_weights():
     w, h = randn(3, grad=True), randn(3, grad=True)
 
     def penalty(out):
@@ -161,8 +160,7 @@ def test_second_derivatives_through_old_weights(mode):
         out = window.push((h * w).tanh())
         window.backward(out.sum())
         torch.optim.SGD([w], lr=1).step()
-    with refused_unless_alone(mode, r"Use window\.backward"):
-        assert_same(penalty(out), expected)
+    assert_same(penalty(out), expected)
 
 
 def test_a_weight_that_is_only_ever_saved_detached():
@@ -187,7 +185,6 @@ def test_an_update_through_a_written_view():
     assert (h.grad == 2).all()
 
 
-@pytest.mark.parametrize("mode", ["alone"], indirect=True)
 def test_a_weight_that_is_never_saved_is_never_copied(monkeypatch):
     table, h, copied = nn.Embedding(9, 3), torch.zeros(3), []
     monkeypatch.setattr(Weights, "copy", copied.append)
@@ -213,16 +210,15 @@ def test_a_plain_backward_never_sees_a_fused_update():
             assert h.grad.tolist() == [1, 1, 1]
 
 
-def test_a_sparse_weight(mode):
+def test_a_sparse_weight():
     w, h = torch.eye(3).to_sparse().requires_grad_(), torch.ones(3, 1, requires_grad=True)
     with retape.Window(2) as window:
         loss = window.push(torch.sparse.mm(w, h)).sum()
         window.backward(loss)
         with torch.no_grad():
             w.mul_(5)
-        with refused_unless_alone(mode, "some are sparse"):
-            window.backward(loss)
-            assert h.grad.tolist() == [[2], [2], [2]]
+        window.backward(loss)
+    assert h.grad.tolist() == [[2], [2], [2]]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -462,13 +458,12 @@ def test_a_weight_whose_storage_is_released_between_uses():
     assert h.grad.tolist() == [1, 1, 1]
 
 
-def test_weights_of_a_wrapper_subclass(mode):
+def test_weights_of_a_wrapper_subclass():
     w, h = (TwoTensor(torch.ones(3), torch.ones(3)).requires_grad_() for _ in range(2))
     with retape.Window(2) as window:
         loss = window.push(h * w).sum()
         window.backward(loss)
         with torch.no_grad():
             w.mul_(5)
-        with refused_unless_alone(mode, "tensor subclass"):
-            window.backward(loss)
-            assert h.grad.a.tolist() == [2, 2, 2]
+        window.backward(loss)
+    assert h.grad.a.tolist() == [2, 2, 2]

@@ -5,14 +5,14 @@ and is no view, so removing its one edge drops all that is behind it, with none 
 cases of `cut`.
 
 Before the weights can change, the graph is *frozen*, so that each step keeps those that it ran
-with. weights.py moves saved weights onto copies. For the nodes that this cannot help, rewind.py
-puts the old values back during backward.
+with. weights.py or hooks.py moves saved weights onto copies. For the nodes that this cannot help,
+rewind.py puts the old values back during backward.
 """
 
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from retape._core.errors import RetapeError
 from retape._torch import aliases, edges, modes, module_watch
 from retape._torch.edges import Node
 from retape.graph import updates
+from retape.graph.hooks import WeightHooks, under_other_hooks
 from retape.graph.module_log import ModuleLog
 from retape.graph.overwrites import watch_for_overwrites
 from retape.graph.rewind import Rewinder
@@ -45,17 +46,20 @@ class History:
         self._gates: deque[list[Node]] = deque()  # One for each of the newest steps.
         self._last_closed: list[Node] = []
         self._weights = Weights()
+        self._weight_hooks = WeightHooks(self._weights)
         self._modules = ModuleLog()
         self._rewinder = Rewinder(self._weights, self._modules)
         self._cpp: ModuleType | None = None
         self._is_recording = False
-        self._has_hidden_saves = False  # Whether `move_saves` can see no save at all.
+        self._uses_hooks = False  # Whether saved weights are found by hooks, and not by a walk.
+        self._has_run_backward = False
+        self._has_hidden_call = False  # Whether a module has run under a checkpoint or other hooks.
         self._needs_rewind = False  # Whether some node may read the weights themselves.
         self._may_overwrite: bool | None = None  # Whether the first pass met such a Function.
         self._frozen = _Moment()  # When the graph was last frozen.
         self._unchanged_since = 0  # Nodes numbered below this may have had other weights.
         self._spoiled_before = 0  # Steps before this one may have lost their weights.
-        self._hooks = ExitStack()  # On the modules that are running.
+        self._module_hooks = ExitStack()  # On the modules that are running.
         self._thread = threading.get_ident()
         updates.listen(self)
 
@@ -69,9 +73,11 @@ class History:
             self._modules.drop_before(self.steps + 1)
             self._rewinder.forget_numbers()
         self._cpp = cpp
-        self._has_hidden_saves = cpp is None or aliases.current_hooks() is not None
+        self._uses_hooks = cpp is None or aliases.current_hooks() is not None
+        self._needs_rewind |= self._uses_hooks  # No C++ walk will tell.
+        weight_hooks = self._weight_hooks.installed() if self._uses_hooks else nullcontext()
         self._modules.end_interval(self.steps)
-        with module_watch.watching(self._on_module_call):
+        with weight_hooks, module_watch.watching(self._on_module_call):
             try:
                 self._is_recording = True
                 yield
@@ -83,7 +89,9 @@ class History:
         """End a step. Return `leaves` behind a gate, and the nodes of that gate."""
         gate: list[Node] = []
         gated = [_through_gate(gate, leaf) for leaf in leaves]
-        if not self.steps:  # So that a write is noticed even before the first freeze.
+        if self._uses_hooks and gate and not self._weight_hooks.has_searched:
+            self._weight_hooks.search(gate)
+        elif not self.steps:  # So that a write is noticed even before the first freeze.
             self._weights.add(edges.leaves(edges.walk(gate)))
         if self.steps == self._frozen.steps:
             self._note_writes(self._frozen.nodes)
@@ -119,6 +127,9 @@ class History:
         The gate `stop` is closed for this pass alone.
         """
         roots = edges.nodes_of([loss])
+        if self._uses_hooks and not self._has_run_backward:
+            self._weight_hooks.search(roots)
+        self._has_run_backward = True
         self._freeze(roots)
         if self.steps - len(self._gates) < self._spoiled_before:
             raise RetapeError(
@@ -130,6 +141,8 @@ class History:
             if self._needs_rewind:
                 stack.callback(self._complete_snapshots)
                 stack.enter_context(self._rewinder.rewinding())
+                # The weights of a reentrant checkpoint show only when its forward runs again.
+                stack.enter_context(self._weight_hooks.installed())
             if self._cpp is not None:
                 for node in stop:
                     stack.callback(self._cpp.restore_edges, node, self._cpp.take_edges(node))
@@ -182,7 +195,9 @@ class History:
             return
         in_checkpoint = edges.in_checkpoint()
         self._modules.record_call(module, in_checkpoint)
-        if in_checkpoint:  # A weight that is used under no_grad there is in no graph.
+        if in_checkpoint or (torch.is_grad_enabled() and under_other_hooks()):
+            self._has_hidden_call = True
+            # A walk may not reach these in time, and never does those used under no_grad.
             self._weights.add(_trained_weights(module, recurse=False))
         # An update is allowed between a freeze and the next step, which begins with this call. The
         # values are noted after it, since a module may first write to its own weights.
@@ -191,10 +206,11 @@ class History:
             if is_compiled:  # It would run no hook, and its submodules are reported too.
                 self._weights.mark_in_use(weights, even_unsaved=True)
             elif weights:
-                module_watch.after_call(module, partial(self._mark_in_use, weights), self._hooks)
+                mark = partial(self._mark_in_use, weights)
+                module_watch.after_call(module, mark, self._module_hooks)
 
     def _mark_in_use(self, leaves: list[torch.Tensor]) -> None:
-        even_unsaved = self._modules.has_seen_checkpoint or self._rewinder.has_snapshots
+        even_unsaved = self._has_hidden_call or self._rewinder.has_snapshots
         self._weights.mark_in_use(leaves, even_unsaved)
 
     def _freeze(self, roots: list[Node], again: bool = False) -> None:
@@ -207,18 +223,18 @@ class History:
             old, new = self._split(0 if again else self._frozen.steps)
             starts = roots + new
             with aliases.untracked():
-                if self._cpp is not None:
+                self._weight_hooks.move_saves()
+                if self._cpp is not None and not self._uses_hooks:
                     is_opaque = self._weights.move_saves(self._cpp, starts, old, now.steps)
                     self._needs_rewind |= is_opaque
                 if now.steps and not self._frozen.steps:  # From now on, the walks will tell.
                     self._modules.expects_checkpoints = False
-                # In these cases, even a loss that no walk has reached yet may need a snapshot.
-                is_certain = self._has_hidden_saves or self._modules.has_seen_checkpoint
-                self._needs_rewind |= is_certain
+                # After a hidden call, even a loss that no walk has reached yet may need a snapshot.
+                self._needs_rewind |= self._has_hidden_call
                 if self._needs_rewind:
                     stops, since = old + self._last_closed, self._unchanged_since
-                    self._rewinder.freeze(starts, stops, since, now.steps, is_certain)
-        self._hooks.close()
+                    self._rewinder.freeze(starts, stops, since, now.steps, self._has_hidden_call)
+        self._module_hooks.close()
         if self._weights.end_use():
             self._spoiled_before = max(now.steps, self._frozen.steps + 1)
         self._frozen = now

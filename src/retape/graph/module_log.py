@@ -66,7 +66,6 @@ class ModuleLog:
 
     def __init__(self) -> None:
         self.expects_checkpoints = True  # If not, calls outside checkpoints are not recorded.
-        self.has_seen_checkpoint = False
         self._intervals: deque[Interval] = deque()
         self._start = 0  # Of the present interval.
         self._present: Interval | None = None  # Made when there is something to put in it.
@@ -79,7 +78,6 @@ class ModuleLog:
             if self.expects_checkpoints:
                 self._called[id(module)] = module
             return
-        self.has_seen_checkpoint = True
         self._present = self._present or Interval(self._start)
         state = _state_of(module, with_large=True)
         earlier = self._present.at_call.setdefault(module, state)

@@ -12,6 +12,7 @@ import torch
 from retape._core.errors import RetapeError
 from retape._torch import aliases, edges
 from retape._torch.edges import Grads, Node
+from retape.graph.hooks import held_by
 
 
 def watch_for_overwrites(roots: list[Node], stack: ExitStack) -> list[Node]:
@@ -26,7 +27,7 @@ def _watch(node: Node, found: list[Node], stack: ExitStack) -> None:
     checksums = []
 
     def note(*_: Grads) -> None:
-        saved = [slot.data for slot in edges.saved_slots(node) if slot.unpack_hook is None]
+        saved = map(held_by, edges.saved_slots(node))
         for held in (*saved, *edges.attributes(node)):
             # Integers and bytes may be a kernel's scratch space, which it is free to write to.
             if isinstance(held, torch.Tensor) and held.is_floating_point() and held.itemsize > 1:

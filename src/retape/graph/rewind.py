@@ -1,8 +1,7 @@
 """Puts old weights back while backward passes through nodes that read the weights themselves.
 
 Copies of saved weights do not help such a node: `checkpoint` runs the module again, a Tape replays
-operators, and a Function may keep a weight as an attribute. Without the C++ extension no save is
-moved onto a copy, so every node that has saved a weight is one of them.
+operators, and a Function may keep a weight as an attribute.
 
 The invariants:
 
@@ -30,13 +29,14 @@ from retape._torch import aliases, edges, modes
 from retape._torch.edges import Node
 from retape._torch.saved_slots import node_number
 from retape._torch.storage import version
+from retape.graph.hooks import has_other_hooks
 from retape.graph.module_log import Interval, ModuleLog
 from retape.graph.weights import Weights
 
-_MARK, _SEARCHED = "retape.rewinders", "retape.searched"
+_MARK = "retape.rewinders"
 _READS_AGAIN = (
-    "reads the weights themselves, as a step does under checkpoint, under a Tape or other "
-    "saved-tensor hooks, or without retape's C++ extension"
+    "reads the weights themselves, as a step does under checkpoint, or in a Tape block or other "
+    "saved-tensor hooks of its own"
 )
 
 
@@ -156,12 +156,10 @@ class Rewinder:
                 if edges.is_backward_compiled():
                     raise RetapeError(
                         "Compiled autograd cannot put old weights back, which steps under "
-                        "checkpoint or a Tape need. Turn it off for this pass."
+                        "checkpoint or a Tape block of their own need. Turn it off for this pass."
                     )
                 # Each device would otherwise have a thread, and each want other weights in place.
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            # The weights of a reentrant checkpoint show only when its forward runs again.
-            stack.enter_context(_finding_weights(self._weights))
             try:
                 self._is_rewinding = True
                 yield
@@ -207,7 +205,7 @@ class Rewinder:
             raise RetapeError(
                 f"Backward reached {name}, which {_READS_AGAIN}. They have been updated since it "
                 "ran, and cannot be put back, as some are sparse, sharded or of a tensor subclass. "
-                "Run the step with the extension, and with no checkpoint or hooks."
+                "Run the step with no checkpoint, Tape block or hooks of its own."
             )
         with aliases.untracked():
             for weight, value in wanted.items():
@@ -237,11 +235,9 @@ class Rewinder:
 def _reads_weights(node: Node, storages: Container[int | None]) -> bool:
     if edges.hides_saves(node) or edges.is_write_to_view(node):
         return True
-    slots = edges.saved_slots(node)
-    if any(slot.unpack_hook is not None for slot in slots):
+    if any(map(has_other_hooks, edges.saved_slots(node))):
         return True
-    held = [*edges.attributes(node), *(slot.data for slot in slots)]
-    return any(_may_hold_weight(item, storages) for item in held if item is not None)
+    return any(_may_hold_weight(item, storages) for item in edges.attributes(node))
 
 
 def _may_hold_weight(item: object, storages: Container[int | None]) -> bool:
@@ -250,34 +246,3 @@ def _may_hold_weight(item: object, storages: Container[int | None]) -> bool:
     if not aliases.is_plain(item):
         return aliases.trainable_leaf(item) is not None
     return aliases.memory_key(item) in storages
-
-
-def _finding_weights(weights: Weights) -> torch.autograd.graph.saved_tensors_hooks:
-    """Return a context that adds to `weights` the leaves behind each tensor that is saved."""
-    pack, unpack = aliases.current_hooks() or (_pack_with_version, _unpack_unless_written)
-
-    def find_and_pack(tensor: torch.Tensor) -> Any:
-        if tensor.requires_grad and tensor.is_leaf:
-            weights.add([tensor])
-        for node in edges.walk(edges.nodes_of([tensor]), lambda node: _SEARCHED in node.metadata):
-            if edges.is_accumulator(node):
-                weights.add([node.variable])
-            else:
-                node.metadata[_SEARCHED] = True
-        return pack(tensor)
-
-    return torch.autograd.graph.saved_tensors_hooks(find_and_pack, unpack)
-
-
-def _pack_with_version(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return tensor.detach(), version(tensor)
-
-
-def _unpack_unless_written(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
-    tensor, count = packed
-    if version(tensor) != count:  # Any hook switches off autograd's own check.
-        raise RetapeError(
-            f"A tensor of shape {tuple(tensor.shape)} that is needed for gradient computation has "
-            "been modified by an inplace operation since it was saved. Write to a clone instead."
-        )
-    return tensor

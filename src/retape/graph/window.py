@@ -35,11 +35,11 @@ class Window:
 
     Weights may be updated while the window is open. Each step's gradient uses the weights that
     the step ran with: saved weights are copied once for each update, and a copy is freed with its
-    last step. A step under `checkpoint`, a Tape or other saved-tensor hooks reads the weights
-    themselves, as does any step without the C++ extension. `backward` then puts the old values
-    back while it passes through. That takes a copy of all trained weights for each update in the
-    window, and keeps backward on one thread. For such a step from before an update, these are
-    errors: a plain `loss.backward()`, compiled autograd, and sparse, sharded or subclassed weights.
+    last step. A step under `checkpoint`, or in a Tape block or other saved-tensor hooks of its own,
+    reads the weights themselves. `backward` then puts the old values back while it passes through.
+    That takes a copy of all trained weights for each update in the window, and keeps backward on
+    one thread. For such a step from before an update, these are errors: a plain `loss.backward()`,
+    compiled autograd, and sparse, sharded or subclassed weights.
 
     A checkpointed step also gets back its modules' buffers and attributes. It is an error if its
     frozen parameters, or tensors of over 65,536 elements, have changed, or if it calls a module

@@ -1,7 +1,8 @@
 """A full fine-tune of SmolLM2-135M under one limit: AdamW, accumulation and clipping.
 
-Each contender has a process of its own, and they take their steps in turns. Memory is the kernel's high-water mark of resident pages,
-with Python, its libraries and mapped files included. Linux only.
+Each contender has a process of its own, and they take their steps in turns. Memory is the
+kernel's high-water mark of resident pages, with Python, its libraries and mapped files included.
+Linux only.
 """
 
 import argparse

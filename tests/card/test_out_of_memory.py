@@ -103,6 +103,7 @@ def fail_each_allocation(make, device, replays):
                 assert bool(tape.report().replayed_ops) == replays
                 return survived
             survived.append(True)
+        settle()  # or the failed pass's graph may still count toward the budget
         assert_identical(workload.step(tape), expected, f"a step after allocation {index} failed")
 
 

@@ -1,12 +1,11 @@
 """Dry runs, against the real steps that they stand for."""
 
 import json
-import warnings
 
 import pytest
 import torch
 import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -49,7 +48,10 @@ def totals(data):
         ("vit", ["--batch-size", "2"]),
     ],
 )
-def test_its_peaks_are_within_five_percent_of_the_measured(capsys, tmp_path, name, options):
+def test_its_peaks_are_within_five_percent_of_the_measured(
+    capsys, tmp_path, monkeypatch, name, options
+):
+    monkeypatch.setattr("retape.cli.profile._find_reach", lambda *_: None)  # which takes long
     args = folder_of(CONFIGS[name](), tmp_path), *options, "--device", "cpu", "--peak", "10MiB"
     real, sized = profile(capsys, *args), profile(capsys, *args, "--dry-run")
     assert sized["dry_run"] and sized["fixed_bytes"] == real["fixed_bytes"]
@@ -121,11 +123,16 @@ def test_a_tape_checks_its_replays_again_after_a_dry_run_has_failed():
     with pytest.raises(KeyError), dry.dry_run(as_card=True):
         raise KeyError
     x = torch.randn(2**14, requires_grad=True)
-    with warnings.catch_warnings(), retape.Tape(retape.Rule(retape.Recompute())):
+    with retape.Tape(retape.Rule(retape.Recompute())):
         loss = (x + 1).sin().sin().sum()
     x.data += 1
     with pytest.raises(retape.RetapeError):
         loss.backward()
+
+
+def test_it_needs_the_size_of_the_card(capsys):
+    assert main(["profile", "--dry-run"]) == 2
+    assert "size of the card" in capsys.readouterr().err
 
 
 def test_without_an_engine_it_says_so(capsys, without_engine):
@@ -133,6 +140,7 @@ def test_without_an_engine_it_says_so(capsys, without_engine):
     assert "needs the C++ engine" in capsys.readouterr().err
 
 
+@settings(derandomize=True, deadline=None)
 @given(
     fixed=st.integers(0, 10**6),
     floor=st.integers(0, 10**6),

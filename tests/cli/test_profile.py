@@ -139,14 +139,16 @@ def load(folder, batch_size, seq_len, device, **options):
     return workloads.open_source(job, device).workload(job.shape)
 
 
-def test_the_answer_comes_first_and_fits_on_a_screen(capsys):
-    code, out, _ = profile(capsys, *SMALL, "--peak", "200MiB")
+def test_the_answer_comes_first_and_fits_on_a_screen(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save("llama", "LlamaForCausalLM", FAMILIES["LlamaForCausalLM"])
+    code, out, _ = profile(capsys, "llama", *SMALL, "--peak", "200MiB")
     assert code == 0
     assert out.startswith("It fits in 200.0 MiB without a tape.")
     assert len(out.splitlines()) <= 26 and max(map(len, out.splitlines())) <= 80
     for part in ("bit-identical", "largest batch", "longest", 'TapeCallback(peak="200MiB")'):
         assert part in out
-    assert "blocks.*.attn" not in out
+    assert "layers.*" not in out
 
 
 def test_detail_adds_budgets_and_the_report(capsys, factories):
@@ -327,7 +329,6 @@ def test_json_and_html_from_a_factory(capsys, factories, tmp_path, factory):
         (["--optimizer", "adam"], "invalid choice"),
         (["--no-such-option"], "unrecognized"),
         (["--4bit"], "needs --lora"),
-        (["--dry-run"], "size of the card"),
     ],
 )
 def test_bad_input_gets_one_short_message(capsys, factories, args, message):

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-_MOST_TRIALS, _MOST_GROWTH = 16, 64
+_MOST_TRIALS, _MOST_GROWTH = 20, 64
+_TRIALS_ON_LINES = 5
+"""After these the peak is plainly no line, and the search halves its interval."""
 _NEAR_ENOUGH = 0.02
 
 
@@ -19,7 +21,7 @@ def largest(
         most: The largest size that is allowed.
     """
     peaks = dict(known)
-    for _ in range(_MOST_TRIALS):
+    for trial in range(_MOST_TRIALS):
         fitting = _largest_fitting(peaks, limit)
         too_large = [size for size in peaks if size > fitting]
         highest = min(too_large) - 1 if too_large else _MOST_GROWTH * fitting
@@ -31,6 +33,8 @@ def largest(
         is_from_below = 0 < a <= fitting and b <= fitting
         if not is_from_below:
             guess = max(guess, near_enough + 1)
+        if too_large and trial >= _TRIALS_ON_LINES:
+            guess = max((fitting + highest + 1) // 2, fitting + 1)
         guess = min(guess, highest, most or highest)
         if guess <= near_enough and (guess != most or guess == fitting):
             break

@@ -1,6 +1,7 @@
 """Dry runs, against the real steps that they stand for."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import retape
 from retape.cli import dry, main, measure, search
-from retape.cli.workloads import Job, Shape, open_source
+from retape.cli.workloads import Job, Place, Shape, open_source
 from retape.saved.process import resident
 
 CPU, MIB, GIB = torch.device("cpu"), 2**20, 2**30
@@ -20,6 +21,18 @@ WIDE = SIZES | {"intermediate_size": 512, "vocab_size": 2048}
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**WIDE),
     "gpt2": lambda: transformers.GPT2Config(vocab_size=2048, **SIZES),
+    "experts": lambda: transformers.SwitchTransformersConfig(
+        d_model=64,
+        d_ff=256,
+        num_layers=2,
+        num_decoder_layers=2,
+        num_heads=2,
+        num_sparse_encoder_layers=2,
+        num_sparse_decoder_layers=2,
+        num_experts=4,
+        vocab_size=256,
+        decoder_start_token_id=0,
+    ),
     "vit": lambda: transformers.ViTConfig(intermediate_size=512, **SIZES),
 }
 
@@ -45,6 +58,7 @@ def totals(data):
         ("llama", ["--seq-len", "256"]),
         ("llama", ["--seq-len", "256", "--lora", "--dtype", "bfloat16"]),
         ("gpt2", ["--seq-len", "256", "--optimizer", "adamw-foreach"]),
+        ("experts", ["--seq-len", "128"]),
         ("vit", ["--batch-size", "2"]),
     ],
 )
@@ -67,7 +81,7 @@ def test_the_largest_batch_fits_for_real_and_the_next_does_not(capsys, tmp_path)
     largest = profile(capsys, *args)["largest"]
     plain, checkpointing, tape = (found["batch_size"] for found in largest.values())
     assert 0 < plain < checkpointing < tape
-    source = open_source(Job(folder), CPU)
+    source = open_source(Job(folder), Place(CPU))
 
     def real_total(batch_size, tape=None):
         workload = source.workload(Shape(batch_size, 128))
@@ -87,7 +101,12 @@ def test_a_model_far_larger_than_the_machine_takes_no_memory(capsys, tmp_path):
     data = profile(capsys, folder, "--dry-run", "--dtype", "bfloat16", "--peak", "200GiB")
     count = 2 * (4 * 2**32 + 3 * 2**34 + 2 * 2**16) + 2 * 32000 * 2**16 + 2**16
     assert data["fixed_bytes"]["weights"] == pytest.approx(2 * count, abs=4096)
-    assert data["peaks"][0]["total_bytes"] <= 200 * GIB < data["peaks"][0]["moved_bytes"]
+    assert (
+        data["peaks"][0]["total_bytes"]
+        <= data["limit"]
+        == 180 * GIB
+        < data["peaks"][0]["moved_bytes"]
+    )
     assert resident() - before < 256 * MIB
     assert main(["profile", folder]) == 2 and "--dry-run" in capsys.readouterr().err
 
@@ -106,9 +125,9 @@ def test_four_bit_weights_and_state(capsys, tmp_path):
 def test_arithmetic_is_counted_as_torch_counts_it(tmp_path):
     job = Job(folder_of(CONFIGS["gpt2"](), tmp_path), Shape(1, 64))
     with FlopCounterMode(display=False) as counter:
-        open_source(job, CPU).workload(job.shape).step()
+        open_source(job, Place(CPU)).workload(job.shape).step()
     with dry.dry_run(as_card=False) as meter:
-        workload = open_source(job, CPU, is_dry=True).workload(job.shape)
+        workload = open_source(job, Place(CPU, is_dry=True)).workload(job.shape)
         assert meter.measure(workload, workload.step).flops == counter.get_total_flops()
 
 
@@ -117,6 +136,44 @@ def test_a_card_saves_no_attention_scores(capsys, tmp_path):
     on_card = profile(capsys, *args, "--dry-run")["saved"]["saved_bytes"]
     on_cpu = profile(capsys, *args, "--dry-run", "--device", "cpu")["saved"]["saved_bytes"]
     assert on_cpu - on_card >= 3 * 3 * 2 * 1024**2 * 4  # scores, mask and product, in 3 layers
+
+
+FACTORIES = """
+import torch
+
+def make():
+    model = torch.nn.Linear(4096, 8)
+    model.head = torch.nn.Linear(8, 4096)
+    return model, torch.ones(256, 4096), lambda hidden: model.head(hidden).sum()
+
+KEPT = torch.nn.Linear(256, 256)
+BEFORE = KEPT.weight.clone()
+
+def same():
+    return KEPT, torch.ones(4, 256)
+"""
+
+
+@pytest.fixture
+def factories(tmp_path, monkeypatch):
+    (tmp_path / "dry_models.py").write_text(FACTORIES)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield
+    sys.modules.pop("dry_models", None)
+
+
+def test_a_card_holds_the_batch_and_what_the_loss_uses(capsys, factories):
+    args = "dry_models:make", "--budget", "1GB"
+    real, card = profile(capsys, *args), profile(capsys, *args, "--dry-run")
+    assert card["fixed_bytes"] == real["fixed_bytes"]
+    more = card["runs"][0]["total_bytes"] - real["runs"][0]["total_bytes"]
+    assert more == pytest.approx(4 * MIB, rel=0.05)
+
+
+def test_a_model_that_a_factory_keeps_is_not_run_dry(capsys, factories):
+    assert profile(capsys, "dry_models:same", "--peak", "1GB")["largest"] is None
+    models = sys.modules["dry_models"]
+    assert torch.equal(models.KEPT.weight, models.BEFORE)
 
 
 def test_a_tape_checks_its_replays_again_after_a_dry_run_has_failed():

@@ -11,7 +11,7 @@ import transformers
 import retape
 from retape.cli import checkpointing, huggingface, main, measure, workloads
 from retape.cli.measure import Workload
-from retape.cli.workloads import Job, Shape
+from retape.cli.workloads import Job, Place, Shape
 from retape.saved import process
 from tests.support import DEVICE
 
@@ -136,7 +136,7 @@ def measured(capsys, *args):
 
 def load(folder, batch_size, seq_len, device, **options):
     job = Job(folder, Shape(batch_size, seq_len), **options)
-    return workloads.open_source(job, device).workload(job.shape)
+    return workloads.open_source(job, Place(device)).workload(job.shape)
 
 
 def test_the_answer_comes_first_and_fits_on_a_screen(capsys, tmp_path, monkeypatch):
@@ -325,6 +325,7 @@ def test_json_and_html_from_a_factory(capsys, factories, tmp_path, factory):
         (["elsewhere/my_models.py:mlp"], "no such file"),
         (["json.py:make"], "Rename"),
         (["--html", "-"], ".html file"),
+        (["--json", "config.json"], "over the config"),
         (["--steps", "0"], "positive"),
         (["--optimizer", "adam"], "invalid choice"),
         (["--no-such-option"], "unrecognized"),
@@ -530,6 +531,16 @@ def test_the_comparison_sees_one_flipped_bit(device):
     assert workload.has_gradients(expected)
     expected[-1][0] ^= 1
     assert not workload.has_gradients(expected)
+
+
+def test_a_config_with_a_byte_order_mark_or_escapes_gets_a_plain_message(capsys, tmp_path):
+    for text, words in (
+        ('\ufeff{"model_type":"bert"}', "BOM"),
+        ('{"model_type":"\\u001b[2J"}', "[2J"),
+    ):
+        (tmp_path / "config.json").write_text(text, encoding="utf-8")
+        code, _, err = profile(capsys, str(tmp_path))
+        assert code == 2 and words in err and "\x1b" not in err
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ _LARGE_DATA, _LARGE_TABLE = 2**14, 2**25
 _TABLES = torch.bool, torch.int32, torch.int64
 _UNDECLARED_VIEWS = "aten._unsafe_view", "aten.unsafe_split"
 _aten = torch.ops.aten
+_CHOICES = _aten.topk.default, _aten.argmax.default, _aten.max.dim, _aten.sort.default
+"""A router chooses experts with these. On zeros, it would give every token to the first."""
 _COUNTED_AS = {
     _aten._scaled_dot_product_flash_attention_for_cpu: _aten._scaled_dot_product_flash_attention,
     _aten._scaled_dot_product_flash_attention_for_cpu_backward: (
@@ -47,7 +49,7 @@ class _Plan(NamedTuple):
 
 class SkipLargeKernels(TorchDispatchMode):
     def __init__(self, after_call: Callable[[Work], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._after_call = after_call
         self._plans: dict[object, _Plan] = {}
 
@@ -57,6 +59,10 @@ class SkipLargeKernels(TorchDispatchMode):
             return NotImplemented  # a wrapper comes back with its inner tensors
         if _computes_nothing(op):
             return op(*args, **kwargs)
+        if op in _CHOICES and _stands_for_scores(args[0]):
+            generator = torch.Generator().manual_seed(0)  # a second run must choose the same
+            scores = torch.rand(args[0].shape, dtype=args[0].dtype, generator=generator)
+            return op(scores, *args[1:], **kwargs)
         key = op, _signature(args), _signature(list(kwargs.items()))
         if key not in self._plans:
             self._plans[key] = _plan(op, args, kwargs)
@@ -83,6 +89,10 @@ def _signature(value: Any) -> object:
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _stands_for_scores(tensor: torch.Tensor) -> bool:
+    return _is_ordinary(tensor) and tensor.is_floating_point() and tensor.nbytes < _LARGE_TABLE
 
 
 def _is_large(tensor: torch.Tensor) -> bool:

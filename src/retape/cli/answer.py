@@ -23,14 +23,15 @@ def decide(result: Result, peak: str | None) -> Answer:
     if result.limit is None:
         return _for_budgets(result)
     limit, lines = result.limit, []
+    room = f"on a card of {format_size(result.card)}" if result.card else f"in {format_size(limit)}"
     tape = next((run for run in result.peaks if run.limit == limit), None)
     plain_fits = result.fits(result.plain, limit)
     if plain_fits:
-        lines.append(f"It fits in {format_size(limit)} without a tape.")
+        lines.append(f"It fits {room} without a tape.")
     elif tape is not None and result.fits(tape, limit):
-        lines.append(f"It fits in {format_size(limit)} with a tape. {_without_a_tape(result)}")
+        lines.append(f"It fits {room} with a tape. {_without_a_tape(result)}")
     else:
-        return Answer([f"It does not fit in {format_size(limit)}. {_remedy(result, tape)}"], None)
+        return Answer([f"It does not fit {room}. {_remedy(result, tape)}"], None)
     # Unless it is needed, the tape at the limit only shows its overhead.
     compared = [
         run for run in result.peaks if run.error is None and (run is not tape or not plain_fits)

@@ -22,6 +22,7 @@ from retape._torch import extension
 from retape.cli import answer, display, measure, page, profile, timing
 from retape.cli.optimizers import OPTIMIZERS
 from retape.cli.workloads import Job, Shape
+from retape.saved.report.summary import printable
 
 _BUDGETS = "50%", "25%", "12%"
 
@@ -42,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         own = isinstance(error, RetapeError)
         cause = error if own else f"{type(error).__name__}: {error} (--traceback shows where)"
-        print(f"retape: {cause}", file=sys.stderr)
+        print(printable(" ".join(f"retape: {cause}".split("\n"))), file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
 
 
@@ -150,7 +151,7 @@ def _device(name: str) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
         raise UsageError(
-            f"The device {name!r} is not usable: {reason}. Try --device cpu."
+            f"The device {name!r} is not usable: {reason}. Leave --device out."
         ) from None
     if not probe.is_cpu:
         measure.peak_bytes(lambda: None, probe.device)  # refuse now what cannot be measured
@@ -167,6 +168,8 @@ def _output(name: str | None, suffix: str) -> Path | None:
             f"Cannot write {name!r}: name a {suffix} file in a folder that exists. "
             "(MODEL goes before this option.)"
         )
+    if path.name == "config.json":
+        raise UsageError(f"Cannot write over the config {name!r}. (MODEL goes before this option.)")
     if not all(os.access(p, os.W_OK) for p in (path, path.resolve().parent) if p.exists()):
         raise UsageError(f"Cannot write {name!r}: permission denied. Choose another folder.")
     return path

@@ -1,6 +1,7 @@
 """A Hugging Face model with a random batch, chosen from its signature and configuration."""
 
 import inspect
+import json
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ def load(name: str, dtype: torch.dtype, is_dry: bool, is_quantized: bool) -> Any
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        for part in _parts_of(config):
+            part.use_cache = False
         kind = _class_of(config)
         if not (is_dry or _has_only_config(Path(name))):
             return kind.from_pretrained(name, dtype=dtype, trust_remote_code=False)
@@ -75,6 +78,8 @@ def _explain(error: Exception) -> str:
         return "it brings code of its own, which is not run. Load it in package.module:factory."
     if isinstance(error, ImportError):  # its later lines say what to install
         return " ".join(str(error).split())
+    if isinstance(error.__context__, json.JSONDecodeError | UnicodeDecodeError):
+        return f"its config is not plain UTF-8 JSON, as transformers needs: {error.__context__}."
     reason = str(error).strip().partition("\n")[0].rstrip(".:")
     return (
         f"{reason}. MODEL is a Hugging Face name such as distilbert/distilgpt2, a folder that "
@@ -180,7 +185,11 @@ def _tokens(
     return tokens
 
 
+def _parts_of(config: Any) -> list[Any]:
+    parts = (getattr(config, part, None) for part in getattr(config, "sub_configs", ()))
+    return [config, *(part for part in parts if part is not None)]
+
+
 def _setting(config: Any, *names: str) -> Any:
-    parts = [getattr(config, part, None) for part in getattr(config, "sub_configs", ())]
-    found = (getattr(part, name, None) for name in names for part in (config, *parts))
+    found = (getattr(part, name, None) for name in names for part in _parts_of(config))
     return next((value for value in found if value is not None), None)

@@ -49,7 +49,7 @@ class Update:
         if self._name == "sgd":
             return torch.optim.SGD(weights, 0.0)
         if self._name == "adamw-foreach":
-            return torch.optim.AdamW(weights, 0.0, foreach=True)
+            return torch.optim.AdamW(weights, 0.0, eps=1e-4, foreach=True)  # 1e-8 is 0 in float16
         return torch.optim.AdamW(weights, 0.0, fused=True)
 
 

@@ -9,18 +9,20 @@ from typing import Literal
 import torch
 
 from retape._core.errors import RetapeWarning, UsageError
-from retape._core.sizes import parse_peak
+from retape._core.sizes import format_size, parse_peak
 from retape.cli import checkpointing, dry
 from retape.cli.bench import Announce, Bench
 from retape.cli.measure import Workload, fixed_bytes, is_out_of_memory
 from retape.cli.reach import Prober
-from retape.cli.result import OUT_OF_MEMORY, Result, Run
-from retape.cli.workloads import Job, Shape, Source, open_source
+from retape.cli.result import CARD_SHARE, OUT_OF_MEMORY, Result, Run
+from retape.cli.workloads import Job, Place, Shape, Source, open_source
 from retape.saved import Report, Tape
 from retape.saved.backends import has_engine
 from retape.saved.memory import meters
 
 _CPU = torch.device("cpu")
+_MOST_ERROR = 0.1
+_NO_OTHER_SIZES = "Not all other sizes could be tried"
 _SMALL = Shape(batch_size=2, seq_len=128)
 
 
@@ -44,13 +46,17 @@ def size(job: Job, device: torch.device | None, settings: Settings, announce: An
         raise UsageError("--dry-run needs the C++ engine. `retape build` says why there is none.")
     peaks = settings.peaks or ["auto"] * settings.is_default
     limits = [_bytes_of(peak, device) for peak in peaks]
-    return _dry(job, device, limits, settings, announce)
+    if device is not None or not limits:
+        return _dry(job, device, limits, settings, announce)
+    result = _dry(job, None, [int(CARD_SHARE * limit) for limit in limits], settings, announce)
+    result.card = limits[0]
+    return result
 
 
 def measure(job: Job, device: torch.device, settings: Settings, announce: Announce) -> Result:
     """Run for real. A dry run says beforehand what would exhaust the host, and what else fits."""
     announce("loading the model")
-    source = open_source(job, device)
+    source = open_source(job, Place(device))
     workload = source.workload(job.shape)
     weights = sum(fixed_bytes(workload).values())
     free = _bytes_of("auto", device, weights)
@@ -80,13 +86,25 @@ def measure(job: Job, device: torch.device, settings: Settings, announce: Announ
     budgets, peaks = _tapes(workload, bench, saved, limits, settings)
     bench.time(settings.rounds)
     result = Result(
-        *(job, workload.batch, str(device), limit, settings.spill, has_engine()),
-        *(saved, fixed, plain, baseline, len(blocks), peaks, budgets),
+        job=job,
+        batch=workload.batch,
+        device=str(device),
+        limit=limit,
+        spill=settings.spill,
+        has_engine=has_engine(),
+        saved=saved,
+        fixed=fixed,
+        plain=plain,
+        checkpointing=baseline,
+        blocks=len(blocks),
+        peaks=peaks,
+        budgets=budgets,
         forecast=forecast,
-        notes=notes,
+        dtype=_dtype_of(workload),
+        notes=notes + _remarks_on_gradients(workload, is_dry=False),
     )
     if forecast is not None:
-        result.reach, result.assumptions = forecast.reach, forecast.assumptions
+        _adopt_reach(result, forecast)
     if plain.error:
         del workload, bench, blocks  # a factory is about to make another model
         announce("comparing gradients on a small batch")
@@ -114,7 +132,7 @@ def _dry(
 
     announce("building the model")
     with dry.dry_run(as_card=device != _CPU) as meter:
-        source = open_source(job, _CPU, is_dry=True)
+        source = open_source(job, Place(_CPU, is_dry=True, is_card=device != _CPU))
         workload = source.workload(job.shape)
         bench, blocks = Bench(workload, announce, meter), checkpointing.blocks_of(workload.model)
         bench.draws = settings.draws
@@ -123,9 +141,22 @@ def _dry(
         # On a card, moving to the host is the default, and a dry run has no file to spill to.
         budgets, peaks = _tapes(workload, bench, saved, limits, Settings(budgets=settings.budgets))
         result = Result(
-            *(job, workload.batch, str(device or "card"), next(iter(limits), None), None, True),
-            *(saved, fixed, plain, baseline, len(blocks), peaks, budgets),
+            job=job,
+            batch=workload.batch,
+            device=str(device or "card"),
+            limit=next(iter(limits), None),
+            spill=None,
+            has_engine=True,
+            saved=saved,
+            fixed=fixed,
+            plain=plain,
+            checkpointing=baseline,
+            blocks=len(blocks),
+            peaks=peaks,
+            budgets=budgets,
+            dtype=_dtype_of(workload),
             assumptions=dry.assumptions(),
+            notes=_remarks_on_gradients(workload, is_dry=True),
         )
         del workload, bench, blocks  # a factory is about to make other models
         if limits and any(source.shape):
@@ -143,9 +174,42 @@ def _find_reach(result: Result, prober: Prober) -> None:
         tape = result.peaks[0]
         if tape.dry is not None:
             prober.tape(result.total(tape), tape.dry)
-        result.reach = prober.reach
     except Exception as error:  # the model is the user's, and may take only some sizes
-        result.notes.append(f"Other sizes could not be tried: {_one_line(error)}")
+        result.notes.append(f"{_NO_OTHER_SIZES}: {_one_line(error)}")
+    result.reach = prober.reach if prober.reach.largest else None
+
+
+def _adopt_reach(result: Result, forecast: Result) -> None:
+    """Take the dry run's largest sizes, unless the measurements show it to be far off."""
+    for name in ("plain", "checkpointing"):
+        real, sized = getattr(result, name), getattr(forecast, name)
+        if real.error or sized.error:
+            continue
+        share = forecast.total(sized) / result.total(real)
+        if abs(share - 1) > _MOST_ERROR:
+            result.notes.append(f"{_NO_OTHER_SIZES}: a dry run gives {share:.2f}x the real peak.")
+            return
+    result.reach, result.assumptions = forecast.reach, forecast.assumptions
+
+
+def _dtype_of(workload: Workload) -> str:
+    weights = [weight for weight in workload.model.parameters() if weight.is_floating_point()]
+    return str(max(weights, key=torch.numel).dtype).removeprefix("torch.") if weights else ""
+
+
+def _remarks_on_gradients(workload: Workload, is_dry: bool) -> list[str]:
+    trained = [weight for weight in workload.model.parameters() if weight.requires_grad]
+    unused = sum(weight.nbytes for weight in trained if weight.grad is None)
+    remarks = []
+    if unused > _MOST_ERROR * sum(weight.nbytes for weight in trained):
+        remarks.append(
+            f"This batch leaves {format_size(unused)} of trainable weights without a gradient. "
+            "One that reaches them takes more memory."
+        )
+    gradients = (weight.grad for weight in trained if weight.grad is not None)
+    if not is_dry and not all(gradient.sum().isfinite() for gradient in gradients):
+        remarks.append("Some gradients are not finite, so comparing them shows little.")
+    return remarks
 
 
 def _forecast(
@@ -153,13 +217,13 @@ def _forecast(
 ) -> tuple[Result | None, list[str]]:
     """Return a dry run, if one is possible, and remarks on it."""
     if not has_engine():
-        return None, ["Without the C++ engine, other sizes cannot be tried."]
+        return None, [f"{_NO_OTHER_SIZES}: that needs the C++ engine."]
     limits = [] if limit is None else [limit]
     try:
         result = _dry(job, device, limits, Settings(draws=settings.draws), announce)
     except Exception as error:  # a model may need its data. If it is broken, the real run says so.
-        return None, [f"Other sizes could not be tried in a dry run: {_one_line(error)}"]
-    return result, result.notes
+        return None, [f"{_NO_OTHER_SIZES}: {_one_line(error)}"]
+    return result, [note for note in result.notes if note.startswith(_NO_OTHER_SIZES)]
 
 
 def _one_line(error: Exception) -> str:

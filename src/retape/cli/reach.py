@@ -1,6 +1,7 @@
 """The largest batch and the longest length that fit within a limit, by dry runs."""
 
 import functools
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -18,12 +19,14 @@ from retape.saved import Tape
 _TOKENS = 64
 """Lengths are tried in multiples of this."""
 _LONGEST = 2**20
+_MOST_SECONDS = 120
 
 
 class Prober:
     def __init__(self, source: Source, meter: DryMeter, limit: int, announce: Announce) -> None:
         self._source, self._meter, self._announce = source, meter, announce
         longest = max(source.longest or _LONGEST, source.shape.seq_len or 0)
+        self._deadline = time.monotonic() + _MOST_SECONDS
         self.reach = Reach(limit, source.shape, longest)
 
     def baseline(self, name: str, fixed: int, total: int) -> None:
@@ -42,7 +45,10 @@ class Prober:
 
         def need(total: int, step: Step) -> int:
             """A tape fills any limit that it meets, so its largest call shows the room left."""
-            return total if total > reach.limit else min(step.largest_call, reach.limit)
+            if total > reach.limit:
+                return total
+            # Views and writes in place are counted too high, and then the call shows nothing.
+            return step.largest_call if step.largest_call < reach.limit else reach.limit // 2
 
         def need_at(shape: Shape) -> int:
             workload = self._workload("tape", shape)
@@ -77,6 +83,8 @@ class Prober:
 
     def _workload(self, name: str, shape: Shape) -> Workload:
         """Return a workload whose gradients and state exist."""
+        if time.monotonic() > self._deadline:
+            raise TimeoutError(f"the search was stopped after {_MOST_SECONDS} s")
         self._announce(f"trying {name} at {' x '.join(str(size) for size in shape if size)}")
         workload = self._source.workload(shape)
         if all(weight.grad is None for weight in workload.model.parameters()):

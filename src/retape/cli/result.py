@@ -11,6 +11,8 @@ from retape.cli.workloads import Job, Shape
 from retape.saved import Report
 
 FORMAT_VERSION = 3
+CARD_SHARE = 0.9
+"""Of a card, what tensors can use. Its context and fragmentation take the rest."""
 OUT_OF_MEMORY = "out of memory"
 
 
@@ -89,6 +91,10 @@ class Result:
     """How many blocks were checkpointed."""
     peaks: list[Run]
     budgets: list[Run]
+    dtype: str = ""
+    """That of most of the weights."""
+    card: int | None = None
+    """The size of the card that a dry run stands in for. `limit` is the part for tensors."""
     assumptions: str | None = None
     """The machine that estimated times are for."""
     reach: Reach | None = None

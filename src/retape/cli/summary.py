@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from retape._core.sizes import format_size, size_at_least
 from retape.cli.answer import describe_cost, format_range
 from retape.cli.optimizers import OPTIMIZERS
-from retape.cli.result import OUT_OF_MEMORY, Result, Run
+from retape.cli.result import CARD_SHARE, OUT_OF_MEMORY, Result, Run
 from retape.cli.timing import CONFIDENCE
 
 
 def title(result: Result) -> str:
     job = result.job
-    parts = [result.batch, job.dtype, job.four_bit and "4-bit weights"]
-    parts += [job.lora and f"LoRA of rank {job.lora}", OPTIMIZERS[job.optimizer]]
+    parts = [result.batch, result.dtype, "4-bit weights" if job.four_bit else ""]
+    parts += [f"LoRA of rank {job.lora}" if job.lora else "", OPTIMIZERS[job.optimizer]]
     place = "a card" if result.device == "card" else result.device
     parts.append(f"a dry run for {place}" if result.is_dry else f"on {place}")
     return f"{job.name}: {', '.join(part for part in parts if part)}"
@@ -90,8 +90,8 @@ def remarks(result: Result) -> Iterator[str]:
         yield describe_cost(result.reach.cost, "disk" if result.device == "cpu" else "host memory")
     if result.is_dry or (result.reach is not None and result.reach.cost is not None):
         yield f"Estimates assume {result.assumptions}."
-    if result.device == "card":
-        yield "Sizes are of tensors. A card's context and fragmentation take up to 10% more."
+    if result.card is not None:
+        yield f"Tensors get {CARD_SHARE:.0%} of the card, to allow for context and fragmentation."
     if not result.is_dry:
         yield _gradients(result)
     if not result.has_engine:

@@ -1,6 +1,5 @@
 """From the MODEL argument to a model, a batch and a loss."""
 
-import copy
 import dataclasses
 import gc
 import importlib
@@ -9,6 +8,7 @@ import os
 import re
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +22,8 @@ from retape.cli.optimizers import Update, require
 from retape.saved.placing import place
 
 _FACTORY = re.compile(r"([\w.]+|.+\.py):([\w.]+)")
+_models_seen: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+"""A dry run would destroy the weights of a model that is also measured."""
 _RETURNS = "(model, batch) or (model, batch, loss_fn), where loss_fn takes the model's output"
 
 
@@ -48,6 +50,15 @@ class Job:
         return self.model or "built-in transformer"
 
 
+class Place(NamedTuple):
+    """Where a job runs."""
+
+    device: torch.device
+    is_dry: bool = False
+    is_card: bool = False
+    """The CPU stands in for a card, whose memory has to hold the batch too."""
+
+
 class Source(Protocol):
     """Makes the workloads of one job."""
 
@@ -59,14 +70,14 @@ class Source(Protocol):
     def workload(self, shape: Shape) -> Workload: ...
 
 
-def open_source(job: Job, device: torch.device, is_dry: bool = False) -> Source:
+def open_source(job: Job, where: Place) -> Source:
     torch.manual_seed(0)
     if job.model is None:
-        return _FromFactory(builtin.factory, job, device, is_dry)
+        return _FromFactory(builtin.factory, job, where)
     match = _FACTORY.fullmatch(job.model)
     if match and not os.path.exists(job.model):
-        return _FromFactory(_import(*match.groups()), job, device, is_dry)
-    return _FromHuggingFace(job, device, is_dry)
+        return _FromFactory(_import(*match.groups()), job, where)
+    return _FromHuggingFace(job, where)
 
 
 class _FromFactory:
@@ -74,8 +85,8 @@ class _FromFactory:
 
     longest: int | None = None
 
-    def __init__(self, factory: Any, job: Job, device: torch.device, is_dry: bool) -> None:
-        self._factory, self._job, self._device, self._is_dry = factory, job, device, is_dry
+    def __init__(self, factory: Any, job: Job, where: Place) -> None:
+        self._factory, self._job, self._where = factory, job, where
         parameters = inspect.signature(factory).parameters
         defaults = {name: p.default for name, p in parameters.items() if type(p.default) is int}
         self.shape = Shape(*(given or defaults.get(name) for name, given in _items(job.shape)))
@@ -88,8 +99,14 @@ class _FromFactory:
         if not is_valid or not isinstance(made[0], torch.nn.Module):
             found = type(made).__name__
             raise UsageError(f"{job.name} returned {found}. It must return {_RETURNS}.")
-        # A factory may keep its model, which a dry run must not change.
-        model = copy.deepcopy(made[0]) if self._is_dry else made[0]
+        model = made[0]
+        if self._where.is_dry:
+            if model in _models_seen:
+                raise UsageError(f"{job.name} returns the same model each time.")
+            for weight in model.parameters():
+                if not torch.nn.parameter.is_lazy(weight):
+                    weight.data = weight.data.clone()  # a dry run counts only what it allocates
+        _models_seen.add(model)
         reduce = made[2] if len(made) == 3 else _loss_of
         if not callable(reduce):
             found = type(reduce).__name__
@@ -98,14 +115,14 @@ class _FromFactory:
             )
         if job.dtype is not None:
             model.to(getattr(torch, job.dtype))
-        update = _prepare(model, job, self._device)
-        return _workload(job, model, made[1], reduce, self._device, update)
+        update = _prepare(model, job, self._where.device)
+        return _workload(job, model, made[1], reduce, self._where, update)
 
 
 class _FromHuggingFace:
     """Loads the model once, and makes up a batch for each shape."""
 
-    def __init__(self, job: Job, device: torch.device, is_dry: bool) -> None:
+    def __init__(self, job: Job, where: Place) -> None:
         try:
             from retape.cli import huggingface
         except ImportError as error:
@@ -114,18 +131,18 @@ class _FromHuggingFace:
                 "or give package.module:factory."
             ) from None
         dtype = getattr(torch, job.dtype or "float32")
-        self._model = huggingface.load(job.name, dtype, is_dry, job.four_bit)
-        self._job, self._device, self._batch_for = job, device, huggingface.batch_for
+        self._model = huggingface.load(job.name, dtype, where.is_dry, job.four_bit)
+        self._job, self._where, self._batch_for = job, where, huggingface.batch_for
         batch = self._batch_for(self._model, *job.shape)
         length = batch["input_ids"].shape[-1] if "input_ids" in batch else job.shape.seq_len
         self.shape = Shape(len(pytree.tensors(batch)[0]), length)
         self.longest = huggingface.most_tokens(self._model)
-        self._update = _prepare(self._model, job, device)
+        self._update = _prepare(self._model, job, where.device)
         self._has_accepted_a_batch = False
 
     def workload(self, shape: Shape) -> Workload:
         batch = self._batch_for(self._model, *shape)
-        workload = _workload(self._job, self._model, batch, _loss_of, self._device, self._update)
+        workload = _workload(self._job, self._model, batch, _loss_of, self._where, self._update)
 
         def loss() -> torch.Tensor:
             try:
@@ -163,11 +180,11 @@ def _prepare(model: torch.nn.Module, job: Job, device: torch.device) -> Update:
 
 
 def _workload(
-    job: Job, model: torch.nn.Module, batch: Any, reduce: Any, device: torch.device, update: Update
+    job: Job, model: torch.nn.Module, batch: Any, reduce: Any, where: Place, update: Update
 ) -> Workload:
     def convert(tensor: torch.Tensor) -> torch.Tensor:
         is_cast = job.dtype is not None and tensor.is_floating_point()
-        return tensor.to(device, getattr(torch, str(job.dtype)) if is_cast else None)
+        return tensor.to(where.device, getattr(torch, str(job.dtype)) if is_cast else None)
 
     args: Any = ()
     kwargs: Any = {}
@@ -181,9 +198,12 @@ def _workload(
     description = f"batch {', '.join(shapes)}" if shapes else "no input"
 
     def loss() -> torch.Tensor:
-        return _scalar(reduce(model(*args, **kwargs)))
+        inputs = (args, kwargs)
+        if where.is_card:
+            inputs = pytree.map_tensors(torch.clone, inputs)
+        return _scalar(reduce(model(*inputs[0], **inputs[1])))
 
-    return Workload(job.name, description, model, loss, device, update)
+    return Workload(job.name, description, model, loss, where.device, update)
 
 
 def _quantize(model: Any, device: torch.device) -> None:

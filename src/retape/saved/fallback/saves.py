@@ -31,7 +31,8 @@ class Charge:
     """Bytes that count as held for as long as this object lives."""
 
     def __init__(self, held: Held, nbytes: int) -> None:
-        self._held, self.nbytes = held, nbytes
+        self._held = held
+        self.nbytes = nbytes
         held.nbytes += nbytes
 
     def __del__(self) -> None:

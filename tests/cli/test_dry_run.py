@@ -65,7 +65,7 @@ def totals(data):
 def test_its_peaks_are_within_five_percent_of_the_measured(
     capsys, tmp_path, monkeypatch, name, options
 ):
-    monkeypatch.setattr("retape.cli.profile._find_reach", lambda *_: None)  # which takes long
+    monkeypatch.setattr("retape.cli.sizing._find_reach", lambda *_: None)  # which takes long
     args = folder_of(CONFIGS[name](), tmp_path), *options, "--device", "cpu", "--peak", "10MiB"
     real, sized = profile(capsys, *args), profile(capsys, *args, "--dry-run")
     assert sized["dry_run"] and sized["fixed_bytes"] == real["fixed_bytes"]

@@ -574,7 +574,9 @@ def test_a_batch_that_fits_only_with_a_tape_gets_an_answer(capsys, factories, mo
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="a device's failures can be caught")
 def test_a_step_that_would_exhaust_the_host_is_not_run(capsys, factories, monkeypatch):
-    monkeypatch.setattr(process, "free_memory", lambda: 2**20)
+    monkeypatch.setattr(process, "free_memory", lambda: 4 * 2**20)
+    code, _, err = profile(capsys, "my_models:deep", "--peak", "1GiB")
+    assert code == 2 and "--dry-run" in err
     data = measured(capsys, "my_models:deep", "--peak", "3MiB")
     assert data["runs"][0]["error"] == "out of memory"
     assert data["peaks"][0]["total_bytes"] <= 3 * 2**20

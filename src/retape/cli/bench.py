@@ -1,5 +1,6 @@
 """Taking the step of one workload in several ways, for real or in a dry run."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from retape.cli import checkpointing, timing
 from retape.cli.dry import DryMeter
 from retape.cli.measure import Workload, bring_back, is_out_of_memory, step_peak
 from retape.cli.result import OUT_OF_MEMORY, Run
-from retape.saved import BudgetError, Tape
+from retape.saved import BudgetError, Report, Tape
 
 Announce = Callable[[str], None]
 
@@ -76,7 +77,7 @@ class Bench:
                 self._announce("letting the tape learn the step")
                 step()
             self._measure(run, step, "the tape")
-            run.report = tape.report()
+            run.report = tape.report() if self._meter is None else _as_dry(tape.report())
         run.limit = tape.report().memory_limit
         return run
 
@@ -121,6 +122,12 @@ class Bench:
             times = timing.interleave(self._steps, rounds, warmup=0, prepare=prepare)
         for run in self._steps:
             run.times = times[run]
+
+
+def _as_dry(report: Report) -> Report:
+    """A dry run writes no file, and its replays take no real time."""
+    moves = report.moves and dataclasses.replace(report.moves, destination="far memory")
+    return dataclasses.replace(report, moves=moves, replay_seconds=0.0)
 
 
 @contextmanager

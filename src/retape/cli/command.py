@@ -19,7 +19,8 @@ from retape import __version__
 from retape._core.errors import RetapeError, UsageError
 from retape._core.sizes import parse_peak, parse_share, parse_size
 from retape._torch import extension
-from retape.cli import answer, display, measure, page, profile, timing
+from retape.cli import answer, display, measure, page, profile, sizing, timing
+from retape.cli.common import Settings
 from retape.cli.optimizers import OPTIMIZERS
 from retape.cli.workloads import Job, Shape
 from retape.saved.report.summary import printable
@@ -199,7 +200,7 @@ def _build() -> int:
     return 0
 
 
-def _settings(options: argparse.Namespace) -> profile.Settings:
+def _settings(options: argparse.Namespace) -> Settings:
     for text in options.peak or ():
         parse_peak(text)
     if options.four_bit and options.lora is None:
@@ -209,7 +210,7 @@ def _settings(options: argparse.Namespace) -> profile.Settings:
     is_default = not (options.budget or options.peak)
     wants_detail = options.detail or options.json or options.html
     budgets = _BUDGETS if is_default and wants_detail else options.budget or ()
-    return profile.Settings(
+    return Settings(
         peaks=options.peak or (),
         budgets=[_budget(text) for text in budgets],
         is_default=is_default,
@@ -230,7 +231,7 @@ def _profile(options: argparse.Namespace) -> int:
     # What the model prints must not end up in the JSON.
     with redirect_stdout(sys.stderr), display.progress() as announce:
         if options.dry_run:
-            result = profile.size(job, device, settings, announce)
+            result = sizing.size(job, device, settings, announce)
         else:
             result = profile.measure(job, device or torch.device("cpu"), settings, announce)
     if result.limit is None and not result.taped:

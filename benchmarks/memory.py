@@ -13,6 +13,7 @@ from collections.abc import Callable
 import torch
 import transformers
 import workloads
+from timesharing import at_once
 
 import retape
 from retape.cli.measure import Workload, fixed_bytes, peak_bytes
@@ -48,7 +49,10 @@ class Comparison:
         self.rival_of[name] = rival
 
     def print_times(self, rounds: int) -> None:
-        seconds = interleave(self.steps, rounds, warmup=0)  # measuring the peak warmed each up
+        if self.workload.device.type == "cpu" and torch.get_num_threads() == 1:
+            seconds = at_once(self.steps, rounds)
+        else:
+            seconds = interleave(self.steps, rounds, warmup=0)  # measuring the peak warmed each up
         print(f"\n{self.workload.name}, {self.workload.batch}: {min(seconds['plain']):.2f} s\n")
         print("| contender | peak, MiB | over plain | over its rival | gradients |")
         print("|---|--:|---|---|---|")
@@ -89,7 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=workloads.MODELS, default=workloads.MODELS)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--compile", action="store_true", help="add torch.compile; takes long")
     options = parser.parse_args()

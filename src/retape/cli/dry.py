@@ -100,8 +100,8 @@ class DryMeter:
         traffic = sum(engine().traffic(workload.device)[:2])
         highs = []
 
-        def sample() -> None:
-            if step.calls % stride == 0:
+        def sample(is_last: bool = False) -> None:
+            if is_last or step.calls % stride == 0:
                 highs.append(self._counter.read()[1])
                 step.timeline.append(_sample(workload, fixed + highs[-1] - base, step.timeline))
 
@@ -110,6 +110,8 @@ class DryMeter:
             run()
         finally:
             self._sample = None
+        if draw:
+            sample(is_last=True)  # an optimizer's step may be just a few calls
         step.peak_bytes = max([*highs, self._counter.read()[1]]) - base
         step.moved_bytes = sum(engine().traffic(workload.device)[:2]) - traffic
         self._step = Step(calls=step.calls)

@@ -131,6 +131,20 @@ def test_arithmetic_is_counted_as_torch_counts_it(tmp_path):
         assert meter.measure(workload, workload.step).flops == counter.get_total_flops()
 
 
+def test_grouped_attention_is_counted():
+    with dry.dry_run(as_card=True) as meter:
+        model = torch.nn.Linear(1, 1)
+        query = torch.empty(1, 8, 256, 64, requires_grad=True)
+        key = torch.empty(1, 2, 256, 64)
+
+        def step():
+            attend = torch.nn.functional.scaled_dot_product_attention
+            attend(query, key, key, enable_gqa=True).sum().backward()
+
+        found = meter.measure(measure.Workload("", "", model, step, CPU), step)
+    assert found.flops == (2 + 5) * 2 * 8 * 256 * 256 * 64  # products in forward and backward
+
+
 def test_a_card_saves_no_attention_scores(capsys, tmp_path):
     args = folder_of(CONFIGS["gpt2"](), tmp_path), "--seq-len", "1024", "--budget", "1GB"
     on_card = profile(capsys, *args, "--dry-run")["saved"]["saved_bytes"]

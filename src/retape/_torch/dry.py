@@ -122,10 +122,9 @@ def _plan(op: Any, args: Any, kwargs: Any) -> _Plan:
         return _Plan(Work(name))
     results, structure = _pytree.tree_flatten(result)
     inputs, outputs = _tensors(leaves), _tensors(results)
-    formula = flop_counter.flop_registry.get(_COUNTED_AS.get(op.overloadpacket, op.overloadpacket))
     work = Work(
         name,
-        flops=formula(*meta_args, **meta_kwargs, out_val=result) if formula else 0,
+        flops=_flops(op.overloadpacket, meta_args, meta_kwargs, result),
         read=sum(tensor.nbytes for tensor in inputs),
         written=sum(tensor.nbytes for tensor in outputs),
         itemsize=inputs[0].itemsize if inputs else 4,
@@ -135,6 +134,16 @@ def _plan(op: Any, args: Any, kwargs: Any) -> _Plan:
     places = {id(leaf): i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
     arguments = {i: places[id(item)] for i, item in enumerate(results) if id(item) in places}
     return _Plan(work, results, structure, arguments)
+
+
+def _flops(op: Any, args: Any, kwargs: Any, result: Any) -> int:
+    if op in _COUNTED_AS:
+        # The formulas of torch 2.11 need keys and values with as many heads as the queries have.
+        heads = args[0].shape[1]
+        op, tensors = _COUNTED_AS[op], (t for t in _tensors(list(args)) if t.dim() == 4)
+        args = [tensor[:, :1].expand(-1, heads, -1, -1) for tensor in tensors]
+    formula = flop_counter.flop_registry.get(op)
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
 
 
 def _tensors(leaves: list[Any]) -> list[torch.Tensor]:

@@ -31,8 +31,7 @@ class Charge:
     """Bytes that count as held for as long as this object lives."""
 
     def __init__(self, held: Held, nbytes: int) -> None:
-        self._held = held
-        self.nbytes = nbytes
+        self._held, self.nbytes = held, nbytes
         held.nbytes += nbytes
 
     def __del__(self) -> None:

@@ -129,7 +129,6 @@ class Action:
 Read = Callable[[View], Tensor]
 
 
-@dataclass(frozen=True)
 class Charge(Protocol):
     """Bytes that count as held for as long as this object lives."""
 

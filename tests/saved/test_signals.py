@@ -19,6 +19,7 @@ from torch import nn
 import retape
 from retape import Recompute, Rule, Tape
 from retape._core.tags import active
+from retape.saved.memory import peak
 from retape.saved.plan.planner import Planner
 from tests.saved.oracle import assert_identical, reseed
 from tests.support import LONG
@@ -96,7 +97,9 @@ def alarm(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:The peak of")
 @pytest.mark.parametrize("way", ["budget", "peak", "rules", "attached", "hooks"])
-def test_interrupts_at_random_moments(way, alarm, device):
+def test_interrupts_at_random_moments(way, alarm, device, monkeypatch):
+    # With large tensors of earlier tests to move, a peak would go on watching after the block.
+    monkeypatch.setattr(peak, "_needs_every_call", lambda found: found.device.type != "cpu")
     model, x, rng = Model().to(device), torch.randn(8, 16, device=device), random.Random(0)
     weights = list(model.parameters())
 

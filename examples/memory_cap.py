@@ -11,6 +11,7 @@ import multiprocessing
 import resource
 import sys
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 
 import psutil
@@ -40,6 +41,7 @@ def train(way: str, room: int | None, quick: bool) -> tuple[str, str | None]:
     batches = torch.randint(model.config.vocab_size, (STEPS, 1, 128))
     tape = retape.Tape(peak="auto", model=model) if way == "tape" else contextlib.nullcontext()
     if way == "checkpointing":
+        warnings.simplefilter("ignore", FutureWarning)  # its new name is not in older versions
         model.gradient_checkpointing_enable()
     with torch.no_grad():
         model(batches[0, :, :8])  # starts torch's threads, whose stacks count too

@@ -1,6 +1,7 @@
 """`peak=`, held against the profiler's record of the allocator."""
 
 import copy
+import gc
 import random
 import re
 import subprocess
@@ -19,6 +20,7 @@ from retape._torch.operator_events import no_operator_events
 from retape.saved import process
 from tests.saved.oracle import assert_identical
 from tests.saved.test_plan_quality import llama, resnet, vit
+from tests.saved.training import far_bytes
 from tests.support import ROOT
 
 MIB = 2**20
@@ -199,3 +201,18 @@ def test_on_the_cpu_a_size_needs_the_model():
 
 def test_a_copy_has_the_peak():
     assert repr(copy.deepcopy(Tape(peak="80%"))) == "Tape(peak='80%')"
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_another_models_optimizer_does_not_belong_to_the_step(is_training):
+    gc.collect()  # earlier optimizers' state would count
+    model, other = nn.Linear(8, 8), nn.Linear(2048, 2048)
+    tape = Tape(peak="8MiB", model=model)
+    with torch.set_grad_enabled(is_training), tape:
+        loss = model(torch.ones(8)).sum()
+    if is_training:
+        loss.backward()
+        torch.optim.SGD(model.parameters()).step()
+    other(torch.ones(2048)).sum().backward()
+    torch.optim.Adam(other.parameters()).step()
+    assert not far_bytes([other.weight, other.weight.grad])

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from retape._core.sizes import format_size, size_at_least
-from retape.cli.result import OUT_OF_MEMORY, Cost, Result, Run
-from retape.cli.timing import FEWEST_ROUNDS, Ratio
+from retape.cli.result import OUT_OF_MEMORY, Result, Run
+from retape.cli.timing import FEWEST_ROUNDS
 
 _SAME_MEMORY = 0.02
 """A smaller difference is a tie: a tape leaves that much as a margin."""
@@ -86,20 +86,3 @@ def _against_checkpointing(result: Result, run: Run) -> str:
     else:
         verdict = f"no difference in time shows, at {time}"
     return f"Against checkpointing, the tape takes {memory} memory, and {verdict}."
-
-
-def describe_cost(cost: Cost, destination: str) -> str:
-    sizes = " x ".join(f"{size:,}" for size in cost.shape if size)
-    moves = "moves nothing"
-    if cost.moved_bytes:
-        far, moved = format_size(cost.far_bytes), format_size(cost.moved_bytes)
-        moves = f"moves {moved} a step through about {far} of {destination}"
-    return (
-        f"At batch {sizes} the tape repeats {cost.replayed_share:.0%} of the arithmetic and "
-        f"{moves}, for an estimated {format_range(cost.time)} plain's time."
-    )
-
-
-def format_range(time: Ratio) -> str:
-    low, high = f"{time.low:.1f}", f"{time.high:.1f}"
-    return f"{low}x" if low == high else f"{low}-{high}x"

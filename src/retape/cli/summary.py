@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from retape._core.sizes import format_size, size_at_least
-from retape.cli.answer import describe_cost, format_range
 from retape.cli.optimizers import OPTIMIZERS
-from retape.cli.result import CARD_SHARE, OUT_OF_MEMORY, Result, Run
-from retape.cli.timing import CONFIDENCE
+from retape.cli.result import CARD_SHARE, OUT_OF_MEMORY, Cost, Result, Run
+from retape.cli.timing import CONFIDENCE, Ratio
 
 
 def title(result: Result) -> str:
@@ -50,7 +49,7 @@ def _cells(result: Result, run: Run, baseline: Run) -> list[str]:
         flops = result.forecast.replayed_flops(result.forecast.checkpointing)
     time = result.time(run, baseline)
     if time is not None and result.is_dry:
-        duration = format_range(time)
+        duration = _format_range(time)
     else:
         duration = f"{run.seconds:.3g} s" if time is None or run is baseline else str(time)
     sizes = format_size(result.total(run)), format_size(moved) if moved else ""
@@ -87,7 +86,7 @@ def _size(size: int | None, most: int | None) -> str:
 def remarks(result: Result) -> Iterator[str]:
     """Yield what belongs on the first screen."""
     if result.reach is not None and result.reach.cost is not None:
-        yield describe_cost(result.reach.cost, "disk" if result.device == "cpu" else "host memory")
+        yield _describe_cost(result.reach.cost, "disk" if result.device == "cpu" else "host memory")
     if result.is_dry or (result.reach is not None and result.reach.cost is not None):
         yield f"Estimates assume {result.assumptions}."
     if result.card is not None:
@@ -99,6 +98,23 @@ def remarks(result: Result) -> Iterator[str]:
     if result.checkpointing.error not in (None, OUT_OF_MEMORY):
         yield f"Checkpointing is left out: {result.checkpointing.error}."
     yield from result.notes
+
+
+def _describe_cost(cost: Cost, destination: str) -> str:
+    sizes = " x ".join(f"{size:,}" for size in cost.shape if size)
+    moves = "moves nothing"
+    if cost.moved_bytes:
+        far, moved = format_size(cost.far_bytes), format_size(cost.moved_bytes)
+        moves = f"moves {moved} a step through about {far} of {destination}"
+    return (
+        f"At batch {sizes} the tape repeats {cost.replayed_share:.0%} of the arithmetic and "
+        f"{moves}, for an estimated {_format_range(cost.time)} plain's time."
+    )
+
+
+def _format_range(time: Ratio) -> str:
+    low, high = f"{time.low:.1f}", f"{time.high:.1f}"
+    return f"{low}x" if low == high else f"{low}-{high}x"
 
 
 def _gradients(result: Result) -> str:
